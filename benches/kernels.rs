@@ -1,0 +1,89 @@
+//! One core's speed on each kernel, for every SIMD instruction set that it has.
+
+use std::hint::black_box;
+
+use criterion::{Criterion, Throughput};
+use kernels::*;
+
+fn simd() -> impl Iterator<Item = Kernels> {
+    Kernels::available().filter(|kernels| kernels.name() != Kernels::scalar().name())
+}
+
+fn wave(count: usize) -> Vec<f32> {
+    (0..count).map(|i| (i as f32 * 0.37).sin()).collect()
+}
+
+/// `gemv-memory` streams far more than any cache holds; the other shapes stay in cache.
+fn products(criterion: &mut Criterion) {
+    let table = Table::new(std::array::from_fn(|code| 4 * code as i8 - 32)).unwrap();
+    let shapes = [
+        ("gemv-memory", 256 * 1024, 2048, 1),
+        ("gemv", 128, 2048, 1),
+        ("gemm-4", 128, 2048, 4),
+        ("gemm-32", 128, 2048, MAX_INPUTS),
+        ("gemm-32-down", 2048, 128, MAX_INPUTS),
+    ];
+    for (name, rows, columns, batch) in shapes {
+        let mut group = criterion.benchmark_group(name);
+        let blocks = columns / BLOCK;
+        let mut activations = vec![Activation::default(); batch * (blocks + 1)];
+        Kernels::best().quantize(&wave(activations.len() * BLOCK), &mut activations);
+        let inputs: Vec<_> = activations.chunks(blocks + 1).map(|row| &row[..blocks]).collect();
+        let mut out = vec![0.0; batch * rows];
+        for (format, encoding) in [("q4", Encoding::Q4(table)), ("q8", Encoding::Q8)] {
+            let bytes = vec![0x2b; encoding.bytes(rows, columns)];
+            let weights = Matrix::new(encoding, columns, &bytes);
+            group.throughput(match batch {
+                1 => Throughput::Bytes(bytes.len() as u64),
+                _ => Throughput::Elements((rows * columns * batch) as u64),
+            });
+            for kernels in simd() {
+                group.bench_function(format!("{format}/{}", kernels.name()), |bencher| {
+                    bencher.iter(|| {
+                        kernels.multiply(weights, black_box(&inputs), |input, row, sums| {
+                            out[input * rows + row..][..LANES].copy_from_slice(sums);
+                        });
+                    });
+                });
+            }
+        }
+    }
+}
+
+/// Throughput is in multiply-adds, at 2,048 positions.
+fn attention(criterion: &mut Criterion) {
+    let (layout, positions) = (KvTile { head_dim: 64 }, 2048);
+    let cache = wave(layout.halves() * positions / TILE_POSITIONS);
+    let cache: Vec<_> = cache.into_iter().map(f16::from_f32).collect();
+    let mut group = criterion.benchmark_group("attention");
+    for count in [1, 4, MAX_QUERIES] {
+        let (queries, visible) = (wave(count * layout.head_dim), vec![positions; count]);
+        let mut out = queries.clone();
+        group.throughput(Throughput::Elements((2 * queries.len() * positions) as u64));
+        for kernels in simd() {
+            group.bench_function(format!("{count}/{}", kernels.name()), |bencher| {
+                let tiles = || cache.chunks(layout.halves());
+                bencher.iter(|| kernels.attend(layout, &queries, &visible, tiles(), &mut out));
+            });
+        }
+    }
+}
+
+fn quantization(criterion: &mut Criterion) {
+    let (values, mut blocks) = (wave(2048), [Activation::default(); 2048 / BLOCK]);
+    let mut group = criterion.benchmark_group("quantize");
+    group.throughput(Throughput::Elements(values.len() as u64));
+    for kernels in simd() {
+        group.bench_function(kernels.name(), |bencher| {
+            bencher.iter(|| kernels.quantize(black_box(&values), &mut blocks));
+        });
+    }
+}
+
+fn main() {
+    let mut criterion = Criterion::default().sample_size(20).configure_from_args();
+    products(&mut criterion);
+    attention(&mut criterion);
+    quantization(&mut criterion);
+    criterion.final_summary();
+}

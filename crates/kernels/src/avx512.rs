@@ -1,0 +1,192 @@
+//! AVX-512 with VNNI. One register spans a panel, and `vpdpbusd` does four columns of it.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::f16;
+
+use crate::avx2::{Avx2, detected, prefetch_beyond};
+use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Table};
+use crate::isa::{Isa, Sums};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(Avx2);
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().filter(|_| present).map(Self)
+    }
+}
+
+macro_rules! lanewise {
+    ($($method:ident($($operand:ident),+) = $intrinsic:ident;)+) => {$(
+        #[inline(always)]
+        fn $method(self, $($operand: __m512),+) -> __m512 {
+            detected!($intrinsic($($operand),+))
+        }
+    )+};
+}
+
+impl Isa for Avx512 {
+    type Vector = __m512;
+    const ACCUMULATORS: usize = 16;
+
+    fn name(self) -> &'static str {
+        "avx512-vnni"
+    }
+
+    #[inline(always)]
+    fn enabled<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        fn run<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        detected!(run(body))
+    }
+
+    /// A block of codes is 256 bits, so wider registers would gain nothing.
+    #[inline(always)]
+    fn quantize(self, values: &[f32; BLOCK]) -> Activation {
+        self.0.quantize(values)
+    }
+
+    #[inline(always)]
+    fn gemv_q4(self, table: Table, panel: &[Block4], input: &[Activation]) -> Sums {
+        detected!(gemv(panel, input, unpack_q4(table)))
+    }
+
+    #[inline(always)]
+    fn gemv_q8(self, panel: &[Block8], input: &[Activation]) -> Sums {
+        detected!(gemv(panel, input, unpack_q8()))
+    }
+
+    #[inline(always)]
+    fn gemm_q4(self, table: Table, panel: &[Block4], inputs: &[&[Activation]], sums: &mut [Sums]) {
+        detected!(gemm(panel, inputs, sums, unpack_q4(table)))
+    }
+
+    #[inline(always)]
+    fn gemm_q8(self, panel: &[Block8], inputs: &[&[Activation]], sums: &mut [Sums]) {
+        detected!(gemm(panel, inputs, sums, unpack_q8()))
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        detected!(_mm512_set1_ps(value))
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> __m512 {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> __m512 {
+        detected!(_mm512_cvtph_ps(cast(*values)))
+    }
+
+    #[inline(always)]
+    fn unload(self, vector: __m512) -> [f32; LANES] {
+        cast(vector)
+    }
+
+    #[inline(always)]
+    fn low_bits_to_exponent(self, a: __m512) -> __m512 {
+        cast(detected!(_mm512_slli_epi32::<23>(cast(a))))
+    }
+
+    lanewise! {
+        add(a, b) = _mm512_add_ps;
+        sub(a, b) = _mm512_sub_ps;
+        mul(a, b) = _mm512_mul_ps;
+        div(a, b) = _mm512_div_ps;
+        max(a, b) = _mm512_max_ps;
+        min(a, b) = _mm512_min_ps;
+        fma(a, b, c) = _mm512_fmadd_ps;
+    }
+}
+
+/// A block in registers: its weights plus `BIAS * Table::LIMIT`, as unsigned bytes.
+struct Unpacked<const BIAS: i32> {
+    weights: [__m512i; 8],
+    scales: __m512,
+}
+
+impl<const BIAS: i32> Unpacked<BIAS> {
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512vnni")]
+    fn accumulate(&self, input: &Activation, sum: __m512) -> __m512 {
+        // Two chains, because `vpdpbusd` takes four or five cycles to deliver.
+        let mut dots = [_mm512_set1_epi32(input.offset * BIAS), _mm512_setzero_si512()];
+        for (j, &weights) in self.weights.iter().enumerate() {
+            let quad = _mm512_set1_epi32(input.quad(j));
+            dots[j % 2] = _mm512_dpbusd_epi32(dots[j % 2], weights, quad);
+        }
+        let dot = _mm512_cvtepi32_ps(_mm512_add_epi32(dots[0], dots[1]));
+        _mm512_fmadd_ps(dot, _mm512_mul_ps(self.scales, _mm512_set1_ps(input.scale)), sum)
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn unpack_q4(table: Table) -> impl Fn(&Block4) -> Unpacked<1> {
+    let table: __m512i = cast([table.biased(); 4]);
+    move |block| {
+        let look_up =
+            |codes| _mm512_shuffle_epi8(table, _mm512_and_si512(codes, _mm512_set1_epi8(15)));
+        let mut weights = [_mm512_setzero_si512(); 8];
+        for (j, &codes) in block.codes.iter().enumerate() {
+            weights[2 * j] = look_up(cast(codes));
+            weights[2 * j + 1] = look_up(_mm512_srli_epi16::<4>(cast(codes)));
+        }
+        Unpacked { weights, scales: _mm512_cvtph_ps(cast(block.scales)) }
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn unpack_q8() -> impl Fn(&Block8) -> Unpacked<{ 128 / Table::LIMIT as i32 }> {
+    |block| {
+        let mut weights: [__m512i; 8] = cast(block.codes);
+        for weights in &mut weights {
+            *weights = _mm512_xor_si512(*weights, _mm512_set1_epi8(i8::MIN));
+        }
+        Unpacked { weights, scales: _mm512_cvtph_ps(cast(block.scales)) }
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+fn gemv<B, const BIAS: i32>(
+    panel: &[B],
+    input: &[Activation],
+    unpack: impl Fn(&B) -> Unpacked<BIAS>,
+) -> Sums {
+    let mut sum = _mm512_setzero_ps();
+    for (block, input) in panel.iter().zip(input) {
+        prefetch_beyond(block);
+        sum = unpack(block).accumulate(input, sum);
+    }
+    Sums(cast(sum))
+}
+
+/// Unpacks each block into registers once, and streams the inputs past it.
+#[inline(never)]
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+fn gemm<B, const BIAS: i32>(
+    panel: &[B],
+    inputs: &[&[Activation]],
+    sums: &mut [Sums],
+    unpack: impl Fn(&B) -> Unpacked<BIAS>,
+) {
+    for (index, block) in panel.iter().enumerate() {
+        prefetch_beyond(block);
+        let weights = unpack(block);
+        for (input, sums) in inputs.iter().zip(&mut *sums) {
+            sums.0 = cast(weights.accumulate(&input[index], cast(sums.0)));
+        }
+    }
+}

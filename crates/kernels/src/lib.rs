@@ -1,0 +1,160 @@
+//! Single-threaded maths on slices, with one module per instruction set.
+//!
+//! Every kernel gives the same bits on every instruction set and at every batch size. Integer
+//! block sums are exact, each output adds its blocks in column order, and float kernels are
+//! written once over a vector of 16 lanes whatever the width of the registers.
+
+mod attention;
+mod blocks;
+mod columns;
+mod isa;
+mod scalar;
+mod vector;
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+
+pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS};
+pub use blocks::{Activation, BLOCK, Encoding, LANES, Matrix, MatrixMut, Table, padded};
+pub use columns::Columns;
+pub use half::f16;
+
+use isa::Isa;
+
+/// The most inputs that one sweep of a matrix serves. Their sums stay in the L1 cache.
+pub const MAX_INPUTS: usize = 32;
+
+/// The kernels of one instruction set. A value exists only if this CPU can run them.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernels(Detected);
+
+#[derive(Clone, Copy, Debug)]
+enum Detected {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Scalar(scalar::Scalar),
+}
+
+/// Evaluates `$body` with `$isa` bound to the instruction set, and with its features enabled.
+macro_rules! dispatch {
+    ($kernels:expr, $isa:ident => $body:expr) => {
+        match $kernels.0 {
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512($isa) => $isa.enabled(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx2($isa) => $isa.enabled(
+                #[inline(always)]
+                || $body,
+            ),
+            Detected::Scalar($isa) => $isa.enabled(
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    };
+}
+
+impl Kernels {
+    /// Every set that this CPU runs, fastest first. The last is the scalar reference.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Detected::Avx2),
+            Some(Detected::Scalar(scalar::Scalar)),
+        ]
+        .into_iter()
+        .flatten()
+        .map(Self)
+    }
+
+    /// The fastest set that this CPU runs.
+    pub fn best() -> Self {
+        Self::available().next().unwrap_or(Self::scalar())
+    }
+
+    /// The portable reference.
+    pub fn scalar() -> Self {
+        Self(Detected::Scalar(scalar::Scalar))
+    }
+
+    /// The instruction set's name.
+    pub fn name(self) -> &'static str {
+        dispatch!(self, isa => isa.name())
+    }
+
+    /// Rounds `values` to int8, block by block.
+    pub fn quantize(self, values: &[f32], blocks: &mut [Activation]) {
+        assert_eq!(values.len(), blocks.len() * BLOCK);
+        dispatch!(self, isa => {
+            for (values, block) in values.as_chunks().0.iter().zip(blocks) {
+                *block = isa.quantize(values);
+            }
+        })
+    }
+
+    /// Multiplies `weights` by each of up to [`MAX_INPUTS`] inputs: GEMV for one, GEMM for more.
+    ///
+    /// `sink(input, row, sums)` receives that input's products with rows `row..row + LANES`.
+    pub fn multiply(
+        self,
+        weights: Matrix,
+        inputs: &[&[Activation]],
+        mut sink: impl FnMut(usize, usize, &[f32; LANES]),
+    ) {
+        assert!(inputs.len() <= MAX_INPUTS);
+        assert!(inputs.iter().all(|input| input.len() * BLOCK == weights.columns()));
+        dispatch!(self, isa => isa::multiply(isa, weights, inputs, &mut sink))
+    }
+
+    /// Attention of up to [`MAX_QUERIES`] scaled queries that share one KV head.
+    ///
+    /// `queries` and `outputs` have rows of [`KvTile::value_width`] floats. Query `i` sees
+    /// positions `0..visible[i]`, so `visible` must be positive and must not decrease. `tiles`
+    /// yields the head's cache from position 0.
+    pub fn attend<'a>(
+        self,
+        layout: KvTile,
+        queries: &[f32],
+        visible: &[usize],
+        tiles: impl Iterator<Item = &'a [f16]>,
+        outputs: &mut [f32],
+    ) {
+        assert!(visible.len() <= MAX_QUERIES && visible.is_sorted() && !visible.contains(&0));
+        assert_eq!(queries.len(), visible.len() * layout.value_width());
+        assert_eq!(outputs.len(), queries.len());
+        dispatch!(self, isa => attention::attend(isa, layout, queries, visible, tiles, outputs))
+    }
+
+    /// RMS normalization of a vector whose first `width` values are real and the rest zero.
+    pub fn rms_norm(self, x: &[f32], gains: &[f32], width: usize, epsilon: f32, out: &mut [f32]) {
+        assert!(x.len().is_multiple_of(LANES) && gains.len() == x.len() && out.len() == x.len());
+        dispatch!(self, isa => vector::rms_norm(isa, x, gains, width, epsilon, out))
+    }
+
+    /// Replaces `gate` by `silu(gate) * up`.
+    pub fn swiglu(self, gate: &mut [f32], up: &[f32]) {
+        assert!(gate.len().is_multiple_of(LANES) && up.len() == gate.len());
+        dispatch!(self, isa => vector::swiglu(isa, gate, up))
+    }
+
+    /// The dot product of half-precision weights with `x`.
+    pub fn dot_f16(self, weights: &[f16], x: &[f32]) -> f32 {
+        assert!(x.len().is_multiple_of(BLOCK) && weights.len() == x.len());
+        dispatch!(self, isa => vector::dot_f16(isa, weights, x))
+    }
+
+    /// Replaces each value by `exp((value - shift) * scale)`.
+    pub fn exp(self, values: &mut [f32], shift: f32, scale: f32) {
+        assert!(values.len().is_multiple_of(LANES));
+        dispatch!(self, isa => vector::exp_shifted(isa, values, shift, scale))
+    }
+}

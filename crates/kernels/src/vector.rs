@@ -1,0 +1,94 @@
+//! Float kernels, written once for every instruction set.
+//!
+//! They use plain loops, not iterator closures: a closure that the compiler declines to inline
+//! would be built without the instruction set's features.
+
+use half::f16;
+
+use crate::blocks::LANES;
+use crate::isa::Isa;
+
+/// Folds the lanes in a fixed tree, so that the result does not depend on the register width.
+#[inline(always)]
+pub(crate) fn reduce(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for width in [8, 4, 2, 1] {
+        for i in 0..width {
+            lanes[i] = combine(lanes[i], lanes[i + width]);
+        }
+    }
+    lanes[0]
+}
+
+#[inline(always)]
+pub(crate) fn sum<I: Isa>(isa: I, vector: I::Vector) -> f32 {
+    reduce(isa.unload(vector), |a, b| a + b)
+}
+
+/// `e^x`. It is exactly 1 at 0 and exactly 0 below -88, which attention's masking relies on.
+#[inline(always)]
+pub(crate) fn exp<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
+    // Adding this rounds to an integer and leaves it, plus the exponent's bias, in the low bits.
+    const ROUND: f32 = 12_582_912.0 + 127.0;
+    // The Taylor series of 2^f, highest term first. On [-1/2, 1/2] it errs by under 2e-7.
+    const SERIES: [f32; 6] =
+        [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
+
+    let power = isa.mul(x, isa.splat(std::f32::consts::LOG2_E));
+    let power = isa.min(isa.splat(127.0), isa.max(isa.splat(-127.0), power));
+    let rounded = isa.add(power, isa.splat(ROUND));
+    let fraction = isa.sub(power, isa.sub(rounded, isa.splat(ROUND)));
+    let mut series = isa.splat(1.540_353e-4);
+    for coefficient in SERIES {
+        series = isa.fma(series, fraction, isa.splat(coefficient));
+    }
+    isa.mul(series, isa.low_bits_to_exponent(rounded))
+}
+
+#[inline(always)]
+pub(crate) fn exp_shifted(isa: impl Isa, values: &mut [f32], shift: f32, scale: f32) {
+    for values in values.as_chunks_mut().0 {
+        let x = isa.mul(isa.sub(isa.load(values), isa.splat(shift)), isa.splat(scale));
+        *values = isa.unload(exp(isa, x));
+    }
+}
+
+#[inline(always)]
+pub(crate) fn swiglu(isa: impl Isa, gate: &mut [f32], up: &[f32]) {
+    for (gate, up) in gate.as_chunks_mut().0.iter_mut().zip(up.as_chunks().0) {
+        let x = isa.load(gate);
+        let denominator = isa.add(isa.splat(1.0), exp(isa, isa.sub(isa.splat(0.0), x)));
+        *gate = isa.unload(isa.mul(isa.div(x, denominator), isa.load(up)));
+    }
+}
+
+#[inline(always)]
+pub(crate) fn rms_norm(
+    isa: impl Isa,
+    x: &[f32],
+    gains: &[f32],
+    width: usize,
+    epsilon: f32,
+    out: &mut [f32],
+) {
+    let x = x.as_chunks().0;
+    let mut squares = isa.splat(0.0);
+    for x in x {
+        squares = isa.fma(isa.load(x), isa.load(x), squares);
+    }
+    let scale = isa.splat(1.0 / (sum(isa, squares) / width as f32 + epsilon).sqrt());
+    for ((out, x), gains) in out.as_chunks_mut().0.iter_mut().zip(x).zip(gains.as_chunks().0) {
+        *out = isa.unload(isa.mul(isa.mul(isa.load(x), scale), isa.load(gains)));
+    }
+}
+
+#[inline(always)]
+pub(crate) fn dot_f16(isa: impl Isa, weights: &[f16], x: &[f32]) -> f32 {
+    let weights = weights.as_chunks().0.as_chunks::<2>().0;
+    let mut sums = [isa.splat(0.0); 2];
+    for (weights, x) in weights.iter().zip(x.as_chunks().0.as_chunks::<2>().0) {
+        for i in 0..2 {
+            sums[i] = isa.fma(isa.load_f16(&weights[i]), isa.load(&x[i]), sums[i]);
+        }
+    }
+    sum(isa, isa.add(sums[0], sums[1]))
+}

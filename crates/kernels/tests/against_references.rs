@@ -1,0 +1,247 @@
+//! Every instruction set that the host runs, against f64 arithmetic and the scalar kernels' bits.
+
+use pi2_kernels::*;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn config() -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(1);
+    ProptestConfig { cases: 48, rng_seed, failure_persistence: None, ..Default::default() }
+}
+
+struct Noise(u64);
+
+impl Noise {
+    fn bits(&mut self) -> u32 {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 32) as u32
+    }
+
+    fn floats(&mut self, count: usize, scale: f32) -> Vec<f32> {
+        (0..count).map(|_| self.bits().cast_signed() as f32 / i32::MAX as f32 * scale).collect()
+    }
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+/// Runs `kernel` on every instruction set, and returns the result on which they all agree.
+fn agreed(kernel: impl Fn(Kernels) -> Vec<f32>) -> Vec<f32> {
+    let reference = kernel(Kernels::scalar());
+    for kernels in Kernels::available() {
+        assert_eq!(bits(&kernel(kernels)), bits(&reference), "{}", kernels.name());
+    }
+    reference
+}
+
+fn quantized(kernels: Kernels, values: &[f32]) -> Vec<Activation> {
+    let mut blocks = vec![Activation::default(); values.len() / BLOCK];
+    kernels.quantize(values, &mut blocks);
+    blocks
+}
+
+fn product(kernels: Kernels, weights: Matrix, rows: usize, inputs: &[&[Activation]]) -> Vec<f32> {
+    let mut out = vec![f32::NAN; inputs.len() * rows];
+    kernels.multiply(weights, inputs, |input, row, sums| {
+        out[input * rows + row..][..LANES].copy_from_slice(sums);
+    });
+    out
+}
+
+/// Stores the matrix whose blocks `block` draws, and checks its products with `inputs`.
+fn check_product(
+    encoding: Encoding,
+    rows: usize,
+    inputs: &[Vec<f32>],
+    mut block: impl FnMut() -> (f16, [i8; BLOCK]),
+) {
+    let columns = inputs[0].len();
+    let mut bytes = vec![0u8; encoding.bytes(rows, columns)];
+    let mut stored = MatrixMut::new(encoding, columns, &mut bytes);
+    let mut floats = Vec::new();
+    for index in 0..rows * columns / BLOCK {
+        let (scale, codes) = block();
+        stored.set(index / (columns / BLOCK), index % (columns / BLOCK), scale, &codes);
+        floats.extend(codes.map(|code| match encoding {
+            Encoding::Q4(table) => f32::from(table.values()[code as usize & 15]) * scale.to_f32(),
+            Encoding::Q8 => f32::from(code) * scale.to_f32(),
+        }));
+    }
+    let weights = Matrix::new(encoding, columns, &bytes);
+    let blocks: Vec<_> = inputs.iter().map(|input| quantized(Kernels::scalar(), input)).collect();
+    let blocks: Vec<&[Activation]> = blocks.iter().map(Vec::as_slice).collect();
+
+    let batched = agreed(|kernels| product(kernels, weights, rows, &blocks));
+    for (input, batched) in blocks.iter().zip(batched.chunks(rows)) {
+        assert_eq!(
+            bits(&agreed(|kernels| product(kernels, weights, rows, &[input]))),
+            bits(batched)
+        );
+        let input: Vec<f32> = input.iter().flat_map(Activation::values).collect();
+        for (row, &got) in floats.chunks(columns).zip(batched) {
+            let tolerance = 1e-6 * (dot(row, row) * dot(&input, &input)).sqrt();
+            assert!((f64::from(got) - dot(row, &input)).abs() <= tolerance);
+        }
+    }
+    let mut last = vec![0.0; columns];
+    weights.dequantize_row(rows - 1, &mut last);
+    assert_eq!(last, floats[(rows - 1) * columns..]);
+}
+
+#[test]
+fn extreme_weights_and_activations_do_not_overflow() {
+    let table = Table::new(std::array::from_fn(|code| if code < 8 { -32 } else { 32 })).unwrap();
+    let alternating = (0..64).map(|i| if i % 4 < 2 { 1.0 } else { -1.0 }).collect();
+    let inputs = [vec![1.0; 64], vec![-1.0; 64], alternating, vec![0.0; 64]];
+    let q4 = Encoding::Q4(table);
+    for (encoding, code) in [(q4, 0), (q4, 15), (Encoding::Q8, -128), (Encoding::Q8, 127)] {
+        check_product(encoding, LANES, &inputs, || (f16::MAX, [code; BLOCK]));
+    }
+}
+
+#[test]
+fn a_table_beyond_the_limit_is_refused() {
+    for entry in [33, -33, i8::MIN] {
+        assert_eq!(Table::new([entry; 16]), None);
+    }
+}
+
+#[test]
+fn a_value_that_is_not_finite_poisons_its_block() {
+    for (kernels, bad) in Kernels::available().flat_map(|k| [(k, f32::NAN), (k, f32::INFINITY)]) {
+        let mut values = [1.0; BLOCK];
+        values[13] = bad;
+        assert!(quantized(kernels, &values)[0].values().iter().all(|value| !value.is_finite()));
+    }
+}
+
+#[test]
+fn exp_is_exact_where_masking_needs_it() {
+    let got = agreed(|kernels| {
+        let mut values = [0.0, f32::NEG_INFINITY, -89.0, 1e9].repeat(4);
+        kernels.exp(&mut values, 0.0, 1.0);
+        values
+    });
+    assert_eq!(got[..3], [1.0, 0.0, 0.0]);
+    assert!(got[3].is_finite());
+}
+
+#[test]
+fn stripes_cover_a_buffer_once() {
+    let mut buffer = vec![0.0; 3 * 10];
+    for mut stripe in Columns::split(&mut buffer, 10, 4) {
+        for row in 0..3 {
+            let range = stripe.range();
+            stripe.row(row).iter_mut().zip(range).for_each(|(v, c)| *v += (row * 10 + c) as f32);
+        }
+    }
+    assert_eq!(buffer, (0..30).map(|i| i as f32).collect::<Vec<_>>());
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn quantizing_errs_by_half_a_step(seed: u64, exponent in -40..30i32) {
+        let values = Noise(seed).floats(3 * BLOCK, 10f32.powi(exponent));
+        let reference = quantized(Kernels::scalar(), &values);
+        for kernels in Kernels::available() {
+            prop_assert_eq!(&quantized(kernels, &values), &reference);
+        }
+        for (block, values) in reference.iter().zip(values.chunks(BLOCK)) {
+            let step = values.iter().fold(0f32, |peak, v| peak.max(v.abs())) / 127.0;
+            for (got, want) in block.values().iter().zip(values) {
+                prop_assert!((got - want).abs() <= (0.501 * step).max(1e-30));
+            }
+        }
+    }
+
+    #[test]
+    fn products(
+        seed: u64,
+        table in proptest::option::of(proptest::array::uniform16(-32..=32i8)),
+        panels in 1..4usize,
+        blocks in 1..8usize,
+        batch in 1..=MAX_INPUTS,
+    ) {
+        let mut noise = Noise(seed);
+        let encoding = table.map_or(Encoding::Q8, |t| Encoding::Q4(Table::new(t).unwrap()));
+        let inputs: Vec<_> = (0..batch).map(|_| noise.floats(blocks * BLOCK, 5.0)).collect();
+        check_product(encoding, panels * LANES, &inputs, || {
+            (f16::from_f32(noise.floats(1, 0.1)[0]), std::array::from_fn(|_| noise.bits() as i8))
+        });
+    }
+
+    #[test]
+    fn attention(
+        seed: u64,
+        head_dim in prop::sample::select(vec![2, 16, 24, 48, 64, 80, 128]),
+        mut visible in prop::collection::vec(1..200usize, 1..12),
+        sharpness in 0.1..4f32,
+    ) {
+        visible.sort_unstable();
+        let (mut noise, layout) = (Noise(seed), KvTile { head_dim });
+        let (width, length) = (layout.value_width(), visible[visible.len() - 1]);
+        let mut draw = || -> Vec<f32> {
+            noise.floats(head_dim, 2.0).iter().map(|&v| f16::from_f32(v).to_f32()).collect()
+        };
+        let cached: Vec<_> = (0..length).map(|_| (draw(), draw())).collect();
+        // Slots that were never written hold NaN, which must not leak.
+        let mut tiles = vec![vec![f16::NAN; layout.halves()]; length.div_ceil(TILE_POSITIONS)];
+        for (position, (key, value)) in cached.iter().enumerate() {
+            let tile = &mut tiles[position / TILE_POSITIONS];
+            layout.store(tile, position % TILE_POSITIONS, key, value);
+        }
+        let attend = |queries: &[f32], visible: &[usize]| agreed(|kernels| {
+            let mut out = vec![f32::NAN; queries.len()];
+            kernels.attend(layout, queries, visible, tiles.iter().map(Vec::as_slice), &mut out);
+            out
+        });
+
+        let queries = noise.floats(visible.len() * width, sharpness);
+        let batched = attend(&queries, &visible);
+        for ((query, got), &seen) in queries.chunks(width).zip(batched.chunks(width)).zip(&visible) {
+            prop_assert_eq!(bits(&attend(query, &[seen])), bits(got));
+            let weights: Vec<_> = cached[..seen].iter().map(|(k, _)| dot(query, k).exp()).collect();
+            let total: f64 = weights.iter().sum();
+            for (d, &got) in got[..head_dim].iter().enumerate() {
+                let sum: f64 = weights.iter().zip(&cached).map(|(w, kv)| w * f64::from(kv.1[d])).sum();
+                prop_assert!((f64::from(got) - sum / total).abs() < 2e-4);
+            }
+        }
+    }
+
+    #[test]
+    fn float_kernels(seed: u64, width in 1..200usize, scale in 0.01..100f32) {
+        let mut noise = Noise(seed);
+        let (mut x, other) = (noise.floats(width, scale), noise.floats(padded(width), 2.0));
+        x.resize(padded(width), 0.0);
+        let in_place = |kernel: &dyn Fn(Kernels, &mut [f32])| agreed(|kernels| {
+            let mut out = x.clone();
+            kernel(kernels, &mut out);
+            out
+        });
+        let normed = in_place(&|kernels, out| kernels.rms_norm(&x, &other, width, 1e-5, out));
+        let gated = in_place(&|kernels, out| kernels.swiglu(out, &other));
+        let raised = in_place(&|kernels, out| kernels.exp(out, 1.0, 0.5));
+
+        let close = |got: f32, want: f64| (f64::from(got) - want).abs() <= 2e-5 * want.abs() + 1e-30;
+        let rms = (dot(&x, &x) / width as f64 + 1e-5).sqrt();
+        for i in 0..x.len() {
+            let (x, other) = (f64::from(x[i]), f64::from(other[i]));
+            prop_assert!(close(normed[i], x / rms * other));
+            prop_assert!(close(gated[i], x / (1.0 + (-x).exp()) * other));
+            prop_assert!(close(raised[i], ((x - 1.0) * 0.5).exp()));
+        }
+
+        let halves: Vec<_> = other.iter().map(|&v| f16::from_f32(v)).collect();
+        let rounded: Vec<_> = halves.iter().map(|v| v.to_f32()).collect();
+        let got = agreed(|kernels| vec![kernels.dot_f16(&halves, &x)])[0];
+        prop_assert!((f64::from(got) - dot(&rounded, &x)).abs() < 1e-4 * f64::from(scale));
+    }
+}
