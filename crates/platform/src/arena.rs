@@ -1,0 +1,76 @@
+//! Anonymous memory, cut into owned buffers that direct I/O can fill.
+
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapRaw};
+
+/// A mapping from which buffers are cut in order. It takes memory only as they are first written.
+pub struct Arena {
+    map: Arc<MmapRaw>,
+    unused: Range<usize>,
+}
+
+impl Arena {
+    /// Reserves `bytes`, starting at a multiple of `alignment`.
+    pub fn new(bytes: usize, alignment: usize) -> io::Result<Self> {
+        let length = bytes.checked_add(alignment).ok_or(io::ErrorKind::OutOfMemory)?;
+        let map = MmapRaw::from(MmapMut::map_anon(length)?);
+        #[cfg(target_os = "linux")]
+        {
+            // Both are hints. Huge pages spare the TLB and let a read be one DMA segment. Without
+            // DontFork, a fork would make the next write to each page copy it, past the ceiling.
+            let _ = map.advise(memmap2::Advice::HugePage);
+            let _ = map.advise(memmap2::Advice::DontFork);
+        }
+        let start = map.as_ptr().addr().next_multiple_of(alignment) - map.as_ptr().addr();
+        Ok(Self { map: Arc::new(map), unused: start..start + bytes })
+    }
+
+    /// The next `bytes`, zeroed. They keep the arena's alignment if all sizes are multiples of it.
+    pub fn take(&mut self, bytes: usize) -> Buffer {
+        assert!(bytes <= self.unused.len(), "the arena is exhausted");
+        let start = self.map.as_mut_ptr().wrapping_add(self.unused.start);
+        self.unused.start += bytes;
+        let start = NonNull::new(start).expect("a mapping is not at address zero");
+        Buffer { start, bytes, filled: 0..0, _map: Arc::clone(&self.map) }
+    }
+}
+
+/// Sole ownership of part of an [`Arena`]. Moving it never moves its bytes.
+pub struct Buffer {
+    start: NonNull<u8>,
+    bytes: usize,
+    pub(crate) filled: Range<usize>,
+    _map: Arc<MmapRaw>,
+}
+
+// SAFETY: a buffer is the only handle on its bytes, like a `Box<[u8]>`.
+unsafe impl Send for Buffer {}
+// SAFETY: as above; shared access only reads.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// The bytes that the last read asked for, without the margins that aligned it.
+    pub fn filled(&self) -> &[u8] {
+        &self[self.filled.clone()]
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `take` gave these bytes to no other buffer, and `_map` keeps them mapped.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.bytes) }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`, and `self` is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.bytes) }
+    }
+}

@@ -1,0 +1,181 @@
+//! Whole reads of any span, on top of a device whose transfers may fall short or fail.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::pread::{self, Inline, PreadPool};
+use super::{Device, FlashFile, QUEUE_DEPTH, Span, Transfer};
+use crate::Buffer;
+
+/// Larger reads go in pieces, which bounds what a buffered one holds of the page cache.
+const DIRECT_PIECE: usize = 8 << 20;
+const BUFFERED_PIECE: usize = 1 << 20;
+/// A device that finishes nothing for this long is taken for dead.
+const STALL: Duration = Duration::from_secs(30);
+
+/// Which device to read with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ReaderKind {
+    /// io_uring where it is safe and allowed, else the pread pool.
+    #[default]
+    Auto,
+    /// io_uring, or an error that says why not.
+    IoUring,
+    /// A pool of threads that call `pread`.
+    Pread,
+}
+
+/// A read that is over. On success the span is in [`Buffer::filled`].
+pub struct Completion {
+    /// As given to [`Reader::start`].
+    pub tag: usize,
+    /// The buffer, which comes back after a failure too.
+    pub buffer: Buffer,
+    /// `UnexpectedEof` if the file ends before the span does.
+    pub result: io::Result<()>,
+}
+
+/// Asynchronous reads from one file.
+pub struct Reader {
+    file: Arc<FlashFile>,
+    device: Box<dyn Device>,
+    in_flight: usize,
+    /// How long callers have waited since the device last finished anything.
+    waited: Duration,
+}
+
+impl Reader {
+    /// A reader on the device that `kind` names.
+    pub fn new(file: &Arc<FlashFile>, kind: ReaderKind) -> io::Result<Self> {
+        let pool = || PreadPool::new(file).map(|pool| Box::new(pool) as Box<dyn Device>);
+        let device = match kind {
+            ReaderKind::Auto => uring(file).or_else(|_| pool()),
+            ReaderKind::IoUring => uring(file),
+            ReaderKind::Pread => pool(),
+        };
+        Ok(Self::on(file, device?))
+    }
+
+    /// A reader that does its work inside [`Self::poll`], on the calling thread.
+    pub fn inline(file: &Arc<FlashFile>) -> Self {
+        let waiting = VecDeque::with_capacity(1);
+        Self::on(file, Box::new(Inline { file: Arc::clone(file), waiting }))
+    }
+
+    fn on(file: &Arc<FlashFile>, device: Box<dyn Device>) -> Self {
+        Self { file: Arc::clone(file), device, in_flight: 0, waited: Duration::ZERO }
+    }
+
+    /// Puts another device in front of this one, to watch its transfers or to disturb them.
+    pub fn through(self, wrap: impl FnOnce(Box<dyn Device>) -> Box<dyn Device>) -> Self {
+        Self { device: wrap(self.device), ..self }
+    }
+
+    /// The device's name.
+    pub fn name(&self) -> &'static str {
+        self.device.name()
+    }
+
+    /// The most page cache that reads from `file` hold at one time.
+    pub fn page_cache_bytes(file: &FlashFile) -> usize {
+        if file.is_direct() { 0 } else { (pread::THREADS + 1) * BUFFERED_PIECE }
+    }
+
+    /// Reads that have started and not yet been returned by [`Self::poll`].
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    /// Queues a read, which the next [`Self::poll`] starts at the latest.
+    ///
+    /// Fewer than [`QUEUE_DEPTH`] must be in flight, and `buffer` must have the alignment and the
+    /// size that the file asks for.
+    pub fn start(&mut self, tag: usize, span: Span, mut buffer: Buffer) {
+        assert!(self.in_flight < QUEUE_DEPTH && buffer.len() >= self.file.buffer_bytes(span));
+        let lead_in = self.file.lead_in(span);
+        buffer.filled = lead_in..lead_in + span.bytes;
+        let base = span.offset - lead_in as u64;
+        self.in_flight += 1;
+        self.submit(Transfer { tag, buffer, base, part: 0..0, failures: 0 });
+    }
+
+    /// Submits the piece that starts at `transfer.part.start`.
+    fn submit(&mut self, mut transfer: Transfer) {
+        let piece = if self.file.is_direct() { DIRECT_PIECE } else { BUFFERED_PIECE };
+        let end = transfer.buffer.filled.end.next_multiple_of(self.file.alignment());
+        transfer.part.end = end.min(transfer.part.start + piece);
+        self.device.submit(transfer);
+    }
+
+    /// Returns a finished read, waiting up to `patience` for one. It fails if the device is dead.
+    pub fn poll(&mut self, patience: Duration) -> io::Result<Option<Completion>> {
+        let start = Instant::now();
+        while self.in_flight > 0 {
+            let Some((transfer, result)) =
+                self.device.reap(patience.saturating_sub(start.elapsed()))
+            else {
+                self.waited += start.elapsed().min(patience);
+                if self.waited > STALL {
+                    self.waited = Duration::ZERO;
+                    return Err(io::Error::new(ErrorKind::TimedOut, "the storage does not answer"));
+                }
+                break;
+            };
+            self.waited = Duration::ZERO;
+            if let Some(completion) = self.advance(transfer, result) {
+                self.in_flight -= 1;
+                return Ok(Some(completion));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Waits for a read to finish. One must be in flight.
+    pub fn wait(&mut self) -> io::Result<Completion> {
+        assert!(self.in_flight > 0);
+        loop {
+            if let Some(completion) = self.poll(Duration::from_secs(1))? {
+                return Ok(completion);
+            }
+        }
+    }
+
+    /// Takes in one attempt's result, and either ends the read or submits what is left of it.
+    fn advance(&mut self, mut transfer: Transfer, result: io::Result<usize>) -> Option<Completion> {
+        let finish =
+            |Transfer { tag, buffer, .. }, result| Some(Completion { tag, buffer, result });
+        let (start, alignment) = (transfer.part.start, self.file.alignment());
+        let error = match result {
+            Ok(bytes) if start + bytes >= transfer.buffer.filled.end => {
+                return finish(transfer, Ok(()));
+            }
+            Ok(bytes) if bytes >= alignment => {
+                transfer.part.start += bytes - bytes % alignment;
+                transfer.failures = 0;
+                self.submit(transfer);
+                return None;
+            }
+            Ok(_) => ErrorKind::UnexpectedEof.into(),
+            Err(error) => error,
+        };
+        let passing = matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock);
+        transfer.failures += 1;
+        if transfer.failures >= if passing { 100 } else { 4 } {
+            return finish(transfer, Err(error));
+        }
+        self.submit(transfer);
+        None
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn uring(file: &Arc<FlashFile>) -> io::Result<Box<dyn Device>> {
+    Ok(Box::new(super::uring::Uring::new(file)?))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn uring(_: &Arc<FlashFile>) -> io::Result<Box<dyn Device>> {
+    Err(io::Error::other("it is used only on Linux, and never on Android"))
+}

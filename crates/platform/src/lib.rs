@@ -1,0 +1,23 @@
+//! Everything that depends on the operating system: cores, threads, memory and flash.
+
+mod android;
+mod arena;
+mod cores;
+pub mod flash;
+mod memory;
+pub mod page_cache;
+mod signal;
+mod team;
+
+pub use arena::{Arena, Buffer};
+pub use cores::Cores;
+pub use memory::{available_memory, trim_heap};
+pub use team::{Pool, Team};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks `mutex` even if a holder panicked. That panic is reported where it happened, and
+/// raising a second one here would only hide it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

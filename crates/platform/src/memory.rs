@@ -1,0 +1,131 @@
+//! How much more memory this process can take before it is killed or starts swapping.
+
+use std::fs::read_to_string;
+use std::path::Path;
+
+/// The least that the system and every enclosing cgroup have left, counting page cache that can
+/// be dropped as free. `None` where the system does not say.
+pub fn available_memory() -> Option<u64> {
+    available_under(Path::new("/"), crate::android::is_android())
+}
+
+/// Returns freed heap to the system. glibc otherwise keeps it, where it counts against a limit.
+pub fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// The number after `key` in a file of `key value` lines.
+fn field(text: &str, key: &str) -> Option<u64> {
+    let mut lines = text.lines().map(str::split_whitespace);
+    lines.find_map(|mut words| (words.next()? == key).then(|| words.next()?.parse().ok())?)
+}
+
+fn available_under(root: &Path, android: bool) -> Option<u64> {
+    let meminfo = read_to_string(root.join("proc/meminfo")).unwrap_or_default();
+    let system = field(&meminfo, "MemAvailable:").map(|kib| kib << 10);
+    // Android kills large processes, and compresses their idle pages, long before RAM runs out.
+    let half = field(&meminfo, "MemTotal:").filter(|_| android).map(|kib| kib << 9);
+    let membership = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+    let cgroups = membership.lines().filter_map(|line| cgroup_headroom(root, line));
+    cgroups.chain(system).chain(half).min()
+}
+
+/// The names that one version of cgroups uses.
+struct Hierarchy {
+    mount: &'static str,
+    limits: &'static [&'static str],
+    usage: &'static str,
+    /// In `memory.stat`: the two lists of page cache, and the part of it that is mapped.
+    cache: [&'static str; 3],
+}
+
+const V1: Hierarchy = Hierarchy {
+    mount: "sys/fs/cgroup/memory",
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    cache: ["total_active_file", "total_inactive_file", "total_mapped_file"],
+};
+
+const V2: Hierarchy = Hierarchy {
+    mount: "sys/fs/cgroup",
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    cache: ["active_file", "inactive_file", "file_mapped"],
+};
+
+/// The headroom of the group on one line of `/proc/self/cgroup`, and of its ancestors. In a
+/// container the path may not exist, and the limit is then found at the mount's root.
+fn cgroup_headroom(root: &Path, line: &str) -> Option<u64> {
+    let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+    let hierarchy = match controllers {
+        "" => V2,
+        _ if controllers.split(',').any(|name| name == "memory") => V1,
+        _ => return None,
+    };
+    let headroom = |group: &Path| {
+        let read = |name| read_to_string(root.join(hierarchy.mount).join(group).join(name)).ok();
+        let number = |name| read(name)?.trim().parse::<u64>().ok();
+        let limit = hierarchy.limits.iter().filter_map(|&name| number(name)).min()?;
+        let stat = read("memory.stat").unwrap_or_default();
+        let [active, inactive, mapped] = hierarchy.cache.map(|key| field(&stat, key).unwrap_or(0));
+        let droppable = (active + inactive).saturating_sub(mapped);
+        Some(limit.saturating_sub(number(hierarchy.usage).unwrap_or(0).saturating_sub(droppable)))
+    };
+    Path::new(path.trim_start_matches('/')).ancestors().filter_map(headroom).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MEMINFO: (&str, &str) = ("proc/meminfo", "MemTotal: 8000 kB\nMemAvailable:  6000 kB\n");
+
+    fn available(files: &[(&str, &str)], android: bool) -> Option<u64> {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files {
+            let path = root.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        available_under(root.path(), android)
+    }
+
+    #[test]
+    fn without_cgroups() {
+        assert_eq!(available(&[MEMINFO], false), Some(6000 << 10));
+        assert_eq!(available(&[MEMINFO], true), Some(4000 << 10));
+        assert_eq!(available(&[], false), None);
+    }
+
+    #[test]
+    fn a_v2_ancestor_binds_and_unmapped_cache_is_free() {
+        let files = [
+            MEMINFO,
+            ("proc/self/cgroup", "0::/user/app\n"),
+            ("sys/fs/cgroup/user/app/memory.max", "max\n"),
+            ("sys/fs/cgroup/user/memory.max", "9000\n"),
+            ("sys/fs/cgroup/user/memory.high", "5000\n"),
+            ("sys/fs/cgroup/user/memory.current", "3000\n"),
+            (
+                "sys/fs/cgroup/user/memory.stat",
+                "inactive_file 700\nactive_file 400\nfile_mapped 100",
+            ),
+        ];
+        assert_eq!(available(&files, false), Some(3000));
+    }
+
+    #[test]
+    fn a_v1_container_sees_its_limit_at_the_root() {
+        let files = [
+            MEMINFO,
+            ("proc/self/cgroup", "5:cpu:/x\n4:memory,hugetlb:/docker/abc\n0::/\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
+        ];
+        assert_eq!(available(&files, false), Some(4000));
+    }
+}
