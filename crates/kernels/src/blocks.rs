@@ -151,6 +151,11 @@ impl<'a> Matrix<'a> {
         self.columns
     }
 
+    /// The length of an output.
+    pub fn height(self) -> usize {
+        self.bytes.len() / self.encoding.bytes(LANES, self.columns) * LANES
+    }
+
     /// The rows in `range`, whose ends must fall between panels.
     pub fn rows(self, range: Range<usize>) -> Self {
         assert!(range.start.is_multiple_of(LANES) && range.end.is_multiple_of(LANES));

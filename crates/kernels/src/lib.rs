@@ -6,7 +6,7 @@
 
 mod attention;
 mod blocks;
-mod columns;
+mod grid;
 mod isa;
 mod scalar;
 mod vector;
@@ -18,7 +18,7 @@ mod avx512;
 
 pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS};
 pub use blocks::{Activation, BLOCK, Encoding, LANES, Matrix, MatrixMut, Table, padded};
-pub use columns::Columns;
+pub use grid::{Grid, Stripe};
 pub use half::f16;
 
 use isa::Isa;

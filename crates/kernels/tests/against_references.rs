@@ -132,15 +132,15 @@ fn exp_is_exact_where_masking_needs_it() {
 }
 
 #[test]
-fn stripes_cover_a_buffer_once() {
-    let mut buffer = vec![0.0; 3 * 10];
-    for mut stripe in Columns::split(&mut buffer, 10, 4) {
+fn stripes_cover_a_grid_once() {
+    let mut grid = Grid::<usize>::new(3, 10);
+    for mut stripe in grid.stripes(9, 4) {
         for row in 0..3 {
-            let range = stripe.range();
-            stripe.row(row).iter_mut().zip(range).for_each(|(v, c)| *v += (row * 10 + c) as f32);
+            let columns = stripe.columns();
+            stripe.row(row).iter_mut().zip(columns).for_each(|(cell, c)| *cell += 10 * row + c);
         }
     }
-    assert_eq!(buffer, (0..30).map(|i| i as f32).collect::<Vec<_>>());
+    assert_eq!(grid.row(2), [20, 21, 22, 23, 24, 25, 26, 27, 28, 0]);
 }
 
 proptest! {

@@ -1,0 +1,79 @@
+//! `powerinfer2._core`: Python types, GIL release and exceptions, and nothing else.
+
+#![forbid(unsafe_code)]
+
+mod boundary;
+mod model;
+mod tokenizer;
+
+use pyo3::prelude::*;
+
+/// The native half of powerinfer2. It is private, and can change in any release.
+#[pymodule]
+mod _core {
+    use std::path::PathBuf;
+
+    use engine::format::ModelFile;
+    use pyo3::prelude::*;
+
+    use crate::boundary::{Failure, detached};
+    #[pymodule_export]
+    use crate::model::{Answer, Engine};
+    #[pymodule_export]
+    use crate::tokenizer::Tokenizer;
+
+    #[pymodule_export]
+    #[expect(non_upper_case_globals, reason = "it is Python's name")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    /// The files of a checkpoint, besides its config and weights, that conversion reads.
+    #[pyfunction]
+    fn text_files() -> [&'static str; 5] {
+        convert::TEXT_FILES
+    }
+
+    #[pyfunction]
+    fn available_memory() -> Option<u64> {
+        platform::available_memory()
+    }
+
+    #[pyfunction]
+    fn check_config(py: Python, folder: PathBuf) -> PyResult<()> {
+        detached(py, |_| Ok(convert::check_config(&folder)?))
+    }
+
+    #[pyfunction]
+    fn weight_files(py: Python, folder: PathBuf) -> PyResult<Vec<String>> {
+        detached(py, |_| Ok(convert::weight_files(&folder)?))
+    }
+
+    #[pyfunction]
+    #[expect(clippy::too_many_arguments, reason = "they are the fields of a job")]
+    fn convert_folder(
+        py: Python,
+        folder: PathBuf,
+        output: PathBuf,
+        name: &str,
+        weights: &str,
+        reuse: bool,
+        memory: Option<usize>,
+        progress: Py<PyAny>,
+    ) -> PyResult<()> {
+        detached(py, |caller| {
+            let (folder, output, weights) = (&folder, &output, weights.parse()?);
+            let job = convert::Job { folder, output, name, weights, reuse, memory };
+            let mut report =
+                |done, total| caller.call(|py| progress.call1(py, (done, total)).map(drop));
+            Ok(convert::convert(job, &mut report)?)
+        })
+    }
+
+    /// A model file's checked header, as JSON.
+    #[pyfunction]
+    fn read_header(py: Python, path: PathBuf) -> PyResult<String> {
+        detached(py, |_| {
+            let header = ModelFile::open(&path)?.header()?;
+            serde_json::to_string(&header).map_err(|error| Failure::internal(&error.to_string()))
+        })
+    }
+}

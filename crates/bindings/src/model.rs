@@ -1,0 +1,263 @@
+//! A loaded model, and an answer in progress.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, TryLockError};
+
+use engine::format::ModelFile;
+use engine::{Error, FinishReason, Generation, Interrupt, LoadOptions, Model, Request, Sampling};
+use kernels::Kernels;
+use platform::flash::ReaderKind;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyDict};
+
+use crate::boundary::{Failure, detached};
+use crate::tokenizer::Tokenizer;
+
+fn reader_named(name: &str) -> engine::Result<ReaderKind> {
+    match name {
+        "auto" => Ok(ReaderKind::Auto),
+        "io_uring" => Ok(ReaderKind::IoUring),
+        "pread" => Ok(ReaderKind::Pread),
+        _ => Err(Error::Argument(format!("`reader` is {name:?}; choose auto, io_uring or pread"))),
+    }
+}
+
+fn kernels_named(name: &str) -> engine::Result<Kernels> {
+    Kernels::available().find(|kernels| name == "auto" || name == kernels.name()).ok_or_else(|| {
+        let names = Kernels::available().map(Kernels::name).collect::<Vec<_>>().join(", ");
+        Error::Argument(format!("`kernels` is {name:?}; on this CPU choose auto, {names}"))
+    })
+}
+
+/// The options that the caller gave. The model has defaults for the others.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Options {
+    max_tokens: Option<usize>,
+    temperature: Option<f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    seed: u64,
+    stop: Vec<String>,
+}
+
+/// Python serializes the calls on one engine. The mutex only makes that safe to get wrong.
+#[pyclass(frozen, module = "powerinfer2._core")]
+pub struct Engine {
+    model: Mutex<Option<Model>>,
+    /// A forked child has neither the threads nor the memory.
+    process: u32,
+}
+
+impl Engine {
+    fn with<T: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&mut Option<Model>, &mut Interrupt) -> Result<T, Failure> + Send,
+    ) -> PyResult<T> {
+        detached(py, |caller| {
+            if self.process != std::process::id() {
+                return Err(Failure::new(
+                    "StateError",
+                    "a model does not survive fork; load it in the child",
+                ));
+            }
+            let mut model = match self.model.try_lock() {
+                Ok(model) => model,
+                Err(TryLockError::WouldBlock) => {
+                    return Err(Failure::new(
+                        "StateError",
+                        "a signal handler cannot use a busy model",
+                    ));
+                }
+                Err(TryLockError::Poisoned(poisoned)) => {
+                    self.model.clear_poison();
+                    let mut model = poisoned.into_inner();
+                    *model = None;
+                    model
+                }
+            };
+            work(&mut model, &mut || caller.poll())
+        })
+    }
+
+    fn run<T: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&mut Model, &mut Interrupt) -> engine::Result<T> + Send,
+    ) -> PyResult<T> {
+        let closed = || Failure::new("StateError", "the model is closed; load it again");
+        self.with(py, |model, interrupt| Ok(work(model.as_mut().ok_or_else(closed)?, interrupt)?))
+    }
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new(
+        py: Python,
+        path: PathBuf,
+        memory: Option<usize>,
+        context: Option<usize>,
+        threads: Option<usize>,
+        reader: &str,
+        kernels: &str,
+    ) -> PyResult<Self> {
+        let model = detached(py, |caller| {
+            let (reader, kernels) = (reader_named(reader)?, Some(kernels_named(kernels)?));
+            let options = LoadOptions { memory, context, threads, reader, kernels };
+            Ok(Model::load(ModelFile::open(&path)?, &options, &mut || caller.poll())?)
+        })?;
+        Ok(Self { model: Mutex::new(Some(model)), process: std::process::id() })
+    }
+
+    /// What was loaded, and how.
+    fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (budget, shape, text, threads, kernels, reader, direct) =
+            self.run(py, |model, _| {
+                let (budget, header) = (model.budget().clone(), model.header());
+                let (kernels, direct) = (model.kernels().name(), model.reads_directly());
+                Ok((
+                    budget,
+                    header.architecture,
+                    header.text.clone(),
+                    model.threads(),
+                    kernels,
+                    model.reader(),
+                    direct,
+                ))
+            })?;
+        let facts = PyDict::new(py);
+        facts.set_item("memory", budget.ceiling)?;
+        facts.set_item("context", budget.context)?;
+        facts.set_item("shrunk_from", budget.shrunk_from)?;
+        facts.set_item("vocabulary", shape.vocabulary)?;
+        facts.set_item("chat_template", text.chat_template)?;
+        facts.set_item("named_tokens", text.named_tokens)?;
+        facts.set_item("threads", threads)?;
+        facts.set_item("kernels", kernels)?;
+        facts.set_item("reader", reader)?;
+        facts.set_item("direct_io", direct)?;
+        Ok(facts)
+    }
+
+    fn tokenizer(&self, py: Python) -> PyResult<Tokenizer> {
+        self.run(py, |model, _| Ok(Tokenizer(Arc::clone(model.tokenizer()))))
+    }
+
+    fn start(
+        &self,
+        py: Python,
+        prompt: Vec<u32>,
+        starts_text: bool,
+        stop_tokens: Vec<u32>,
+        options: Options,
+    ) -> PyResult<Answer> {
+        self.run(py, |model, _| {
+            let defaults = model.header().sampling;
+            let sampling = Sampling {
+                temperature: options.temperature.unwrap_or(defaults.temperature),
+                top_k: options.top_k.unwrap_or(defaults.top_k),
+                top_p: options.top_p.unwrap_or(defaults.top_p),
+                min_p: options.min_p.unwrap_or(defaults.min_p),
+                repetition_penalty: options
+                    .repetition_penalty
+                    .unwrap_or(defaults.repetition_penalty),
+            };
+            let (max_tokens, seed, stop) =
+                (options.max_tokens.or(model.header().max_tokens), options.seed, options.stop);
+            let request =
+                Request { prompt, starts_text, max_tokens, sampling, seed, stop, stop_tokens };
+            Generation::new(model, request).map(Answer)
+        })
+    }
+
+    /// The new text, the new token, and why the answer ended if it did.
+    fn step(
+        &self,
+        py: Python,
+        answer: &mut Answer,
+    ) -> PyResult<(String, Option<u32>, Option<&'static str>)> {
+        self.run(py, |model, interrupt| {
+            let (text, token) = answer.0.step(model, interrupt)?;
+            let name = |reason| if reason == FinishReason::Stop { "stop" } else { "length" };
+            Ok((text.to_owned(), token, answer.0.finish_reason().map(name)))
+        })
+    }
+
+    /// f32 rows, one for each token.
+    fn logits<'py>(
+        &self,
+        py: Python<'py>,
+        ids: Vec<u32>,
+        stepwise: bool,
+    ) -> PyResult<Bound<'py, PyByteArray>> {
+        let vocabulary = self.run(py, |model, _| {
+            model.check(&ids)?;
+            Ok(model.header().architecture.vocabulary)
+        })?;
+        let row_bytes = vocabulary * size_of::<f32>();
+        PyByteArray::new_with(py, ids.len() * row_bytes, |bytes| {
+            let mut rows = bytes.chunks_exact_mut(row_bytes);
+            self.run(py, |model, interrupt| {
+                let mut store = |logits: &[f32]| {
+                    rows.next()
+                        .expect("a row for each token")
+                        .copy_from_slice(bytemuck::cast_slice(logits));
+                };
+                model.logits(&ids, stepwise, &mut store, interrupt)
+            })
+        })
+    }
+
+    /// The negative log-likelihood of all but the first token.
+    fn surprisal(&self, py: Python, ids: Vec<u32>, stepwise: bool) -> PyResult<f64> {
+        self.run(py, |model, interrupt| model.surprisal(&ids, stepwise, interrupt))
+    }
+
+    fn reset(&self, py: Python) -> PyResult<()> {
+        self.run(py, |model, _| {
+            model.reset();
+            Ok(())
+        })
+    }
+
+    fn close(&self, py: Python) -> PyResult<()> {
+        self.with(py, |model, _| {
+            *model = None;
+            platform::trim_heap();
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            std::mem::forget(std::mem::take(&mut self.model));
+        }
+    }
+}
+
+#[pyclass(module = "powerinfer2._core")]
+pub struct Answer(Generation);
+
+#[pymethods]
+impl Answer {
+    /// The fields of `powerinfer2.Stats`, in order.
+    fn stats(&self) -> (usize, usize, usize, f64, f64, u64, f64, f64) {
+        let stats = self.0.stats();
+        (
+            stats.prompt_tokens,
+            stats.reused_tokens,
+            stats.generated_tokens,
+            stats.prefill_speed(),
+            stats.decode_speed(),
+            stats.flash_bytes,
+            stats.hit_rate(),
+            stats.io_wait.as_secs_f64(),
+        )
+    }
+}

@@ -1,0 +1,39 @@
+//! A model's tokenizer. It needs no lock, so it works while the model is busy.
+
+use std::sync::Arc;
+
+use engine::text::{self, Framing};
+use pyo3::prelude::*;
+
+use crate::boundary::detached;
+
+#[pyclass(frozen, module = "powerinfer2._core")]
+pub struct Tokenizer(pub Arc<text::Tokenizer>);
+
+#[pymethods]
+impl Tokenizer {
+    /// `stand_ins` marks a rendered chat, and `context` a prompt that has to fit in it.
+    fn encode(
+        &self,
+        py: Python,
+        text: &str,
+        stand_ins: Option<Vec<(char, char)>>,
+        context: Option<usize>,
+    ) -> PyResult<Vec<u32>> {
+        let framing = stand_ins.as_deref().map_or(Framing::Plain, Framing::Chat);
+        detached(py, |_| match context {
+            Some(context) => Ok(self.0.encode_prompt(text, framing, context)?),
+            None => Ok(self.0.encode(text, framing)?),
+        })
+    }
+
+    fn decode(&self, py: Python, ids: Vec<u32>) -> PyResult<String> {
+        detached(py, |_| Ok(self.0.vocabulary().decode(&ids)))
+    }
+
+    /// The id and the spelling of each added token, and whether it is a control token.
+    fn added_tokens(&self) -> Vec<(u32, &str, bool)> {
+        let is_control = |id| self.0.vocabulary().is_control(id);
+        self.0.added_tokens().map(|(id, spelling)| (id, spelling, is_control(id))).collect()
+    }
+}

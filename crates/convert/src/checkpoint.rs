@@ -1,0 +1,173 @@
+//! Reads parts of tensors from safetensors files.
+//!
+//! It uses `pread` and not a memory map, so that a file that shrinks is an error and not SIGBUS.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use crate::blueprint::View;
+use crate::settings::{self, Settings};
+use crate::{Error, Result};
+
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+const SINGLE: &str = "model.safetensors";
+const MAX_HEADER_BYTES: u64 = 32 << 20;
+
+/// The file that holds each tensor. Without an index they are all in one.
+pub(crate) struct Index(Option<BTreeMap<String, String>>);
+
+impl Index {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let settings = Settings::optional(folder, INDEX)?;
+        let index = Self((!settings.is_empty()).then(|| settings.get("weight_map")).transpose()?);
+        let stays =
+            |name: &String| Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
+        match index.files().iter().find(|name| !stays(name)) {
+            Some(name) => Err(settings.error(format_args!("names {name:?}, outside its folder"))),
+            None => Ok(index),
+        }
+    }
+
+    pub fn files(&self) -> Vec<String> {
+        let named = |map: &BTreeMap<_, String>| BTreeSet::from_iter(map.values().cloned());
+        self.0.as_ref().map_or_else(|| vec![SINGLE.into()], |map| named(map).into_iter().collect())
+    }
+
+    fn file_of(&self, tensor: &str) -> Option<&str> {
+        self.0.as_ref().map_or(Some(SINGLE), |map| map.get(tensor).map(String::as_str))
+    }
+}
+
+struct Shard {
+    path: PathBuf,
+    file: File,
+    data: Range<u64>,
+    tensors: Metadata,
+}
+
+impl Shard {
+    fn open(path: PathBuf) -> Result<Self> {
+        let damaged =
+            |why: String| Error::checkpoint(&path, format_args!("{why}; download it again"));
+        let unreadable = |error| Error::unreadable(&path, error);
+        let file = settings::open(&path)?;
+        let (length, mut prefix) = (file.metadata().map_err(unreadable)?.len(), [0; 8]);
+        file.read_exact_at(&mut prefix, 0)
+            .map_err(|_| damaged(format!("has only {length} bytes")))?;
+        let header_bytes = u64::from_le_bytes(prefix);
+        if header_bytes > MAX_HEADER_BYTES.min(length.saturating_sub(8)) {
+            return Err(damaged(format!("claims a header of {header_bytes} bytes")));
+        }
+        let mut header = vec![0; header_bytes as usize];
+        file.read_exact_at(&mut header, 8).map_err(unreadable)?;
+        let tensors: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| damaged(format!("has a damaged header ({error})")))?;
+        let data = 8 + header_bytes..length;
+        let expected = data.start.saturating_add(tensors.data_len() as u64);
+        if expected != length {
+            return Err(damaged(format!("has {length} bytes, but should have {expected}")));
+        }
+        Ok(Self { path, file, data, tensors })
+    }
+}
+
+pub(crate) struct Checkpoint {
+    folder: PathBuf,
+    index: Index,
+    shards: BTreeMap<String, Shard>,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let index = Index::read(folder)?;
+        let has = |name| folder.join(name).exists();
+        let pickled = has("pytorch_model.bin") || has("pytorch_model.bin.index.json");
+        if pickled && index.0.is_none() && !has(SINGLE) {
+            let why = "has only pickled weights, which can run code; convert them to safetensors";
+            return Err(Error::checkpoint(folder, why));
+        }
+        let open = |name: String| Shard::open(folder.join(&name)).map(|shard| (name, shard));
+        let shards = index.files().into_iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { folder: folder.into(), index, shards })
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        self.shards.values().map(|shard| shard.path.clone())
+    }
+
+    /// Drops what has been read from the page cache. None of it is needed twice.
+    pub fn evict(&self) {
+        for shard in self.shards.values() {
+            platform::page_cache::evict(&shard.file, 0..shard.data.end);
+        }
+    }
+
+    fn find(&self, view: &View) -> Result<(&Shard, &TensorInfo)> {
+        let name = &view.tensor;
+        let shard = self.index.file_of(name).map(|file| &self.shards[file]);
+        let found = shard.and_then(|shard| Some((shard, shard.tensors.info(name)?)));
+        found
+            .ok_or_else(|| Error::checkpoint(&self.folder, format_args!("lacks the tensor {name}")))
+    }
+
+    /// Checks that the tensor is there, with the shape that the config implies.
+    pub fn check(&self, view: &View) -> Result<()> {
+        let ((shard, TensorInfo { dtype, shape, .. }), name) = (self.find(view)?, &view.tensor);
+        if !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
+            let why = format!("{name} is {dtype}; use a checkpoint in BF16, F16 or F32");
+            return Err(Error::Unsupported(why));
+        }
+        if *shape != view.shape {
+            let why = format!("has {name} as {shape:?}, but config.json implies {:?}", view.shape);
+            return Err(Error::checkpoint(&shard.path, why));
+        }
+        Ok(())
+    }
+
+    /// Part of a checked view, row by row. Whatever lies beyond its edges is zero.
+    pub fn read(&self, view: &View, rows: Range<usize>, columns: Range<usize>) -> Result<Vec<f32>> {
+        let (shard, tensor) = self.find(view)?;
+        let size = tensor.dtype.bitsize() / 8;
+        let height = rows.end.min(view.rows.len()).saturating_sub(rows.start);
+        let width = columns.end.min(view.columns()).saturating_sub(columns.start);
+        let mut values = vec![0.0; rows.len() * columns.len()];
+        if height * width == 0 {
+            return Ok(values);
+        }
+
+        // Whole rows are adjacent in the file, and come in one read.
+        let mut words = vec![0u32; (height * width * size).div_ceil(4)];
+        let raw = &mut bytemuck::cast_slice_mut::<_, u8>(&mut words)[..height * width * size];
+        let run = if width == view.columns() { raw.len() } else { width * size };
+        for (bytes, row) in raw.chunks_mut(run).zip(view.rows.start + rows.start..) {
+            let within = tensor.data_offsets.0 + (row * view.columns() + columns.start) * size;
+            let read = shard.file.read_exact_at(bytes, shard.data.start + within as u64);
+            read.map_err(|error| Error::unreadable(&shard.path, error))?;
+        }
+        for (raw, row) in raw.chunks(width * size).zip(values.chunks_mut(columns.len())) {
+            let row = &mut row[..width];
+            match tensor.dtype {
+                Dtype::F16 => bytemuck::cast_slice::<_, f16>(raw).convert_to_f32_slice(row),
+                Dtype::BF16 => bytemuck::cast_slice::<_, bf16>(raw).convert_to_f32_slice(row),
+                _ => row.copy_from_slice(bytemuck::cast_slice(raw)),
+            }
+        }
+        // Larger weights would overflow a block's f16 scale.
+        if !values
+            .iter()
+            .fold(true, |sound, value| sound & (value.abs() <= f16::MAX.to_f32_const()))
+        {
+            let why = format!("has NaN or a value beyond 65504 in {}", view.tensor);
+            return Err(Error::checkpoint(&shard.path, why));
+        }
+        Ok(values)
+    }
+}

@@ -1,0 +1,143 @@
+//! Turns a folder of safetensors into one `.pi2` file, piece by piece, in little memory.
+//!
+//! A family's mapping reads the config and gives a blueprint: the architecture, and which rows of
+//! which tensors fill each place in it. Everything after that is the same for all families.
+
+#![forbid(unsafe_code)]
+
+mod blueprint;
+mod checkpoint;
+mod error;
+mod families;
+mod output;
+mod quantize;
+mod rope;
+mod sections;
+mod settings;
+mod text;
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use engine::format::{ModelFile, Source};
+
+use crate::checkpoint::Checkpoint;
+pub use crate::error::{Error, Result};
+use crate::output::Output;
+use crate::settings::Settings;
+pub use crate::text::FILES as TEXT_FILES;
+use crate::text::TextFiles;
+
+/// Part of every fingerprint. Raise it when the same checkpoint would convert to a better file.
+const RECIPE: u32 = 1;
+
+/// The precision of the bulk of the weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weights {
+    /// 4 bits, with the head and the embeddings in 8.
+    Q4,
+    /// 8 bits throughout.
+    Q8,
+}
+
+impl FromStr for Weights {
+    type Err = engine::Error;
+
+    fn from_str(name: &str) -> engine::Result<Self> {
+        let complaint = || format!("`weights` is {name:?}, but must be \"q4\" or \"q8\"");
+        let known = [Self::Q4, Self::Q8].into_iter().find(|weights| weights.to_string() == name);
+        known.ok_or_else(|| engine::Error::Argument(complaint()))
+    }
+}
+
+impl fmt::Display for Weights {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(if *self == Self::Q4 { "q4" } else { "q8" })
+    }
+}
+
+/// One conversion.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    /// The checkpoint.
+    pub folder: &'a Path,
+    /// What to call the model.
+    pub name: &'a str,
+    /// The file to write.
+    pub output: &'a Path,
+    /// Its precision.
+    pub weights: Weights,
+    /// Keep `output` if it was made in this way from the checkpoint as it is now.
+    pub reuse: bool,
+    /// The memory to stay within, if less than the system has.
+    pub memory: Option<usize>,
+}
+
+/// Told how many weights are done, and of how many. An error ends the conversion.
+pub type Progress<'a> = dyn FnMut(u64, u64) -> engine::Result<()> + 'a;
+
+/// Checks that the model whose `config.json` is in `folder` is one that can be converted.
+pub fn check_config(folder: &Path) -> Result<()> {
+    families::blueprint(&Settings::required(folder, "config.json")?).map(drop)
+}
+
+/// The files of weights that the index in `folder` names, or the single one if there is no index.
+pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
+    checkpoint::Index::read(folder).map(|index| index.files())
+}
+
+/// Converts, unless `job.reuse` finds that done. The output appears whole or not at all.
+pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
+    let config = Settings::required(job.folder, "config.json")?;
+    let blueprint = families::blueprint(&config)?;
+    let checkpoint = Checkpoint::open(job.folder)?;
+    blueprint.views().try_for_each(|view| checkpoint.check(view))?;
+    let fingerprint = fingerprint(&job, &checkpoint);
+    let is_done = || {
+        let header = || ModelFile::open(job.output)?.header();
+        job.reuse && header().is_ok_and(|header| header.source.fingerprint == fingerprint)
+    };
+    if is_done() {
+        return Ok(());
+    }
+
+    let total = blueprint.views().map(|view| view.weights()).sum();
+    let mut output = Output::create(job.output, &mut || progress(0, total))?;
+    // Another process may have done the work while this one waited for its turn.
+    if is_done() {
+        return Ok(());
+    }
+    let text = TextFiles::read(job.folder, &config, blueprint.architecture.vocabulary)?;
+    platform::trim_heap();
+    let source = Source {
+        name: job.name.into(),
+        family: config.get("model_type")?,
+        weights: job.weights.to_string(),
+        fingerprint: fingerprint.clone(),
+        parameters: total,
+    };
+    let header =
+        sections::write(&job, &checkpoint, &blueprint, source, text, &mut output, progress)?;
+    if self::fingerprint(&job, &checkpoint) != fingerprint {
+        return Err(Error::checkpoint(job.folder, "changed during the conversion; try again"));
+    }
+    output.finish(&header)?;
+    platform::trim_heap();
+    Ok(())
+}
+
+/// Covers the size and the time of every file that a conversion reads.
+fn fingerprint(job: &Job, checkpoint: &Checkpoint) -> String {
+    let mut hasher = crc32fast::Hasher::new();
+    let settings = ["config.json", checkpoint::INDEX].into_iter().chain(text::FILES);
+    for path in settings.map(|name| job.folder.join(name)).chain(checkpoint.paths()) {
+        let stamp = path.metadata().and_then(|file| Ok((file.len(), file.modified()?))).ok();
+        let stamp =
+            stamp.map(|(bytes, time)| (bytes, time.duration_since(std::time::UNIX_EPOCH).ok()));
+        let (bytes, time) = stamp.unwrap_or_default();
+        hasher.update(&bytes.to_le_bytes());
+        hasher.update(&time.unwrap_or_default().as_nanos().to_le_bytes());
+    }
+    format!("{RECIPE}-{}-{:08x}", job.weights, hasher.finalize())
+}

@@ -1,0 +1,146 @@
+//! Gathers the tokenizer, the chat template, the special tokens and the sampling defaults.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use engine::Sampling;
+use engine::format::{Extent, Text};
+use engine::text::Tokenizer;
+use serde::Deserialize;
+
+use crate::settings::{Settings, read_text};
+use crate::{Error, Result};
+
+const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const TEMPLATE: &str = "chat_template.jinja";
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// Every file that is read here.
+pub const FILES: [&str; 5] =
+    [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, GENERATION_CONFIG];
+
+const MAX_TEMPLATE_BYTES: usize = 1 << 20;
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Spelled {
+    Plain(String),
+    Detailed { content: String },
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Ids {
+    One(i64),
+    Several(Vec<i64>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Templates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+pub(crate) struct TextFiles {
+    pub tokenizer_json: String,
+    /// All but the tokenizer's place in the file.
+    pub text: Text,
+    pub sampling: Sampling,
+    pub max_tokens: Option<usize>,
+}
+
+impl TextFiles {
+    pub fn read(folder: &Path, config: &Settings, vocabulary: usize) -> Result<Self> {
+        let path = folder.join(TOKENIZER);
+        let missing = "is missing; transformers' `save_pretrained` writes it from other tokenizers";
+        let tokenizer_json = read_text(&path)?.ok_or_else(|| Error::checkpoint(&path, missing))?;
+        let tokenizer = Tokenizer::parse(tokenizer_json.as_bytes(), None)
+            .map_err(|why| Error::checkpoint(&path, format_args!("cannot be used: {why}")))?;
+        let settings = Settings::optional(folder, TOKENIZER_CONFIG)?;
+        let generation = Settings::optional(folder, GENERATION_CONFIG)?;
+
+        let named_tokens = named_tokens(&settings, &Settings::optional(folder, SPECIAL_TOKENS)?)?;
+        let named =
+            |name: &str| named_tokens.get(name).and_then(|spelling| tokenizer.id_of(spelling));
+        let exists = |id: &u32| (*id as usize) < vocabulary;
+        let bos = match settings.find("add_bos_token")? {
+            Some(true) => tokenizer.inserted_bos().or(named("bos_token")),
+            _ => tokenizer.inserted_bos(),
+        };
+        let mut eos = Vec::from_iter(named("eos_token"));
+        for source in [config, &generation] {
+            let ids = match source.or("eos_token_id", Ids::Several(Vec::new()))? {
+                Ids::One(id) => vec![id],
+                Ids::Several(ids) => ids,
+            };
+            eos.extend(ids.into_iter().filter_map(|id| u32::try_from(id).ok()));
+        }
+        eos.retain(exists);
+        eos.sort_unstable();
+        eos.dedup();
+
+        let text = Text {
+            tokenizer: Extent { offset: 0, bytes: 0, crc: 0 },
+            bos: bos.filter(exists),
+            eos,
+            chat_template: chat_template(folder, &settings)?,
+            named_tokens,
+        };
+        let (sampling, max_tokens) = (sampling(&generation)?, generation.find("max_new_tokens")?);
+        Ok(Self { tokenizer_json, text, sampling, max_tokens })
+    }
+}
+
+fn named_tokens(settings: &Settings, fallback: &Settings) -> Result<BTreeMap<String, String>> {
+    let mut tokens = BTreeMap::new();
+    for role in ["bos", "eos", "unk", "sep", "pad", "cls", "mask"] {
+        let name = format!("{role}_token");
+        if let Some(Spelled::Plain(content) | Spelled::Detailed { content }) =
+            settings.find(&name)?.or(fallback.find(&name)?)
+        {
+            tokens.insert(name, content);
+        }
+    }
+    Ok(tokens)
+}
+
+/// A file of its own wins over the tokenizer's config, as in transformers.
+fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<String>> {
+    let template = match read_text(&folder.join(TEMPLATE))? {
+        Some(template) => Some(template),
+        None => settings.find("chat_template")?.and_then(|templates| match templates {
+            Templates::One(template) => Some(template),
+            Templates::Named(all) => {
+                all.into_iter().find(|t| t.name == "default").map(|t| t.template)
+            }
+        }),
+    };
+    if template.as_ref().is_some_and(|template| template.len() > MAX_TEMPLATE_BYTES) {
+        let why = format!("has a chat template over the limit of {MAX_TEMPLATE_BYTES} bytes");
+        return Err(Error::checkpoint(folder, why));
+    }
+    Ok(template)
+}
+
+/// A checkpoint that does not ask for sampling is greedy.
+fn sampling(generation: &Settings) -> Result<Sampling> {
+    let (greedy, samples) = (Sampling::default(), generation.or("do_sample", false)?);
+    let sampling = Sampling {
+        temperature: if samples { generation.or("temperature", 1.0)? } else { greedy.temperature },
+        top_k: generation.or("top_k", 0i64)?.try_into().unwrap_or(greedy.top_k),
+        top_p: generation.or("top_p", greedy.top_p)?,
+        min_p: generation.or("min_p", greedy.min_p)?,
+        repetition_penalty: generation.or("repetition_penalty", greedy.repetition_penalty)?,
+    };
+    sampling.validate().map_err(|error| generation.error(format_args!("is wrong: {error}")))?;
+    Ok(sampling)
+}

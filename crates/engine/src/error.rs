@@ -1,0 +1,46 @@
+//! What can go wrong, each with its cause and the way out.
+
+use std::path::PathBuf;
+
+/// The engine's result.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// The engine's error.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error("{0}")]
+    Argument(String),
+
+    #[error(
+        "the input has {}{tokens} tokens, but the context holds {context}; shorten it, or load \
+         the model with a larger `context`",
+        if *.exact { "" } else { "about " }
+    )]
+    ContextOverflow { tokens: usize, exact: bool, context: usize },
+
+    #[error(
+        "this model needs at least {} MiB with a context of {context} tokens, but {} {} MiB; {}",
+        .minimum.div_ceil(1 << 20),
+        if *.given { "`memory` is" } else { "the system can spare only" },
+        .budget >> 20,
+        if *.given {
+            "raise `memory`, lower `context`, or use a smaller model"
+        } else {
+            "free some memory, lower `context`, or use a smaller model"
+        }
+    )]
+    Budget { budget: usize, minimum: usize, context: usize, given: bool },
+
+    #[error("{} is not a usable model file: {why}; convert or copy the model again", .path.display())]
+    Damaged { path: PathBuf, why: String },
+
+    #[error("cannot read {}: {source}; check the file and its storage", .path.display())]
+    Read { path: PathBuf, source: std::io::Error },
+
+    #[error("the system refused {what}: {source}")]
+    Resource { what: &'static str, source: std::io::Error },
+
+    #[error("interrupted")]
+    Interrupted,
+}

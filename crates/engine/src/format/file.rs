@@ -1,0 +1,92 @@
+//! An open model file, whose every read is checked against a checksum.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use platform::flash::{Completion, FlashFile, Reader, Span};
+use platform::{Arena, Buffer};
+
+use super::{Extent, Header, Preamble};
+use crate::{Error, Result};
+
+/// A `.pi2` file.
+#[derive(Clone)]
+pub struct ModelFile {
+    path: PathBuf,
+    pub(crate) flash: Arc<FlashFile>,
+}
+
+impl ModelFile {
+    /// Opens the file without reading it.
+    pub fn open(path: &Path) -> Result<Self> {
+        let flash =
+            FlashFile::open(path).map_err(|source| Error::Read { path: path.into(), source })?;
+        Ok(Self::new(path, flash))
+    }
+
+    /// Uses a file that is already open. `path` is for messages.
+    pub fn new(path: &Path, flash: FlashFile) -> Self {
+        Self { path: path.into(), flash: Arc::new(flash) }
+    }
+
+    /// Reads the header, and checks it.
+    pub fn header(&self) -> Result<Header> {
+        let length = self.flash.metadata().map_err(|error| self.unreadable(error))?.len();
+        let start =
+            self.read(Span { offset: 0, bytes: length.min(Preamble::BYTES as u64) as usize })?;
+        let extent = Preamble::decode(start.filled(), length).map_err(|why| self.damaged(why))?;
+        let json = self.section(extent)?;
+        let header: Header = serde_json::from_slice(json.filled())
+            .map_err(|error| self.damaged(format!("its header is not understood ({error})")))?;
+        header.validate(extent.offset).map_err(|why| self.damaged(why))?;
+        Ok(header)
+    }
+
+    /// Reads one section into memory of its own.
+    pub(crate) fn section(&self, extent: Extent) -> Result<Buffer> {
+        let buffer = self.read(extent.span())?;
+        self.verify(extent, buffer.filled())?;
+        Ok(buffer)
+    }
+
+    fn read(&self, span: Span) -> Result<Buffer> {
+        let bytes = self.flash.buffer_bytes(span);
+        let mut reader = Reader::inline(&self.flash);
+        reader.start(0, span, self.arena(bytes)?.take(bytes));
+        let Completion { buffer, result, .. } = self.wait(&mut reader)?;
+        result.map_err(|error| self.unreadable(error))?;
+        Ok(buffer)
+    }
+
+    pub(crate) fn wait(&self, reader: &mut Reader) -> Result<Completion> {
+        reader.wait().map_err(|error| self.unreadable(error))
+    }
+
+    /// Memory that this file can be read into.
+    pub(crate) fn arena(&self, bytes: usize) -> Result<Arena> {
+        Arena::new(bytes, self.flash.alignment())
+            .map_err(|source| Error::Resource { what: "memory for the model", source })
+    }
+
+    pub(crate) fn buffer_bytes(&self, extent: Extent) -> usize {
+        self.flash.buffer_bytes(extent.span())
+    }
+
+    pub(crate) fn verify(&self, extent: Extent, contents: &[u8]) -> Result<()> {
+        let Extent { offset, bytes, crc } = extent;
+        let complaint = || format!("the {bytes} bytes at offset {offset} fail their checksum");
+        (crc32fast::hash(contents) == crc).then_some(()).ok_or_else(|| self.damaged(complaint()))
+    }
+
+    pub(crate) fn damaged(&self, why: impl Into<String>) -> Error {
+        Error::Damaged { path: self.path.clone(), why: why.into() }
+    }
+
+    pub(crate) fn unreadable(&self, source: io::Error) -> Error {
+        match source.kind() {
+            io::ErrorKind::UnexpectedEof => self.damaged("it was truncated while in use"),
+            _ => Error::Read { path: self.path.clone(), source },
+        }
+    }
+}

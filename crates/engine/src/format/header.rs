@@ -1,0 +1,272 @@
+//! The header: the architecture as data, and where each tensor lies.
+//!
+//! Unknown fields are refused, so that a build never runs a model whose features it would ignore.
+//! A new field takes a default that means what files without it meant.
+
+use std::collections::BTreeMap;
+
+use kernels::{Encoding, Table, padded};
+use platform::flash::Span;
+use serde::{Deserialize, Serialize};
+
+use crate::Sampling;
+
+/// Everything about a model except its weights and its tokenizer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Header {
+    /// What it was converted from.
+    pub source: Source,
+    /// Its shapes and constants.
+    pub architecture: Architecture,
+    /// How text becomes tokens.
+    pub text: Text,
+    /// The checkpoint's sampling options.
+    pub sampling: Sampling,
+    /// The checkpoint's limit on the length of an answer.
+    pub max_tokens: Option<usize>,
+    /// f32: the rotation per position of each pair of a head's dimensions, scaling included.
+    pub rope: Extent,
+    /// `None` if the head's rows are the embeddings too.
+    pub embedding: Option<Embedding>,
+    /// The decoder layers.
+    pub layers: Vec<Layer>,
+    /// f32 gains.
+    pub head_norm: Extent,
+    /// Turns the last hidden state into logits.
+    pub head: Projection<1>,
+}
+
+/// A checksummed run of bytes in the file.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Extent {
+    /// From the start of the file.
+    pub offset: u64,
+    /// Its length.
+    pub bytes: usize,
+    /// Its CRC-32.
+    pub crc: u32,
+}
+
+impl Extent {
+    pub(crate) fn span(self) -> Span {
+        Span { offset: self.offset, bytes: self.bytes }
+    }
+}
+
+/// The origin of a file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    /// The hub id or the folder's name.
+    pub name: String,
+    /// The checkpoint's `model_type`. The engine does not look at it.
+    pub family: String,
+    /// `q4` or `q8`.
+    pub weights: String,
+    /// Changes when the checkpoint or the way of converting it does.
+    pub fingerprint: String,
+    /// The number of weights, without padding.
+    pub parameters: u64,
+}
+
+/// The shapes and constants of the one forward pass. Widths are given without padding.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Architecture {
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// The width of a head.
+    pub head_dim: usize,
+    /// The number of logits.
+    pub vocabulary: usize,
+    /// The longest context that the model was trained for.
+    pub context_limit: usize,
+    /// The experts that a token goes through; 1 for a dense model.
+    pub active_experts: usize,
+    /// What a neuron computes.
+    pub activation: Activation,
+    /// Added to the mean square in each norm.
+    pub norm_epsilon: f32,
+    /// Multiplies embeddings.
+    pub embedding_scale: f32,
+    /// Multiplies attention scores.
+    pub attention_scale: f32,
+    /// Multiplies what attention and the FFN add to the residual stream.
+    pub residual_scale: f32,
+    /// Multiplies logits.
+    pub logit_scale: f32,
+}
+
+impl Architecture {
+    /// The stored width of the residual stream.
+    pub fn width(&self) -> usize {
+        padded(self.hidden)
+    }
+
+    /// The stored heights of the query, key and value matrices.
+    pub fn qkv_heights(&self) -> [usize; 3] {
+        [self.heads, self.kv_heads, self.kv_heads].map(|heads| padded(heads * self.head_dim))
+    }
+}
+
+/// What a neuron computes from its gate and up rows.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activation {
+    /// `silu(gate) * up`.
+    Swiglu,
+}
+
+/// The tokenizer and what goes with it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Text {
+    /// A `tokenizer.json`.
+    pub tokenizer: Extent,
+    /// The token that plain text starts with, if any.
+    pub bos: Option<u32>,
+    /// The tokens that end an answer.
+    pub eos: Vec<u32>,
+    /// Jinja source.
+    pub chat_template: Option<String>,
+    /// The template's variables, such as `bos_token`.
+    pub named_tokens: BTreeMap<String, String>,
+}
+
+/// An [`Encoding`] as the header spells it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "Spelling", into = "Spelling")]
+pub struct Format(pub Encoding);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Spelling {
+    Q4([i8; 16]),
+    Q8,
+}
+
+impl From<Format> for Spelling {
+    fn from(format: Format) -> Self {
+        match format.0 {
+            Encoding::Q4(table) => Self::Q4(table.values()),
+            Encoding::Q8 => Self::Q8,
+        }
+    }
+}
+
+impl TryFrom<Spelling> for Format {
+    type Error = &'static str;
+
+    fn try_from(spelling: Spelling) -> Result<Self, Self::Error> {
+        Ok(Self(match spelling {
+            Spelling::Q4(values) => Encoding::Q4(Table::new(values).ok_or("a table is too wide")?),
+            Spelling::Q8 => Encoding::Q8,
+        }))
+    }
+}
+
+/// A quantized matrix. Its shape follows from its place.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tensor {
+    /// How it is stored.
+    pub format: Format,
+    /// Where.
+    pub data: Extent,
+}
+
+/// Matrices that take the same input, which is quantized once for all of them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[serde(bound = "[Tensor; N]: Serialize + serde::de::DeserializeOwned")]
+pub struct Projection<const N: usize> {
+    /// f32: multiplies the input before it is quantized. The stored columns are divided by it.
+    pub column_scales: Option<Extent>,
+    /// Their outputs follow one another.
+    pub matrices: [Tensor; N],
+}
+
+/// An embedding table that can stay on flash, because each panel has its own checksum.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Embedding {
+    /// One row per token.
+    pub table: Tensor,
+    /// u32: the CRC-32 of each panel.
+    pub panel_crcs: Extent,
+}
+
+/// One decoder layer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Layer {
+    /// f32 gains.
+    pub attention_norm: Extent,
+    /// Query, key and value.
+    pub qkv: Projection<3>,
+    /// Attention's output.
+    pub output: Projection<1>,
+    /// f32 gains.
+    pub ffn_norm: Extent,
+    /// The feed-forward network.
+    pub ffn: Ffn,
+}
+
+/// A feed-forward network. A dense one is a mixture of one expert.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ffn {
+    /// f16, one row per expert. It reads the input without the column scales.
+    pub router: Option<Extent>,
+    /// As in [`Projection`], for the gate and up rows of every expert.
+    pub column_scales: Option<Extent>,
+    /// How each cluster stores its matrices.
+    pub formats: ClusterFormats,
+    /// The experts.
+    pub experts: Vec<Expert>,
+}
+
+/// The formats of gate, up and down, which a cluster stores in that order.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ClusterFormats(pub [Format; 3]);
+
+impl ClusterFormats {
+    /// The sizes of the three matrices in a cluster.
+    pub fn bytes(self, neurons: usize, width: usize) -> [usize; 3] {
+        self.0.map(|format| format.0.bytes(neurons, width))
+    }
+}
+
+/// Neurons that are chosen together.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Expert {
+    /// The expected share of tokens that choose it. It seeds the cache.
+    pub usage: f32,
+    /// Its neurons. Their outputs are added in this order.
+    pub clusters: Vec<Cluster>,
+}
+
+/// Neurons that are stored, read, cached and computed together.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    /// How many, with padding.
+    pub neurons: usize,
+    /// Their gate rows, up rows and down columns.
+    pub data: Extent,
+}
+
+impl Header {
+    /// The clusters of every layer, in the order in which they are used.
+    pub fn clusters(&self) -> impl Iterator<Item = &Cluster> {
+        let experts = self.layers.iter().flat_map(|layer| &layer.ffn.experts);
+        experts.flat_map(|expert| &expert.clusters)
+    }
+}

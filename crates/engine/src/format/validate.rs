@@ -1,0 +1,139 @@
+//! Checks that a header is consistent, so that the code above can trust its shapes and sizes.
+
+use std::ops::RangeInclusive;
+
+use kernels::{BLOCK, LANES, padded};
+
+use super::{
+    Architecture, Extent, Ffn, Header, MAX_TOKENIZER_BYTES, Projection, SECTION_ALIGNMENT,
+};
+
+type Checked = Result<(), String>;
+
+fn within(name: &str, value: usize, range: RangeInclusive<usize>) -> Checked {
+    let (least, most) = (*range.start(), *range.end());
+    let complaint = || format!("{name} is {value}, but must be from {least} to {most}");
+    range.contains(&value).then_some(()).ok_or_else(complaint)
+}
+
+impl Architecture {
+    /// Checks these shapes, and the counts that go with them, against the format's limits.
+    pub fn validate(&self, layers: usize, experts: usize) -> Checked {
+        within("the number of layers", layers, 1..=1024)?;
+        within("the number of experts", experts, 1..=4096)?;
+        within("the number of active experts", self.active_experts, 1..=experts)?;
+        within("the hidden size", self.hidden, 1..=65_536)?;
+        within("the number of heads", self.heads, 1..=1024)?;
+        within("the number of KV heads", self.kv_heads, 1..=self.heads)?;
+        within("the head size", self.head_dim, 2..=1024)?;
+        within("the vocabulary size", self.vocabulary, 1..=1 << 22)?;
+        within("the context limit", self.context_limit, 1..=1 << 24)?;
+        if !self.heads.is_multiple_of(self.kv_heads) || !self.head_dim.is_multiple_of(2) {
+            return Err("KV heads must divide the heads, and the head size must be even".into());
+        }
+        let constants = [
+            self.norm_epsilon,
+            self.embedding_scale,
+            self.attention_scale,
+            self.residual_scale,
+            self.logit_scale,
+        ];
+        let sound = constants.iter().all(|value| value.is_finite() && *value > 0.0);
+        sound.then_some(()).ok_or_else(|| "an epsilon or a multiplier is not positive".into())
+    }
+}
+
+/// Checks sections against the file. Together they cannot claim more bytes than it has, so no
+/// header can make a small file allocate much.
+struct Sections {
+    end: u64,
+    claimed: u64,
+}
+
+impl Sections {
+    fn check(&mut self, name: &str, extent: Extent, bytes: usize) -> Checked {
+        if extent.bytes != bytes {
+            return Err(format!("{name} has {} bytes, but its shape needs {bytes}", extent.bytes));
+        }
+        self.claimed += bytes as u64;
+        let inside = extent.offset.saturating_add(bytes as u64).max(self.claimed) <= self.end;
+        let sound = inside && extent.offset.is_multiple_of(SECTION_ALIGNMENT);
+        sound.then_some(()).ok_or_else(|| format!("{name} lies outside the file or out of line"))
+    }
+
+    fn floats(&mut self, name: &str, extent: Option<Extent>, count: usize) -> Checked {
+        extent.map_or(Ok(()), |extent| self.check(name, extent, count * size_of::<f32>()))
+    }
+
+    fn projection<const N: usize>(
+        &mut self,
+        projection: &Projection<N>,
+        heights: [usize; N],
+        columns: usize,
+    ) -> Checked {
+        for (matrix, rows) in projection.matrices.iter().zip(heights) {
+            self.check("a matrix", matrix.data, matrix.format.0.bytes(rows, columns))?;
+        }
+        self.floats("a vector of column scales", projection.column_scales, columns)
+    }
+
+    fn ffn(&mut self, ffn: &Ffn, width: usize) -> Checked {
+        match ffn.router {
+            Some(router) => self.check("a router", router, ffn.experts.len() * width * 2)?,
+            None => within("the number of experts without a router", ffn.experts.len(), 1..=1)?,
+        }
+        for expert in &ffn.experts {
+            within("the number of clusters in an expert", expert.clusters.len(), 1..=4096)?;
+            if !(0.0..=1.0).contains(&expert.usage) {
+                return Err("an expert's usage is not a share".into());
+            }
+            for cluster in &expert.clusters {
+                within("the size of a cluster", cluster.neurons, BLOCK..=4096)?;
+                if !cluster.neurons.is_multiple_of(BLOCK) {
+                    return Err("a cluster is not made of whole blocks".into());
+                }
+                let bytes = ffn.formats.bytes(cluster.neurons, width).iter().sum();
+                self.check("a cluster", cluster.data, bytes)?;
+            }
+        }
+        self.floats("a vector of column scales", ffn.column_scales, width)
+    }
+}
+
+impl Header {
+    /// Checks a header whose sections must lie before `end`.
+    pub fn validate(&self, end: u64) -> Checked {
+        let shape = &self.architecture;
+        let experts = self.layers.iter().map(|layer| layer.ffn.experts.len()).max();
+        shape.validate(self.layers.len(), experts.unwrap_or(0))?;
+        self.sampling.validate().map_err(|error| error.to_string())?;
+        for &id in self.text.bos.iter().chain(&self.text.eos) {
+            within("a special token's id", id as usize, 0..=shape.vocabulary - 1)?;
+        }
+
+        let mut sections = Sections { end, claimed: 0 };
+        let (width, heights, tokens) =
+            (shape.width(), shape.qkv_heights(), padded(shape.vocabulary));
+        within("the tokenizer's size", self.text.tokenizer.bytes, 1..=MAX_TOKENIZER_BYTES)?;
+        sections.check("the tokenizer", self.text.tokenizer, self.text.tokenizer.bytes)?;
+        sections.floats("the rope table", Some(self.rope), shape.head_dim / 2)?;
+        if let Some(embedding) = &self.embedding {
+            let table = embedding.table;
+            sections.check(
+                "the embedding table",
+                table.data,
+                table.format.0.bytes(tokens, width),
+            )?;
+            sections.check("a list of checksums", embedding.panel_crcs, tokens / LANES * 4)?;
+        }
+        for layer in &self.layers {
+            sections.floats("a norm", Some(layer.attention_norm), width)?;
+            sections.projection(&layer.qkv, heights, width)?;
+            sections.projection(&layer.output, [width], heights[0])?;
+            sections.floats("a norm", Some(layer.ffn_norm), width)?;
+            sections.ffn(&layer.ffn, width)?;
+        }
+        sections.floats("a norm", Some(self.head_norm), width)?;
+        sections.projection(&self.head, [tokens], width)
+    }
+}

@@ -1,0 +1,112 @@
+//! The working memory of a step. It is allocated once, and counted against the ceiling.
+
+use std::sync::Mutex;
+
+use kernels::{Activation, BLOCK, Grid, KvTile, MAX_QUERIES, padded};
+
+use super::prefill::WAVE;
+use super::routing::Routes;
+use crate::format::Header;
+
+/// Tokens whose logits are computed together when all are wanted.
+pub(super) const LOGIT_ROWS: usize = 8;
+
+/// The grids have one row per token.
+pub(crate) struct Scratch {
+    pub(super) residual: Grid<f32>,
+    /// The normalized residual.
+    pub(super) input: Grid<Activation>,
+    pub(super) qkv: Grid<f32>,
+    /// The cosines, then the sines, of each token's rotation.
+    pub(super) rope: Grid<f32>,
+    /// Attention's output, by KV head, then token, then query head.
+    pub(super) attended: Vec<f32>,
+    /// The same by token.
+    pub(super) mixed: Grid<Activation>,
+    pub(super) expert_scores: Grid<f32>,
+    pub(super) routes: Routes,
+    /// The clusters that the running layer needs, in order.
+    pub(super) wanted: Vec<usize>,
+    /// Prefill: the outputs of a wave's neurons, with an equal range of columns for each cluster.
+    pub(super) fired: Grid<Activation>,
+    /// Decode: the output of each wanted cluster, and its weight.
+    pub(super) partials: Vec<Mutex<(f32, Vec<f32>)>>,
+    pub(super) logits: Grid<f32>,
+    pub(super) workers: Vec<Mutex<Worker>>,
+}
+
+/// One thread's own memory.
+#[repr(align(128))]
+pub(super) struct Worker {
+    /// Room for any one vector, or for one task's queries, or for a cluster's gate and up.
+    pub row: Vec<f32>,
+    pub blocks: Vec<Activation>,
+}
+
+/// Allocates, or only adds up what that would take. One description then serves both.
+struct Allocator {
+    real: bool,
+    bytes: usize,
+}
+
+impl Allocator {
+    fn grid<T: Copy + Default + Send>(&mut self, rows: usize, width: usize) -> Grid<T> {
+        self.bytes += Grid::<T>::bytes(rows, width);
+        Grid::new(if self.real { rows } else { 0 }, width)
+    }
+
+    fn vec<T: Copy + Default>(&mut self, length: usize) -> Vec<T> {
+        self.bytes += length * size_of::<T>();
+        vec![T::default(); if self.real { length } else { 0 }]
+    }
+}
+
+impl Scratch {
+    pub fn new(header: &Header, chunk: usize, threads: usize) -> Self {
+        Self::build(header, chunk, threads, &mut Allocator { real: true, bytes: 0 })
+    }
+
+    pub fn bytes(header: &Header, chunk: usize, threads: usize) -> usize {
+        let mut allocator = Allocator { real: false, bytes: 0 };
+        Self::build(header, chunk, threads, &mut allocator);
+        allocator.bytes
+    }
+
+    fn build(header: &Header, chunk: usize, threads: usize, memory: &mut Allocator) -> Self {
+        let shape = &header.architecture;
+        let (width, heights) = (shape.width(), shape.qkv_heights());
+        let head_width = KvTile { head_dim: shape.head_dim }.value_width();
+        let ffns = || header.layers.iter().map(|layer| &layer.ffn);
+        let experts = ffns().map(|ffn| ffn.experts.len()).max().unwrap_or(0);
+        let neurons = header.clusters().map(|cluster| cluster.neurons).max().unwrap_or(0);
+        let per_token = ffns().map(|ffn| {
+            let largest = ffn.experts.iter().map(|expert| expert.clusters.len()).max();
+            largest.unwrap_or(0) * shape.active_experts.min(ffn.experts.len())
+        });
+        let per_token = per_token.max().unwrap_or(0);
+        let row = width.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * neurons);
+        let worker = |_| Worker { row: memory.vec(row), blocks: memory.vec(neurons / BLOCK) };
+        Self {
+            workers: (0..threads).map(worker).map(Mutex::new).collect(),
+            residual: memory.grid(chunk, width),
+            input: memory.grid(chunk, width / BLOCK),
+            qkv: memory.grid(chunk, heights.iter().sum()),
+            rope: memory.grid(chunk, shape.head_dim),
+            attended: memory.vec((chunk * shape.heads + MAX_QUERIES * shape.kv_heads) * head_width),
+            mixed: memory.grid(chunk, heights[0] / BLOCK),
+            expert_scores: memory.grid(chunk, experts),
+            routes: Routes::new((0..experts).map(|_| memory.vec(chunk)).collect()),
+            wanted: memory.vec(header.clusters().count()),
+            fired: memory.grid(chunk, WAVE * neurons / BLOCK),
+            partials: (0..per_token).map(|_| Mutex::new((0.0, memory.vec(width)))).collect(),
+            logits: memory.grid(LOGIT_ROWS, padded(shape.vocabulary)),
+        }
+    }
+
+    /// Makes `token` the step's only one, just before attention.
+    pub(super) fn keep_only(&mut self, token: usize) {
+        for grid in [&mut self.residual, &mut self.qkv, &mut self.rope] {
+            grid.copy_row(token, 0);
+        }
+    }
+}

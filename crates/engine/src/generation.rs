@@ -1,0 +1,182 @@
+//! One answer, produced a token at a time.
+
+use std::time::{Duration, Instant};
+
+use crate::text::TextStream;
+use crate::{Error, Interrupt, Model, Result, Sampling};
+
+/// What to generate.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// The tokens to continue.
+    pub prompt: Vec<u32>,
+    /// Whether the output starts a text of its own, as a reply does, or continues the prompt's.
+    pub starts_text: bool,
+    /// The most tokens to generate. The context limits it too.
+    pub max_tokens: Option<usize>,
+    /// How to draw them.
+    pub sampling: Sampling,
+    /// Keys the draws.
+    pub seed: u64,
+    /// Texts that end the answer, and are left out of it.
+    pub stop: Vec<String>,
+    /// Tokens that end the answer, besides the model's own.
+    pub stop_tokens: Vec<u32>,
+}
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// An end-of-sequence token or a stop string.
+    Stop,
+    /// `max_tokens`, or a full context.
+    Length,
+}
+
+/// The cost of an answer so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stats {
+    /// The length of the prompt.
+    pub prompt_tokens: usize,
+    /// Those of its tokens that were already in the KV cache.
+    pub reused_tokens: usize,
+    /// The length of the answer, without an end-of-sequence token.
+    pub generated_tokens: usize,
+    /// The time of the first step, which computes the prompt and draws a token.
+    pub prefill_time: Duration,
+    /// The steps after the first.
+    pub decode_steps: usize,
+    /// Their time.
+    pub decode_time: Duration,
+    /// Weights read from flash.
+    pub flash_bytes: u64,
+    /// How often a layer needed a cluster.
+    pub cluster_uses: u64,
+    /// How often that cluster was resident.
+    pub cluster_hits: u64,
+    /// The time that compute waited for flash, as an average over the threads.
+    pub io_wait: Duration,
+}
+
+impl Stats {
+    /// Prompt tokens computed per second, or 0 before any are.
+    pub fn prefill_speed(&self) -> f64 {
+        per_second(self.prompt_tokens - self.reused_tokens, self.prefill_time)
+    }
+
+    /// Decode steps per second, or 0 before the first.
+    pub fn decode_speed(&self) -> f64 {
+        per_second(self.decode_steps, self.decode_time)
+    }
+
+    /// The share of the clusters needed that were resident.
+    pub fn hit_rate(&self) -> f64 {
+        if self.cluster_uses == 0 {
+            1.0
+        } else {
+            self.cluster_hits as f64 / self.cluster_uses as f64
+        }
+    }
+}
+
+fn per_second(count: usize, time: Duration) -> f64 {
+    if time.is_zero() { 0.0 } else { count as f64 / time.as_secs_f64() }
+}
+
+/// An answer in progress. It does not borrow the model, and can be dropped at any point.
+pub struct Generation {
+    /// The prompt, then the answer.
+    tokens: Vec<u32>,
+    /// The length at which `tokens` is full.
+    limit: usize,
+    sampling: Sampling,
+    seed: u64,
+    stop_tokens: Vec<u32>,
+    text: TextStream,
+    finish: Option<FinishReason>,
+    stats: Stats,
+}
+
+impl Generation {
+    /// Checks the request. No work is done before the first [`Self::step`].
+    pub fn new(model: &Model, request: Request) -> Result<Self> {
+        let Request { prompt: mut tokens, max_tokens, sampling, seed, mut stop_tokens, .. } =
+            request;
+        if tokens.is_empty() {
+            let complaint = "the prompt is empty, and this model has no token to start from";
+            return Err(Error::Argument(format!("{complaint}; give it some text")));
+        }
+        sampling.validate()?;
+        model.check(&tokens)?;
+        let wanted = tokens.len().saturating_add(max_tokens.unwrap_or(usize::MAX));
+        let limit = wanted.min(model.budget().context);
+        let stats = Stats { prompt_tokens: tokens.len(), ..Stats::default() };
+        tokens.reserve_exact(limit - tokens.len());
+        let vocabulary = model.tokenizer().vocabulary();
+        let starts_text = request.starts_text || tokens.iter().all(|&id| vocabulary.is_control(id));
+        let text = TextStream::new(request.stop, starts_text && vocabulary.marks_first_space())?;
+        stop_tokens.extend(&model.header().text.eos);
+        Ok(Self { tokens, limit, sampling, seed, stop_tokens, text, finish: None, stats })
+    }
+
+    /// Draws one token, and returns the text that is now certain and the token, unless that ends
+    /// the sequence. After an error the step can be tried again.
+    pub fn step(
+        &mut self,
+        model: &mut Model,
+        interrupt: &mut Interrupt,
+    ) -> Result<(&str, Option<u32>)> {
+        self.text.discard_released();
+        let mut kept = None;
+        if self.finish.is_none() && self.tokens.len() < self.limit {
+            let token = self.predict(model, interrupt)?;
+            if self.stop_tokens.contains(&token) {
+                self.finish = Some(FinishReason::Stop);
+            } else {
+                kept = Some(token);
+                self.tokens.push(token);
+                self.stats.generated_tokens += 1;
+                let vocabulary = model.tokenizer().vocabulary();
+                if !vocabulary.is_control(token) {
+                    self.text.push(vocabulary.bytes(token));
+                }
+            }
+        }
+        if self.text.has_stopped() {
+            self.finish = Some(FinishReason::Stop);
+        } else if self.finish.is_some() || self.tokens.len() == self.limit {
+            self.finish.get_or_insert(FinishReason::Length);
+            self.text.close();
+        }
+        Ok((self.text.released(), kept))
+    }
+
+    fn predict(&mut self, model: &mut Model, interrupt: &mut Interrupt) -> Result<u32> {
+        let (before, start) = (model.traffic(), Instant::now());
+        let (token, computed) =
+            model.predict(&self.tokens, &self.sampling, self.seed, interrupt)?;
+        let (after, stats) = (model.traffic(), &mut self.stats);
+        if stats.generated_tokens == 0 {
+            (stats.reused_tokens, stats.prefill_time) =
+                (self.tokens.len() - computed, start.elapsed());
+        } else {
+            stats.decode_steps += 1;
+            stats.decode_time += start.elapsed();
+        }
+        stats.flash_bytes += after.flash_bytes - before.flash_bytes;
+        stats.cluster_uses += after.uses - before.uses;
+        stats.cluster_hits += after.hits - before.hits;
+        stats.io_wait += after.waited - before.waited;
+        Ok(token)
+    }
+
+    /// Why it ended, once it has.
+    pub fn finish_reason(&self) -> Option<FinishReason> {
+        self.finish
+    }
+
+    /// Its cost so far.
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+}

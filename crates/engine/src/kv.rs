@@ -1,0 +1,86 @@
+//! The KV cache, which grows in pages taken from the hot segment.
+//!
+//! Reserving a whole context up front would starve the weights of memory that most conversations
+//! never use. Tiles are numbered by position first, so the cache grows and shrinks at its end.
+
+use kernels::{KvTile, TILE_POSITIONS, f16};
+use platform::Buffer;
+
+use crate::Result;
+use crate::format::Header;
+use crate::pipeline::Pipeline;
+
+#[derive(Clone, Copy)]
+pub(crate) struct KvShape {
+    pub tile: KvTile,
+    layers: usize,
+    heads: usize,
+}
+
+impl KvShape {
+    pub fn of(header: &Header) -> Self {
+        let shape = &header.architecture;
+        let tile = KvTile { head_dim: shape.head_dim };
+        Self { tile, layers: header.layers.len(), heads: shape.kv_heads }
+    }
+
+    pub fn tile_bytes(self) -> usize {
+        self.tile.halves() * size_of::<f16>()
+    }
+
+    pub fn pages(self, positions: usize, page_bytes: usize) -> usize {
+        let tiles = self.index(positions.div_ceil(TILE_POSITIONS), 0, 0);
+        tiles.div_ceil(page_bytes / self.tile_bytes())
+    }
+
+    /// `run` counts runs of [`TILE_POSITIONS`] positions.
+    fn index(self, run: usize, layer: usize, head: usize) -> usize {
+        (run * self.layers + layer) * self.heads + head
+    }
+}
+
+pub(crate) struct KvCache {
+    pub shape: KvShape,
+    page_bytes: usize,
+    pages: Vec<Buffer>,
+}
+
+impl KvCache {
+    pub fn new(shape: KvShape, context: usize, page_bytes: usize) -> Self {
+        Self { shape, page_bytes, pages: Vec::with_capacity(shape.pages(context, page_bytes)) }
+    }
+
+    /// Takes or returns pages so as to hold just `positions`, keeping what those hold.
+    pub fn resize(&mut self, positions: usize, pipeline: &mut Pipeline) -> Result<()> {
+        let needed = self.shape.pages(positions, self.page_bytes);
+        while self.pages.len() < needed {
+            self.pages.push(pipeline.surrender_page()?);
+        }
+        self.pages.drain(needed..).rev().for_each(|page| pipeline.receive_page(page));
+        Ok(())
+    }
+
+    /// One head's tiles, from position 0. It must not be read past the cache's size.
+    pub fn tiles(&self, layer: usize, head: usize) -> impl Iterator<Item = &[f16]> {
+        let bytes = self.shape.tile_bytes();
+        let per_page = self.page_bytes / bytes;
+        (0..).map(move |run| {
+            let index = self.shape.index(run, layer, head);
+            bytemuck::cast_slice(&self.pages[index / per_page][index % per_page * bytes..][..bytes])
+        })
+    }
+
+    /// Every head's tile for one run of positions.
+    pub fn run_mut(
+        &mut self,
+        run: usize,
+        layer: usize,
+    ) -> impl ExactSizeIterator<Item = &mut [f16]> {
+        let bytes = self.shape.tile_bytes();
+        let (first, per_page) = (self.shape.index(run, layer, 0), self.page_bytes / bytes);
+        let pages = self.pages[first / per_page..].iter_mut();
+        let mut tiles =
+            pages.flat_map(move |page| page.chunks_exact_mut(bytes)).skip(first % per_page);
+        (0..self.shape.heads).map(move |_| bytemuck::cast_slice_mut(tiles.next().expect("resized")))
+    }
+}

@@ -1,0 +1,34 @@
+//! Runs a `.pi2` model within a memory ceiling, reading from flash whatever does not fit.
+//!
+//! From the bottom up: [`format`] describes the file; `weights` holds the fixed segment; `cache`
+//! decides which clusters stay in memory and `pipeline` fetches the rest; `forward` is the
+//! transformer; [`Model`] adds prefix reuse, and [`Generation`] sampling and text.
+
+#![forbid(unsafe_code)]
+
+mod budget;
+mod cache;
+mod error;
+pub mod format;
+mod forward;
+mod generation;
+mod kv;
+mod model;
+mod pipeline;
+mod sampling;
+pub mod text;
+mod weights;
+
+pub use budget::Budget;
+pub use error::{Error, Result};
+pub use forward::Interrupt;
+pub use generation::{FinishReason, Generation, Request, Stats};
+pub use model::{LoadOptions, Model};
+pub use sampling::Sampling;
+
+/// Seeded, so that a failure can be repeated.
+#[cfg(test)]
+fn property_config() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

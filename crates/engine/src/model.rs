@@ -1,0 +1,242 @@
+//! A loaded model: the transformer, its threads, and the tokens that its KV cache holds.
+
+use std::sync::Arc;
+
+use kernels::Kernels;
+use platform::flash::{Device, Reader, ReaderKind};
+use platform::{Cores, Pool};
+
+use crate::budget::automatic_ceiling;
+use crate::format::{Header, ModelFile};
+use crate::forward::{Embedder, Logits, Scratch, Transformer};
+use crate::kv::{KvCache, KvShape};
+use crate::pipeline::{Pipeline, Traffic};
+use crate::sampling::Sampler;
+use crate::text::Tokenizer;
+use crate::weights::Fixed;
+use crate::{Budget, Error, Interrupt, Result, Sampling};
+
+const MAX_THREADS: usize = 256;
+
+/// How to load a model. None of this changes its logits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LoadOptions {
+    /// A ceiling on all that the model adds to the process.
+    pub memory: Option<usize>,
+    /// The most tokens in one sequence.
+    pub context: Option<usize>,
+    /// Compute threads.
+    pub threads: Option<usize>,
+    /// How to read from flash.
+    pub reader: ReaderKind,
+    /// The instruction set.
+    pub kernels: Option<Kernels>,
+}
+
+/// A model that is ready to run.
+pub struct Model {
+    transformer: Transformer,
+    pool: Pool,
+    tokenizer: Arc<Tokenizer>,
+    sampler: Sampler,
+    file: ModelFile,
+    budget: Budget,
+    threads: usize,
+    reader: &'static str,
+    /// The tokens whose keys and values are cached.
+    history: Vec<u32>,
+    /// A step ended early, and left the pipeline in the middle of a layer.
+    unfinished: bool,
+}
+
+impl Model {
+    /// Divides the memory, and reads all that stays in it.
+    pub fn load(file: ModelFile, options: &LoadOptions, interrupt: &mut Interrupt) -> Result<Self> {
+        Self::load_through(file, options, |device| device, interrupt)
+    }
+
+    /// [`Self::load`], with the weights read through a device that `wrap` puts before the real one.
+    pub fn load_through(
+        file: ModelFile,
+        options: &LoadOptions,
+        wrap: impl FnOnce(Box<dyn Device>) -> Box<dyn Device>,
+        interrupt: &mut Interrupt,
+    ) -> Result<Self> {
+        let threads = options.threads.unwrap_or_else(|| Cores::detect().default_threads());
+        if !(1..=MAX_THREADS).contains(&threads) {
+            let complaint = format!("`threads` is {threads}, but must be from 1 to {MAX_THREADS}");
+            return Err(Error::Argument(complaint));
+        }
+        let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
+        let header = file.header()?;
+        let json = file.section(header.text.tokenizer)?;
+        let tokenizer =
+            Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
+        drop(json);
+        platform::trim_heap();
+        let budget = Budget::divide(&file, &header, &tokenizer, options, ceiling, threads)?;
+
+        let reader =
+            Reader::new(&file.flash, options.reader).map_err(|source| match options.reader {
+                ReaderKind::IoUring => Error::Argument(format!(
+                    "io_uring cannot be used: {source}; leave `reader` out, or choose \"pread\""
+                )),
+                _ => Error::Resource { what: "threads for reading", source },
+            })?;
+        let mut reader = reader.through(wrap);
+        let reader_name = reader.name();
+        let mut sections = Fixed::sections(&header);
+        let embedding = header.embedding.as_ref().filter(|_| budget.holds_embedding);
+        sections.extend(embedding.map(|embedding| embedding.table.data));
+        let kernels = options.kernels.unwrap_or_else(Kernels::best);
+        Ok(Self {
+            sampler: Sampler::new(kernels, header.architecture.vocabulary, &tokenizer),
+            transformer: Transformer {
+                kernels,
+                fixed: Fixed::load(&file, &mut reader, &sections, interrupt)?,
+                embedder: Embedder::new(&file),
+                pipeline: Pipeline::load(&file, &header, reader, &budget, interrupt)?,
+                kv: KvCache::new(KvShape::of(&header), budget.context, budget.page_bytes),
+                scratch: Scratch::new(&header, budget.chunk, threads),
+                header,
+            },
+            pool: Pool::new(threads)
+                .map_err(|source| Error::Resource { what: "threads", source })?,
+            tokenizer: Arc::new(tokenizer),
+            history: Vec::with_capacity(budget.context),
+            reader: reader_name,
+            unfinished: false,
+            file,
+            budget,
+            threads,
+        })
+    }
+
+    /// The file's header.
+    pub fn header(&self) -> &Header {
+        &self.transformer.header
+    }
+
+    /// The tokenizer, which can be used while the model is busy.
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
+    /// Where the memory goes.
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
+    /// The number of compute threads.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// The instruction set in use.
+    pub fn kernels(&self) -> Kernels {
+        self.transformer.kernels
+    }
+
+    /// The name of the device that reads the weights.
+    pub fn reader(&self) -> &'static str {
+        self.reader
+    }
+
+    /// Whether reads bypass the page cache.
+    pub fn reads_directly(&self) -> bool {
+        self.file.flash.is_direct()
+    }
+
+    /// Forgets the reusable prefix.
+    pub fn reset(&mut self) {
+        self.history.clear();
+    }
+
+    /// Passes each token's logits to `sink`, from an empty context.
+    pub fn logits(
+        &mut self,
+        tokens: &[u32],
+        stepwise: bool,
+        sink: &mut dyn FnMut(&[f32]),
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        self.check(tokens)?;
+        self.reset();
+        for chunk in tokens.chunks(if stepwise { 1 } else { self.budget.chunk }) {
+            self.extend(chunk, Logits::Each(sink), interrupt)?;
+        }
+        Ok(())
+    }
+
+    /// The negative log-likelihood, in nats, of all of `tokens` but the first.
+    pub fn surprisal(
+        &mut self,
+        tokens: &[u32],
+        stepwise: bool,
+        interrupt: &mut Interrupt,
+    ) -> Result<f64> {
+        let (mut total, mut targets) = (0.0, tokens.iter().skip(1));
+        let mut score = |logits: &[f32]| {
+            let Some(&target) = targets.next() else { return };
+            let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            let odds: f64 = logits.iter().map(|logit| f64::from((logit - peak).exp())).sum();
+            total += odds.ln() - f64::from(logits[target as usize] - peak);
+        };
+        self.logits(tokens, stepwise, &mut score, interrupt)?;
+        Ok(total)
+    }
+
+    /// Checks that `tokens` exist and fit the context.
+    pub fn check(&self, tokens: &[u32]) -> Result<()> {
+        let (context, vocabulary) = (self.budget.context, self.header().architecture.vocabulary);
+        if tokens.len() > context {
+            return Err(Error::ContextOverflow { tokens: tokens.len(), exact: true, context });
+        }
+        match tokens.iter().find(|&&id| id as usize >= vocabulary) {
+            Some(id) => {
+                Err(Error::Argument(format!("there is no token {id}: the model has {vocabulary}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Draws the token after `tokens`, and says how many of those had to be computed.
+    ///
+    /// It needs no particular state, so generations can take turns on one model.
+    pub(crate) fn predict(
+        &mut self,
+        tokens: &[u32],
+        sampling: &Sampling,
+        seed: u64,
+        interrupt: &mut Interrupt,
+    ) -> Result<(u32, usize)> {
+        let shared = self.history.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        // The last token runs even if it is cached, because its logits are not.
+        self.history.truncate(shared.min(tokens.len() - 1));
+        let new = &tokens[self.history.len()..];
+        for chunk in new.chunks(new.len().div_ceil(new.len().div_ceil(self.budget.chunk))) {
+            self.extend(chunk, Logits::Last, interrupt)?;
+        }
+        let token = self.sampler.sample(self.transformer.last_logits(), tokens, sampling, seed);
+        let token = token.ok_or_else(|| self.file.damaged("its logits are not finite"))?;
+        Ok((token, new.len()))
+    }
+
+    fn extend(&mut self, tokens: &[u32], logits: Logits, interrupt: &mut Interrupt) -> Result<()> {
+        let (transformer, start) = (&mut self.transformer, self.history.len());
+        if std::mem::replace(&mut self.unfinished, true) {
+            transformer.pipeline.abandon()?;
+        }
+        transformer.kv.resize(start + tokens.len(), &mut transformer.pipeline)?;
+        self.pool.enter(|team| transformer.step(team, tokens, start, logits, interrupt))?;
+        self.history.extend(tokens);
+        self.unfinished = false;
+        Ok(())
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        let mut traffic = self.transformer.pipeline.traffic();
+        traffic.flash_bytes += self.transformer.embedder.flash_bytes;
+        traffic
+    }
+}

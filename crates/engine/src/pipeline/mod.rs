@@ -1,0 +1,300 @@
+//! Brings the clusters that a layer needs to the compute threads, from memory or from flash.
+//!
+//! There is no I/O thread. A worker that asks for a cluster first starts and reaps what reads it
+//! can, unless another is already doing so, and waits only when nothing at all is ready.
+
+mod ledger;
+
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant, SystemTime};
+
+use kernels::Matrix;
+use platform::flash::{Completion, QUEUE_DEPTH, Reader};
+use platform::{Buffer, lock};
+
+use self::ledger::Ledger;
+pub(crate) use self::ledger::MIN_STAGING;
+use crate::cache::HotSegment;
+use crate::format::{Cluster, ClusterFormats, Header, ModelFile};
+use crate::weights::read_all;
+use crate::{Budget, Error, Interrupt, Result};
+
+/// Most reads land within this. Polling for them saves waking a core, which takes a tenth of it.
+const POLL: Duration = Duration::from_micros(500);
+
+/// Running totals.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub flash_bytes: u64,
+    pub uses: u64,
+    pub hits: u64,
+    /// Time that compute stood still, as an average over the threads.
+    pub waited: Duration,
+}
+
+/// What to read while the running layer has all that it needs.
+#[derive(Clone, Copy)]
+pub(crate) enum ReadAhead {
+    Nothing,
+    /// The later layers of this step.
+    ThisStep,
+    /// Those, and then the next step's.
+    Onwards,
+}
+
+struct Entry {
+    cluster: Cluster,
+    expert: usize,
+    formats: ClusterFormats,
+}
+
+struct Reads {
+    reader: Reader,
+    /// The clusters that are still to come. A read of any other was a wrong guess.
+    upcoming: Range<usize>,
+}
+
+pub(crate) struct Pipeline {
+    file: ModelFile,
+    file_version: Option<(u64, SystemTime)>,
+    entries: Vec<Entry>,
+    width: usize,
+    /// Taken before `ledger`, which is never held across a system call that can block.
+    reads: Mutex<Reads>,
+    ledger: Mutex<Ledger>,
+}
+
+fn version(file: &ModelFile) -> Option<(u64, SystemTime)> {
+    let metadata = file.flash.metadata().ok()?;
+    Some((metadata.len(), metadata.modified().ok()?))
+}
+
+impl Pipeline {
+    /// Fills the hot segment with the most promising clusters.
+    pub fn load(
+        file: &ModelFile,
+        header: &Header,
+        mut reader: Reader,
+        budget: &Budget,
+        interrupt: &mut Interrupt,
+    ) -> Result<Self> {
+        let file_version = version(file);
+        let mut entries = Vec::new();
+        for ffn in header.layers.iter().map(|layer| &layer.ffn) {
+            for (expert, stored) in ffn.experts.iter().enumerate() {
+                let entry = |&cluster| Entry { cluster, expert, formats: ffn.formats };
+                entries.extend(stored.clusters.iter().map(entry));
+            }
+        }
+        let segment = HotSegment::new(header.layers.iter().map(|layer| {
+            let experts = layer.ffn.experts.iter();
+            experts.flat_map(|expert| expert.clusters.iter().map(|_| expert.usage))
+        }));
+        let mut residents = segment.ranking();
+        residents.truncate(budget.pages - budget.staging_pages);
+        residents.sort_unstable();
+
+        // Pages are popped in the order of their addresses, so the unused ones stay untouched.
+        let mut arena = file.arena(budget.pages * budget.page_bytes)?;
+        let mut free: Vec<_> = (0..budget.pages).map(|_| arena.take(budget.page_bytes)).collect();
+        let pages: Vec<_> = free.drain(..residents.len()).collect();
+        free.reverse();
+
+        let mut ledger = Ledger::new(segment, entries.len(), free, budget.staging_pages);
+        let reads = residents.iter().map(|&id| entries[id].cluster.data).zip(pages);
+        let install = |index: usize, page| ledger.install(residents[index], page);
+        read_all(file, &mut reader, reads, interrupt, install)?;
+        Ok(Self {
+            file: file.clone(),
+            file_version,
+            entries,
+            width: header.architecture.width(),
+            reads: Mutex::new(Reads { reader, upcoming: 0..0 }),
+            ledger: Mutex::new(ledger),
+        })
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        lock(&self.ledger).traffic
+    }
+
+    /// A cluster's checksum is checked on its first read only, and again if the file changes.
+    pub fn watch_file(&mut self) {
+        let now = version(&self.file);
+        if std::mem::replace(&mut self.file_version, now) != now {
+            lock(&self.ledger).distrust_file();
+        }
+    }
+
+    /// Announces a layer, of whose `tokens` each expert gets `uses(expert)`, and lists in `wanted`
+    /// the clusters that must then be claimed.
+    pub fn begin(
+        &self,
+        layer: usize,
+        tokens: usize,
+        uses: impl Fn(usize) -> usize,
+        read_ahead: ReadAhead,
+        wanted: &mut Vec<usize>,
+    ) {
+        let uses = |id: usize| uses(self.entries[id].expert);
+        let mut reads = lock(&self.reads);
+        let mut ledger = lock(&self.ledger);
+        let clusters = ledger.segment.layer(layer);
+        let ahead = clusters.end..match read_ahead {
+            ReadAhead::Nothing => clusters.end,
+            ReadAhead::ThisStep => self.entries.len(),
+            ReadAhead::Onwards => self.entries.len() + clusters.start,
+        };
+        reads.upcoming = ahead.clone();
+        wanted.clear();
+        wanted.extend(clusters.clone().filter(|&id| uses(id) > 0));
+        ledger.segment.observe(layer, tokens, uses);
+        ledger.begin(clusters, |id| uses(id) > 0, ahead);
+    }
+
+    /// Starts and reaps reads, unless another thread is doing that.
+    pub fn pump(&self) {
+        if let Ok(reads) = self.reads.try_lock() {
+            self.exchange(reads, Duration::ZERO);
+        }
+    }
+
+    fn exchange(&self, mut reads: MutexGuard<Reads>, mut patience: Duration) {
+        let Reads { reader, upcoming } = &mut *reads;
+        let mut ledger = lock(&self.ledger);
+        loop {
+            while reader.in_flight() < QUEUE_DEPTH
+                && let Some((id, page)) = ledger.next_read()
+            {
+                reader.start(id, self.entries[id].cluster.data.span(), page);
+            }
+            drop(ledger);
+            let Some(polled) = reader.poll(std::mem::take(&mut patience)).transpose() else {
+                return;
+            };
+            ledger = lock(&self.ledger);
+            match polled {
+                Ok(Completion { tag: id, buffer, result }) => {
+                    let stale = ![id, id + self.entries.len()].iter().any(|i| upcoming.contains(i));
+                    let error = result.err().map(|error| self.file.unreadable(error));
+                    ledger.arrive(id, buffer, error, stale);
+                }
+                Err(error) => return ledger.failure = Some(self.file.unreadable(error)),
+            }
+        }
+    }
+
+    /// Waits for the wanted cluster `only`, or for any. `None` if a read or a checksum has failed.
+    ///
+    /// The wait counts as `1 / sharers` of the threads standing still.
+    pub fn claim(&self, only: Option<usize>, sharers: usize) -> Option<Lease<'_>> {
+        let mut waiting_since: Option<Instant> = None;
+        loop {
+            self.pump();
+            let mut ledger = lock(&self.ledger);
+            if ledger.failure.is_some() {
+                return None;
+            }
+            if let Some(id) = ledger.available(only) {
+                let waited = waiting_since.map(|since| since.elapsed() / sharers as u32);
+                ledger.traffic.waited += waited.unwrap_or_default();
+                return self.lend(ledger, id);
+            }
+            drop(ledger);
+            if waiting_since.get_or_insert_with(Instant::now).elapsed() > POLL {
+                let reads = lock(&self.reads);
+                if lock(&self.ledger).available(only).is_none() {
+                    self.exchange(reads, Duration::from_millis(2));
+                }
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// The wanted cluster `id`, if it is in memory and leaves half of staging to reads in flight.
+    pub fn claim_beside<'a>(&'a self, id: usize, held: &[Option<Lease>]) -> Option<Lease<'a>> {
+        let ledger = lock(&self.ledger);
+        let staged = |id| usize::from(!ledger.segment.contains(id));
+        let taken: usize = held.iter().flatten().map(|lease| staged(lease.id)).sum();
+        ledger.available(Some(id)).filter(|_| taken + staged(id) <= ledger.staging() / 2)?;
+        self.lend(ledger, id)
+    }
+
+    fn lend(&self, mut ledger: MutexGuard<Ledger>, id: usize) -> Option<Lease<'_>> {
+        let (page, verified) = ledger.lend(id);
+        drop(ledger);
+        if !verified
+            && let Err(error) = self.file.verify(self.entries[id].cluster.data, page.filled())
+        {
+            let mut ledger = lock(&self.ledger);
+            ledger.give_back(id, page, false);
+            ledger.failure = Some(error);
+            return None;
+        }
+        Some(Lease { pipeline: self, id, page: Some(page) })
+    }
+
+    /// Why a claim came back empty.
+    pub fn take_failure(&self) -> Option<Error> {
+        lock(&self.ledger).failure.take()
+    }
+
+    /// Makes a clean start after a step that ended early, waiting for the reads in flight.
+    pub fn abandon(&self) -> Result<()> {
+        lock(&self.ledger).abandon();
+        let mut reads = lock(&self.reads);
+        while reads.reader.in_flight() > 0 {
+            let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader)?;
+            lock(&self.ledger).arrive(tag, buffer, None, true);
+        }
+        Ok(())
+    }
+
+    /// Takes a page for the KV cache: from the hot segment while it has any, then from staging.
+    pub fn surrender_page(&mut self) -> Result<Buffer> {
+        if let Some(page) = lock(&self.ledger).surrender_page() {
+            return Ok(page);
+        }
+        self.abandon()?;
+        Ok(lock(&self.ledger).surrender_staging_page())
+    }
+
+    pub fn receive_page(&mut self, page: Buffer) {
+        lock(&self.ledger).receive_page(page);
+    }
+}
+
+/// A cluster in memory. It cannot be evicted until this is dropped.
+pub(crate) struct Lease<'a> {
+    pipeline: &'a Pipeline,
+    pub id: usize,
+    page: Option<Buffer>,
+}
+
+impl Lease<'_> {
+    pub fn expert(&self) -> usize {
+        self.pipeline.entries[self.id].expert
+    }
+
+    /// Gate, up and down.
+    pub fn matrices(&self) -> [Matrix<'_>; 3] {
+        let Entry { cluster, formats, .. } = self.pipeline.entries[self.id];
+        let width = self.pipeline.width;
+        let (sizes, columns) =
+            (formats.bytes(cluster.neurons, width), [width, width, cluster.neurons]);
+        let mut bytes = self.page.as_ref().map_or(&[][..], Buffer::filled);
+        std::array::from_fn(|i| {
+            let stored = bytes.split_off(..sizes[i]).expect("the header was validated");
+            Matrix::new(formats.0[i].0, columns[i], stored)
+        })
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        if let Some(page) = self.page.take() {
+            lock(&self.pipeline.ledger).give_back(self.id, page, true);
+        }
+    }
+}

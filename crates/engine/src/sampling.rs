@@ -1,0 +1,200 @@
+//! Drawing a token from logits, with the filters in the order that transformers applies them.
+
+use kernels::{Kernels, LANES};
+use serde::{Deserialize, Serialize};
+
+use crate::text::Tokenizer;
+use crate::{Error, Result};
+
+/// How to draw tokens. The default is greedy.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sampling {
+    /// Divides the logits; 0 always takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens; 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest tokens whose probabilities reach this.
+    pub top_p: f32,
+    /// Drops tokens less likely than this share of the likeliest.
+    pub min_p: f32,
+    /// Divides the positive logits, and multiplies the negative ones, of tokens already seen.
+    pub repetition_penalty: f32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0 }
+    }
+}
+
+impl Sampling {
+    /// Refuses values that are out of range or NaN.
+    pub fn validate(&self) -> Result<()> {
+        let ranges = [
+            ("temperature", self.temperature, 0.0, 1e6),
+            ("top_p", self.top_p, 0.0, 1.0),
+            ("min_p", self.min_p, 0.0, 1.0),
+            ("repetition_penalty", self.repetition_penalty, 1e-6, 1e6),
+        ];
+        match ranges.into_iter().find(|&(_, value, least, most)| !(least..=most).contains(&value)) {
+            Some((name, value, least, most)) => Err(Error::Argument(format!(
+                "`{name}` is {value}, but must be from {least} to {most}"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A number in [0, 1) that depends on nothing but the seed and the position (SplitMix64).
+fn uniform(seed: u64, position: usize) -> f64 {
+    let mix = |mut z: u64| {
+        z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ z >> 31
+    };
+    let state = mix(seed).wrapping_add(0x9e37_79b9_7f4a_7c15_u64.wrapping_mul(position as u64 + 1));
+    (mix(state) >> 11) as f64 / (1u64 << 53) as f64
+}
+
+/// Working memory for sampling.
+pub(crate) struct Sampler {
+    kernels: Kernels,
+    /// Rows of the head that no token has.
+    padding: Vec<u32>,
+    scores: Vec<f32>,
+    candidates: Vec<(f32, u32)>,
+}
+
+impl Sampler {
+    pub fn new(kernels: Kernels, vocabulary: usize, tokenizer: &Tokenizer) -> Self {
+        let padding =
+            (0..vocabulary as u32).filter(|&id| !tokenizer.vocabulary().has(id)).collect();
+        Self::with_padding(kernels, vocabulary, padding)
+    }
+
+    fn with_padding(kernels: Kernels, vocabulary: usize, padding: Vec<u32>) -> Self {
+        let scores = vec![0.0; vocabulary.next_multiple_of(LANES)];
+        Self { kernels, padding, scores, candidates: Vec::with_capacity(vocabulary) }
+    }
+
+    /// The token after `seen`. `None` if the logits are not finite.
+    pub fn sample(
+        &mut self,
+        logits: &[f32],
+        seen: &[u32],
+        options: &Sampling,
+        seed: u64,
+    ) -> Option<u32> {
+        let peak = self.score(logits, seen, options.repetition_penalty)?;
+        if options.temperature < f32::MIN_POSITIVE {
+            return self.scores.iter().position(|&score| score == peak).map(|id| id as u32);
+        }
+        self.kernels.exp(&mut self.scores, peak, options.temperature.recip());
+        self.filter(options);
+        let mut left = uniform(seed, seen.len()) * mass(&self.candidates);
+        let drawn = self.candidates.iter().find(|&&(odds, _)| {
+            left -= f64::from(odds);
+            left < 0.0
+        });
+        drawn.or(self.candidates.last()).map(|&(_, id)| id)
+    }
+
+    /// Fills `scores` with the penalized logits, and returns the highest.
+    fn score(&mut self, logits: &[f32], seen: &[u32], penalty: f32) -> Option<f32> {
+        let (scores, tail) = self.scores.split_at_mut(logits.len());
+        scores.copy_from_slice(logits);
+        tail.fill(f32::NEG_INFINITY);
+        for id in seen.iter().filter(|_| penalty != 1.0).map(|&id| id as usize) {
+            scores[id] = if logits[id] > 0.0 { logits[id] / penalty } else { logits[id] * penalty };
+        }
+        self.padding.iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
+
+        let mut peaks = [f32::NEG_INFINITY; LANES];
+        for scores in self.scores.as_chunks::<LANES>().0 {
+            peaks =
+                std::array::from_fn(|i| if scores[i] > peaks[i] { scores[i] } else { peaks[i] });
+        }
+        let peak = peaks.into_iter().fold(f32::NEG_INFINITY, f32::max);
+        let any_nan = logits.iter().fold(false, |any, logit| any | logit.is_nan());
+        (peak.is_finite() && !any_nan).then_some(peak)
+    }
+
+    /// Turns `scores`, now odds against the likeliest token, into the candidates that remain.
+    fn filter(&mut self, options: &Sampling) {
+        let likelier = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+        let candidates = &mut self.candidates;
+        candidates.clear();
+        candidates.extend(self.scores.iter().copied().zip(0..).filter(|&(odds, _)| odds > 0.0));
+        if (1..candidates.len()).contains(&options.top_k) {
+            candidates.select_nth_unstable_by(options.top_k, likelier);
+            candidates.truncate(options.top_k);
+            candidates.sort_unstable_by(likelier);
+        }
+        if options.top_p < 1.0 {
+            let (total, share) = (mass(candidates), f64::from(options.top_p));
+            // Tokens below this cannot hold `1 - top_p` between them, so they need no sorting.
+            let floor = ((1.0 - share) * total / candidates.len() as f64) as f32;
+            candidates.retain(|&(odds, _)| odds >= floor.min(1.0));
+            candidates.sort_unstable_by(likelier);
+            let mut missing = share * total;
+            let last = candidates.iter().position(|&(odds, _)| {
+                missing -= f64::from(odds);
+                missing <= 0.0
+            });
+            candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+        }
+        if options.min_p > 0.0 {
+            candidates.retain(|&(odds, _)| odds >= options.min_p);
+        }
+    }
+}
+
+fn mass(candidates: &[(f32, u32)]) -> f64 {
+    candidates.iter().map(|&(odds, _)| f64::from(odds)).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DRAWS: u64 = 20_000;
+    const WARM: Sampling =
+        Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0 };
+
+    /// Tokens 0 to 3 have probabilities 0.1, 0.4, 0.2 and 0.3. Token 4, the likeliest, is padding.
+    fn assert_odds(options: Sampling, seen: &[u32], odds: [f64; 4]) {
+        let logits = [1.0, 4.0, 2.0, 3.0, 50.0].map(f32::ln);
+        let mut sampler = Sampler::with_padding(Kernels::best(), logits.len(), vec![4]);
+        let mut counts = [0.0; 4];
+        for seed in 0..DRAWS {
+            counts[sampler.sample(&logits, seen, &options, seed).unwrap() as usize] += 1.0;
+        }
+        for (count, expected) in counts.into_iter().zip(odds) {
+            let (share, expected) = (count / DRAWS as f64, expected / odds.iter().sum::<f64>());
+            assert!((share - expected).abs() <= 0.012_f64.min(expected), "{options:?}: {counts:?}");
+        }
+    }
+
+    #[test]
+    fn each_option_gives_its_distribution() {
+        assert_odds(Sampling::default(), &[], [0.0, 1.0, 0.0, 0.0]);
+        assert_odds(WARM, &[], [1.0, 4.0, 2.0, 3.0]);
+        assert_odds(Sampling { temperature: 0.5, ..WARM }, &[], [1.0, 16.0, 4.0, 9.0]);
+        assert_odds(Sampling { temperature: 1e-37, ..WARM }, &[], [0.0, 1.0, 0.0, 0.0]);
+        assert_odds(Sampling { top_k: 2, ..WARM }, &[], [0.0, 4.0, 0.0, 3.0]);
+        assert_odds(Sampling { top_p: 0.75, ..WARM }, &[], [0.0, 4.0, 2.0, 3.0]);
+        assert_odds(Sampling { top_p: 0.0, ..WARM }, &[], [0.0, 1.0, 0.0, 0.0]);
+        assert_odds(Sampling { top_k: 3, top_p: 0.75, ..WARM }, &[], [0.0, 4.0, 0.0, 3.0]);
+        assert_odds(Sampling { min_p: 0.6, ..WARM }, &[], [0.0, 4.0, 0.0, 3.0]);
+        assert_odds(Sampling { repetition_penalty: 2.0, ..WARM }, &[1, 1], [1.0, 2.0, 2.0, 3.0]);
+    }
+
+    #[test]
+    fn logits_that_are_not_finite_give_no_token() {
+        let mut sampler = Sampler::with_padding(Kernels::best(), 2, Vec::new());
+        for bad in [f32::NAN, f32::INFINITY] {
+            assert_eq!(sampler.sample(&[0.0, bad], &[], &WARM, 0), None);
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Text to tokens, and tokens back to text as they stream.
+
+mod stream;
+mod tokenizer;
+mod vocabulary;
+
+pub(crate) use stream::TextStream;
+pub use tokenizer::{Framing, Tokenizer};
+pub use vocabulary::Vocabulary;

@@ -1,0 +1,163 @@
+//! Encoding, through the stages of the `tokenizers` crate.
+
+use tokenizers::{Model, ModelWrapper, OffsetReferential, OffsetType, PreTokenizer, Token};
+
+use super::Vocabulary;
+use crate::{Error, Result};
+
+/// The longest text that is encoded in one call. Encoding takes about 100 bytes for each byte.
+const MAX_TEXT_BYTES: usize = 64 << 20;
+
+/// Where a text came from.
+#[derive(Clone, Copy)]
+pub enum Framing<'a> {
+    /// Straight from the caller. It gets the model's BOS, unless it starts with it.
+    Plain,
+    /// From a chat template, which writes every control token that it needs.
+    ///
+    /// Where a message spelled a control token, one of its characters was swapped for a stand-in
+    /// before rendering. These `(stand-in, original)` pairs are swapped back once the template's
+    /// own control tokens have been found, so the message stays text.
+    Chat(&'a [(char, char)]),
+}
+
+/// A model's tokenizer.
+pub struct Tokenizer {
+    stages: tokenizers::Tokenizer,
+    vocabulary: Vocabulary,
+    bos: Option<u32>,
+    json_bytes: usize,
+}
+
+impl Tokenizer {
+    /// Memory to set aside, for each token of the context, for encoding a prompt.
+    pub(crate) const BYTES_PER_PROMPT_TOKEN: usize = 1024;
+
+    /// Reads a `tokenizer.json`. The error says what is wrong with it.
+    pub fn parse(json: &[u8], bos: Option<u32>) -> std::result::Result<Self, String> {
+        // The crate panics on some malformed files instead of returning an error.
+        let stages = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
+            .unwrap_or_else(|_| Err("it is malformed".into()))
+            .map_err(|error| format!("its tokenizer cannot be read ({error})"))?;
+        Ok(Self { vocabulary: Vocabulary::of(&stages)?, stages, bos, json_bytes: json.len() })
+    }
+
+    /// An upper estimate of its memory: two hash maps of the tokens, and one of the merges.
+    pub(crate) fn resident_bytes(&self) -> usize {
+        (3 << 20) + 320 * self.vocabulary.count()
+    }
+
+    /// An upper estimate of its memory while it was being parsed.
+    pub(crate) fn parsing_bytes(&self) -> usize {
+        self.resident_bytes() + 24 * self.json_bytes
+    }
+
+    /// Its tokens.
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
+    /// The id of the token that is spelled so.
+    pub fn id_of(&self, spelling: &str) -> Option<u32> {
+        self.stages.token_to_id(spelling)
+    }
+
+    /// The tokens that are matched whole, before any splitting, with their ids.
+    pub fn added_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
+        let added = self.stages.get_added_vocabulary().get_added_tokens_decoder();
+        added.iter().map(|(&id, token)| (id, token.content.as_str()))
+    }
+
+    /// The token that the file's own post-processor puts before a text.
+    pub fn inserted_bos(&self) -> Option<u32> {
+        let encoding = self.stages.encode("a", true).ok()?;
+        let inserted = encoding.get_special_tokens_mask().first() == Some(&1);
+        (inserted && encoding.get_attention_mask()[0] == 1).then(|| encoding.get_ids()[0])
+    }
+
+    /// The tokens of `text`.
+    pub fn encode(&self, text: &str, framing: Framing) -> Result<Vec<u32>> {
+        check_length(text)?;
+        let stand_ins = if let Framing::Chat(stand_ins) = framing { stand_ins } else { &[] };
+        let mut ids = self
+            .run_stages(text, stand_ins)
+            .map_err(|error| Error::Argument(format!("the text cannot be tokenized: {error}")))?;
+        if let (Framing::Plain, Some(bos)) = (framing, self.bos)
+            && ids.first() != Some(&bos)
+        {
+            ids.insert(0, bos);
+        }
+        Ok(ids)
+    }
+
+    /// [`Self::encode`] for a prompt. One that is far too long is only counted, piece by piece,
+    /// so that refusing it does not break the memory ceiling.
+    pub fn encode_prompt(&self, text: &str, framing: Framing, context: usize) -> Result<Vec<u32>> {
+        const PIECE: usize = 8 << 10;
+        check_length(text)?;
+        if text.len() > PIECE.max(4 * context) {
+            let (mut rest, mut tokens, mut cuts) = (text, 0, 0);
+            while !rest.is_empty() {
+                let mut end = rest.floor_char_boundary(PIECE);
+                if end < rest.len() {
+                    end = rest[..end].rfind(' ').filter(|&space| space > PIECE / 2).unwrap_or(end);
+                }
+                let as_part = if cuts == 0 { framing } else { framing.without_bos() };
+                tokens += self.encode(&rest[..end], as_part)?.len();
+                (rest, cuts) = (&rest[end..], cuts + 1);
+            }
+            // Each cut may have changed the count a little.
+            if tokens > 2 * context + 16 * cuts {
+                return Err(Error::ContextOverflow { tokens, exact: false, context });
+            }
+        }
+        self.encode(text, framing)
+    }
+
+    fn run_stages(&self, text: &str, stand_ins: &[(char, char)]) -> tokenizers::Result<Vec<u32>> {
+        let stages = &self.stages;
+        let mut pieces =
+            stages.get_added_vocabulary().extract_and_normalize(stages.get_normalizer(), text);
+        if !stand_ins.is_empty() {
+            let original = |c| stand_ins.iter().find(|pair| pair.0 == c).map_or(c, |pair| pair.1);
+            pieces.normalize(|piece| {
+                piece.map(original);
+                Ok(())
+            })?;
+        }
+        if let Some(pre_tokenizer) = stages.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|piece| self.tokenize_text(stages.get_model(), piece.get()))?;
+        let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::None);
+        Ok(pieces.iter().flat_map(|piece| piece.2.iter().flatten()).map(|token| token.id).collect())
+    }
+
+    /// Some models have control tokens in their own vocabulary, and would match them in text.
+    fn tokenize_text(&self, model: &ModelWrapper, text: &str) -> tokenizers::Result<Vec<Token>> {
+        let mut tokens = Vec::new();
+        for token in model.tokenize(text)? {
+            if self.vocabulary.is_control(token.id) && text.contains(&token.value) {
+                for letter in token.value.chars() {
+                    tokens.extend(model.tokenize(letter.encode_utf8(&mut [0; 4]))?);
+                }
+            } else {
+                tokens.push(token);
+            }
+        }
+        Ok(tokens)
+    }
+}
+
+impl Framing<'_> {
+    fn without_bos(self) -> Self {
+        if let Self::Plain = self { Self::Chat(&[]) } else { self }
+    }
+}
+
+fn check_length(text: &str) -> Result<()> {
+    let bytes = text.len();
+    let complaint =
+        || format!("the text has {bytes} bytes; split it into parts of at most {MAX_TEXT_BYTES}");
+    (bytes <= MAX_TEXT_BYTES).then_some(()).ok_or_else(|| Error::Argument(complaint()))
+}

@@ -1,0 +1,145 @@
+//! The bytes that each token stands for.
+//!
+//! The `tokenizers` crate decodes only whole sequences, to text. With bytes, a stream can hold
+//! back exactly the part of a character that has arrived, and needs no allocation to do it.
+
+use serde_json::Value;
+use tokenizers::Model;
+
+const MAX_TOKENS: usize = 1 << 22;
+
+/// How a tokenizer's decoder turns a token's spelling into bytes.
+#[derive(Default)]
+struct Spelling {
+    byte_level: bool,
+    byte_fallback: bool,
+    replacements: Vec<(String, String)>,
+    marks_first_space: bool,
+}
+
+impl Spelling {
+    fn add(&mut self, decoder: &Value) -> Result<(), String> {
+        let text = |value: &Value| value.as_str().map(str::to_owned);
+        let unsupported = || format!("its tokenizer's decoder is not supported: {decoder}");
+        match decoder["type"].as_str().unwrap_or_default() {
+            "ByteLevel" => self.byte_level = true,
+            "ByteFallback" => self.byte_fallback = true,
+            "Fuse" => {}
+            "Replace" => {
+                let pair = text(&decoder["pattern"]["String"]).zip(text(&decoder["content"]));
+                self.replacements.push(pair.ok_or_else(unsupported)?);
+            }
+            "Metaspace" => {
+                let mark = text(&decoder["replacement"]).ok_or_else(unsupported)?;
+                self.replacements.push((mark, " ".into()));
+                self.marks_first_space = decoder["prepend_scheme"] != "never";
+            }
+            "Strip" if decoder["content"] == " " && decoder["stop"] == 0 => {
+                self.marks_first_space = decoder["start"] != 0;
+            }
+            "Sequence" => {
+                let parts = decoder["decoders"].as_array().ok_or_else(unsupported)?;
+                parts.iter().try_for_each(|part| self.add(part))?;
+            }
+            _ => return Err(unsupported()),
+        }
+        Ok(())
+    }
+
+    fn bytes(&self, token: String) -> Vec<u8> {
+        let hex = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+        let hex = hex.filter(|hex| self.byte_fallback && hex.len() == 2);
+        if let Some(byte) = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+            return vec![byte];
+        }
+        let token =
+            self.replacements.iter().fold(token, |token, (from, to)| token.replace(from, to));
+        let bytes = self.byte_level.then(|| token.chars().map(byte_of).collect()).flatten();
+        bytes.unwrap_or_else(|| token.into_bytes())
+    }
+}
+
+/// Undoes byte-level BPE's alphabet: printable bytes are themselves, and the rest follow U+0100.
+fn byte_of(letter: char) -> Option<u8> {
+    let printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
+    match u8::try_from(letter) {
+        Ok(byte) => Some(byte).filter(printable),
+        Err(_) => (0..=u8::MAX).filter(|byte| !printable(byte)).nth(letter as usize - 0x100),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Missing,
+    Text,
+    Control,
+}
+
+/// Every token's bytes and kind.
+pub struct Vocabulary {
+    bytes: Vec<u8>,
+    /// Token `id` is `bytes[bounds[id]..bounds[id + 1]]`.
+    bounds: Vec<usize>,
+    kinds: Vec<Kind>,
+    marks_first_space: bool,
+}
+
+impl Vocabulary {
+    pub(super) fn of(tokenizer: &tokenizers::Tokenizer) -> Result<Self, String> {
+        let mut spelling = Spelling::default();
+        spelling.add(&serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default())?;
+        let (model, added) = (tokenizer.get_model(), tokenizer.get_added_tokens_decoder());
+        let count = model.get_vocab().into_values().chain(added.keys().copied()).max();
+        let count = count.map(|last| last as usize + 1).filter(|&count| count <= MAX_TOKENS);
+        let count = count.ok_or(format!("its tokenizer must have from 1 to {MAX_TOKENS} ids"))?;
+
+        let (mut bytes, mut bounds, mut kinds) = (Vec::new(), vec![0], Vec::with_capacity(count));
+        for id in 0..count as u32 {
+            kinds.push(if let Some(token) = added.get(&id) {
+                bytes.extend(token.content.bytes());
+                if token.special { Kind::Control } else { Kind::Text }
+            } else if let Some(token) = model.id_to_token(id) {
+                bytes.extend(spelling.bytes(token));
+                Kind::Text
+            } else {
+                Kind::Missing
+            });
+            bounds.push(bytes.len());
+        }
+        Ok(Self { bytes, bounds, kinds, marks_first_space: spelling.marks_first_space })
+    }
+
+    /// One more than the highest id.
+    pub fn count(&self) -> usize {
+        self.kinds.len()
+    }
+
+    /// Whether a token has this id.
+    pub fn has(&self, id: u32) -> bool {
+        self.kinds.get(id as usize).is_some_and(|&kind| kind != Kind::Missing)
+    }
+
+    /// Whether the token marks structure, such as the start of a turn, and is not text.
+    pub fn is_control(&self, id: u32) -> bool {
+        self.kinds.get(id as usize) == Some(&Kind::Control)
+    }
+
+    /// Empty if no token has this id.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.bounds.get(id as usize..=id as usize + 1).map_or(&[], |at| &self.bytes[at[0]..at[1]])
+    }
+
+    /// Whether encoding puts a space before a text, which decoding must take off.
+    pub(crate) fn marks_first_space(&self) -> bool {
+        self.marks_first_space
+    }
+
+    /// The text of `ids`, control tokens included. Broken characters become U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut bytes: Vec<u8> = ids.iter().flat_map(|&id| self.bytes(id)).copied().collect();
+        if self.marks_first_space && bytes.first() == Some(&b' ') {
+            bytes.remove(0);
+        }
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}

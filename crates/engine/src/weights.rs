@@ -1,0 +1,93 @@
+//! The fixed segment: weights that every token needs, and that never leave memory.
+
+use std::collections::BTreeMap;
+
+use bytemuck::Pod;
+use kernels::Matrix;
+use platform::Buffer;
+use platform::flash::{Completion, QUEUE_DEPTH, Reader};
+
+use crate::format::{Extent, Header, ModelFile, Projection, Tensor};
+use crate::{Interrupt, Result};
+
+/// The sections in memory, found by the extents that the header gives for them.
+pub(crate) struct Fixed(BTreeMap<(u64, usize), Buffer>);
+
+fn sections_of<const N: usize>(projection: &Projection<N>) -> impl Iterator<Item = Extent> {
+    projection.matrices.iter().map(|matrix| matrix.data).chain(projection.column_scales)
+}
+
+impl Fixed {
+    /// Everything but the tokenizer, the clusters and an untied embedding table.
+    pub fn sections(header: &Header) -> Vec<Extent> {
+        let mut sections = vec![header.rope, header.head_norm];
+        sections.extend(sections_of(&header.head));
+        sections.extend(header.embedding.iter().map(|embedding| embedding.panel_crcs));
+        for layer in &header.layers {
+            sections.extend([layer.attention_norm, layer.ffn_norm]);
+            sections.extend(sections_of(&layer.qkv).chain(sections_of(&layer.output)));
+            sections.extend(layer.ffn.router.into_iter().chain(layer.ffn.column_scales));
+        }
+        sections
+    }
+
+    pub fn bytes(file: &ModelFile, sections: &[Extent]) -> usize {
+        sections.iter().map(|&extent| file.buffer_bytes(extent)).sum()
+    }
+
+    pub fn load(
+        file: &ModelFile,
+        reader: &mut Reader,
+        sections: &[Extent],
+        interrupt: &mut Interrupt,
+    ) -> Result<Self> {
+        let mut arena = file.arena(Self::bytes(file, sections))?;
+        let reads = sections.iter().map(|&extent| (extent, arena.take(file.buffer_bytes(extent))));
+        let mut loaded = BTreeMap::new();
+        read_all(file, reader, reads, interrupt, |index, buffer| {
+            loaded.insert((sections[index].offset, sections[index].bytes), buffer);
+        })?;
+        Ok(Self(loaded))
+    }
+
+    pub fn holds(&self, extent: Extent) -> bool {
+        self.0.contains_key(&(extent.offset, extent.bytes))
+    }
+
+    pub fn values<T: Pod>(&self, extent: Extent) -> &[T] {
+        bytemuck::cast_slice(self.0[&(extent.offset, extent.bytes)].filled())
+    }
+
+    pub fn scales(&self, extent: Option<Extent>) -> Option<&[f32]> {
+        extent.map(|extent| self.values(extent))
+    }
+
+    pub fn matrix(&self, tensor: Tensor, columns: usize) -> Matrix<'_> {
+        Matrix::new(tensor.format.0, columns, self.values(tensor.data))
+    }
+}
+
+/// Fills buffers with many reads in flight, and passes each on with its index once it is checked.
+pub(crate) fn read_all(
+    file: &ModelFile,
+    reader: &mut Reader,
+    mut reads: impl Iterator<Item = (Extent, Buffer)>,
+    interrupt: &mut Interrupt,
+    mut deliver: impl FnMut(usize, Buffer),
+) -> Result<()> {
+    let mut started = Vec::new();
+    loop {
+        for (extent, buffer) in reads.by_ref().take(QUEUE_DEPTH / 4 - reader.in_flight()) {
+            reader.start(started.len(), extent.span(), buffer);
+            started.push(extent);
+        }
+        if reader.in_flight() == 0 {
+            return Ok(());
+        }
+        let Completion { tag, buffer, result } = file.wait(reader)?;
+        result.map_err(|error| file.unreadable(error))?;
+        file.verify(started[tag], buffer.filled())?;
+        deliver(tag, buffer);
+        interrupt()?;
+    }
+}

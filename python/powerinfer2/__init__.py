@@ -1,0 +1,54 @@
+"""Runs language models larger than memory, straight from flash.
+
+>>> import powerinfer2
+>>> model = powerinfer2.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+>>> print(model.generate("The sky is blue because", max_tokens=32))
+"""
+
+from ._chat import Message
+from ._core import __version__
+from ._model import Model, load
+from ._options import Options
+from ._results import Chunk, Generation, Runtime, Stats
+from ._sources import convert
+from .errors import (
+    ArgumentError,
+    BudgetError,
+    CheckpointError,
+    ContextError,
+    DownloadError,
+    InternalError,
+    ModelFileError,
+    PowerInferError,
+    PowerInferWarning,
+    StateError,
+    StorageError,
+    TemplateError,
+    UnsupportedModelError,
+)
+
+__all__ = [
+    "ArgumentError",
+    "BudgetError",
+    "CheckpointError",
+    "Chunk",
+    "ContextError",
+    "DownloadError",
+    "Generation",
+    "InternalError",
+    "Message",
+    "Model",
+    "ModelFileError",
+    "Options",
+    "PowerInferError",
+    "PowerInferWarning",
+    "Runtime",
+    "StateError",
+    "Stats",
+    "StorageError",
+    "TemplateError",
+    "UnsupportedModelError",
+    "__version__",
+    "convert",
+    "load",
+]

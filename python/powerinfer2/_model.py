@@ -1,0 +1,205 @@
+"""`load`, and the model that it returns."""
+
+import math
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self, Unpack
+
+from . import _arguments, _core, _options, _sources
+from ._chat import ChatFormat, Message
+from ._options import Options
+from ._results import Chunk, Generation, Runtime, Stats
+from .errors import ArgumentError, PowerInferWarning, StateError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+MODES = ("auto", "exact")
+READERS = ("auto", "io_uring", "pread")
+
+
+def load(
+    source: _sources.Source,
+    *,
+    memory: int | str | None = None,
+    context: int | None = None,
+    threads: int | None = None,
+    mode: Literal["auto", "exact"] = "auto",
+    weights: _sources.Weights = "q4",
+    revision: str | None = None,
+    reader: Literal["auto", "io_uring", "pread"] = "auto",
+    kernels: str = "auto",
+) -> "Model":
+    """Loads a hub id, a checkpoint folder or a `.pi2` file. The first two are converted once.
+
+    Args:
+        memory: A ceiling on all that the model adds to the process, in bytes or as `"400MiB"`.
+            By default, what the system and any cgroup can spare.
+        context: The most tokens in a prompt and its answer together. By default 4096, or less if
+            the model or the memory allows no more.
+        threads: Compute threads. By default, one for each core that is not a little one.
+        mode: `"exact"` skips nothing that could change the result. `"auto"` may also use a
+            model's activation predictors.
+        weights: The precision to convert to. A `.pi2` file keeps its own.
+        revision: A branch, tag or commit on the hub.
+        reader: How to read from flash.
+        kernels: The instruction set, such as `"avx2"`.
+    """
+    ceiling = None if memory is None else _arguments.size("memory", memory)
+    context = None if context is None else _arguments.integer("context", context, 1)
+    threads = None if threads is None else _arguments.integer("threads", threads, 1)
+    _arguments.choice("mode", mode, MODES)
+    _arguments.choice("reader", reader, READERS)
+    _arguments.text("kernels", kernels)
+    path = _sources.model_file(source, weights, revision, ceiling)
+    return Model(path, _core.Engine(path, ceiling, context, threads, reader, kernels))
+
+
+class Model:
+    """A loaded model. Get one from `load`. Calls from several threads take turns."""
+
+    path: Path
+    """The `.pi2` file."""
+    runtime: Runtime
+    """The memory, context, threads, kernels and reader that it runs with."""
+    chat_template: str | None
+    """The Jinja source that `chat` renders."""
+
+    def __init__(self, path: Path, engine: _core.Engine) -> None:
+        facts = engine.describe()
+        self.path = path
+        self.chat_template = facts["chat_template"]
+        self.runtime = Runtime(
+            memory=facts["memory"],
+            context=facts["context"],
+            threads=facts["threads"],
+            kernels=facts["kernels"],
+            reader=facts["reader"],
+            direct_io=facts["direct_io"],
+        )
+        tokenizer = engine.tokenizer()
+        chat = ChatFormat(tokenizer, self.chat_template, facts["named_tokens"])
+        self._engine = engine
+        self._text: tuple[_core.Tokenizer, ChatFormat] | None = (tokenizer, chat)
+        self._vocabulary = facts["vocabulary"]
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+
+        if facts["shrunk_from"]:
+            _notify(
+                f"the context is {facts['context']} tokens, because {facts['shrunk_from']} "
+                f"do not fit in {facts['memory'] >> 20} MiB"
+            )
+        if not facts["direct_io"]:
+            _notify(f"{path.parent} has no working direct I/O, so reading from it is slower")
+
+    def generate(self, prompt: str, **options: Unpack[Options]) -> Generation:
+        """Continues `prompt`."""
+        return self._finish(self.stream(_arguments.text("prompt", prompt), **options))
+
+    def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Generation:
+        """Replies to `messages`, through the model's chat template."""
+        if isinstance(messages, str):
+            raise _arguments.wrong_type("messages", "a list of messages", messages)
+        return self._finish(self.stream(messages, **options))
+
+    def stream(
+        self, prompt_or_messages: str | Sequence[Message], **options: Unpack[Options]
+    ) -> Iterator[Chunk]:
+        """Yields a chunk for each decode step. Arguments are checked before the first."""
+        tokenizer, chat = self._open_text()
+        checked, context = _options.checked(options), self.runtime.context
+        if plain := isinstance(prompt_or_messages, str):
+            ids = tokenizer.encode(_arguments.text("prompt", prompt_or_messages), None, context)
+        else:
+            ids = chat.encode(prompt_or_messages, context)
+        with self._turn():
+            return self._steps(self._engine.start(ids, not plain, chat.turn_ends, checked))
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate` would use, BOS included if the model has one."""
+        return self._open_text()[0].encode(_arguments.text("text", text), None, None)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, control tokens included."""
+        return self._open_text()[0].decode(_arguments.token_ids(ids, self._vocabulary))
+
+    def logits(self, ids: Iterable[int], *, stepwise: bool = False) -> "NDArray[np.float32]":
+        """One row for each token, from an empty context.
+
+        `stepwise` feeds the tokens singly, through the decode path.
+        """
+        import numpy as np  # Generating does without its memory and its threads.
+
+        checked = _arguments.token_ids(ids, self._vocabulary)
+        with self._turn():
+            rows = self._engine.logits(checked, bool(stepwise))
+        return np.frombuffer(rows, np.float32).reshape(len(checked), self._vocabulary)
+
+    def perplexity(self, ids: Iterable[int], *, stepwise: bool = False) -> float:
+        """The perplexity of all but the first token, from an empty context. It keeps no logits."""
+        checked = _arguments.token_ids(ids, self._vocabulary)
+        if len(checked) < 2:
+            raise ArgumentError(f"`ids` has {len(checked)} tokens, but needs at least 2")
+        with self._turn():
+            mean = self._engine.surprisal(checked, bool(stepwise)) / (len(checked) - 1)
+        return math.inf if mean > 700 else math.exp(mean)
+
+    def reset(self) -> None:
+        """Forgets the prompt prefix that the next call could have reused."""
+        with self._turn():
+            self._engine.reset()
+
+    def close(self) -> None:
+        """Frees the memory, the threads and the file. It can be called again."""
+        if os.getpid() == self._process:
+            with self._lock:
+                self._engine.close()
+        self._text = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<powerinfer2.Model {str(self.path)!r}{'' if self._text else ', closed'}>"
+
+    def _open_text(self) -> tuple[_core.Tokenizer, ChatFormat]:
+        if (text := self._text) is None:
+            raise StateError("the model is closed; load it again")
+        return text
+
+    def _turn(self) -> "threading.RLock":
+        # In a forked child the lock may be held by a thread that no longer exists.
+        if os.getpid() != self._process:
+            raise StateError("a model does not survive fork; load it in the child")
+        return self._lock
+
+    def _steps(self, answer: _core.Answer) -> Iterator[Chunk]:
+        # The lock is never held across a yield, so a stream that is left unread blocks nobody.
+        reason = None
+        while reason is None:
+            with self._turn():
+                text, token, reason = self._engine.step(answer)
+            yield Chunk(text, [] if token is None else [token], reason, Stats(*answer.stats()))
+
+    def _finish(self, chunks: Iterator[Chunk]) -> Generation:
+        texts: list[str] = []
+        tokens: list[int] = []
+        with self._turn():
+            while True:
+                chunk = next(chunks)
+                texts.append(chunk.text)
+                tokens += chunk.tokens
+                if chunk.finish_reason:
+                    return Generation("".join(texts), tokens, chunk.finish_reason, chunk.stats)
+
+
+def _notify(message: str) -> None:
+    warnings.warn(message, PowerInferWarning, stacklevel=4)

@@ -1,0 +1,61 @@
+"""What a model hands back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """What an answer has cost."""
+
+    prompt_tokens: int
+    reused_tokens: int
+    """Prompt tokens that an earlier call had already computed."""
+    generated_tokens: int
+    prefill_tokens_per_second: float
+    """Counts only the prompt tokens that were computed."""
+    decode_tokens_per_second: float
+    flash_bytes: int
+    cache_hit_rate: float
+    """The share of the neuron clusters needed that were resident."""
+    io_wait_seconds: float
+    """The time that compute waited for flash, as an average over the threads."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One decode step. Its text is empty while a character or a stop string is undecided."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason | None
+    """Set on the last chunk only."""
+    stats: Stats
+    """For the whole answer so far."""
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """A whole answer. `tokens` includes those of a stop string, but no end-of-sequence token."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    stats: Stats
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class Runtime:
+    """How a model was loaded, with the defaults filled in."""
+
+    memory: int
+    context: int
+    threads: int
+    kernels: str
+    reader: str
+    direct_io: bool

@@ -1,0 +1,129 @@
+"""From what the user names to a `.pi2` file, converting it once if need be."""
+
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Literal
+
+from . import _arguments, _core
+from ._hub import Repository
+from ._progress import ProgressBar
+from .errors import (
+    ArgumentError,
+    CheckpointError,
+    ModelFileError,
+    StorageError,
+    UnsupportedModelError,
+)
+
+Source = str | os.PathLike[str]
+Weights = Literal["q4", "q8"]
+WEIGHTS = ("q4", "q8")
+
+
+def convert(
+    source: Source,
+    output: Source | None = None,
+    *,
+    weights: Weights = "q4",
+    revision: str | None = None,
+) -> Path:
+    """Converts a hub id or a checkpoint folder to one self-contained `.pi2` file.
+
+    Without `output`, the file goes where `load` will find it.
+    """
+    _arguments.choice("weights", weights, WEIGHTS)
+    origin = _locate(source, revision)
+    if isinstance(origin, Path) and not origin.is_dir():
+        raise ArgumentError(f"{origin} is a file; `convert` takes a checkpoint folder or a hub id")
+    target = _cached_path(origin, weights) if output is None else _path("output", output)
+    if os.path.lexists(target) and target.suffix.lower() != ".pi2":
+        raise ArgumentError(f"{target} exists and is not a .pi2 file; choose another `output`")
+    _convert(origin, target, weights, reuse=False, memory=None)
+    return target
+
+
+def model_file(source: Source, weights: str, revision: str | None, memory: int | None) -> Path:
+    """The `.pi2` file for `source`. A hub model that is converted needs no network."""
+    _arguments.choice("weights", weights, WEIGHTS)
+    origin = _locate(source, revision)
+    if isinstance(origin, Path) and not origin.is_dir():
+        return origin
+    target = _cached_path(origin, weights)
+    if isinstance(origin, Path) or not _is_whole(target):
+        _convert(origin, target, weights, reuse=True, memory=memory)
+    return target
+
+
+def _path(name: str, value: object) -> Path:
+    spelled = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(spelled, str):
+        raise _arguments.wrong_type(name, "a string or a path", value)
+    if not spelled or "\0" in spelled:
+        raise ArgumentError(f"`{name}` is {spelled!r}, which is not a path")
+    return Path(os.path.expanduser(spelled))  # noqa: PTH111 - `Path`'s raises on an unknown user.
+
+
+def _locate(source: Source, revision: str | None) -> Path | Repository:
+    path = _path("source", source)
+    if revision is not None:
+        _arguments.text("revision", revision)
+    suffix = path.suffix.lower()
+    exists = os.path.exists(path)  # noqa: PTH110 - `Path`'s raises on a name that is too long.
+    if suffix == ".gguf" and not (exists and path.is_dir()):
+        raise UnsupportedModelError(f"{source} is a GGUF file; name the original checkpoint")
+    if suffix in (".safetensors", ".json") and exists and path.is_file():
+        raise CheckpointError(f"{source} is only part of a checkpoint; name its folder")
+    if exists:
+        if revision is not None:
+            raise ArgumentError(f"`revision` is for hub ids, but {source} is a path; leave it out")
+        return path
+    if (
+        isinstance(source, str)
+        and suffix != ".pi2"
+        and (found := Repository.parse(source, revision))
+    ):
+        return found
+    raise CheckpointError(f"{source} does not exist; give a path, or a hub id such as owner/name")
+
+
+def _cached_path(origin: Path | Repository, weights: str) -> Path:
+    import platformdirs
+
+    if isinstance(origin, Path):
+        folder = origin.resolve()
+        name = f"{folder.name[:48]}-{zlib.crc32(os.fsencode(folder)):08x}"
+    else:
+        name = origin.id.replace("/", "--")
+        if origin.revision:
+            name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
+    home = os.environ.get("POWERINFER2_CACHE") or platformdirs.user_cache_dir("powerinfer2")
+    safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
+    return _path("POWERINFER2_CACHE", home) / f"{safe}-{weights}.pi2"
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        _core.read_header(path)
+    except (ModelFileError, StorageError):
+        return False
+    return True
+
+
+def _convert(
+    origin: Path | Repository, target: Path, weights: str, *, reuse: bool, memory: int | None
+) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"cannot create {target.parent}: {error.strerror}; choose another `output`, "
+            "or set POWERINFER2_CACHE"
+        ) from error
+    if isinstance(origin, Path):
+        folder, name = origin, os.fsencode(origin.resolve().name).decode(errors="replace")
+    else:
+        folder, name = origin.download(memory), origin.id
+    with ProgressBar(f"Converting to {weights}") as progress:
+        _core.convert_folder(folder, target, name, weights, reuse, memory, progress)

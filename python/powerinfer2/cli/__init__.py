@@ -1,0 +1,56 @@
+"""The `powerinfer2` command. Text goes to stdout; progress and statistics go to stderr."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .. import PowerInferError, __version__
+from . import convert, perplexity, run, show
+
+_COMMANDS = {"run": run, "convert": convert, "show": show, "perplexity": perplexity}
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="powerinfer2", description="Runs language models larger than memory, from flash."
+    )
+    parser.add_argument("--version", action="version", version=f"powerinfer2 {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    if arguments and arguments[0] in _COMMANDS:
+        # Only this way can a flag stand between the model and an optional prompt.
+        command_parser: argparse.ArgumentParser = commands.choices[arguments[0]]
+        return command_parser.parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"powerinfer2: {message}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = _parse(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            parsed.main(parsed)
+        sys.stdout.flush()
+    except PowerInferError as error:
+        print(f"powerinfer2: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # Python would fail again as it flushed stdout on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

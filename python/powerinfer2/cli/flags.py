@@ -1,0 +1,38 @@
+"""The flags that several commands share. They mirror the arguments of `load`."""
+
+import argparse
+
+from .. import Model, load
+from .._model import MODES, READERS
+from .._sources import WEIGHTS
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub id, a checkpoint folder or a .pi2 file")
+    parser.add_argument("--weights", choices=WEIGHTS, default="q4", help="precision to convert to")
+    parser.add_argument("--revision", help="branch, tag or commit on the hub")
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    group = parser.add_argument_group("loading")
+    group.add_argument("--memory", metavar="SIZE", help="memory ceiling, such as 400MiB")
+    group.add_argument("--context", type=int, metavar="N", help="most tokens in a sequence")
+    group.add_argument("--threads", type=int, metavar="N", help="compute threads")
+    group.add_argument("--mode", choices=MODES, default="auto", help="what may be skipped")
+    group.add_argument("--reader", choices=READERS, default="auto", help="how to read from flash")
+    group.add_argument("--kernels", default="auto", metavar="NAME", help="instruction set")
+
+
+def load_model(flags: argparse.Namespace) -> Model:
+    return load(
+        flags.model,
+        memory=flags.memory,
+        context=flags.context,
+        threads=flags.threads,
+        mode=flags.mode,
+        weights=flags.weights,
+        revision=flags.revision,
+        reader=flags.reader,
+        kernels=flags.kernels,
+    )

@@ -1,0 +1,28 @@
+"""Reads text from a file or a pipe, as editors save it."""
+
+import codecs
+import sys
+from pathlib import Path
+
+from ..errors import ArgumentError, StorageError
+
+_MAX_BYTES = 64 << 20
+
+
+def read_text(name: str) -> str:
+    """UTF-8, or UTF-16 with a BOM, from stdin if `name` is `-`. Line ends become `\\n`."""
+    label = "the input" if name == "-" else name
+    try:
+        with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise StorageError(f"cannot read {label}: {error.strerror}; check the path") from error
+    if len(data) > _MAX_BYTES:
+        raise ArgumentError(f"{label} is over {_MAX_BYTES >> 20} MiB; give a part of it")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise ArgumentError(
+            f"{label} is not text at byte {error.start}; save it as UTF-8"
+        ) from None

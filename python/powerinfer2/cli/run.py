@@ -1,0 +1,66 @@
+"""Answer a prompt."""
+
+import argparse
+import sys
+from typing import cast
+
+from .. import ArgumentError, Message, Options, Stats
+from . import flags, inputs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_loading(parser)
+    parser.add_argument("prompt", nargs="?", help="read from a pipe if left out")
+    framing = parser.add_mutually_exclusive_group()
+    framing.add_argument("--system", metavar="TEXT", help="a system message")
+    framing.add_argument("--raw", action="store_true", help="continue the text, with no template")
+    group = parser.add_argument_group("sampling", "The checkpoint gives the defaults.")
+    group.add_argument("--max-tokens", type=int, metavar="N", help="longest answer")
+    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
+    group.add_argument("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
+    group.add_argument("--top-p", type=float, metavar="P", help="keep this much probability")
+    group.add_argument("--min-p", type=float, metavar="P", help="least odds against the likeliest")
+    group.add_argument("--repetition-penalty", type=float, metavar="R", help="1 is none")
+    group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    group.add_argument(
+        "--stop", action="append", metavar="TEXT", help="ends the answer; repeatable"
+    )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    text = arguments.prompt
+    if text is None:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise ArgumentError("give a prompt after the model, or pipe one in")
+        text = inputs.read_text("-")
+    options = cast(Options, {name: getattr(arguments, name) for name in Options.__annotations__})
+
+    with flags.load_model(arguments) as model:
+        prompt: str | list[Message] = text
+        if arguments.system is not None:
+            prompt = [{"role": "system", "content": arguments.system}, _user(text)]
+        elif model.chat_template and not arguments.raw:
+            prompt = [_user(text)]
+        for chunk in model.stream(prompt, **options):
+            print(chunk.text, end="\n" if chunk.finish_reason else "", flush=True)
+        stats, context = chunk.stats, model.runtime.context
+        if (
+            chunk.finish_reason == "length"
+            and stats.prompt_tokens + stats.generated_tokens == context
+        ):
+            print(f"powerinfer2: the context of {context} tokens is full", file=sys.stderr)
+        print(_summary(stats), file=sys.stderr)
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _summary(stats: Stats) -> str:
+    parts = [
+        f"prompt {stats.prompt_tokens} tokens at {stats.prefill_tokens_per_second:.1f} tok/s",
+        f"answer {stats.generated_tokens} tokens at {stats.decode_tokens_per_second:.1f} tok/s",
+    ]
+    if stats.flash_bytes:
+        parts.append(f"{stats.flash_bytes >> 20} MiB from flash, {stats.cache_hit_rate:.0%} hits")
+    return "; ".join(parts)

@@ -1,0 +1,65 @@
+"""The exceptions. Each message names the cause and the way out."""
+
+
+class PowerInferError(Exception):
+    """The base of all the others. A wrong type raises a plain `TypeError` instead."""
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.args else ""
+
+
+class ArgumentError(PowerInferError, ValueError):
+    """An argument has a wrong value."""
+
+
+class BudgetError(ArgumentError):
+    """The memory is too little. `minimum` is the number of bytes that would do."""
+
+    def __init__(self, message: str, minimum: int) -> None:
+        super().__init__(message, minimum)
+        self.minimum = minimum
+
+
+class ContextError(ArgumentError):
+    """An input of `tokens` tokens does not fit a context of `context`."""
+
+    def __init__(self, message: str, tokens: int, context: int) -> None:
+        super().__init__(message, tokens, context)
+        self.tokens = tokens
+        self.context = context
+
+
+class TemplateError(ArgumentError):
+    """The model has no chat template, or its template refuses the messages."""
+
+
+class CheckpointError(PowerInferError, ValueError):
+    """A checkpoint is missing, incomplete or damaged."""
+
+
+class UnsupportedModelError(CheckpointError):
+    """A checkpoint needs something that powerinfer2 does not have."""
+
+
+class ModelFileError(PowerInferError, ValueError):
+    """A `.pi2` file is damaged, or is not one."""
+
+
+class DownloadError(PowerInferError):
+    """A checkpoint could not be fetched from the hub."""
+
+
+class StorageError(PowerInferError):
+    """A file could not be read or written."""
+
+
+class StateError(PowerInferError):
+    """The model is closed, or belongs to the parent of a forked process."""
+
+
+class InternalError(PowerInferError):
+    """A bug in powerinfer2. The model that raised it is closed."""
+
+
+class PowerInferWarning(UserWarning):
+    """The model runs, but not quite as it was asked to."""
