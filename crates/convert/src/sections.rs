@@ -162,12 +162,14 @@ impl Writer<'_, '_> {
         Ok(Embedding { table, panel_crcs: self.output.section(bytemuck::cast_slice(&crcs))? })
     }
 
+    /// Shrinks the inputs that are likely to be large, and so enlarges their weights, which then
+    /// round more finely. With no calibration, the preceding norm's gains are the best guess at
+    /// the inputs. They are a rough one, so only their fourth root is used.
     fn column_scales(&self, norm: &View) -> Result<Option<Vec<f32>>> {
-        let alpha: f32 = std::env::var("ALPHA").map_or(0.0, |a| a.parse().unwrap());
         let gains = read_scaled(self.checkpoint, norm, 0..1, None)?;
-        let typical =
-            (gains.iter().map(|gain| gain * gain).sum::<f32>() / norm.columns() as f32).sqrt();
-        let scale = |gain: &f32| (gain.abs() / typical).clamp(1.0 / 16.0, 16.0).powf(-alpha);
+        let squares: f32 = gains.iter().map(|gain| gain * gain).sum();
+        let typical = (squares / norm.columns() as f32).sqrt();
+        let scale = |gain: &f32| (typical / gain.abs()).clamp(1.0 / 16.0, 16.0).sqrt().sqrt();
         Ok((typical > 0.0).then(|| gains.iter().map(scale).collect()))
     }
 

@@ -90,7 +90,6 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
     fn block<I: Isa, const R: usize, const C: usize>(&mut self, isa: I, first: usize) {
         let vectors = self.width / LANES;
         let rows = self.rows.as_chunks().0.chunks_exact(vectors);

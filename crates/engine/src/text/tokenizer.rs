@@ -26,7 +26,7 @@ pub struct Tokenizer {
     stages: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
     bos: Option<u32>,
-    json_bytes: usize,
+    parser_bytes: usize,
 }
 
 impl Tokenizer {
@@ -39,7 +39,9 @@ impl Tokenizer {
         let stages = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
             .unwrap_or_else(|_| Err("it is malformed".into()))
             .map_err(|error| format!("its tokenizer cannot be read ({error})"))?;
-        Ok(Self { vocabulary: Vocabulary::of(&stages)?, stages, bos, json_bytes: json.len() })
+        // The parser builds a tree of the whole file first, with a node for every string.
+        let parser_bytes = json.len() + 100 * json.iter().filter(|&&byte| byte == b'"').count();
+        Ok(Self { vocabulary: Vocabulary::of(&stages)?, stages, bos, parser_bytes })
     }
 
     /// An upper estimate of its memory: two hash maps of the tokens, and one of the merges.
@@ -49,7 +51,7 @@ impl Tokenizer {
 
     /// An upper estimate of its memory while it was being parsed.
     pub(crate) fn parsing_bytes(&self) -> usize {
-        self.resident_bytes() + 24 * self.json_bytes
+        self.resident_bytes() + self.parser_bytes
     }
 
     /// Its tokens.

@@ -96,7 +96,11 @@ impl Vocabulary {
         let (mut bytes, mut bounds, mut kinds) = (Vec::new(), vec![0], Vec::with_capacity(count));
         for id in 0..count as u32 {
             kinds.push(if let Some(token) = added.get(&id) {
-                bytes.extend(token.content.bytes());
+                // A token that is matched after normalizing stands for its normalized spelling.
+                match tokenizer.id_to_token(id).filter(|spelled| *spelled != token.content) {
+                    Some(normalized) => bytes.extend(spelling.bytes(normalized)),
+                    None => bytes.extend(token.content.bytes()),
+                }
                 if token.special { Kind::Control } else { Kind::Text }
             } else if let Some(token) = model.id_to_token(id) {
                 bytes.extend(spelling.bytes(token));

@@ -1,0 +1,50 @@
+//! Generating allocates nothing, whatever is sampled, read or evicted.
+
+mod tiny;
+
+use std::alloc::System;
+
+use engine::{Generation, LoadOptions, Model, Request, Sampling};
+use platform::flash::ReaderKind;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use tiny::{CONTEXT, Tiny, scarce};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// It uses one thread: with more, rayon allocates one job as each step enters the pool.
+#[test]
+fn a_step_allocates_nothing() {
+    for tiny in Tiny::both() {
+        for reader in [ReaderKind::Auto, ReaderKind::Pread] {
+            let options = LoadOptions { reader, ..scarce(&tiny.open(), 1, 100_000) };
+            let mut model = Model::load(tiny.open(), &options, &mut || Ok(())).unwrap();
+            let sampling = Sampling {
+                temperature: 1.0,
+                top_k: 20,
+                top_p: 0.9,
+                min_p: 0.01,
+                repetition_penalty: 1.1,
+            };
+            let request = Request {
+                prompt: vec![1; 20],
+                sampling,
+                stop: vec!["a!".into()],
+                ..Default::default()
+            };
+            let mut generation = Generation::new(&model, request).unwrap();
+            generation.step(&mut model, &mut || Ok(())).unwrap();
+
+            let region = Region::new(ALLOCATOR);
+            while generation.finish_reason().is_none() {
+                generation.step(&mut model, &mut || Ok(())).unwrap();
+            }
+            let change = region.change();
+            assert_eq!((change.allocations, change.reallocations), (0, 0));
+            let stats = generation.stats();
+            assert!(
+                stats.generated_tokens == CONTEXT - 20 && stats.cluster_hits < stats.cluster_uses
+            );
+        }
+    }
+}

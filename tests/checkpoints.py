@@ -1,0 +1,158 @@
+"""Writes tiny synthetic checkpoints. The same name always gives the same weights."""
+
+import json
+from itertools import pairwise
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+CONTROLS = ["<s>", "</s>", "<|turn|>", "<|end|>"]
+WORDS = ["the", "sky", "is", "blue", "END", "EN", "ND", "D.", "aa", "aaaa"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+)
+
+# No width is a multiple of 32, and the head size is not hidden_size / heads.
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 72,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "vocab_size": 350,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500.0,
+    "tie_word_embeddings": False,
+}
+GRANITE = LLAMA | {
+    "model_type": "granitemoe",
+    "head_dim": 12,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 3,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+    "tie_word_embeddings": True,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+RECORDED = {
+    "llama": LLAMA,
+    "llama-tied-mha": LLAMA | {"tie_word_embeddings": True, "num_key_value_heads": 6},
+    "llama-llama3-rope": LLAMA | {"rope_scaling": LLAMA3_ROPE},
+    "llama-linear-rope": LLAMA
+    | {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
+    "granitemoe": GRANITE,
+}
+# Three KV tiles, of which every eighth position is recorded.
+IDS = np.random.RandomState(1).randint(0, 350, 152).tolist()
+ROWS = slice(7, None, 8)
+
+# Enough clusters for the cache and the pipeline to matter.
+WIDE = {"hidden_size": 256, "num_hidden_layers": 5}
+STREAMED = {
+    "dense": LLAMA | WIDE | {"intermediate_size": 3000},
+    "moe": GRANITE | WIDE | {"intermediate_size": 300, "num_local_experts": 12},
+}
+
+
+def tokenizer(kind):
+    """`bytes` is like GPT-2's, with no BOS. `spaces` is like Llama 2's, with one."""
+    if kind == "bytes":
+        letters, space = sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġ"
+    else:
+        letters, space = [f"<0x{byte:02X}>" for byte in range(256)], "▁"
+        letters += [space, *sorted(set("".join(WORDS)))]
+    merges = [(word[:end], word[end]) for word in WORDS for end in range(1, len(word))]
+    merges = list(dict.fromkeys(merges + [(space, word) for word in WORDS[:4]]))
+    spellings = dict.fromkeys(CONTROLS + letters + [left + right for left, right in merges])
+    vocabulary = {spelling: index for index, spelling in enumerate(spellings)}
+    result = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=kind != "bytes"))
+    result.add_special_tokens(CONTROLS)
+    result.add_tokens(["<think>"])
+    if kind == "bytes":
+        result.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        result.decoder = decoders.ByteLevel()
+    else:
+        marking = [normalizers.Prepend(space), normalizers.Replace(" ", space)]
+        result.normalizer = normalizers.Sequence(marking)
+        result.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+        unmarking = [decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()]
+        result.decoder = decoders.Sequence([*unmarking, decoders.Strip(" ", 1, 0)])
+    return result
+
+
+def weights(config):
+    """Large enough that attention is sharp, so that a wrong rotation changes the logits."""
+    random = np.random.RandomState(0)
+    hidden, neurons, dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+
+    def matrix(*shape, gain=1.0):
+        return random.standard_normal(shape) * gain / shape[-1] ** 0.5
+
+    def gains():
+        return random.uniform(0.4, 1.6, hidden)
+
+    tensors = {"model.embed_tokens": matrix(config["vocab_size"], hidden, gain=2.0)}
+    for layer in range(config["num_hidden_layers"]):
+        parts = {
+            "input_layernorm": gains(),
+            "self_attn.q_proj": matrix(heads * dim, hidden, gain=1.5),
+            "self_attn.k_proj": matrix(kv_heads * dim, hidden),
+            "self_attn.v_proj": matrix(kv_heads * dim, hidden),
+            "self_attn.o_proj": matrix(hidden, heads * dim),
+            "post_attention_layernorm": gains(),
+        }
+        if experts := config.get("num_local_experts"):
+            parts["block_sparse_moe.router.layer"] = matrix(experts, hidden, gain=2.0)
+            parts["block_sparse_moe.input_linear"] = matrix(experts, 2 * neurons, hidden)
+            parts["block_sparse_moe.output_linear"] = matrix(experts, hidden, neurons)
+        else:
+            parts["mlp.gate_proj"] = matrix(neurons, hidden)
+            parts["mlp.up_proj"] = matrix(neurons, hidden)
+            parts["mlp.down_proj"] = matrix(hidden, neurons, gain=0.5)
+        tensors |= {f"model.layers.{layer}.{name}": value for name, value in parts.items()}
+    tensors["model.norm"] = gains()
+    if not config["tie_word_embeddings"]:
+        tensors["lm_head"] = matrix(config["vocab_size"], hidden, gain=2.0)
+    return {f"{name}.weight": value.astype(np.float16) for name, value in tensors.items()}
+
+
+def write(folder, config=LLAMA, *, tensors=None, kind="bytes", template=TEMPLATE, generation=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors or weights(config), folder / "model.safetensors", {"format": "pt"})
+    tokenizer(kind).save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "</s>", "chat_template": template}
+    files = {
+        "config.json": config,
+        "tokenizer_config.json": settings | ({"bos_token": "<s>"} if kind == "spaces" else {}),
+        "generation_config.json": generation or {},
+    }
+    for name, values in files.items():
+        (folder / name).write_text(json.dumps(values))
+    return folder
+
+
+def write_scripted(folder, script, *, config=None, kind="bytes", **options):
+    """A model that follows each token of `script` with the next, whatever came before."""
+    config = LLAMA | {"hidden_size": 350, "num_hidden_layers": 1} | (config or {})
+    tensors = {name: value * ("norm" in name) for name, value in weights(config).items()}
+    tensors["model.embed_tokens.weight"] = np.eye(350, dtype=np.float16)
+    ids = [t if isinstance(t, int) else tokenizer(kind).token_to_id(t) for t in script]
+    assert None not in ids
+    assert len(set(ids[:-1])) == len(ids) - 1
+    for current, following in pairwise(ids):
+        tensors["lm_head.weight"][following, current] = 10
+    return write(folder, config, tensors=tensors, kind=kind, **options)

@@ -1,0 +1,66 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import checkpoints
+import pytest
+
+import powerinfer2
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Keeps converted models out of the user's own cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POWERINFER2_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return checkpoints.write(tmp_path / "checkpoint")
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    return powerinfer2.convert(checkpoints.write(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture
+def model(tiny_file):
+    with powerinfer2.load(tiny_file) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session", params=checkpoints.STREAMED)
+def streamed_file(request, tmp_path_factory):
+    config = checkpoints.STREAMED[request.param]
+    return powerinfer2.convert(checkpoints.write(tmp_path_factory.mktemp("streamed"), config))
+
+
+@pytest.fixture(scope="session")
+def least_memory():
+    def least(path, **options):
+        with pytest.raises(powerinfer2.BudgetError) as refusal:
+            powerinfer2.load(path, memory=1, **options)
+        return refusal.value.minimum
+
+    return least
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs code in a new process, which has imported `os`, `sys` and `powerinfer2`."""
+
+    def run(code, *arguments, status=0, **environment):
+        program = "import os, sys, powerinfer2\n" + textwrap.dedent(code)
+        command = [sys.executable, "-c", program, *map(str, arguments)]
+        done = subprocess.run(
+            command, env=os.environ | environment, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == status, done.stderr
+        return done.stdout.strip()
+
+    return run

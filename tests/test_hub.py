@@ -1,0 +1,69 @@
+"""What is fetched from the hub, and when. A local folder stands in for it."""
+
+import fnmatch
+import json
+import shutil
+
+import checkpoints
+import huggingface_hub
+import pytest
+
+import powerinfer2
+
+
+@pytest.fixture
+def fetched(folder, tmp_path, monkeypatch):
+    """Serves `folder` under any name, and lists the files that were downloaded."""
+    names, snapshot = [], tmp_path / "0123abc"
+    snapshot.mkdir()
+
+    def download(repository, *, revision, allow_patterns):
+        for file in folder.iterdir():
+            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
+                names.append(file.name)
+                shutil.copy(file, snapshot)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setenv("POWERINFER2_CACHE", str(tmp_path / "cache"))
+    return names
+
+
+def test_a_model_is_downloaded_once_under_any_spelling(folder, fetched):
+    (folder / "consolidated.safetensors").touch()
+    path = powerinfer2.load("owner/name").path
+    assert fetched[-1] == "model.safetensors"
+    assert "consolidated.safetensors" not in fetched
+    fetched.clear()
+    for spelling in (
+        "owner/name",
+        "https://huggingface.co/owner/name/tree/main",
+        "hf.co/owner/name/",
+    ):
+        assert powerinfer2.load(spelling).path == path
+    assert not fetched
+    assert powerinfer2.load("owner/name", revision="refs/pr/1").path != path
+
+
+def test_an_unknown_family_is_refused_before_its_weights_come(folder, fetched):
+    (folder / "config.json").write_text(json.dumps(checkpoints.LLAMA | {"model_type": "mamba"}))
+    with pytest.raises(powerinfer2.UnsupportedModelError, match="mamba"):
+        powerinfer2.load("owner/name")
+    assert "model.safetensors" not in fetched
+
+
+def test_pickles_are_not_downloaded(folder, fetched):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(powerinfer2.CheckpointError, match="pickles"):
+        powerinfer2.load("owner/name")
+    assert "pytorch_model.bin" not in fetched
+
+
+def test_offline_with_nothing_cached(python, tmp_path):
+    code = """
+        try:
+            powerinfer2.load("owner/absent")
+        except powerinfer2.DownloadError as error:
+            print(error)
+    """
+    assert "owner/absent" in python(code, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))

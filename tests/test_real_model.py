@@ -1,0 +1,72 @@
+"""SmolLM2-135M-Instruct, which is downloaded from the hub (270 MB) on the first run."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+from test_text import AWKWARD
+from tokenizers import Tokenizer
+
+import powerinfer2
+
+HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
+README = (Path(__file__).parent.parent / "README.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def small():
+    try:
+        model = powerinfer2.load(HUB_ID, weights="q8")
+    except powerinfer2.DownloadError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+    with model:
+        yield model
+
+
+def test_it_answers(small):
+    answer = small.chat([{"role": "user", "content": "What is the capital of France?"}])
+    assert "Paris" in answer.text
+    assert answer.finish_reason == "stop"
+
+
+def test_its_ids_are_the_reference_tokenizers(small):
+    reference = Tokenizer.from_file(hf_hub_download(HUB_ID, "tokenizer.json"))
+    for text in [*AWKWARD, README]:
+        assert small.tokenize(text) == reference.encode(text).ids
+    assert small.detokenize(small.tokenize(README)) == README
+
+
+def test_the_readme_example_runs_offline(small, python):
+    [example] = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    assert len(python(example, HF_HUB_OFFLINE="1").split()) > 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("spare", [0, 30 << 20])
+def test_the_ceiling_holds_through_a_full_context(small, python, least_memory, spare):
+    code = """
+        def status(key):
+            return int(open("/proc/self/status").read().partition(key)[2].split()[0]) << 10
+
+        before = status("VmRSS:")
+        model = powerinfer2.load(sys.argv[1], memory=int(sys.argv[2]), context=1024)
+        messages = []
+        try:
+            while True:
+                messages.append({"role": "user", "content": "Tell me about harbours. " * 20})
+                reply = model.chat(messages, max_tokens=20, temperature=1, seed=1)
+                messages.append({"role": "assistant", "content": reply.text})
+        except powerinfer2.ContextError:
+            assert reply.stats.flash_bytes > 0
+        try:
+            model.generate("Far too long. " * 100_000)
+        except powerinfer2.ContextError:
+            print(status("VmHWM:") - before)
+    """
+    memory = least_memory(small.path, context=1024) + spare
+    assert 0.7 * memory < int(python(code, small.path, memory)) <= memory

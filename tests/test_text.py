@@ -1,0 +1,87 @@
+"""Tokenizing, and the text that comes out of a stream."""
+
+import checkpoints
+import pytest
+
+import powerinfer2
+
+AWKWARD = [
+    "",
+    " the sky  is   blue ",
+    "12345 3.14 1,000,000",
+    "one\r\ntwo\r\n\r\n\tthree\0",
+    "👩‍👩‍👧 naïve 日本語 עברית",
+    "<think>the</s>sky",
+    "a" * 50_000,
+    " " * 50_000 + "the",
+]
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    def load(*script, **options):
+        return powerinfer2.load(checkpoints.write_scripted(tmp_path, script, **options))
+
+    return load
+
+
+@pytest.mark.parametrize("kind", ["bytes", "spaces"])
+def test_ids_and_text_are_the_reference_tokenizers(tmp_path, kind):
+    reference = checkpoints.tokenizer(kind)
+    model = powerinfer2.load(checkpoints.write(tmp_path, kind=kind))
+    for text in AWKWARD:
+        ids = model.tokenize(text)
+        assert ids == reference.encode(text).ids
+        for part in (ids, ids[1:]):
+            assert model.detokenize(part) == reference.decode(part, skip_special_tokens=False)
+
+
+def test_a_prompt_that_spells_bos_gets_only_one(tmp_path):
+    model = powerinfer2.load(checkpoints.write(tmp_path, kind="spaces"))
+    assert model.tokenize("<s>the sky").count(0) == 1
+    assert model.generate("", max_tokens=1).stats.prompt_tokens == 1
+
+
+def test_a_split_character_is_held_until_it_is_whole(scripted):
+    emoji = [f"<0x{byte:02X}>" for byte in "😀".encode()]
+    model = scripted("▁the", "▁sky", *emoji, "▁is", "</s>", kind="spaces")
+    assert [chunk.text for chunk in model.stream("the")] == [" sky", "", "", "", "😀", " is", ""]
+    assert model.generate("the").text == " sky😀 is"
+    assert model.generate("the", max_tokens=3).text == " sky\ufffd"
+
+
+def test_a_reply_does_not_start_with_the_marked_space(scripted):
+    model = scripted("<0x3A>", "▁the", "▁sky", "</s>", kind="spaces")
+    assert model.chat([{"role": "user", "content": "?"}]).text == "the sky"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reason"),
+    [
+        ("END", " sky", "stop"),
+        ("kyE", " s", "stop"),
+        (["blue", "N", "yEN"], " sk", "stop"),
+        ("ENVY", " skyEND. blue", "length"),
+        ("blue moon", " skyEND. blue", "length"),
+    ],
+)
+def test_stop_strings(scripted, stop, text, reason):
+    model = scripted("the", "Ġsky", "EN", "D.", "Ġblue", "Ġis")
+    answer = model.generate("the", stop=stop, max_tokens=4)
+    assert (answer.text, answer.finish_reason) == (text, reason)
+    assert "".join(chunk.text for chunk in model.stream("the", stop=stop, max_tokens=4)) == text
+
+
+@pytest.mark.parametrize("end", ["</s>", "<|end|>", 40, 41, 42])
+def test_an_end_token_from_any_file_stops(scripted, end):
+    ends = {"config": {"eos_token_id": 40}, "generation": {"eos_token_id": [41, 42]}}
+    answer = scripted("the", "Ġsky", end, "Ġblue", **ends).generate("the", max_tokens=9)
+    assert (answer.text, len(answer.tokens), answer.finish_reason) == (" sky", 1, "stop")
+
+
+def test_padding_rows_of_the_head_are_never_sampled(scripted):
+    model = scripted("the", 349)
+    assert model.logits(model.tokenize("the"))[-1].argmax() == 349
+    count = checkpoints.tokenizer("bytes").get_vocab_size()
+    for temperature in (0, 1):
+        assert max(model.generate("the", temperature=temperature, seed=1).tokens) < count
