@@ -1,0 +1,78 @@
+"""One timed run of one engine, in a process of its own. It reads JSON and prints JSON."""
+
+import ctypes
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+# Under a cap llama.cpp needs about a second a token. It stops early, at the rate that it reached.
+PEER_SECONDS = 15
+
+
+def powerinfer2(job: dict[str, Any]) -> dict[str, Any]:
+    import powerinfer2
+
+    model = powerinfer2.load(job["path"], context=job["context"], threads=job["threads"])
+    if job["warm_up"]:
+        model.generate(job["prompt"], max_tokens=4)
+    # Greedy text falls into loops, and those would flatter the cache of experts.
+    for seed in range(job["seed"], job["seed"] + 1000, 100):
+        model.reset()
+        options = {"temperature": 1.0, "seed": seed, "max_tokens": job["tokens"]}
+        chunks = list(model.stream(job["prompt"], **options))
+        if chunks[-1].finish_reason == "length":
+            break
+    first, last = chunks[0].stats, chunks[-1].stats
+    return {
+        "prefill": last.prefill_tokens_per_second,
+        "decode": last.decode_tokens_per_second,
+        "flash_per_token": (last.flash_bytes - first.flash_bytes) / (len(chunks) - 1),
+        "hit_rate": last.cache_hit_rate,
+        "answer": [token for chunk in chunks for token in chunk.tokens],
+    }
+
+
+def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
+    """Evaluates the same prompt and the same answer, and is spared the sampling."""
+    import llama_cpp as llama
+
+    llama.llama_backend_init()
+    model_options = llama.llama_model_default_params()
+    # Repacked weights are faster, but they are a second copy, which under a cap gets it killed.
+    model_options.use_extra_bufts = job["warm_up"]
+    model = llama.llama_model_load_from_file(job["path"].encode(), model_options)
+    options = llama.llama_context_default_params()
+    options.n_ctx = job["context"]
+    options.n_threads = options.n_threads_batch = job["threads"]
+    options.flash_attn_type = int(job["flash_attention"])
+    context = llama.llama_init_from_model(model, options)
+
+    def evaluate(ids: list[int]) -> float:
+        tokens, start = (ctypes.c_int32 * len(ids))(*ids), time.perf_counter()
+        if llama.llama_decode(context, llama.llama_batch_get_one(tokens, len(ids))):
+            sys.exit("llama_decode failed")
+        llama.llama_synchronize(context)
+        return time.perf_counter() - start
+
+    if job["warm_up"]:
+        evaluate(job["prompt_ids"])
+        llama.llama_memory_clear(llama.llama_get_memory(context), True)
+    prefill = len(job["prompt_ids"]) / evaluate(job["prompt_ids"])
+    times: list[float] = []
+    for token in job["answer"][:-1]:
+        if sum(times) < PEER_SECONDS:
+            times.append(evaluate([token]))
+    return {"prefill": prefill, "decode": len(times) / sum(times)}
+
+
+def peak_bytes() -> int:
+    """The most that was resident, mapped files included."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+
+if __name__ == "__main__":
+    engine = {"powerinfer2": powerinfer2, "llama.cpp": llama_cpp}[sys.argv[1]]
+    print(json.dumps(engine(json.load(sys.stdin)) | {"peak": peak_bytes()}))
