@@ -102,9 +102,10 @@ def test_nor_can_two_messages_that_are_joined(with_template):
     assert min(ids) >= len(checkpoints.CONTROLS)
 
 
-def test_nor_can_a_tool_call(with_template):
+@pytest.mark.parametrize("dump", ["tojson", "tojson(ensure_ascii=true)"])
+def test_nor_can_a_tool_call(with_template, dump):
     calls = [{"<|end|>": ["<|turn|>"]}]
-    model = with_template("{{ messages[0].tool_calls | tojson }}")
+    model = with_template("{{ messages[0].tool_calls | " + dump + " }}")
     ids = prompt_ids(model, [{"role": "assistant", "tool_calls": calls}])
     assert json.loads(model.detokenize(ids)) == calls
     assert min(ids) >= len(checkpoints.CONTROLS)

@@ -47,6 +47,7 @@ def test_perplexity(tiny_file, model, tmp_path, encoding):
     [
         (["run", "hello", "--memory", "1MiB"], "at least"),
         (["run", "hello", "--temperature", "nan"], "temperature"),
+        (["run"], "give a prompt"),
         (["perplexity", "/absent/text"], "/absent/text"),
         (["perplexity", "-"], "nothing to score"),
     ],

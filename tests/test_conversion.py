@@ -106,11 +106,15 @@ def test_an_output_never_replaces_another_kind_of_file(folder):
 def test_a_converted_file_is_reused_until_it_is_stale_or_damaged(folder, capsys):
     path, before = powerinfer2.load(folder).path, logits(folder)
     assert capsys.readouterr().err.count("100%") == 1
-    os.truncate(path, 5000)
-    assert logits(folder) == before
+    good = path.read_bytes()
+    for damaged in (good[:5000], good[:5000] + b"\xff" + good[5001:]):
+        path.write_bytes(damaged)
+        assert logits(folder) == before
+    stamp = (folder / "model.safetensors").stat().st_mtime_ns
     tensors = checkpoints.weights(checkpoints.LLAMA)
     tensors["model.norm.weight"] *= 2
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    os.utime(folder / "model.safetensors", ns=(stamp, stamp))
     assert logits(folder) != before
 
 

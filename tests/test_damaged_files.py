@@ -50,7 +50,7 @@ def test_wrong_lengths_and_flipped_header_bytes(tiny_file, load_bytes):
     good = tiny_file.read_bytes()
     lengths = [good[:-1], good + b"\0", good[:5000], good[:20], b""]
     for data in lengths + [flipped(good, offset) for offset in (0, 9, 17, 25, -1, -900)]:
-        with pytest.raises(powerinfer2.ModelFileError, match=r"model\.pi2.*again"):
+        with pytest.raises(powerinfer2.ModelFileError, match=r"model\.pi2.*convert"):
             load_bytes(data)
 
 
@@ -105,6 +105,25 @@ def test_damage_while_loaded(streamed_file, least_memory, tmp_path, reader, dama
     with path.open("r+b") as file:
         file.write(good)
     assert model.generate("the sky", max_tokens=8).tokens == expected
+
+
+def test_a_cluster_that_was_resident_is_checked_when_it_is_read_again(
+    streamed_file, least_memory, tmp_path
+):
+    path = shutil.copy(streamed_file, tmp_path / "model.pi2")
+    model = powerinfer2.load(path, memory=least_memory(path, context=512), context=512)
+    strongest = split(path.read_bytes())[1]["layers"][0]["ffn"]["experts"][0]["clusters"][0]
+    path.write_bytes(flipped(path.read_bytes(), strongest["data"]["offset"]))
+    with pytest.raises(powerinfer2.ModelFileError, match="checksum"):
+        model.logits([index % 300 for index in range(512)])
+
+
+def test_a_layer_without_experts(streamed_file, load_bytes):
+    body, header = split(streamed_file.read_bytes())
+    ffn = header["layers"][0]["ffn"]
+    ffn |= {"experts": [], "router": {"offset": 4096, "bytes": 0, "crc": 0}}
+    with pytest.raises(powerinfer2.ModelFileError, match="experts"):
+        load_bytes(join(body, header))
 
 
 def test_things_that_are_not_model_files(tmp_path):

@@ -63,6 +63,8 @@ def test_the_ceiling_holds_through_a_full_context(small, python, least_memory, s
                 messages.append({"role": "assistant", "content": reply.text})
         except powerinfer2.ContextError:
             assert reply.stats.flash_bytes > 0
+        for index in range(3000):  # The tokenizer must not remember words.
+            model.generate(f"{index:0240b}".translate({48: "q", 49: "z"}), max_tokens=0)
         try:
             model.generate("Far too long. " * 100_000)
         except powerinfer2.ContextError:

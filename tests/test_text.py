@@ -1,5 +1,7 @@
 """Tokenizing, and the text that comes out of a stream."""
 
+import json
+
 import checkpoints
 import pytest
 
@@ -40,6 +42,27 @@ def test_a_prompt_that_spells_bos_gets_only_one(tmp_path):
     model = powerinfer2.load(checkpoints.write(tmp_path, kind="spaces"))
     assert model.tokenize("<s>the sky").count(0) == 1
     assert model.generate("", max_tokens=1).stats.prompt_tokens == 1
+
+
+def test_saved_padding_and_truncation_are_ignored(tmp_path):
+    reference, saved = checkpoints.tokenizer("spaces"), checkpoints.tokenizer("spaces")
+    saved.enable_padding("left", pad_id=1, length=16)
+    saved.enable_truncation(2)
+    saved.save(str(checkpoints.write(tmp_path, kind="spaces") / "tokenizer.json"))
+    assert powerinfer2.load(tmp_path).tokenize("the sky is") == reference.encode("the sky is").ids
+
+
+def test_a_token_that_only_the_config_declares(folder):
+    new = checkpoints.tokenizer("bytes").get_vocab_size()
+    declared = {"0": {"content": "<s>"}, str(new): {"content": "<|x|>", "special": True}}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": declared}))
+    assert powerinfer2.load(folder).tokenize("<|x|><s>") == [new, 0]
+
+
+def test_a_control_token_is_silent_but_can_be_a_stop_string(scripted):
+    model = scripted("the", "Ġsky", "<|turn|>", "Ġis", "</s>")
+    assert model.generate("the").text == " sky is"
+    assert model.generate("the", stop="<|turn|>").text == " sky"
 
 
 def test_a_split_character_is_held_until_it_is_whole(scripted):

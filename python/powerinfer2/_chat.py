@@ -1,5 +1,6 @@
 """Turns messages into tokens, so that only the template can write a control token."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -89,7 +90,7 @@ class ChatFormat:
     @cached_property
     def _template(self) -> "Template":
         if self._source is None:
-            raise TemplateError("this model has no chat template; use `generate` with plain text")
+            raise TemplateError("this model has no chat template; give it plain text, not messages")
         from ._template import Template  # Jinja takes longer to import than a small model to load.
 
         return Template(self._source, self._variables)
@@ -129,4 +130,6 @@ class ChatFormat:
         ]
         rendered = template.render(disguised, add_generation_prompt=True)
         swaps = [(stand_in, original) for original, stand_in in disguise.stand_ins.items()]
+        for stand_in, _ in swaps:  # `tojson(ensure_ascii=true)` spells it as an escape.
+            rendered = rendered.replace(json.dumps(stand_in)[1:-1], stand_in)
         return self._tokenizer.encode(_arguments.text("messages", rendered), swaps, context)

@@ -55,8 +55,11 @@ def load(
     _arguments.choice("mode", mode, MODES)
     _arguments.choice("reader", reader, READERS)
     _arguments.text("kernels", kernels)
-    path = _sources.model_file(source, weights, revision, ceiling)
-    return Model(path, _core.Engine(path, ceiling, context, threads, reader, kernels))
+
+    def start(path: Path) -> tuple[Path, _core.Engine]:
+        return path, _core.Engine(path, ceiling, context, threads, reader, kernels)
+
+    return Model(*_sources.open_model(source, weights, revision, ceiling, start))
 
 
 class Model:

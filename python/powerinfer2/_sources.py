@@ -3,8 +3,9 @@
 import os
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from . import _arguments, _core
 from ._hub import Repository
@@ -20,6 +21,7 @@ from .errors import (
 Source = str | os.PathLike[str]
 Weights = Literal["q4", "q8"]
 WEIGHTS = ("q4", "q8")
+_Opened = TypeVar("_Opened")
 
 
 def convert(
@@ -38,29 +40,39 @@ def convert(
     if isinstance(origin, Path) and not origin.is_dir():
         raise ArgumentError(f"{origin} is a file; `convert` takes a checkpoint folder or a hub id")
     target = _cached_path(origin, weights) if output is None else _path("output", output)
-    if os.path.lexists(target) and target.suffix.lower() != ".pi2":
-        raise ArgumentError(f"{target} exists and is not a .pi2 file; choose another `output`")
+    if target.suffix.lower() != ".pi2":
+        raise ArgumentError(f"`output` is {output}, but must name a file that ends in .pi2")
     _convert(origin, target, weights, reuse=False, memory=None)
     return target
 
 
-def model_file(source: Source, weights: str, revision: str | None, memory: int | None) -> Path:
-    """The `.pi2` file for `source`. A hub model that is converted needs no network."""
+def open_model(
+    source: Source,
+    weights: str,
+    revision: str | None,
+    memory: int | None,
+    opener: Callable[[Path], _Opened],
+) -> _Opened:
+    """Opens the `.pi2` file for `source`. A hub model that is converted needs no network."""
     _arguments.choice("weights", weights, WEIGHTS)
     origin = _locate(source, revision)
     if isinstance(origin, Path) and not origin.is_dir():
-        return origin
+        return opener(origin)
     target = _cached_path(origin, weights)
-    if isinstance(origin, Path) or not _is_whole(target):
+    if isinstance(origin, Path) or not os.path.lexists(target):
         _convert(origin, target, weights, reuse=True, memory=memory)
-    return target
+    try:
+        return opener(target)
+    except ModelFileError:
+        _convert(origin, target, weights, reuse=False, memory=memory)
+        return opener(target)
 
 
 def _path(name: str, value: object) -> Path:
     spelled = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(spelled, str):
         raise _arguments.wrong_type(name, "a string or a path", value)
-    if not spelled or "\0" in spelled:
+    if not spelled or re.search("[\0\ud800-\udc7f\udd00-\udfff]", spelled):
         raise ArgumentError(f"`{name}` is {spelled!r}, which is not a path")
     return Path(os.path.expanduser(spelled))  # noqa: PTH111 - `Path`'s raises on an unknown user.
 
@@ -101,14 +113,6 @@ def _cached_path(origin: Path | Repository, weights: str) -> Path:
     home = os.environ.get("POWERINFER2_CACHE") or platformdirs.user_cache_dir("powerinfer2")
     safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
     return _path("POWERINFER2_CACHE", home) / f"{safe}-{weights}.pi2"
-
-
-def _is_whole(path: Path) -> bool:
-    try:
-        _core.read_header(path)
-    except (ModelFileError, StorageError):
-        return False
-    return True
 
 
 def _convert(

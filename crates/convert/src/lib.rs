@@ -17,6 +17,7 @@ mod settings;
 mod text;
 
 use std::fmt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -132,12 +133,11 @@ fn fingerprint(job: &Job, checkpoint: &Checkpoint) -> String {
     let mut hasher = crc32fast::Hasher::new();
     let settings = ["config.json", checkpoint::INDEX].into_iter().chain(text::FILES);
     for path in settings.map(|name| job.folder.join(name)).chain(checkpoint.paths()) {
-        let stamp = path.metadata().and_then(|file| Ok((file.len(), file.modified()?))).ok();
-        let stamp =
-            stamp.map(|(bytes, time)| (bytes, time.duration_since(std::time::UNIX_EPOCH).ok()));
-        let (bytes, time) = stamp.unwrap_or_default();
-        hasher.update(&bytes.to_le_bytes());
-        hasher.update(&time.unwrap_or_default().as_nanos().to_le_bytes());
+        // Unlike the time of modification, the time of change cannot be set back.
+        let stamp = path
+            .metadata()
+            .map(|file| [file.size().cast_signed(), file.ctime(), file.ctime_nsec()]);
+        hasher.update(bytemuck::cast_slice(&stamp.unwrap_or_default()));
     }
     format!("{RECIPE}-{}-{:08x}", job.weights, hasher.finalize())
 }

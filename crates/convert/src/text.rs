@@ -7,6 +7,8 @@ use engine::Sampling;
 use engine::format::{Extent, Text};
 use engine::text::Tokenizer;
 use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use crate::settings::{Settings, read_text};
 use crate::{Error, Result};
@@ -63,9 +65,10 @@ impl TextFiles {
         let path = folder.join(TOKENIZER);
         let missing = "is missing; transformers' `save_pretrained` writes it from other tokenizers";
         let tokenizer_json = read_text(&path)?.ok_or_else(|| Error::checkpoint(&path, missing))?;
+        let settings = Settings::optional(folder, TOKENIZER_CONFIG)?;
+        let tokenizer_json = with_declared_tokens(tokenizer_json, &settings)?;
         let tokenizer = Tokenizer::parse(tokenizer_json.as_bytes(), None)
             .map_err(|why| Error::checkpoint(&path, format_args!("cannot be used: {why}")))?;
-        let settings = Settings::optional(folder, TOKENIZER_CONFIG)?;
         let generation = Settings::optional(folder, GENERATION_CONFIG)?;
 
         let named_tokens = named_tokens(&settings, &Settings::optional(folder, SPECIAL_TOKENS)?)?;
@@ -98,6 +101,34 @@ impl TextFiles {
         let (sampling, max_tokens) = (sampling(&generation)?, generation.find("max_new_tokens")?);
         Ok(Self { tokenizer_json, text, sampling, max_tokens })
     }
+}
+
+/// Adds the tokens that only the tokenizer's config declares, as transformers does on loading.
+fn with_declared_tokens(json: String, settings: &Settings) -> Result<String> {
+    let declared: BTreeMap<u32, Map<String, Value>> =
+        settings.or("added_tokens_decoder", BTreeMap::new())?;
+    // What cannot be parsed here is left for the tokenizer's own parser to complain about.
+    let Ok(mut parts) = serde_json::from_str::<BTreeMap<&str, &RawValue>>(&json) else {
+        return Ok(json);
+    };
+    let added = parts.get("added_tokens").and_then(|raw| serde_json::from_str(raw.get()).ok());
+    let mut added: Vec<Value> = added.unwrap_or_default();
+    let known = added.len();
+    for (id, fields) in declared {
+        if !added[..known].iter().any(|token| token["id"] == id) {
+            let flags = ["single_word", "lstrip", "rstrip", "normalized", "special"];
+            let defaults = flags.map(|flag| (flag.to_owned(), false.into()));
+            added.push(
+                defaults.into_iter().chain(fields).chain([("id".into(), id.into())]).collect(),
+            );
+        }
+    }
+    if added.len() == known {
+        return Ok(json);
+    }
+    let added = serde_json::value::to_raw_value(&added).map_err(|error| settings.error(error))?;
+    parts.insert("added_tokens", &added);
+    serde_json::to_string(&parts).map_err(|error| settings.error(error))
 }
 
 fn named_tokens(settings: &Settings, fallback: &Settings) -> Result<BTreeMap<String, String>> {
@@ -136,7 +167,7 @@ fn sampling(generation: &Settings) -> Result<Sampling> {
     let (greedy, samples) = (Sampling::default(), generation.or("do_sample", false)?);
     let sampling = Sampling {
         temperature: if samples { generation.or("temperature", 1.0)? } else { greedy.temperature },
-        top_k: generation.or("top_k", 0i64)?.try_into().unwrap_or(greedy.top_k),
+        top_k: generation.or("top_k", 0.0f64)? as usize,
         top_p: generation.or("top_p", greedy.top_p)?,
         min_p: generation.or("min_p", greedy.min_p)?,
         repetition_penalty: generation.or("repetition_penalty", greedy.repetition_penalty)?,

@@ -7,7 +7,7 @@ use crate::format::{Header, ModelFile};
 use crate::forward::Scratch;
 use crate::kv::KvShape;
 use crate::pipeline::MIN_STAGING;
-use crate::text::Tokenizer;
+use crate::text::{Footprint, Tokenizer};
 use crate::weights::Fixed;
 use crate::{Error, LoadOptions, Result};
 
@@ -82,7 +82,7 @@ impl Budget {
     pub(crate) fn divide(
         file: &ModelFile,
         header: &Header,
-        tokenizer: &Tokenizer,
+        tokenizer: Footprint,
         options: &LoadOptions,
         ceiling: usize,
         threads: usize,
@@ -95,7 +95,7 @@ impl Budget {
         let bookkeeping =
             RUNTIME_BYTES + threads * MIB / 4 + clusters * 256 + shape.vocabulary * 16;
         let fixed = Fixed::bytes(file, &Fixed::sections(header))
-            + tokenizer.resident_bytes()
+            + tokenizer.resident
             + Reader::page_cache_bytes(&file.flash)
             + bookkeeping;
         let costs = Costs { header, threads, fixed, kv, page_bytes, clusters };
@@ -109,7 +109,7 @@ impl Budget {
         }
         let least = options.context.unwrap_or(LEAST_CONTEXT.min(limit));
         // The tokenizer's parser has come and gone before the weights arrive.
-        let minimum = costs.minimum(least, CHUNKS[5]).max(bookkeeping + tokenizer.parsing_bytes());
+        let minimum = costs.minimum(least, CHUNKS[5]).max(bookkeeping + tokenizer.parsing);
         if ceiling < minimum {
             let given = options.memory.is_some();
             return Err(Error::Budget { budget: ceiling, minimum, context: least, given });

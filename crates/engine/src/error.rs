@@ -20,19 +20,16 @@ pub enum Error {
     ContextOverflow { tokens: usize, exact: bool, context: usize },
 
     #[error(
-        "this model needs at least {} MiB with a context of {context} tokens, but {} {} MiB; {}",
+        "this model needs at least {} MiB with a context of {context} tokens, but {} {}; {}, or \
+         use a smaller `context` or model",
         .minimum.div_ceil(1 << 20),
         if *.given { "`memory` is" } else { "the system can spare only" },
-        .budget >> 20,
-        if *.given {
-            "raise `memory`, lower `context`, or use a smaller model"
-        } else {
-            "free some memory, lower `context`, or use a smaller model"
-        }
+        if *.budget < 1 << 20 { format!("{budget} bytes") } else { format!("{} MiB", .budget >> 20) },
+        if *.given { "raise it (as in \"400MiB\")" } else { "free some memory" }
     )]
     Budget { budget: usize, minimum: usize, context: usize, given: bool },
 
-    #[error("{} is not a usable model file: {why}; convert or copy the model again", .path.display())]
+    #[error("{} is not a usable model file: {why}; copy it again, or redo it with `powerinfer2 convert`", .path.display())]
     Damaged { path: PathBuf, why: String },
 
     #[error("cannot read {}: {source}; check the file and its storage", .path.display())]

@@ -114,6 +114,9 @@ impl Generation {
         tokens.reserve_exact(limit - tokens.len());
         let vocabulary = model.tokenizer().vocabulary();
         let starts_text = request.starts_text || tokens.iter().all(|&id| vocabulary.is_control(id));
+        // A control token adds no text, so a stop string that spells one has to match its id.
+        let spelled = request.stop.iter().filter_map(|stop| model.tokenizer().id_of(stop));
+        stop_tokens.extend(spelled.filter(|&id| vocabulary.is_control(id)));
         let text = TextStream::new(request.stop, starts_text && vocabulary.marks_first_space())?;
         stop_tokens.extend(&model.header().text.eos);
         Ok(Self { tokens, limit, sampling, seed, stop_tokens, text, finish: None, stats })

@@ -12,7 +12,7 @@ use crate::forward::{Embedder, Logits, Scratch, Transformer};
 use crate::kv::{KvCache, KvShape};
 use crate::pipeline::{Pipeline, Traffic};
 use crate::sampling::Sampler;
-use crate::text::Tokenizer;
+use crate::text::{Footprint, Tokenizer};
 use crate::weights::Fixed;
 use crate::{Budget, Error, Interrupt, Result, Sampling};
 
@@ -70,11 +70,12 @@ impl Model {
         let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
         let header = file.header()?;
         let json = file.section(header.text.tokenizer)?;
+        let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
+        let budget = Budget::divide(&file, &header, footprint, options, ceiling, threads)?;
         let tokenizer =
             Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
         drop(json);
         platform::trim_heap();
-        let budget = Budget::divide(&file, &header, &tokenizer, options, ceiling, threads)?;
 
         let reader =
             Reader::new(&file.flash, options.reader).map_err(|source| match options.reader {

@@ -13,7 +13,7 @@ def read_text(name: str) -> str:
     """UTF-8, or UTF-16 with a BOM, from stdin if `name` is `-`. Line ends become `\\n`."""
     label = "the input" if name == "-" else name
     try:
-        with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:
+        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise StorageError(f"cannot read {label}: {error.strerror}; check the path") from error

@@ -36,6 +36,8 @@ def _tokens(model: Model, text: str, skip: int) -> Iterator[int]:
 def main(arguments: argparse.Namespace) -> None:
     text, limit = inputs.read_text(arguments.file), arguments.max_tokens
     limit = None if limit is None else _arguments.integer("max_tokens", limit, 2)
+    if arguments.context is not None:
+        _arguments.integer("context", arguments.context, 2)
     with flags.load_model(arguments) as model, ProgressBar("Scoring") as progress:
         bos = model.tokenize("")
         ids = list(itertools.islice(_tokens(model, text, len(bos)), limit))

@@ -29,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     text = arguments.prompt
-    if text is None:
-        if sys.stdin is None or sys.stdin.isatty():
+    if text in (None, "-"):
+        text = "" if text is None and sys.stdin.isatty() else inputs.read_text("-")
+        if not text:
             raise ArgumentError("give a prompt after the model, or pipe one in")
-        text = inputs.read_text("-")
     options = cast(Options, {name: getattr(arguments, name) for name in Options.__annotations__})
 
     with flags.load_model(arguments) as model:

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    path = _sources.model_file(arguments.model, arguments.weights, arguments.revision, None)
-    header = _core.read_header(path)
+    source = (arguments.model, arguments.weights, arguments.revision, None)
+    path, header = _sources.open_model(*source, lambda path: (path, _core.read_header(path)))
     if arguments.json:
         print(header)
         return

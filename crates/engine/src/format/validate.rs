@@ -78,9 +78,10 @@ impl Sections {
     }
 
     fn ffn(&mut self, ffn: &Ffn, width: usize) -> Checked {
-        match ffn.router {
-            Some(router) => self.check("a router", router, ffn.experts.len() * width * 2)?,
-            None => within("the number of experts without a router", ffn.experts.len(), 1..=1)?,
+        let most = if ffn.router.is_some() { usize::MAX } else { 1 };
+        within("the number of experts in a layer", ffn.experts.len(), 1..=most)?;
+        if let Some(router) = ffn.router {
+            self.check("a router", router, ffn.experts.len() * width * 2)?;
         }
         for expert in &ffn.experts {
             within("the number of clusters in an expert", expert.clusters.len(), 1..=4096)?;

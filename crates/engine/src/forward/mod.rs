@@ -71,7 +71,6 @@ impl Transformer {
     ) -> Result<()> {
         let Self { header, kernels, fixed, embedder, pipeline, kv, scratch } = self;
         let mut step = Step { team, kernels: *kernels, header, fixed, start, tokens: tokens.len() };
-        pipeline.watch_file();
         embedder.embed(header, fixed, tokens, &mut scratch.residual)?;
         attention::prepare_rope(step, scratch);
 

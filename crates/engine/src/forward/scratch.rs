@@ -80,8 +80,9 @@ impl Scratch {
         let experts = ffns().map(|ffn| ffn.experts.len()).max().unwrap_or(0);
         let neurons = header.clusters().map(|cluster| cluster.neurons).max().unwrap_or(0);
         let per_token = ffns().map(|ffn| {
-            let largest = ffn.experts.iter().map(|expert| expert.clusters.len()).max();
-            largest.unwrap_or(0) * shape.active_experts.min(ffn.experts.len())
+            let mut counts: Vec<_> = ffn.experts.iter().map(|e| e.clusters.len()).collect();
+            counts.sort_unstable();
+            counts.iter().rev().take(shape.active_experts).sum()
         });
         let per_token = per_token.max().unwrap_or(0);
         let row = width.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * neurons);

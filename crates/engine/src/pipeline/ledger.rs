@@ -28,8 +28,6 @@ struct Record {
     place: Place,
     /// The running layer has yet to use it.
     wanted: bool,
-    /// Its checksum has been checked since the file last changed.
-    verified: bool,
 }
 
 pub(super) struct Ledger {
@@ -53,7 +51,7 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub fn new(segment: HotSegment, clusters: usize, free: Vec<Buffer>, staging: usize) -> Self {
-        let record = |_| Record { place: Place::Flash, wanted: false, verified: false };
+        let record = |_| Record { place: Place::Flash, wanted: false };
         Self {
             segment,
             records: (0..clusters).map(record).collect(),
@@ -71,15 +69,8 @@ impl Ledger {
 
     /// Makes a checked cluster resident at load.
     pub fn install(&mut self, cluster: usize, page: Buffer) {
-        self.records[cluster] =
-            Record { place: Place::Memory(page), wanted: false, verified: true };
+        self.records[cluster].place = Place::Memory(page);
         self.segment.admit(cluster);
-    }
-
-    pub fn distrust_file(&mut self) {
-        for (cluster, record) in self.records.iter_mut().enumerate() {
-            record.verified &= self.segment.contains(cluster);
-        }
     }
 
     pub fn staging(&self) -> usize {
@@ -165,8 +156,8 @@ impl Ledger {
         }
     }
 
-    /// Hands out an available cluster's page, and whether its checksum has been checked.
-    pub fn lend(&mut self, cluster: usize) -> (Buffer, bool) {
+    /// Hands out an available cluster's page.
+    pub fn lend(&mut self, cluster: usize) -> Buffer {
         let at = self.ready.iter().position(|&ready| ready == cluster);
         self.ready.remove(at.expect("the cluster is wanted"));
         let record = &mut self.records[cluster];
@@ -174,13 +165,12 @@ impl Ledger {
         let Place::Memory(page) = std::mem::replace(&mut record.place, Place::Lent) else {
             unreachable!("a ready cluster is in memory")
         };
-        (page, record.verified)
+        page
     }
 
     /// Takes a lent page back, and lets the hot segment keep the cluster if it is `sound`.
     pub fn give_back(&mut self, cluster: usize, page: Buffer, sound: bool) {
-        self.records[cluster] =
-            Record { place: Place::Memory(page), wanted: false, verified: sound };
+        self.records[cluster].place = Place::Memory(page);
         if self.segment.contains(cluster) {
             return;
         }

@@ -7,7 +7,7 @@ mod ledger;
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use kernels::Matrix;
 use platform::flash::{Completion, QUEUE_DEPTH, Reader};
@@ -57,17 +57,11 @@ struct Reads {
 
 pub(crate) struct Pipeline {
     file: ModelFile,
-    file_version: Option<(u64, SystemTime)>,
     entries: Vec<Entry>,
     width: usize,
     /// Taken before `ledger`, which is never held across a system call that can block.
     reads: Mutex<Reads>,
     ledger: Mutex<Ledger>,
-}
-
-fn version(file: &ModelFile) -> Option<(u64, SystemTime)> {
-    let metadata = file.flash.metadata().ok()?;
-    Some((metadata.len(), metadata.modified().ok()?))
 }
 
 impl Pipeline {
@@ -79,7 +73,6 @@ impl Pipeline {
         budget: &Budget,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
-        let file_version = version(file);
         let mut entries = Vec::new();
         for ffn in header.layers.iter().map(|layer| &layer.ffn) {
             for (expert, stored) in ffn.experts.iter().enumerate() {
@@ -107,7 +100,6 @@ impl Pipeline {
         read_all(file, &mut reader, reads, interrupt, install)?;
         Ok(Self {
             file: file.clone(),
-            file_version,
             entries,
             width: header.architecture.width(),
             reads: Mutex::new(Reads { reader, upcoming: 0..0 }),
@@ -117,14 +109,6 @@ impl Pipeline {
 
     pub fn traffic(&self) -> Traffic {
         lock(&self.ledger).traffic
-    }
-
-    /// A cluster's checksum is checked on its first read only, and again if the file changes.
-    pub fn watch_file(&mut self) {
-        let now = version(&self.file);
-        if std::mem::replace(&mut self.file_version, now) != now {
-            lock(&self.ledger).distrust_file();
-        }
     }
 
     /// Announces a layer, of whose `tokens` each expert gets `uses(expert)`, and lists in `wanted`
@@ -222,9 +206,10 @@ impl Pipeline {
     }
 
     fn lend(&self, mut ledger: MutexGuard<Ledger>, id: usize) -> Option<Lease<'_>> {
-        let (page, verified) = ledger.lend(id);
+        let (page, resident) = (ledger.lend(id), ledger.segment.contains(id));
         drop(ledger);
-        if !verified
+        // Every read is checked. That also brings the page into this core's cache for the kernels.
+        if !resident
             && let Err(error) = self.file.verify(self.entries[id].cluster.data, page.filled())
         {
             let mut ledger = lock(&self.ledger);

@@ -5,5 +5,6 @@ mod tokenizer;
 mod vocabulary;
 
 pub(crate) use stream::TextStream;
+pub(crate) use tokenizer::Footprint;
 pub use tokenizer::{Framing, Tokenizer};
 pub use vocabulary::Vocabulary;

@@ -26,7 +26,22 @@ pub struct Tokenizer {
     stages: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
     bos: Option<u32>,
-    parser_bytes: usize,
+}
+
+/// Upper estimates of a tokenizer's memory, which are known before it is parsed.
+pub(crate) struct Footprint {
+    /// Two hash maps of the tokens, and one of the merges.
+    pub resident: usize,
+    /// The parser first builds a tree of the whole file, with a node for every string.
+    pub parsing: usize,
+}
+
+impl Footprint {
+    pub fn of(json: &[u8], tokens: usize) -> Self {
+        let (resident, quotes) =
+            ((3 << 20) + 320 * tokens, json.iter().filter(|&&byte| byte == b'"'));
+        Self { resident, parsing: resident + json.len() + 100 * quotes.count() }
+    }
 }
 
 impl Tokenizer {
@@ -36,22 +51,18 @@ impl Tokenizer {
     /// Reads a `tokenizer.json`. The error says what is wrong with it.
     pub fn parse(json: &[u8], bos: Option<u32>) -> std::result::Result<Self, String> {
         // The crate panics on some malformed files instead of returning an error.
-        let stages = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
+        let mut stages = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
             .unwrap_or_else(|_| Err("it is malformed".into()))
             .map_err(|error| format!("its tokenizer cannot be read ({error})"))?;
-        // The parser builds a tree of the whole file first, with a node for every string.
-        let parser_bytes = json.len() + 100 * json.iter().filter(|&&byte| byte == b'"').count();
-        Ok(Self { vocabulary: Vocabulary::of(&stages)?, stages, bos, parser_bytes })
-    }
-
-    /// An upper estimate of its memory: two hash maps of the tokens, and one of the merges.
-    pub(crate) fn resident_bytes(&self) -> usize {
-        (3 << 20) + 320 * self.vocabulary.count()
-    }
-
-    /// An upper estimate of its memory while it was being parsed.
-    pub(crate) fn parsing_bytes(&self) -> usize {
-        self.resident_bytes() + self.parser_bytes
+        // The model's cache of words can reach 80 MB on each thread, and is never freed.
+        let mut model = stages.get_model().clone();
+        model.resize_cache(0);
+        stages
+            .with_model(model)
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(|e| e.to_string())?;
+        Ok(Self { vocabulary: Vocabulary::of(&stages)?, stages, bos })
     }
 
     /// Its tokens.
@@ -73,8 +84,7 @@ impl Tokenizer {
     /// The token that the file's own post-processor puts before a text.
     pub fn inserted_bos(&self) -> Option<u32> {
         let encoding = self.stages.encode("a", true).ok()?;
-        let inserted = encoding.get_special_tokens_mask().first() == Some(&1);
-        (inserted && encoding.get_attention_mask()[0] == 1).then(|| encoding.get_ids()[0])
+        (encoding.get_special_tokens_mask().first() == Some(&1)).then(|| encoding.get_ids()[0])
     }
 
     /// The tokens of `text`.
@@ -93,13 +103,15 @@ impl Tokenizer {
     }
 
     /// [`Self::encode`] for a prompt. One that is far too long is only counted, piece by piece,
-    /// so that refusing it does not break the memory ceiling.
+    /// so that refusing it is quick and does not break the memory ceiling.
     pub fn encode_prompt(&self, text: &str, framing: Framing, context: usize) -> Result<Vec<u32>> {
         const PIECE: usize = 8 << 10;
         check_length(text)?;
         if text.len() > PIECE.max(4 * context) {
             let (mut rest, mut tokens, mut cuts) = (text, 0, 0);
-            while !rest.is_empty() {
+            // Each cut may have changed the count a little.
+            let overflows = |tokens, cuts: usize| tokens > context + 16 * cuts;
+            while !rest.is_empty() && (cuts < 64 || !overflows(tokens, cuts)) {
                 let mut end = rest.floor_char_boundary(PIECE);
                 if end < rest.len() {
                     end = rest[..end].rfind(' ').filter(|&space| space > PIECE / 2).unwrap_or(end);
@@ -108,8 +120,8 @@ impl Tokenizer {
                 tokens += self.encode(&rest[..end], as_part)?.len();
                 (rest, cuts) = (&rest[end..], cuts + 1);
             }
-            // Each cut may have changed the count a little.
-            if tokens > 2 * context + 16 * cuts {
+            if overflows(tokens, cuts) {
+                let tokens = tokens * text.len() / (text.len() - rest.len());
                 return Err(Error::ContextOverflow { tokens, exact: false, context });
             }
         }
