@@ -46,7 +46,7 @@ def test_a_prompt_that_spells_bos_gets_only_one(tmp_path):
 
 def test_saved_padding_and_truncation_are_ignored(tmp_path):
     reference, saved = checkpoints.tokenizer("spaces"), checkpoints.tokenizer("spaces")
-    saved.enable_padding("left", pad_id=1, length=16)
+    saved.enable_padding(direction="left", pad_id=1, length=16)
     saved.enable_truncation(2)
     saved.save(str(checkpoints.write(tmp_path, kind="spaces") / "tokenizer.json"))
     assert powerinfer2.load(tmp_path).tokenize("the sky is") == reference.encode("the sky is").ids
