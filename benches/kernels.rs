@@ -50,6 +50,29 @@ fn products(criterion: &mut Criterion) {
     }
 }
 
+/// Throughput is in bytes, on 32 rows of 4,096 that stay in cache.
+fn single_rows(criterion: &mut Criterion) {
+    let (encoding, width) = (Encoding::Q4(Table::new([3; 16]).unwrap()), 4096);
+    let bytes = vec![0x2b; 32 * encoding.row_bytes(width)];
+    let rows: Vec<_> = bytes.chunks(encoding.row_bytes(width)).collect();
+    let (input, factors, mut out) =
+        (vec![Interleaved::default(); width / SPAN], wave(32), wave(width));
+    let mut group = criterion.benchmark_group("rows");
+    group.throughput(Throughput::Bytes(bytes.len() as u64));
+    for kernels in simd() {
+        group.bench_function(format!("dot/{}", kernels.name()), |bencher| {
+            bencher.iter(|| {
+                kernels.dot_rows(encoding, &rows, &[&input], |row, _, dot| out[row] = dot)
+            });
+        });
+        group.bench_function(format!("axpy/{}", kernels.name()), |bencher| {
+            let mut store =
+                |at: usize, sums: &[f32; LANES]| out[at..][..LANES].copy_from_slice(sums);
+            bencher.iter(|| kernels.add_rows(encoding, &rows, &factors, &mut store));
+        });
+    }
+}
+
 /// Throughput is in multiply-adds, at 2,048 positions.
 fn attention(criterion: &mut Criterion) {
     let (layout, positions) = (KvTile { head_dim: 64 }, 2048);
@@ -62,8 +85,9 @@ fn attention(criterion: &mut Criterion) {
         group.throughput(Throughput::Elements((2 * queries.len() * positions) as u64));
         for kernels in simd() {
             group.bench_function(format!("{count}/{}", kernels.name()), |bencher| {
-                let tiles = || cache.chunks(layout.halves());
-                bencher.iter(|| kernels.attend(layout, &queries, &visible, tiles(), &mut out));
+                let tile = |run| &cache[run * layout.halves()..][..layout.halves()];
+                bencher
+                    .iter(|| kernels.attend(layout, &queries, &visible, positions, tile, &mut out));
             });
         }
     }
@@ -83,6 +107,7 @@ fn quantization(criterion: &mut Criterion) {
 fn main() {
     let mut criterion = Criterion::default().sample_size(20).configure_from_args();
     products(&mut criterion);
+    single_rows(&mut criterion);
     attention(&mut criterion);
     quantization(&mut criterion);
     criterion.final_summary();

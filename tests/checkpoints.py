@@ -4,6 +4,7 @@ import json
 from itertools import pairwise
 
 import numpy as np
+import numpy_forward
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -115,7 +116,15 @@ def weights(config):
             "self_attn.o_proj": matrix(hidden, heads * dim),
             "post_attention_layernorm": gains(),
         }
-        if experts := config.get("num_local_experts"):
+        experts = config.get("num_local_experts") or config.get("moe_num_primary_experts")
+        if layout := numpy_forward.LAYOUTS.get(config["model_type"]):
+            _, router, (gate, up, down) = layout
+            parts[f"block_sparse_moe.{router}"] = matrix(experts, hidden, gain=5.0)
+            for prefix in (f"block_sparse_moe.experts.{index}" for index in range(experts)):
+                parts[f"{prefix}.{gate}"] = matrix(neurons, hidden)
+                parts[f"{prefix}.{up}"] = matrix(neurons, hidden)
+                parts[f"{prefix}.{down}"] = matrix(hidden, neurons)
+        elif experts:
             parts["block_sparse_moe.router.layer"] = matrix(experts, hidden, gain=2.0)
             parts["block_sparse_moe.input_linear"] = matrix(experts, 2 * neurons, hidden)
             parts["block_sparse_moe.output_linear"] = matrix(experts, hidden, neurons)

@@ -14,7 +14,8 @@ PEER_SECONDS = 15
 def powerinfer2(job: dict[str, Any]) -> dict[str, Any]:
     import powerinfer2
 
-    model = powerinfer2.load(job["path"], context=job["context"], threads=job["threads"])
+    loading = {"context": job["context"], "threads": job["threads"]} | job.get("loading", {})
+    model = powerinfer2.load(job["path"], **loading)
     if job["warm_up"]:
         model.generate(job["prompt"], max_tokens=4)
     # Greedy text falls into loops, and those would flatter the cache of experts.

@@ -46,14 +46,14 @@ def divergence(exact: np.ndarray, rough: np.ndarray) -> float:
 
 
 def main() -> None:
-    from models import HOME, SUBJECTS
+    from models import HOME, REAL, SUBJECTS
     from peer import Peer
 
     import powerinfer2
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--models", nargs="+", choices=REAL, default=REAL)
     parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens each")
     arguments = parser.parse_args()
     text = arguments.text.read_text(encoding="utf-8")[: 16 * WINDOW * arguments.windows]

@@ -10,13 +10,13 @@ from statistics import median
 from typing import Any
 
 import cap
-from models import HOME, SUBJECTS
+from models import HOME, REAL, SUBJECTS
 from peer import Peer
 
 import powerinfer2
 
 HERE = Path(__file__).parent
-CONTEXT, PROMPT_TOKENS, ANSWER_TOKENS = 512, 256, 128
+CONTEXT, ANSWER_TOKENS = 512, 128
 Result = dict[str, Any]
 
 
@@ -30,10 +30,11 @@ class Race:
     theirs: Path
     peer: Peer
     threads: int
+    prompt_tokens: int
 
     def round(self, seed: int) -> Result:
         with powerinfer2.load(self.ours, context=CONTEXT) as model:
-            ids = model.tokenize((HERE / "prompt.txt").read_text())[:PROMPT_TOKENS]
+            ids = model.tokenize((HERE / "prompt.txt").read_text())[: self.prompt_tokens]
             prompt = model.detokenize(ids)
             assert model.tokenize(prompt) == ids
         job = {"prompt": prompt, "prompt_ids": ids, "tokens": ANSWER_TOKENS, "seed": seed}
@@ -69,7 +70,9 @@ class Race:
         )
         streamed = middle("ours", "flash_per_token")
         medium, per_token = (
-            ("flash", streamed) if streamed else ("memory", touched_bytes(self.ours))
+            ("flash", streamed)
+            if streamed
+            else ("memory", touched_bytes(self.ours, self.prompt_tokens))
         )
         limit = max(result["limits"][medium] for result in rounds)
         share = per_token * middle("ours", "decode") / limit
@@ -77,26 +80,33 @@ class Race:
         return [*cells, f"{middle('ours', 'hit_rate'):.0%}"]
 
 
-def touched_bytes(path: Path) -> float:
+def touched_bytes(path: Path, prompt_tokens: int) -> float:
     """The matrices and the KV cache that one decode step reads, halfway through the answer."""
     show = [sys.executable, "-m", "powerinfer2", "show", "--json", path]
     header = json.loads(subprocess.check_output(show))
     shape = header["architecture"]
-    kv = 4 * shape["kv_heads"] * shape["head_dim"] * (PROMPT_TOKENS + ANSWER_TOKENS // 2)
+    kv = 4 * shape["kv_heads"] * shape["head_dim"] * (prompt_tokens + ANSWER_TOKENS // 2)
     total = header["head"]["matrices"][0]["data"]["bytes"]
     for layer in header["layers"]:
         attention = layer["qkv"]["matrices"] + layer["output"]["matrices"]
-        one_expert = layer["ffn"]["experts"][0]["clusters"]
         total += kv + sum(matrix["data"]["bytes"] for matrix in attention)
-        total += shape["active_experts"] * sum(cluster["data"]["bytes"] for cluster in one_expert)
+        for expert in layer["ffn"]["experts"]:
+            cold = expert["cold"] or {"clusters": [], "predictor": None}
+            clusters = expert["clusters"] + cold["clusters"]
+            needed = sum(cluster["data"]["bytes"] * cluster["density"] for cluster in clusters)
+            if predictor := cold["predictor"]:
+                needed += predictor["narrow"]["data"]["bytes"] + predictor["widen"]["data"]["bytes"]
+            total += expert["usage"] * needed
     return total
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--models", nargs="+", choices=[*REAL, "synthetic"], default=REAL)
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--prompt-tokens", type=int, default=256, help="up to 256")
+    parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
     parser.add_argument("--no-cap", action="store_true", help="race in RAM only")
     arguments = parser.parse_args()
 
@@ -105,10 +115,13 @@ def main() -> None:
     races = []
     for name in arguments.models:
         subject = SUBJECTS[name]
-        ours = powerinfer2.convert(subject.checkpoint(), HOME / f"{name}-q4.pi2")
-        theirs = peer.gguf(name, subject.checkpoint(), "Q4_0")
+        ours = subject.converted(reuse=arguments.reuse)
+        theirs = peer.gguf(name, subject.for_peer(), "Q4_0")
         caps = [None] if arguments.no_cap else dict.fromkeys([None, subject.cap_mib])
-        races += [Race(name, mib, ours, theirs, peer, arguments.threads) for mib in caps]
+        races += [
+            Race(name, mib, ours, theirs, peer, arguments.threads, arguments.prompt_tokens)
+            for mib in caps
+        ]
 
     print("Pairs are powerinfer2 / llama.cpp.\n")
     titles = ["model", "cap", "decode tok/s", "ratio", "prefill tok/s", "ratio", "peak MiB"]

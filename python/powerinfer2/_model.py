@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MODES = ("auto", "exact")
+BUNDLE_READS = ("whole", "two-phase", "blocking")
 READERS = ("auto", "io_uring", "pread")
 
 
@@ -33,6 +34,8 @@ def load(
     revision: str | None = None,
     reader: Literal["auto", "io_uring", "pread"] = "auto",
     kernels: str = "auto",
+    bundle_reads: Literal["whole", "two-phase", "blocking"] = "whole",
+    trace: bool = False,
 ) -> "Model":
     """Loads a hub id, a checkpoint folder or a `.pi2` file. The first two are converted once.
 
@@ -48,16 +51,23 @@ def load(
         revision: A branch, tag or commit on the hub.
         reader: How to read from flash.
         kernels: The instruction set, such as `"avx2"`.
+        bundle_reads: How a sparse model reads its predicted neurons.
+        trace: Record reads and compute, for `Model.take_trace`.
     """
     ceiling = None if memory is None else _arguments.size("memory", memory)
-    context = None if context is None else _arguments.integer("context", context, 1)
-    threads = None if threads is None else _arguments.integer("threads", threads, 1)
-    _arguments.choice("mode", mode, MODES)
-    _arguments.choice("reader", reader, READERS)
-    _arguments.text("kernels", kernels)
+    loading = {
+        "memory": ceiling,
+        "context": None if context is None else _arguments.integer("context", context, 1),
+        "threads": None if threads is None else _arguments.integer("threads", threads, 1),
+        "exact": _arguments.choice("mode", mode, MODES) == "exact",
+        "reader": _arguments.choice("reader", reader, READERS),
+        "kernels": _arguments.text("kernels", kernels),
+        "bundle_reads": _arguments.choice("bundle_reads", bundle_reads, BUNDLE_READS),
+        "trace": bool(trace),
+    }
 
     def start(path: Path) -> tuple[Path, _core.Engine]:
-        return path, _core.Engine(path, ceiling, context, threads, reader, kernels)
+        return path, _core.Engine(path, loading)
 
     return Model(*_sources.open_model(source, weights, revision, ceiling, start))
 
@@ -151,6 +161,13 @@ class Model:
         with self._turn():
             mean = self._engine.surprisal(checked, bool(stepwise)) / (len(checked) - 1)
         return math.inf if mean > 700 else math.exp(mean)
+
+    def take_trace(self) -> str:
+        """The reads and the compute since the last call, as the JSON of a Chrome trace."""
+        with self._turn():
+            if (trace := self._engine.take_trace()) is None:
+                raise ArgumentError("this model records no trace; load it with `trace=True`")
+        return trace
 
     def reset(self) -> None:
         """Forgets the prompt prefix that the next call could have reused."""

@@ -19,7 +19,7 @@ class Stats:
     decode_tokens_per_second: float
     flash_bytes: int
     cache_hit_rate: float
-    """The share of the neuron clusters needed that were resident."""
+    """The share of the FFN neurons needed that were resident."""
     io_wait_seconds: float
     """The time that compute waited for flash, as an average over the threads."""
 

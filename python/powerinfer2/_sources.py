@@ -4,12 +4,14 @@ import os
 import re
 import zlib
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from . import _arguments, _core
 from ._hub import Repository
 from ._progress import ProgressBar
+from ._text_files import read_text
 from .errors import (
     ArgumentError,
     CheckpointError,
@@ -24,25 +26,42 @@ WEIGHTS = ("q4", "q8")
 _Opened = TypeVar("_Opened")
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    weights: str
+    sparsity: float | None = None
+    calibration: str | None = None
+    memory: int | None = None
+
+
 def convert(
     source: Source,
     output: Source | None = None,
     *,
     weights: Weights = "q4",
+    sparsity: float | None = None,
+    calibration: Source | None = None,
     revision: str | None = None,
 ) -> Path:
     """Converts a hub id or a checkpoint folder to one self-contained `.pi2` file.
 
-    Without `output`, the file goes where `load` will find it.
+    Args:
+        output: By default the cache folder, where `load` will find it unless it is lossy.
+        sparsity: For a SwiGLU model, the share of gates to treat as closed. This is lossy.
+        calibration: A text file, or the text itself, to profile the model with.
     """
-    _arguments.choice("weights", weights, WEIGHTS)
+    recipe = _Recipe(
+        weights=_arguments.choice("weights", weights, WEIGHTS),
+        sparsity=None if sparsity is None else _arguments.real("sparsity", sparsity) or None,
+        calibration=None if calibration is None else _calibration(calibration),
+    )
     origin = _locate(source, revision)
     if isinstance(origin, Path) and not origin.is_dir():
         raise ArgumentError(f"{origin} is a file; `convert` takes a checkpoint folder or a hub id")
-    target = _cached_path(origin, weights) if output is None else _path("output", output)
+    target = _cached_path(origin, recipe) if output is None else _path("output", output)
     if target.suffix.lower() != ".pi2":
         raise ArgumentError(f"`output` is {output}, but must name a file that ends in .pi2")
-    _convert(origin, target, weights, reuse=False, memory=None)
+    _convert(origin, target, recipe, reuse=False)
     return target
 
 
@@ -54,17 +73,17 @@ def open_model(
     opener: Callable[[Path], _Opened],
 ) -> _Opened:
     """Opens the `.pi2` file for `source`. A hub model that is converted needs no network."""
-    _arguments.choice("weights", weights, WEIGHTS)
+    recipe = _Recipe(_arguments.choice("weights", weights, WEIGHTS), memory=memory)
     origin = _locate(source, revision)
     if isinstance(origin, Path) and not origin.is_dir():
         return opener(origin)
-    target = _cached_path(origin, weights)
+    target = _cached_path(origin, recipe)
     if isinstance(origin, Path) or not os.path.lexists(target):
-        _convert(origin, target, weights, reuse=True, memory=memory)
+        _convert(origin, target, recipe, reuse=True)
     try:
         return opener(target)
     except ModelFileError:
-        _convert(origin, target, weights, reuse=False, memory=memory)
+        _convert(origin, target, recipe, reuse=False)
         return opener(target)
 
 
@@ -75,6 +94,13 @@ def _path(name: str, value: object) -> Path:
     if not spelled or re.search("[\0\ud800-\udc7f\udd00-\udfff]", spelled):
         raise ArgumentError(f"`{name}` is {spelled!r}, which is not a path")
     return Path(os.path.expanduser(spelled))  # noqa: PTH111 - `Path`'s raises on an unknown user.
+
+
+def _calibration(value: Source) -> str:
+    """No path has a line break or so many characters, and no useful text has so few."""
+    if isinstance(value, str) and ("\n" in value or len(value) > 255) and not os.path.isfile(value):  # noqa: PTH113
+        return _arguments.text("calibration", value)
+    return read_text(str(_path("calibration", value)))
 
 
 def _locate(source: Source, revision: str | None) -> Path | Repository:
@@ -100,7 +126,7 @@ def _locate(source: Source, revision: str | None) -> Path | Repository:
     raise CheckpointError(f"{source} does not exist; give a path, or a hub id such as owner/name")
 
 
-def _cached_path(origin: Path | Repository, weights: str) -> Path:
+def _cached_path(origin: Path | Repository, recipe: _Recipe) -> Path:
     import platformdirs
 
     if isinstance(origin, Path):
@@ -112,12 +138,11 @@ def _cached_path(origin: Path | Repository, weights: str) -> Path:
             name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
     home = os.environ.get("POWERINFER2_CACHE") or platformdirs.user_cache_dir("powerinfer2")
     safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
-    return _path("POWERINFER2_CACHE", home) / f"{safe}-{weights}.pi2"
+    lossy = f"-sparsity-{recipe.sparsity}" if recipe.sparsity else ""
+    return _path("POWERINFER2_CACHE", home) / f"{safe}-{recipe.weights}{lossy}.pi2"
 
 
-def _convert(
-    origin: Path | Repository, target: Path, weights: str, *, reuse: bool, memory: int | None
-) -> None:
+def _convert(origin: Path | Repository, target: Path, recipe: _Recipe, *, reuse: bool) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -128,6 +153,6 @@ def _convert(
     if isinstance(origin, Path):
         folder, name = origin, os.fsencode(origin.resolve().name).decode(errors="replace")
     else:
-        folder, name = origin.download(memory), origin.id
-    with ProgressBar(f"Converting to {weights}") as progress:
-        _core.convert_folder(folder, target, name, weights, reuse, memory, progress)
+        folder, name = origin.download(recipe.memory), origin.id
+    with ProgressBar(f"Converting to {recipe.weights}") as progress:
+        _core.convert_folder(folder, target, name, asdict(recipe) | {"reuse": reuse}, progress)

@@ -47,21 +47,38 @@ mod _core {
         detached(py, |_| Ok(convert::weight_files(&folder)?))
     }
 
+    #[derive(FromPyObject)]
+    #[pyo3(from_item_all)]
+    struct Recipe {
+        weights: String,
+        sparsity: Option<f32>,
+        calibration: Option<String>,
+        reuse: bool,
+        memory: Option<usize>,
+    }
+
     #[pyfunction]
-    #[expect(clippy::too_many_arguments, reason = "they are the fields of a job")]
     fn convert_folder(
         py: Python,
         folder: PathBuf,
         output: PathBuf,
         name: &str,
-        weights: &str,
-        reuse: bool,
-        memory: Option<usize>,
+        recipe: Recipe,
         progress: Py<PyAny>,
     ) -> PyResult<()> {
         detached(py, |caller| {
-            let (folder, output, weights) = (&folder, &output, weights.parse()?);
-            let job = convert::Job { folder, output, name, weights, reuse, memory };
+            let Recipe { sparsity, reuse, memory, .. } = recipe;
+            let (weights, calibration) = (recipe.weights.parse()?, recipe.calibration.as_deref());
+            let job = convert::Job {
+                folder: &folder,
+                output: &output,
+                name,
+                weights,
+                sparsity,
+                calibration,
+                reuse,
+                memory,
+            };
             let mut report =
                 |done, total| caller.call(|py| progress.call1(py, (done, total)).map(drop));
             Ok(convert::convert(job, &mut report)?)

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, TryLockError};
 
 use engine::format::ModelFile;
-use engine::{Error, FinishReason, Generation, Interrupt, LoadOptions, Model, Request, Sampling};
+use engine::{
+    BundleReads, Error, FinishReason, Generation, Interrupt, LoadOptions, Model, Request, Sampling,
+};
 use kernels::Kernels;
 use platform::flash::ReaderKind;
 use pyo3::prelude::*;
@@ -27,6 +29,20 @@ fn kernels_named(name: &str) -> engine::Result<Kernels> {
         let names = Kernels::available().map(Kernels::name).collect::<Vec<_>>().join(", ");
         Error::Argument(format!("`kernels` is {name:?}; on this CPU choose auto, {names}"))
     })
+}
+
+/// The arguments of `load`, which Python has checked.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Loading {
+    memory: Option<usize>,
+    context: Option<usize>,
+    threads: Option<usize>,
+    exact: bool,
+    reader: String,
+    kernels: String,
+    bundle_reads: String,
+    trace: bool,
 }
 
 /// The options that the caller gave. The model has defaults for the others.
@@ -96,18 +112,26 @@ impl Engine {
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(
-        py: Python,
-        path: PathBuf,
-        memory: Option<usize>,
-        context: Option<usize>,
-        threads: Option<usize>,
-        reader: &str,
-        kernels: &str,
-    ) -> PyResult<Self> {
+    fn new(py: Python, path: PathBuf, loading: Loading) -> PyResult<Self> {
         let model = detached(py, |caller| {
-            let (reader, kernels) = (reader_named(reader)?, Some(kernels_named(kernels)?));
-            let options = LoadOptions { memory, context, threads, reader, kernels };
+            let Loading { memory, context, threads, exact, trace, .. } = loading;
+            let (reader, kernels) =
+                (reader_named(&loading.reader)?, Some(kernels_named(&loading.kernels)?));
+            let bundle_reads = match loading.bundle_reads.as_str() {
+                "two-phase" => BundleReads::TwoPhase,
+                "blocking" => BundleReads::Blocking,
+                _ => BundleReads::Whole,
+            };
+            let options = LoadOptions {
+                memory,
+                context,
+                threads,
+                reader,
+                kernels,
+                exact,
+                bundle_reads,
+                trace,
+            };
             Ok(Model::load(ModelFile::open(&path)?, &options, &mut || caller.poll())?)
         })?;
         Ok(Self { model: Mutex::new(Some(model)), process: std::process::id() })
@@ -215,6 +239,10 @@ impl Engine {
     /// The negative log-likelihood of all but the first token.
     fn surprisal(&self, py: Python, ids: Vec<u32>, stepwise: bool) -> PyResult<f64> {
         self.run(py, |model, interrupt| model.surprisal(&ids, stepwise, interrupt))
+    }
+
+    fn take_trace(&self, py: Python) -> PyResult<Option<String>> {
+        self.run(py, |model, _| Ok(model.take_trace()))
     }
 
     fn reset(&self, py: Python) -> PyResult<()> {

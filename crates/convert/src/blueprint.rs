@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use engine::format::Architecture;
+use engine::format::{Architecture, Mixing};
 
 /// Some rows of a tensor, whose leading dimensions are taken together as one.
 #[derive(Clone)]
@@ -39,16 +39,26 @@ pub(crate) struct Expert {
     pub gate: View,
     pub up: View,
     pub down: View,
+    /// What the names of its predictor's tensors would start with, if it ships one.
+    pub predictor: String,
+}
+
+pub(crate) struct Router {
+    pub weights: View,
+    pub early: bool,
+    pub mixing: Mixing,
 }
 
 pub(crate) struct Ffn {
-    pub router: Option<View>,
+    pub router: Option<Router>,
     pub experts: Vec<Expert>,
 }
 
 pub(crate) struct Layer {
     pub attention_norm: View,
     pub qkv: [View; 3],
+    pub rope: bool,
+    pub window: Option<usize>,
     pub output: View,
     pub ffn_norm: View,
     pub ffn: Ffn,
@@ -69,7 +79,11 @@ impl Blueprint {
         let layers = self.layers.iter().flat_map(|layer| {
             let experts = layer.ffn.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]);
             let single = [&layer.attention_norm, &layer.output, &layer.ffn_norm];
-            single.into_iter().chain(&layer.qkv).chain(&layer.ffn.router).chain(experts)
+            single
+                .into_iter()
+                .chain(&layer.qkv)
+                .chain(layer.ffn.router.iter().map(|router| &router.weights))
+                .chain(experts)
         });
         self.embedding.iter().chain(layers).chain([&self.head_norm, &self.head])
     }

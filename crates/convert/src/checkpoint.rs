@@ -13,7 +13,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::blueprint::View;
+use crate::blueprint::{Blueprint, Expert, View};
 use crate::settings::{self, Settings};
 use crate::{Error, Result};
 
@@ -118,18 +118,80 @@ impl Checkpoint {
             .ok_or_else(|| Error::checkpoint(&self.folder, format_args!("lacks the tensor {name}")))
     }
 
-    /// Checks that the tensor is there, with the shape that the config implies.
-    pub fn check(&self, view: &View) -> Result<()> {
+    /// The narrow and the wide half of the predictor that `expert` ships, whatever their rank.
+    pub fn predictor(&self, expert: &Expert) -> Option<[View; 2]> {
+        let narrow = View::whole(format!("{}.fc1.weight", expert.predictor), &[0]);
+        let rank = *self.find(&narrow).ok()?.1.shape.first()?;
+        let widen = View::whole(
+            format!("{}.fc2.weight", expert.predictor),
+            &[expert.gate.rows.len(), rank],
+        );
+        Some([View::whole(narrow.tensor, &[rank, expert.gate.columns()]), widen])
+    }
+
+    /// Checks every tensor that `blueprint` needs. If one is lacking, or a predictor would be
+    /// ignored, the error lists the tensors that were not understood.
+    pub fn check(&self, blueprint: &Blueprint) -> Result<()> {
+        let experts = blueprint.layers.iter().flat_map(|layer| &layer.ffn.experts);
+        let predictors: Vec<_> =
+            experts.filter_map(|expert| self.predictor(expert)).flatten().collect();
+        let views = || blueprint.views().chain(&predictors);
+        let known: BTreeSet<_> = views().map(|view| &view.tensor).collect();
+        let names = self.shards.values().flat_map(|shard| shard.tensors.offset_keys());
+        let mut strangers: Vec<_> = names.filter(|name| !known.contains(name)).collect();
+        strangers.sort_by_key(|name| !name.contains("predictor"));
+        let count = strangers.len();
+        let listed =
+            format!("{count} tensors are not understood: {}", strangers[..count.min(6)].join(", "));
+        if let Some(error) = views().find_map(|view| self.find(view).err()) {
+            return Err(if count == 0 {
+                error
+            } else {
+                Error::Unsupported(format!("{error}, and {listed}"))
+            });
+        }
+        if strangers.first().is_some_and(|name| name.contains("predictor")) {
+            return Err(Error::Unsupported(listed));
+        }
+        views().try_for_each(|view| self.check_shape(view))
+    }
+
+    fn check_shape(&self, view: &View) -> Result<()> {
         let ((shard, TensorInfo { dtype, shape, .. }), name) = (self.find(view)?, &view.tensor);
         if !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
             let why = format!("{name} is {dtype}; use a checkpoint in BF16, F16 or F32");
             return Err(Error::Unsupported(why));
         }
-        if *shape != view.shape {
+        if *shape != view.shape || shape.contains(&0) {
             let why = format!("has {name} as {shape:?}, but config.json implies {:?}", view.shape);
             return Err(Error::checkpoint(&shard.path, why));
         }
         Ok(())
+    }
+
+    /// The rows of a checked view that `ids` name, padded.
+    pub fn gather_rows(&self, view: &View, ids: &[usize]) -> Result<Vec<f32>> {
+        let columns = kernels::padded(view.columns());
+        let mut values = Vec::with_capacity(ids.len() * columns);
+        for run in ids.chunk_by(|a, b| a + 1 == *b) {
+            values.extend(self.read(view, run[0]..run[0] + run.len(), 0..columns)?);
+        }
+        Ok(values)
+    }
+
+    /// The columns that `ids` name, of every row and of the rows that pad them.
+    pub fn gather_columns(&self, view: &View, ids: &[usize]) -> Result<Vec<f32>> {
+        const AT_ONCE: usize = 1 << 18;
+        let (first, last) =
+            ids.iter().fold((usize::MAX, 0), |(low, high), &id| (low.min(id), high.max(id)));
+        let (rows, width) = (kernels::padded(view.rows.len()), last + 1 - first);
+        let mut values = Vec::with_capacity(rows * ids.len());
+        for rows in crate::ranges(rows, AT_ONCE.div_ceil(width)) {
+            for row in self.read(view, rows, first..last + 1)?.chunks(width) {
+                values.extend(ids.iter().map(|id| row[id - first]));
+            }
+        }
+        Ok(values)
     }
 
     /// Part of a checked view, row by row. Whatever lies beyond its edges is zero.

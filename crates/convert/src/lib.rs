@@ -10,6 +10,8 @@ mod checkpoint;
 mod error;
 mod families;
 mod output;
+mod predictor;
+mod profile;
 mod quantize;
 mod rope;
 mod sections;
@@ -21,7 +23,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use engine::format::{ModelFile, Source};
+use engine::format::{Activation, ModelFile, Source};
 
 use crate::checkpoint::Checkpoint;
 pub use crate::error::{Error, Result};
@@ -32,6 +34,14 @@ use crate::text::TextFiles;
 
 /// Part of every fingerprint. Raise it when the same checkpoint would convert to a better file.
 const RECIPE: u32 = 1;
+
+/// The most weights of one matrix that are handled at a time.
+const PIECE_WEIGHTS: usize = 1 << 21;
+
+/// `0..length` in parts of at most `step`.
+fn ranges(length: usize, step: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+    (0..length).step_by(step).map(move |start| start..length.min(start + step))
+}
 
 /// The precision of the bulk of the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +79,10 @@ pub struct Job<'a> {
     pub output: &'a Path,
     /// Its precision.
     pub weights: Weights,
+    /// For a SwiGLU model: the share of gates to treat as closed. This is lossy.
+    pub sparsity: Option<f32>,
+    /// The text to profile with, instead of the built-in one.
+    pub calibration: Option<&'a str>,
     /// Keep `output` if it was made in this way from the checkpoint as it is now.
     pub reuse: bool,
     /// The memory to stay within, if less than the system has.
@@ -93,7 +107,16 @@ pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
     let config = Settings::required(job.folder, "config.json")?;
     let blueprint = families::blueprint(&config)?;
     let checkpoint = Checkpoint::open(job.folder)?;
-    blueprint.views().try_for_each(|view| checkpoint.check(view))?;
+    checkpoint.check(&blueprint)?;
+    let smooth = blueprint.architecture.activation == Activation::Swiglu;
+    if let Some(share) = job.sparsity.filter(|&share| !(smooth && share > 0.0 && share < 1.0)) {
+        let why = if smooth {
+            "must be between 0 and 1"
+        } else {
+            "this model is sparse already; leave it out"
+        };
+        return Err(engine::Error::Argument(format!("`sparsity` is {share}, but {why}")).into());
+    }
     let fingerprint = fingerprint(&job, &checkpoint);
     let is_done = || {
         let header = || ModelFile::open(job.output)?.header();
@@ -109,7 +132,10 @@ pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
     if is_done() {
         return Ok(());
     }
-    let text = TextFiles::read(job.folder, &config, blueprint.architecture.vocabulary)?;
+    let profiled = !smooth || job.sparsity.is_some() || blueprint.layers[0].ffn.router.is_some();
+    let calibration = profiled.then(|| job.calibration.unwrap_or(profile::DEFAULT_TEXT));
+    let text =
+        TextFiles::read(job.folder, &config, blueprint.architecture.vocabulary, calibration)?;
     platform::trim_heap();
     let source = Source {
         name: job.name.into(),
@@ -139,5 +165,6 @@ fn fingerprint(job: &Job, checkpoint: &Checkpoint) -> String {
             .map(|file| [file.size().cast_signed(), file.ctime(), file.ctime_nsec()]);
         hasher.update(bytemuck::cast_slice(&stamp.unwrap_or_default()));
     }
+    hasher.update(&job.sparsity.unwrap_or(0.0).to_le_bytes());
     format!("{RECIPE}-{}-{:08x}", job.weights, hasher.finalize())
 }

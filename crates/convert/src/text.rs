@@ -5,11 +5,12 @@ use std::path::Path;
 
 use engine::Sampling;
 use engine::format::{Extent, Text};
-use engine::text::Tokenizer;
+use engine::text::{Framing, Tokenizer};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use crate::profile::{MAX_TOKENS, MIN_TOKENS};
 use crate::settings::{Settings, read_text};
 use crate::{Error, Result};
 
@@ -58,10 +59,17 @@ pub(crate) struct TextFiles {
     pub text: Text,
     pub sampling: Sampling,
     pub max_tokens: Option<usize>,
+    /// The tokens of the calibration text, if there is one.
+    pub calibration: Option<Vec<u32>>,
 }
 
 impl TextFiles {
-    pub fn read(folder: &Path, config: &Settings, vocabulary: usize) -> Result<Self> {
+    pub fn read(
+        folder: &Path,
+        config: &Settings,
+        vocabulary: usize,
+        calibration: Option<&str>,
+    ) -> Result<Self> {
         let path = folder.join(TOKENIZER);
         let missing = "is missing; transformers' `save_pretrained` writes it from other tokenizers";
         let tokenizer_json = read_text(&path)?.ok_or_else(|| Error::checkpoint(&path, missing))?;
@@ -99,8 +107,29 @@ impl TextFiles {
             named_tokens,
         };
         let (sampling, max_tokens) = (sampling(&generation)?, generation.find("max_new_tokens")?);
-        Ok(Self { tokenizer_json, text, sampling, max_tokens })
+        let calibration =
+            calibration.map(|text| calibration_tokens(&tokenizer, text, vocabulary)).transpose()?;
+        Ok(Self { tokenizer_json, text, sampling, max_tokens, calibration })
     }
+}
+
+/// Up to the profiler's limit of tokens. From a longer text they are taken in evenly spread parts.
+fn calibration_tokens(tokenizer: &Tokenizer, text: &str, vocabulary: usize) -> Result<Vec<u32>> {
+    const PARTS: usize = 16;
+    let mut ids = Vec::new();
+    for part in 0..PARTS {
+        let [start, end] =
+            [part, part + 1].map(|part| text.floor_char_boundary(text.len() * part / PARTS));
+        let part = &text[start..text.floor_char_boundary(end.min(start + 16 * MAX_TOKENS / PARTS))];
+        let tokens = tokenizer.encode(part, Framing::Plain)?.into_iter();
+        ids.extend(tokens.filter(|&id| (id as usize) < vocabulary).take(MAX_TOKENS / PARTS));
+    }
+    if ids.len() < MIN_TOKENS {
+        let complaint =
+            format!("`calibration` has {} tokens; give a text of at least {MIN_TOKENS}", ids.len());
+        return Err(engine::Error::Argument(complaint).into());
+    }
+    Ok(ids)
 }
 
 /// Adds the tokens that only the tokenizer's config declares, as transformers does on loading.

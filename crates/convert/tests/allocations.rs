@@ -15,7 +15,7 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 /// It uses one thread: with more, rayon allocates one job as each step enters the pool.
 #[test]
 fn a_step_allocates_nothing() {
-    for tiny in Tiny::both() {
+    for tiny in Tiny::all() {
         for reader in [ReaderKind::Auto, ReaderKind::Pread] {
             let options = LoadOptions { reader, ..scarce(&tiny.open(), 1, 100_000) };
             let mut model = Model::load(tiny.open(), &options, &mut || Ok(())).unwrap();
@@ -43,7 +43,7 @@ fn a_step_allocates_nothing() {
             assert_eq!((change.allocations, change.reallocations), (0, 0));
             let stats = generation.stats();
             assert!(
-                stats.generated_tokens == CONTEXT - 20 && stats.cluster_hits < stats.cluster_uses
+                stats.generated_tokens == CONTEXT - 20 && stats.neuron_hits < stats.neuron_uses
             );
         }
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use engine::format::ModelFile;
-use engine::{Error, LoadOptions, Model};
+use engine::{BundleReads, Error, LoadOptions, Model};
 use platform::flash::{Device, FlashFile, Outcome, Transfer};
 use tiny::{Noise, Tiny, scarce};
 
@@ -78,8 +78,13 @@ fn load(
     options: &LoadOptions,
     fault: &Arc<Mutex<Fault>>,
 ) -> engine::Result<Model> {
-    let fault = Arc::clone(fault);
-    let faulty = |device| Faulty { device, fault, noise: Noise(7), held: vec![], failed: vec![] };
+    let faulty = |device| Faulty {
+        device,
+        fault: Arc::clone(fault),
+        noise: Noise(7),
+        held: vec![],
+        failed: vec![],
+    };
     Model::load_through(file, options, |device| Box::new(faulty(device)), &mut || Ok(()))
 }
 
@@ -98,24 +103,29 @@ fn logits(model: &mut Model, stepwise: bool, mut polls_left: usize) -> engine::R
     Ok(bits)
 }
 
-fn expected(tiny: &Tiny) -> Vec<u32> {
+/// For a batch, and token by token. They differ if the model has predictors.
+fn expected(tiny: &Tiny) -> [Vec<u32>; 2] {
     let mut whole = Model::load(tiny.open(), &LoadOptions::default(), &mut || Ok(())).unwrap();
-    logits(&mut whole, false, usize::MAX).unwrap()
+    [false, true].map(|stepwise| logits(&mut whole, stepwise, usize::MAX).unwrap())
 }
 
 #[test]
 fn passing_faults_change_nothing() {
-    for tiny in Tiny::both() {
+    for tiny in Tiny::all() {
         let expected = expected(&tiny);
         let buffered = ModelFile::new(&tiny.path, FlashFile::open_buffered(&tiny.path).unwrap());
         for (file, threads, spare) in
             [(tiny.open(), 1, 0), (tiny.open(), 3, 200_000), (buffered, 2, 0)]
         {
-            let options = scarce(&file, threads, spare);
+            let bundle_reads = if spare > 0 { BundleReads::TwoPhase } else { BundleReads::Whole };
+            let options = LoadOptions { bundle_reads, ..scarce(&file, threads, spare) };
             let mut model = load(file, &options, &Arc::new(Mutex::new(Fault::Passing))).unwrap();
             assert!(model.budget().staging_pages > 0);
             for stepwise in [false, true] {
-                assert!(logits(&mut model, stepwise, usize::MAX).unwrap() == expected);
+                assert!(
+                    logits(&mut model, stepwise, usize::MAX).unwrap()
+                        == expected[usize::from(stepwise)]
+                );
             }
         }
     }
@@ -123,7 +133,7 @@ fn passing_faults_change_nothing() {
 
 #[test]
 fn lasting_faults_are_raised_and_the_model_recovers() {
-    for tiny in Tiny::both() {
+    for tiny in Tiny::all() {
         let (expected, options) = (expected(&tiny), scarce(&tiny.open(), 2, 100_000));
         for (kind, cause) in [(Fault::Lasting, "a bad sector"), (Fault::Lying, "checksum")] {
             let fault = Arc::new(Mutex::new(kind));
@@ -139,7 +149,10 @@ fn lasting_faults_are_raised_and_the_model_recovers() {
                         .is_err_and(|e| e.to_string().contains(cause))
                 );
                 *fault.lock().unwrap() = Fault::None;
-                assert!(logits(&mut model, stepwise, usize::MAX).unwrap() == expected);
+                assert!(
+                    logits(&mut model, stepwise, usize::MAX).unwrap()
+                        == expected[usize::from(stepwise)]
+                );
             }
         }
     }
@@ -147,12 +160,12 @@ fn lasting_faults_are_raised_and_the_model_recovers() {
 
 #[test]
 fn an_interruption_at_any_point_loses_no_page() {
-    for tiny in Tiny::both() {
+    for tiny in Tiny::all() {
         let options = scarce(&tiny.open(), 2, 0);
         let mut model = load(tiny.open(), &options, &Arc::new(Mutex::new(Fault::Passing))).unwrap();
         for polls in 0..30 {
             assert!(matches!(logits(&mut model, polls % 3 == 0, polls), Err(Error::Interrupted)));
         }
-        assert!(logits(&mut model, false, usize::MAX).unwrap() == expected(&tiny));
+        assert!(logits(&mut model, true, usize::MAX).unwrap() == expected(&tiny)[1]);
     }
 }

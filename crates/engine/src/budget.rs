@@ -1,13 +1,14 @@
 //! Divides the memory ceiling, before any of it is allocated.
 
-use kernels::TILE_POSITIONS;
+use kernels::{MAX_ROWS, TILE_POSITIONS};
 use platform::flash::{QUEUE_DEPTH, Reader};
 
 use crate::format::{Header, ModelFile};
 use crate::forward::Scratch;
 use crate::kv::KvShape;
-use crate::pipeline::MIN_STAGING;
+use crate::pipeline::{ColdShape, MIN_STAGING};
 use crate::text::{Footprint, Tokenizer};
+use crate::trace::Trace;
 use crate::weights::Fixed;
 use crate::{Error, LoadOptions, Result};
 
@@ -19,6 +20,8 @@ const LEAST_CONTEXT: usize = 256;
 const CHUNKS: [usize; 6] = [512, 256, 128, 64, 32, 16];
 /// Enough reads in flight to keep the disk busy through the head and a layer's attention.
 const STAGING_BYTES: usize = 24 * MIB;
+/// The cold segment has at least this many pages, so that several clusters can be in flight.
+const MIN_COLD: usize = 4;
 /// This library's code as it is paged in, the template engine, and the allocator's slack.
 const RUNTIME_BYTES: usize = 12 * MIB;
 
@@ -41,6 +44,9 @@ pub struct Budget {
     pub staging_pages: usize,
     /// Whether an untied embedding table is held in memory.
     pub holds_embedding: bool,
+    /// Whether decoding uses predictors.
+    pub predicts: bool,
+    clusters: usize,
 }
 
 /// What the system can spare, less a margin for page tables, kernel buffers and the caller.
@@ -60,6 +66,8 @@ struct Costs<'a> {
     kv: KvShape,
     page_bytes: usize,
     clusters: usize,
+    /// The pages without which nothing could be read.
+    working_pages: usize,
 }
 
 impl Costs<'_> {
@@ -73,12 +81,28 @@ impl Costs<'_> {
     }
 
     fn minimum(&self, context: usize, chunk: usize) -> usize {
-        let pages = self.kv_pages(context) + MIN_STAGING.min(self.clusters);
+        let pages = self.kv_pages(context) + self.working_pages.min(self.clusters);
         self.unpaged(context, chunk) + pages * self.page_bytes
     }
 }
 
 impl Budget {
+    /// The pages for single bundles, when the KV cache has `kv_pages`.
+    ///
+    /// Neurons are stored by firing rate, so most of the room goes to whole clusters of the most
+    /// active ones. The cold segment follows the text at hand among the rest.
+    pub(crate) fn cold_pages(&self, kv_pages: usize) -> usize {
+        if !self.predicts || self.staging_pages == 0 {
+            return 0;
+        }
+        let room = self.pages.saturating_sub(self.staging_pages + kv_pages);
+        (room / 8).min(self.clusters.saturating_sub(room)).max(MIN_COLD)
+    }
+
+    pub(crate) fn most_cold_pages(&self) -> usize {
+        (self.pages.min(self.clusters) / 8).max(MIN_COLD)
+    }
+
     pub(crate) fn divide(
         file: &ModelFile,
         header: &Header,
@@ -90,15 +114,23 @@ impl Budget {
         let (shape, kv, clusters) =
             (&header.architecture, KvShape::of(header), header.clusters().count());
         let largest = header.clusters().map(|cluster| file.buffer_bytes(cluster.data)).max();
-        let page_bytes = largest.unwrap_or(0).max(kv.tile_bytes());
+        let cold = ColdShape::of(header).filter(|_| !options.exact);
+        // A page of the cold segment must hold every bundle of a cluster.
+        let cold_page = cold.map_or(0, |cold| cold.slot_bytes * MAX_ROWS);
+        let page_bytes = largest.unwrap_or(0).max(kv.tile_bytes()).max(cold_page);
         let page_bytes = page_bytes.next_multiple_of(file.flash.alignment());
         let bookkeeping =
             RUNTIME_BYTES + threads * MIB / 4 + clusters * 256 + shape.vocabulary * 16;
-        let fixed = Fixed::bytes(file, &Fixed::sections(header))
+        let fixed = Fixed::bytes(file, &Fixed::sections(header, cold.is_some()))
             + tokenizer.resident
             + Reader::page_cache_bytes(&file.flash)
+            + cold.map_or(0, |cold| {
+                cold.bytes(file, (clusters / 8).max(MIN_COLD) * (page_bytes / cold.slot_bytes))
+            })
+            + if options.trace { Trace::BYTES } else { 0 }
             + bookkeeping;
-        let costs = Costs { header, threads, fixed, kv, page_bytes, clusters };
+        let working_pages = MIN_STAGING + cold.map_or(0, |_| MIN_COLD);
+        let costs = Costs { header, threads, fixed, kv, page_bytes, clusters, working_pages };
 
         let limit = shape.context_limit;
         let wanted = options.context.unwrap_or(DEFAULT_CONTEXT.min(limit));
@@ -134,6 +166,8 @@ impl Budget {
             context,
             shrunk_from: (context < wanted).then_some(wanted),
             chunk: chunk.min(context),
+            predicts: cold.is_some(),
+            clusters,
             page_bytes,
             pages,
             staging_pages: if pages == whole { 0 } else { staging },

@@ -50,10 +50,10 @@ pub struct Stats {
     pub decode_time: Duration,
     /// Weights read from flash.
     pub flash_bytes: u64,
-    /// How often a layer needed a cluster.
-    pub cluster_uses: u64,
-    /// How often that cluster was resident.
-    pub cluster_hits: u64,
+    /// How often a layer needed an FFN neuron.
+    pub neuron_uses: u64,
+    /// How often that neuron was resident.
+    pub neuron_hits: u64,
     /// The time that compute waited for flash, as an average over the threads.
     pub io_wait: Duration,
 }
@@ -69,13 +69,9 @@ impl Stats {
         per_second(self.decode_steps, self.decode_time)
     }
 
-    /// The share of the clusters needed that were resident.
+    /// The share of the neurons needed that were resident.
     pub fn hit_rate(&self) -> f64 {
-        if self.cluster_uses == 0 {
-            1.0
-        } else {
-            self.cluster_hits as f64 / self.cluster_uses as f64
-        }
+        if self.neuron_uses == 0 { 1.0 } else { self.neuron_hits as f64 / self.neuron_uses as f64 }
     }
 }
 
@@ -156,8 +152,13 @@ impl Generation {
 
     fn predict(&mut self, model: &mut Model, interrupt: &mut Interrupt) -> Result<u32> {
         let (before, start) = (model.traffic(), Instant::now());
-        let (token, computed) =
-            model.predict(&self.tokens, &self.sampling, self.seed, interrupt)?;
+        let (token, computed) = model.predict(
+            &self.tokens,
+            self.stats.generated_tokens > 0,
+            &self.sampling,
+            self.seed,
+            interrupt,
+        )?;
         let (after, stats) = (model.traffic(), &mut self.stats);
         if stats.generated_tokens == 0 {
             (stats.reused_tokens, stats.prefill_time) =
@@ -167,8 +168,8 @@ impl Generation {
             stats.decode_time += start.elapsed();
         }
         stats.flash_bytes += after.flash_bytes - before.flash_bytes;
-        stats.cluster_uses += after.uses - before.uses;
-        stats.cluster_hits += after.hits - before.hits;
+        stats.neuron_uses += after.uses - before.uses;
+        stats.neuron_hits += after.hits - before.hits;
         stats.io_wait += after.waited - before.waited;
         Ok(token)
     }

@@ -60,14 +60,11 @@ impl KvCache {
         Ok(())
     }
 
-    /// One head's tiles, from position 0. It must not be read past the cache's size.
-    pub fn tiles(&self, layer: usize, head: usize) -> impl Iterator<Item = &[f16]> {
-        let bytes = self.shape.tile_bytes();
+    /// One head's tile for one run of positions.
+    pub fn tile(&self, run: usize, layer: usize, head: usize) -> &[f16] {
+        let (bytes, index) = (self.shape.tile_bytes(), self.shape.index(run, layer, head));
         let per_page = self.page_bytes / bytes;
-        (0..).map(move |run| {
-            let index = self.shape.index(run, layer, head);
-            bytemuck::cast_slice(&self.pages[index / per_page][index % per_page * bytes..][..bytes])
-        })
+        bytemuck::cast_slice(&self.pages[index / per_page][index % per_page * bytes..][..bytes])
     }
 
     /// Every head's tile for one run of positions.

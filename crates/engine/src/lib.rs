@@ -17,6 +17,7 @@ mod model;
 mod pipeline;
 mod sampling;
 pub mod text;
+mod trace;
 mod weights;
 
 pub use budget::Budget;
@@ -24,6 +25,7 @@ pub use error::{Error, Result};
 pub use forward::Interrupt;
 pub use generation::{FinishReason, Generation, Request, Stats};
 pub use model::{LoadOptions, Model};
+pub use pipeline::BundleReads;
 pub use sampling::Sampling;
 
 /// Seeded, so that a failure can be repeated.

@@ -10,15 +10,16 @@ use crate::budget::automatic_ceiling;
 use crate::format::{Header, ModelFile};
 use crate::forward::{Embedder, Logits, Scratch, Transformer};
 use crate::kv::{KvCache, KvShape};
-use crate::pipeline::{Pipeline, Traffic};
+use crate::pipeline::{BundlePipeline, BundleReads, ColdShape, Pipeline, Sources, Traffic};
 use crate::sampling::Sampler;
 use crate::text::{Footprint, Tokenizer};
+use crate::trace::Trace;
 use crate::weights::Fixed;
 use crate::{Budget, Error, Interrupt, Result, Sampling};
 
 const MAX_THREADS: usize = 256;
 
-/// How to load a model. None of this changes its logits.
+/// How to load a model. Only `exact` can change its logits.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LoadOptions {
     /// A ceiling on all that the model adds to the process.
@@ -31,6 +32,12 @@ pub struct LoadOptions {
     pub reader: ReaderKind,
     /// The instruction set.
     pub kernels: Option<Kernels>,
+    /// Leave the predictors unused, and compute every gate.
+    pub exact: bool,
+    /// How to read predicted bundles.
+    pub bundle_reads: BundleReads,
+    /// Record events for [`Model::take_trace`].
+    pub trace: bool,
 }
 
 /// A model that is ready to run.
@@ -59,7 +66,7 @@ impl Model {
     pub fn load_through(
         file: ModelFile,
         options: &LoadOptions,
-        wrap: impl FnOnce(Box<dyn Device>) -> Box<dyn Device>,
+        wrap: impl Fn(Box<dyn Device>) -> Box<dyn Device>,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
         let threads = options.threads.unwrap_or_else(|| Cores::detect().default_threads());
@@ -77,16 +84,33 @@ impl Model {
         drop(json);
         platform::trim_heap();
 
-        let reader =
-            Reader::new(&file.flash, options.reader).map_err(|source| match options.reader {
-                ReaderKind::IoUring => Error::Argument(format!(
-                    "io_uring cannot be used: {source}; leave `reader` out, or choose \"pread\""
-                )),
-                _ => Error::Resource { what: "threads for reading", source },
-            })?;
-        let mut reader = reader.through(wrap);
+        let trace = options.trace.then(Trace::new);
+        let open_reader = |index| {
+            let reader = Reader::new(&file.flash, options.reader).map_err(
+                |source| match options.reader {
+                    ReaderKind::IoUring => Error::Argument(format!(
+                        "io_uring cannot be used: {source}; leave `reader` out, or choose \"pread\""
+                    )),
+                    _ => Error::Resource { what: "threads for reading", source },
+                },
+            )?;
+            let watch =
+                |device| trace.iter().fold(device, |device, trace| trace.watch(device, index));
+            Ok(reader.through(&wrap).through(watch))
+        };
+        let bundles = ColdShape::of(&header).filter(|_| budget.cold_pages(0) > 0).map(|shape| {
+            BundlePipeline::new(
+                &file,
+                &header,
+                shape,
+                open_reader(1)?,
+                options.bundle_reads,
+                &budget,
+            )
+        });
+        let (bundles, mut reader) = (bundles.transpose()?, open_reader(0)?);
         let reader_name = reader.name();
-        let mut sections = Fixed::sections(&header);
+        let mut sections = Fixed::sections(&header, budget.predicts);
         let embedding = header.embedding.as_ref().filter(|_| budget.holds_embedding);
         sections.extend(embedding.map(|embedding| embedding.table.data));
         let kernels = options.kernels.unwrap_or_else(Kernels::best);
@@ -96,10 +120,14 @@ impl Model {
                 kernels,
                 fixed: Fixed::load(&file, &mut reader, &sections, interrupt)?,
                 embedder: Embedder::new(&file),
-                pipeline: Pipeline::load(&file, &header, reader, &budget, interrupt)?,
+                sources: Sources {
+                    clusters: Pipeline::load(&file, &header, reader, &budget, interrupt)?,
+                    bundles,
+                },
                 kv: KvCache::new(KvShape::of(&header), budget.context, budget.page_bytes),
                 scratch: Scratch::new(&header, budget.chunk, threads),
                 header,
+                trace,
             },
             pool: Pool::new(threads)
                 .map_err(|source| Error::Resource { what: "threads", source })?,
@@ -148,6 +176,11 @@ impl Model {
         self.file.flash.is_direct()
     }
 
+    /// A Chrome trace of the work since the last call, if the model was loaded to record one.
+    pub fn take_trace(&self) -> Option<String> {
+        self.transformer.trace.as_ref().map(Trace::take)
+    }
+
     /// Forgets the reusable prefix.
     pub fn reset(&mut self) {
         self.history.clear();
@@ -164,7 +197,7 @@ impl Model {
         self.check(tokens)?;
         self.reset();
         for chunk in tokens.chunks(if stepwise { 1 } else { self.budget.chunk }) {
-            self.extend(chunk, Logits::Each(sink), interrupt)?;
+            self.extend(chunk, stepwise, Logits::Each(sink), interrupt)?;
         }
         Ok(())
     }
@@ -203,10 +236,12 @@ impl Model {
 
     /// Draws the token after `tokens`, and says how many of those had to be computed.
     ///
-    /// It needs no particular state, so generations can take turns on one model.
+    /// It needs no particular state, so generations can take turns on one model. `decoding` says
+    /// that the last token was generated: a prompt never goes through the predictors.
     pub(crate) fn predict(
         &mut self,
         tokens: &[u32],
+        decoding: bool,
         sampling: &Sampling,
         seed: u64,
         interrupt: &mut Interrupt,
@@ -216,27 +251,34 @@ impl Model {
         self.history.truncate(shared.min(tokens.len() - 1));
         let new = &tokens[self.history.len()..];
         for chunk in new.chunks(new.len().div_ceil(new.len().div_ceil(self.budget.chunk))) {
-            self.extend(chunk, Logits::Last, interrupt)?;
+            self.extend(chunk, decoding && new.len() == 1, Logits::Last, interrupt)?;
         }
         let token = self.sampler.sample(self.transformer.last_logits(), tokens, sampling, seed);
         let token = token.ok_or_else(|| self.file.damaged("its logits are not finite"))?;
         Ok((token, new.len()))
     }
 
-    fn extend(&mut self, tokens: &[u32], logits: Logits, interrupt: &mut Interrupt) -> Result<()> {
+    fn extend(
+        &mut self,
+        tokens: &[u32],
+        decoding: bool,
+        logits: Logits,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
         let (transformer, start) = (&mut self.transformer, self.history.len());
         if std::mem::replace(&mut self.unfinished, true) {
-            transformer.pipeline.abandon()?;
+            transformer.sources.abandon()?;
         }
-        transformer.kv.resize(start + tokens.len(), &mut transformer.pipeline)?;
-        self.pool.enter(|team| transformer.step(team, tokens, start, logits, interrupt))?;
+        transformer.sources.make_room(&mut transformer.kv, start + tokens.len(), &self.budget)?;
+        let place = (start, decoding && self.budget.predicts);
+        self.pool.enter(|team| transformer.step(team, tokens, place, logits, interrupt))?;
         self.history.extend(tokens);
         self.unfinished = false;
         Ok(())
     }
 
     pub(crate) fn traffic(&self) -> Traffic {
-        let mut traffic = self.transformer.pipeline.traffic();
+        let mut traffic = self.transformer.sources.traffic();
         traffic.flash_bytes += self.transformer.embedder.flash_bytes;
         traffic
     }

@@ -19,14 +19,25 @@ fn sections_of<const N: usize>(projection: &Projection<N>) -> impl Iterator<Item
 
 impl Fixed {
     /// Everything but the tokenizer, the clusters and an untied embedding table.
-    pub fn sections(header: &Header) -> Vec<Extent> {
+    pub fn sections(header: &Header, predicts: bool) -> Vec<Extent> {
         let mut sections = vec![header.rope, header.head_norm];
         sections.extend(sections_of(&header.head));
         sections.extend(header.embedding.iter().map(|embedding| embedding.panel_crcs));
         for layer in &header.layers {
             sections.extend([layer.attention_norm, layer.ffn_norm]);
             sections.extend(sections_of(&layer.qkv).chain(sections_of(&layer.output)));
-            sections.extend(layer.ffn.router.into_iter().chain(layer.ffn.column_scales));
+            sections.extend(layer.ffn.router.map(|router| router.weights));
+            sections.extend(layer.ffn.column_scales);
+        }
+        for cold in header.experts().filter_map(|expert| expert.cold.as_ref()) {
+            sections.extend(cold.thresholds);
+            for predictor in cold.predictor.iter().filter(|_| predicts) {
+                sections.extend([
+                    predictor.narrow.data,
+                    predictor.widen.data,
+                    predictor.thresholds,
+                ]);
+            }
         }
         sections
     }

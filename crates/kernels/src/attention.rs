@@ -52,6 +52,23 @@ impl KvTile {
     }
 }
 
+/// Turns dimension `i` of `head` against `i + head.len() / 2`, and scales the result.
+///
+/// `angles` has their cosines and then their sines. If it is empty, nothing turns.
+pub fn rotate(head: &[f32], angles: &[f32], scale: f32, out: &mut [f32]) {
+    if angles.is_empty() {
+        return out.iter_mut().zip(head).for_each(|(out, value)| *out = value * scale);
+    }
+    let half = head.len() / 2;
+    let ((xs, ys), (cosines, sines)) =
+        (head[..2 * half].split_at(half), angles[..2 * half].split_at(half));
+    let (first, second) = out[..2 * half].split_at_mut(half);
+    for i in 0..half {
+        first[i] = (xs[i] * cosines[i] - ys[i] * sines[i]) * scale;
+        second[i] = (ys[i] * cosines[i] + xs[i] * sines[i]) * scale;
+    }
+}
+
 fn to_halves(values: &[f32]) -> [f16; LANES] {
     let (mut clamped, mut halves) = ([0.0; LANES], [f16::ZERO; LANES]);
     for (clamped, value) in clamped.iter_mut().zip(values) {
@@ -159,6 +176,7 @@ struct Group<'a> {
     layout: KvTile,
     tile: &'a [f16],
     start: usize,
+    window: usize,
     queries: &'a [f32],
     visible: &'a [usize],
     softmax: &'a mut [RunningSoftmax],
@@ -168,7 +186,7 @@ struct Group<'a> {
 impl Group<'_> {
     #[inline(always)]
     fn run<I: Isa, const R: usize>(self, isa: I) {
-        let Self { layout, tile, start, queries, visible, softmax, outputs } = self;
+        let Self { layout, tile, start, window, queries, visible, softmax, outputs } = self;
         let width = layout.value_width();
         let (keys, values) = tile.split_at(layout.head_dim * TILE_POSITIONS);
         let seen = |r: usize| (visible[r] - start).min(TILE_POSITIONS);
@@ -184,6 +202,7 @@ impl Group<'_> {
         .run::<I, R>(isa);
         for (r, output) in outputs.chunks_exact_mut(width).enumerate() {
             scores[r][seen(r)..].fill(f32::NEG_INFINITY);
+            scores[r][..(visible[r] - start).saturating_sub(window)].fill(f32::NEG_INFINITY);
             softmax[r].absorb(isa, &mut scores[r], output);
         }
         // Past the last query's position the tile holds stale bytes, which may be NaN.
@@ -199,21 +218,25 @@ pub(crate) fn attend<'a, I: Isa>(
     layout: KvTile,
     queries: &[f32],
     visible: &[usize],
-    mut tiles: impl Iterator<Item = &'a [f16]>,
+    window: usize,
+    tile: impl Fn(usize) -> &'a [f16],
     outputs: &mut [f32],
 ) {
     let width = layout.value_width();
     let mut softmax = [RunningSoftmax { peak: f32::NEG_INFINITY, total: 0.0 }; MAX_QUERIES];
     outputs.fill(0.0);
-    for start in (0..visible.last().copied().unwrap_or(0)).step_by(TILE_POSITIONS) {
-        let tile = tiles.next().expect("a tile for every visible position");
-        let unfinished = visible.partition_point(|&count| count <= start);
-        for first in (unfinished..visible.len()).step_by(4) {
-            let end = visible.len().min(first + 4);
+    let oldest = visible.first().map_or(0, |count| count.saturating_sub(window));
+    for run in oldest / TILE_POSITIONS..visible.last().map_or(0, |n| n.div_ceil(TILE_POSITIONS)) {
+        let (tile, start) = (tile(run), run * TILE_POSITIONS);
+        let finished = visible.partition_point(|&count| count <= start);
+        let begun = visible.partition_point(|n| n.saturating_sub(window) < start + TILE_POSITIONS);
+        for first in (finished..begun).step_by(4) {
+            let end = begun.min(first + 4);
             let group = Group {
                 layout,
                 tile,
                 start,
+                window,
                 queries: &queries[first * width..end * width],
                 visible: &visible[first..end],
                 softmax: &mut softmax[first..end],

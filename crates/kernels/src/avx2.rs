@@ -5,8 +5,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::f16;
 
-use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Table};
-use crate::isa::{Isa, Sums};
+use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Operand, Table};
+use crate::isa::{Isa, Panel, Sums};
 use crate::scalar::activation_scale;
 
 #[derive(Clone, Copy, Debug)]
@@ -64,23 +64,56 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn gemv_q4(self, table: Table, panel: &[Block4], input: &[Activation]) -> Sums {
+    fn gemv_q4<const N: usize>(
+        self,
+        table: Table,
+        panel: Panel<Block4>,
+        input: &[Operand<N>],
+    ) -> Sums {
         detected!(gemv(&Q4::new(table), panel, input))
     }
 
     #[inline(always)]
-    fn gemv_q8(self, panel: &[Block8], input: &[Activation]) -> Sums {
+    fn gemv_q8<const N: usize>(self, panel: Panel<Block8>, input: &[Operand<N>]) -> Sums {
         detected!(gemv(&Q8, panel, input))
     }
 
     #[inline(always)]
-    fn gemm_q4(self, table: Table, panel: &[Block4], inputs: &[&[Activation]], sums: &mut [Sums]) {
+    fn gemm_q4<const N: usize>(
+        self,
+        table: Table,
+        panel: Panel<Block4>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    ) {
         detected!(gemm(&Q4::new(table), panel, inputs, sums))
     }
 
     #[inline(always)]
-    fn gemm_q8(self, panel: &[Block8], inputs: &[&[Activation]], sums: &mut [Sums]) {
+    fn gemm_q8<const N: usize>(
+        self,
+        panel: Panel<Block8>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    ) {
         detected!(gemm(&Q8, panel, inputs, sums))
+    }
+
+    #[inline(always)]
+    fn widen_q4(self, table: Table, block: &Block4, quad: usize) -> [Vector; 4] {
+        let (table, codes) = (cast([table.values(); 2]), &block.codes[quad / 2]);
+        let (left, right) = (side_of(codes, 0), side_of(codes, 1));
+        detected!(widen([look_up(table, left, quad % 2), look_up(table, right, quad % 2)]))
+    }
+
+    #[inline(always)]
+    fn widen_q8(self, block: &Block8, quad: usize) -> [Vector; 4] {
+        detected!(widen(cast(block.codes[quad])))
+    }
+
+    #[inline(always)]
+    fn prefetch<B>(self, block: &B, distance: isize) {
+        detected!(prefetch(block, distance));
     }
 
     #[inline(always)]
@@ -145,21 +178,46 @@ fn quantize(values: &[f32; BLOCK]) -> Activation {
     let pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32::<0b01_00_11_10>(pairs));
     let pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32::<0b10_11_00_01>(pairs));
     let pairs: [[i16; 2]; 8] = cast(_mm256_sub_epi16(_mm256_setzero_si256(), pairs));
-    let pair_offsets = [pairs[0], pairs[4]];
-    let offset = pair_offsets.as_flattened().iter().map(|&part| i32::from(part)).sum();
-    Activation { codes: cast(codes), scale, offset, pair_offsets }
+    Activation::new(cast(codes), scale, [pairs[0], pairs[4]])
 }
 
-/// Asks for the weights that lie a little ahead of `block`. The hardware's own prefetcher stops
-/// at page ends and starts late on a new stream.
 #[inline]
 #[target_feature(enable = "sse")]
-pub(crate) fn prefetch_beyond<B>(block: &B) {
-    const DISTANCE: usize = 2048;
-    let ahead = std::ptr::from_ref(block).cast::<i8>().wrapping_add(DISTANCE);
+pub(crate) fn prefetch<B>(block: &B, distance: isize) {
+    let ahead = std::ptr::from_ref(block).cast::<i8>().wrapping_offset(distance);
     for line in 0..size_of::<B>().div_ceil(64) {
         _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(64 * line));
     }
+}
+
+/// The table's entries for the low halves of `codes`, or for the high ones if `half` is 1.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn look_up(table: __m256i, codes: __m256i, half: usize) -> __m256i {
+    let codes = if half == 0 { codes } else { _mm256_srli_epi16::<4>(codes) };
+    _mm256_shuffle_epi8(table, _mm256_and_si256(codes, _mm256_set1_epi8(15)))
+}
+
+/// The shuffle that moves byte `index` of each 32-bit lane to its top, and clears the rest.
+pub(crate) const fn raise_byte(index: i32) -> [i32; 4] {
+    let first = index << 24 | 0x80_8080;
+    [first, first + (4 << 24), first + (8 << 24), first + (12 << 24)]
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen(sides: [__m256i; 2]) -> [Vector; 4] {
+    let raise =
+        |side, index| _mm256_cvtepi32_ps(_mm256_shuffle_epi8(side, cast([raise_byte(index); 2])));
+    let column = |index| [raise(sides[0], index), raise(sides[1], index)];
+    [column(0), column(1), column(2), column(3)]
+}
+
+/// A word of an operand for each lane of a side: the one word, or the side's eight of sixteen.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn spread<T: bytemuck::Pod, const N: usize>(words: &[T; N], side: usize) -> __m256i {
+    if N == 1 { _mm256_set1_epi32(cast(words[0])) } else { cast(words.as_chunks::<8>().0[side]) }
 }
 
 /// The part of a product that depends on how the weights are stored.
@@ -171,7 +229,11 @@ trait Format {
     /// One side's weights, four columns to a register, and their scales.
     unsafe fn unpack(&self, block: &Self::Block, side: usize) -> ([__m256i; 8], __m256);
     /// The exact sum of products for each of the side's rows.
-    unsafe fn dot(weights: &[__m256i; 8], input: &Activation) -> __m256i;
+    unsafe fn dot<const N: usize>(
+        weights: &[__m256i; 8],
+        input: &Operand<N>,
+        side: usize,
+    ) -> __m256i;
 }
 
 #[inline(always)]
@@ -202,13 +264,11 @@ impl Format for Q4 {
     #[inline]
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn unpack(&self, block: &Block4, side: usize) -> ([__m256i; 8], __m256) {
-        let look_up =
-            |codes| _mm256_shuffle_epi8(self.table, _mm256_and_si256(codes, _mm256_set1_epi8(15)));
         let mut weights = [_mm256_setzero_si256(); 8];
         for (j, codes) in block.codes.iter().enumerate() {
             let codes = side_of(codes, side);
-            weights[2 * j] = look_up(codes);
-            weights[2 * j + 1] = look_up(_mm256_srli_epi16::<4>(codes));
+            weights[2 * j] = look_up(self.table, codes, 0);
+            weights[2 * j + 1] = look_up(self.table, codes, 1);
         }
         (weights, scales_of(&block.scales, side))
     }
@@ -217,11 +277,15 @@ impl Format for Q4 {
     /// table's bias out again, and [`Table::LIMIT`] makes what is left fit.
     #[inline]
     #[target_feature(enable = "avx2")]
-    unsafe fn dot(weights: &[__m256i; 8], input: &Activation) -> __m256i {
+    unsafe fn dot<const N: usize>(
+        weights: &[__m256i; 8],
+        input: &Operand<N>,
+        side: usize,
+    ) -> __m256i {
         let half = |h: usize| {
-            let mut pairs = _mm256_set1_epi32(cast(input.pair_offsets[h]));
+            let mut pairs = spread(&input.pair_offsets[h], side);
             for (j, &weights) in weights.iter().enumerate().skip(4 * h).take(4) {
-                let products = _mm256_maddubs_epi16(weights, _mm256_set1_epi32(input.quad(j)));
+                let products = _mm256_maddubs_epi16(weights, spread(&input.quads[j], side));
                 pairs = _mm256_add_epi16(pairs, products);
             }
             _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))
@@ -248,10 +312,14 @@ impl Format for Q8 {
     /// A biased 8-bit weight would saturate `vpmaddubsw`, so its sign moves to the activation.
     #[inline]
     #[target_feature(enable = "avx2")]
-    unsafe fn dot(weights: &[__m256i; 8], input: &Activation) -> __m256i {
+    unsafe fn dot<const N: usize>(
+        weights: &[__m256i; 8],
+        input: &Operand<N>,
+        side: usize,
+    ) -> __m256i {
         let mut dot = _mm256_setzero_si256();
         for (j, &weights) in weights.iter().enumerate() {
-            let signed = _mm256_sign_epi8(_mm256_set1_epi32(input.quad(j)), weights);
+            let signed = _mm256_sign_epi8(spread(&input.quads[j], side), weights);
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), signed);
             dot = _mm256_add_epi32(dot, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
         }
@@ -261,22 +329,31 @@ impl Format for Q8 {
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn accumulate<F: Format>(side: &([__m256i; 8], __m256), input: &Activation, sum: __m256) -> __m256 {
+fn accumulate<F: Format, const N: usize>(
+    (weights, scales): &([__m256i; 8], __m256),
+    input: &Operand<N>,
+    side: usize,
+    sum: __m256,
+) -> __m256 {
     // SAFETY: this function has the features that `dot` needs.
-    let dot = unsafe { F::dot(&side.0, input) };
-    let scales = _mm256_mul_ps(side.1, _mm256_set1_ps(input.scale));
+    let dot = unsafe { F::dot(weights, input, side) };
+    let scales = _mm256_mul_ps(*scales, _mm256_castsi256_ps(spread(&input.scales, side)));
     _mm256_fmadd_ps(_mm256_cvtepi32_ps(dot), scales, sum)
 }
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn gemv<F: Format>(format: &F, panel: &[F::Block], input: &[Activation]) -> Sums {
+fn gemv<F: Format, const N: usize>(
+    format: &F,
+    panel: Panel<F::Block>,
+    input: &[Operand<N>],
+) -> Sums {
     let mut sums = [_mm256_setzero_ps(); 2];
-    for (block, input) in panel.iter().zip(input) {
-        prefetch_beyond(block);
+    for (block, input) in panel.blocks.iter().zip(input) {
+        prefetch(block, panel.ahead);
         for (side, sum) in sums.iter_mut().enumerate() {
             // SAFETY: this function has the features that `unpack` needs.
-            *sum = accumulate::<F>(&unsafe { format.unpack(block, side) }, input, *sum);
+            *sum = accumulate::<F, N>(&unsafe { format.unpack(block, side) }, input, side, *sum);
         }
     }
     Sums(cast(sums))
@@ -285,17 +362,22 @@ fn gemv<F: Format>(format: &F, panel: &[F::Block], input: &[Activation]) -> Sums
 /// Unpacks each side of a block into registers once, and streams the inputs past it.
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn gemm<F: Format>(format: &F, panel: &[F::Block], inputs: &[&[Activation]], sums: &mut [Sums]) {
-    for (index, block) in panel.iter().enumerate() {
-        prefetch_beyond(block);
+fn gemm<F: Format, const N: usize>(
+    format: &F,
+    panel: Panel<F::Block>,
+    inputs: &[&[Operand<N>]],
+    sums: &mut [Sums],
+) {
+    for (index, block) in panel.blocks.iter().enumerate() {
+        prefetch(block, panel.ahead);
         for side in 0..2 {
             // SAFETY: this function has the features that `unpack` needs.
             let weights = unsafe { format.unpack(block, side) };
             for (input, sums) in inputs.iter().zip(&mut *sums) {
-                // SAFETY: `Kernels::multiply` checked that each input is as long as the panel.
+                // SAFETY: the safe entry checked that each input is as long as the panel.
                 let input = unsafe { input.get_unchecked(index) };
                 let sum = &mut sums.0.as_chunks_mut::<8>().0[side];
-                *sum = cast(accumulate::<F>(&weights, input, cast(*sum)));
+                *sum = cast(accumulate::<F, N>(&weights, input, side, cast(*sum)));
             }
         }
     }

@@ -5,9 +5,9 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::f16;
 
-use crate::avx2::{Avx2, detected, prefetch_beyond};
-use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Table};
-use crate::isa::{Isa, Sums};
+use crate::avx2::{Avx2, detected, prefetch, raise_byte};
+use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Operand, Table};
+use crate::isa::{Isa, Panel, Sums};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(Avx2);
@@ -54,23 +54,54 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    fn gemv_q4(self, table: Table, panel: &[Block4], input: &[Activation]) -> Sums {
+    fn gemv_q4<const N: usize>(
+        self,
+        table: Table,
+        panel: Panel<Block4>,
+        input: &[Operand<N>],
+    ) -> Sums {
         detected!(gemv(panel, input, unpack_q4(table)))
     }
 
     #[inline(always)]
-    fn gemv_q8(self, panel: &[Block8], input: &[Activation]) -> Sums {
+    fn gemv_q8<const N: usize>(self, panel: Panel<Block8>, input: &[Operand<N>]) -> Sums {
         detected!(gemv(panel, input, unpack_q8()))
     }
 
     #[inline(always)]
-    fn gemm_q4(self, table: Table, panel: &[Block4], inputs: &[&[Activation]], sums: &mut [Sums]) {
+    fn gemm_q4<const N: usize>(
+        self,
+        table: Table,
+        panel: Panel<Block4>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    ) {
         detected!(gemm(panel, inputs, sums, unpack_q4(table)))
     }
 
     #[inline(always)]
-    fn gemm_q8(self, panel: &[Block8], inputs: &[&[Activation]], sums: &mut [Sums]) {
+    fn gemm_q8<const N: usize>(
+        self,
+        panel: Panel<Block8>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    ) {
         detected!(gemm(panel, inputs, sums, unpack_q8()))
+    }
+
+    #[inline(always)]
+    fn widen_q4(self, table: Table, block: &Block4, quad: usize) -> [__m512; 4] {
+        detected!(widen(look_up(cast([table.values(); 4]), cast(block.codes[quad / 2]), quad % 2)))
+    }
+
+    #[inline(always)]
+    fn widen_q8(self, block: &Block8, quad: usize) -> [__m512; 4] {
+        detected!(widen(cast(block.codes[quad])))
+    }
+
+    #[inline(always)]
+    fn prefetch<B>(self, block: &B, distance: isize) {
+        self.0.prefetch(block, distance);
     }
 
     #[inline(always)]
@@ -109,6 +140,29 @@ impl Isa for Avx512 {
     }
 }
 
+/// The table's entries for the low halves of `codes`, or for the high ones if `half` is 1.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn look_up(table: __m512i, codes: __m512i, half: usize) -> __m512i {
+    let codes = if half == 0 { codes } else { _mm512_srli_epi16::<4>(codes) };
+    _mm512_shuffle_epi8(table, _mm512_and_si512(codes, _mm512_set1_epi8(15)))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn widen(weights: __m512i) -> [__m512; 4] {
+    let column =
+        |index| _mm512_cvtepi32_ps(_mm512_shuffle_epi8(weights, cast([raise_byte(index); 4])));
+    [column(0), column(1), column(2), column(3)]
+}
+
+/// A word of an operand for each lane: the one word, or all sixteen.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn spread<T: bytemuck::Pod, const N: usize>(words: &[T; N]) -> __m512i {
+    if N == 1 { _mm512_set1_epi32(cast(words[0])) } else { cast(words.as_chunks::<LANES>().0[0]) }
+}
+
 /// A block in registers: its weights plus `BIAS * Table::LIMIT`, as unsigned bytes.
 struct Unpacked<const BIAS: i32> {
     weights: [__m512i; 8],
@@ -118,15 +172,16 @@ struct Unpacked<const BIAS: i32> {
 impl<const BIAS: i32> Unpacked<BIAS> {
     #[inline]
     #[target_feature(enable = "avx512f,avx512vnni")]
-    fn accumulate(&self, input: &Activation, sum: __m512) -> __m512 {
+    fn accumulate<const N: usize>(&self, input: &Operand<N>, sum: __m512) -> __m512 {
         // Two chains, because `vpdpbusd` takes four or five cycles to deliver.
-        let mut dots = [_mm512_set1_epi32(input.offset * BIAS), _mm512_setzero_si512()];
+        let offsets = _mm512_mullo_epi32(spread(&input.offsets), _mm512_set1_epi32(BIAS));
+        let mut dots = [offsets, _mm512_setzero_si512()];
         for (j, &weights) in self.weights.iter().enumerate() {
-            let quad = _mm512_set1_epi32(input.quad(j));
+            let quad = spread(&input.quads[j]);
             dots[j % 2] = _mm512_dpbusd_epi32(dots[j % 2], weights, quad);
         }
         let dot = _mm512_cvtepi32_ps(_mm512_add_epi32(dots[0], dots[1]));
-        _mm512_fmadd_ps(dot, _mm512_mul_ps(self.scales, _mm512_set1_ps(input.scale)), sum)
+        _mm512_fmadd_ps(dot, _mm512_mul_ps(self.scales, cast(spread(&input.scales))), sum)
     }
 }
 
@@ -135,12 +190,10 @@ impl<const BIAS: i32> Unpacked<BIAS> {
 fn unpack_q4(table: Table) -> impl Fn(&Block4) -> Unpacked<1> {
     let table: __m512i = cast([table.biased(); 4]);
     move |block| {
-        let look_up =
-            |codes| _mm512_shuffle_epi8(table, _mm512_and_si512(codes, _mm512_set1_epi8(15)));
         let mut weights = [_mm512_setzero_si512(); 8];
         for (j, &codes) in block.codes.iter().enumerate() {
-            weights[2 * j] = look_up(cast(codes));
-            weights[2 * j + 1] = look_up(_mm512_srli_epi16::<4>(cast(codes)));
+            weights[2 * j] = look_up(table, cast(codes), 0);
+            weights[2 * j + 1] = look_up(table, cast(codes), 1);
         }
         Unpacked { weights, scales: _mm512_cvtph_ps(cast(block.scales)) }
     }
@@ -160,14 +213,14 @@ fn unpack_q8() -> impl Fn(&Block8) -> Unpacked<{ 128 / Table::LIMIT as i32 }> {
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
-fn gemv<B, const BIAS: i32>(
-    panel: &[B],
-    input: &[Activation],
+fn gemv<B, const BIAS: i32, const N: usize>(
+    panel: Panel<B>,
+    input: &[Operand<N>],
     unpack: impl Fn(&B) -> Unpacked<BIAS>,
 ) -> Sums {
     let mut sum = _mm512_setzero_ps();
-    for (block, input) in panel.iter().zip(input) {
-        prefetch_beyond(block);
+    for (block, input) in panel.blocks.iter().zip(input) {
+        prefetch(block, panel.ahead);
         sum = unpack(block).accumulate(input, sum);
     }
     Sums(cast(sum))
@@ -176,14 +229,14 @@ fn gemv<B, const BIAS: i32>(
 /// Unpacks each block into registers once, and streams the inputs past it.
 #[inline(never)]
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
-fn gemm<B, const BIAS: i32>(
-    panel: &[B],
-    inputs: &[&[Activation]],
+fn gemm<B, const BIAS: i32, const N: usize>(
+    panel: Panel<B>,
+    inputs: &[&[Operand<N>]],
     sums: &mut [Sums],
     unpack: impl Fn(&B) -> Unpacked<BIAS>,
 ) {
-    for (index, block) in panel.iter().enumerate() {
-        prefetch_beyond(block);
+    for (index, block) in panel.blocks.iter().enumerate() {
+        prefetch(block, panel.ahead);
         let weights = unpack(block);
         for (input, sums) in inputs.iter().zip(&mut *sums) {
             sums.0 = cast(weights.accumulate(&input[index], cast(sums.0)));

@@ -99,30 +99,46 @@ impl Block8 {
     }
 }
 
-/// 32 activations as int8, with the sums that undo the bias of unsigned weights.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// `N` blocks of activations as int8, with the sums that undo the bias of unsigned weights.
+///
+/// With one block, every lane of a panel reads the same. With 16, each lane has its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C, align(16))]
-pub struct Activation {
-    /// Never -128.
-    pub(crate) codes: [i8; BLOCK],
-    pub(crate) scale: f32,
+pub struct Operand<const N: usize> {
+    /// Four columns at a time. No code is -128.
+    pub(crate) quads: [[[i8; 4]; N]; 8],
+    pub(crate) scales: [f32; N],
     /// `-Table::LIMIT` times the sum of the codes.
-    pub(crate) offset: i32,
-    /// `offset` in four parts: by half of the block, then by even or odd pair of columns.
-    pub(crate) pair_offsets: [[i16; 2]; 2],
+    pub(crate) offsets: [i32; N],
+    /// `offsets` in four parts: by half of the block, then by even or odd pair of columns.
+    pub(crate) pair_offsets: [[[i16; 2]; N]; 2],
+}
+
+/// One block of an input to a matrix.
+pub type Activation = Operand<1>;
+
+impl<const N: usize> Default for Operand<N> {
+    fn default() -> Self {
+        Self {
+            quads: [[[0; 4]; N]; 8],
+            scales: [0.0; N],
+            offsets: [0; N],
+            pair_offsets: [[[0; 2]; N]; 2],
+        }
+    }
 }
 
 impl Activation {
-    /// The values that the block stands for.
-    pub fn values(&self) -> [f32; BLOCK] {
-        self.codes.map(|code| f32::from(code) * self.scale)
+    #[inline(always)]
+    pub(crate) fn new(codes: [i8; BLOCK], scale: f32, pair_offsets: [[i16; 2]; 2]) -> Self {
+        let offset = pair_offsets.as_flattened().iter().map(|&part| i32::from(part)).sum();
+        let (quads, pair_offsets) = (bytemuck::cast(codes), bytemuck::cast(pair_offsets));
+        Self { quads, scales: [scale], offsets: [offset], pair_offsets }
     }
 
-    /// Columns `4 * index..4 * index + 4` as one word, ready to broadcast.
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    pub(crate) fn quad(&self, index: usize) -> i32 {
-        bytemuck::cast(self.codes.as_chunks::<4>().0[index])
+    /// The values that the block stands for.
+    pub fn values(&self) -> [f32; BLOCK] {
+        bytemuck::cast::<_, [i8; BLOCK]>(self.quads).map(|code| f32::from(code) * self.scales[0])
     }
 }
 

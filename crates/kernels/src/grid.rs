@@ -57,17 +57,37 @@ impl<T: Copy + Default + Send> Grid<T> {
         width: usize,
     ) -> impl ExactSizeIterator<Item = Stripe<'_, T>> + Send {
         assert!(columns <= self.width);
-        let (rows, stride) = (self.cells.len() / self.stride, self.stride);
+        let whole = self.whole();
+        (0..columns)
+            .step_by(width)
+            .map(move |start| whole.part(whole.rows(), start..columns.min(start + width)))
+    }
+
+    /// Cuts the first `rows` rows into bands of at most `height`.
+    pub fn bands(
+        &mut self,
+        rows: usize,
+        height: usize,
+    ) -> impl ExactSizeIterator<Item = Stripe<'_, T>> + Send {
+        let whole = self.whole();
+        assert!(rows <= whole.rows.end);
+        (0..rows)
+            .step_by(height)
+            .map(move |start| whole.part(start..rows.min(start + height), whole.columns()))
+    }
+
+    fn whole(&mut self) -> Stripe<'_, T> {
+        let (rows, columns, stride) =
+            (0..self.cells.len() / self.stride, 0..self.width, self.stride);
         let base = NonNull::from(self.cells.as_mut_slice()).cast();
-        let whole = Stripe { base, rows, stride, columns: 0..columns, grid: PhantomData };
-        (0..columns).step_by(width).map(move |start| whole.part(start..columns.min(start + width)))
+        Stripe { base, rows, stride, columns, grid: PhantomData }
     }
 }
 
-/// Exclusive access to the same columns of every row in a [`Grid`].
+/// Exclusive access to a rectangle of a [`Grid`].
 pub struct Stripe<'a, T> {
     base: NonNull<T>,
-    rows: usize,
+    rows: Range<usize>,
     stride: usize,
     columns: Range<usize>,
     grid: PhantomData<&'a mut [T]>,
@@ -77,8 +97,13 @@ pub struct Stripe<'a, T> {
 unsafe impl<T: Send> Send for Stripe<'_, T> {}
 
 impl<T> Stripe<'_, T> {
-    fn part(&self, columns: Range<usize>) -> Self {
-        Self { columns, ..*self }
+    fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        Self { rows, columns, ..*self }
+    }
+
+    /// The rows of the grid that it covers.
+    pub fn rows(&self) -> Range<usize> {
+        self.rows.clone()
     }
 
     /// The columns of the grid that it covers.
@@ -89,9 +114,9 @@ impl<T> Stripe<'_, T> {
     /// Its part of one row.
     #[inline]
     pub fn row(&mut self, row: usize) -> &mut [T] {
-        assert!(row < self.rows);
+        assert!(self.rows.contains(&row));
         // SAFETY: the row exists and `columns` lies within it, so the slice is inside the grid,
-        // which is borrowed exclusively. `Grid::stripes` gives no column to two stripes.
+        // which is borrowed exclusively. `stripes` and `bands` give no cell to two of their parts.
         unsafe {
             let start = self.base.add(row * self.stride + self.columns.start);
             std::slice::from_raw_parts_mut(start.as_ptr(), self.columns.len())

@@ -3,12 +3,25 @@
 use half::f16;
 
 use crate::MAX_INPUTS;
-use crate::blocks::{Activation, BLOCK, Block4, Block8, Encoding, LANES, Matrix, Table};
+use crate::blocks::{Activation, BLOCK, Block4, Block8, Encoding, LANES, Operand, Table};
 
 /// One float for each row of a panel.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
 pub(crate) struct Sums(pub [f32; LANES]);
+
+/// The blocks of a panel, and how far from each to prefetch.
+pub(crate) struct Panel<'a, B> {
+    pub blocks: &'a [B],
+    pub ahead: isize,
+}
+
+impl<'a, B: bytemuck::Pod> Panel<'a, B> {
+    #[inline(always)]
+    fn new(bytes: &'a [u8], ahead: isize) -> Self {
+        Self { blocks: bytemuck::cast_slice(bytes), ahead }
+    }
+}
 
 /// An instruction set. Holding a value proves that the CPU has it.
 ///
@@ -25,10 +38,33 @@ pub(crate) trait Isa: Copy {
     fn enabled<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn quantize(self, values: &[f32; BLOCK]) -> Activation;
-    fn gemv_q4(self, table: Table, panel: &[Block4], input: &[Activation]) -> Sums;
-    fn gemv_q8(self, panel: &[Block8], input: &[Activation]) -> Sums;
-    fn gemm_q4(self, table: Table, panel: &[Block4], inputs: &[&[Activation]], sums: &mut [Sums]);
-    fn gemm_q8(self, panel: &[Block8], inputs: &[&[Activation]], sums: &mut [Sums]);
+    fn gemv_q4<const N: usize>(
+        self,
+        table: Table,
+        panel: Panel<Block4>,
+        input: &[Operand<N>],
+    ) -> Sums;
+    fn gemv_q8<const N: usize>(self, panel: Panel<Block8>, input: &[Operand<N>]) -> Sums;
+    fn gemm_q4<const N: usize>(
+        self,
+        table: Table,
+        panel: Panel<Block4>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    );
+    fn gemm_q8<const N: usize>(
+        self,
+        panel: Panel<Block8>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    );
+
+    /// Columns `4 * quad..4 * quad + 4` of a block, without its scales, and times 2^24: a byte
+    /// reaches the top of its lane in one shuffle, and the bottom only in two shifts.
+    fn widen_q4(self, table: Table, block: &Block4, quad: usize) -> [Self::Vector; 4];
+    fn widen_q8(self, block: &Block8, quad: usize) -> [Self::Vector; 4];
+    /// Asks for the bytes that lie `distance` beyond `block`. They need not exist.
+    fn prefetch<B>(self, block: &B, distance: isize);
 
     fn splat(self, value: f32) -> Self::Vector;
     fn load(self, values: &[f32; LANES]) -> Self::Vector;
@@ -48,33 +84,33 @@ pub(crate) trait Isa: Copy {
     fn low_bits_to_exponent(self, a: Self::Vector) -> Self::Vector;
 }
 
+/// Calls `sink(panel, input, sums)` for each panel, given with its prefetch distance.
 #[inline(always)]
-pub(crate) fn multiply(
+pub(crate) fn sweep<'a, const N: usize>(
     isa: impl Isa,
-    weights: Matrix,
-    inputs: &[&[Activation]],
-    sink: &mut impl FnMut(usize, usize, &[f32; LANES]),
+    encoding: Encoding,
+    panels: impl Iterator<Item = (&'a [u8], isize)>,
+    inputs: &[&[Operand<N>]],
+    mut sink: impl FnMut(usize, usize, &[f32; LANES]),
 ) {
-    let panels = weights.bytes.chunks_exact(weights.encoding.bytes(LANES, weights.columns()));
-    let rows = (0..).step_by(LANES);
     if let [input] = inputs {
-        for (panel, row) in panels.zip(rows) {
-            let sums = match weights.encoding {
-                Encoding::Q4(table) => isa.gemv_q4(table, bytemuck::cast_slice(panel), input),
-                Encoding::Q8 => isa.gemv_q8(bytemuck::cast_slice(panel), input),
+        for (index, (bytes, ahead)) in panels.enumerate() {
+            let sums = match encoding {
+                Encoding::Q4(table) => isa.gemv_q4(table, Panel::new(bytes, ahead), input),
+                Encoding::Q8 => isa.gemv_q8(Panel::new(bytes, ahead), input),
             };
-            sink(0, row, &sums.0);
+            sink(index, 0, &sums.0);
         }
         return;
     }
     let sums = &mut [Sums::default(); MAX_INPUTS][..inputs.len()];
-    for (panel, row) in panels.zip(rows) {
-        match weights.encoding {
-            Encoding::Q4(table) => isa.gemm_q4(table, bytemuck::cast_slice(panel), inputs, sums),
-            Encoding::Q8 => isa.gemm_q8(bytemuck::cast_slice(panel), inputs, sums),
+    for (index, (bytes, ahead)) in panels.enumerate() {
+        match encoding {
+            Encoding::Q4(table) => isa.gemm_q4(table, Panel::new(bytes, ahead), inputs, sums),
+            Encoding::Q8 => isa.gemm_q8(Panel::new(bytes, ahead), inputs, sums),
         }
         for (input, sums) in sums.iter_mut().enumerate() {
-            sink(input, row, &sums.0);
+            sink(index, input, &sums.0);
             *sums = Sums::default();
         }
     }

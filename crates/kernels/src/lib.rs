@@ -8,6 +8,7 @@ mod attention;
 mod blocks;
 mod grid;
 mod isa;
+mod rows;
 mod scalar;
 mod vector;
 
@@ -16,10 +17,11 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 
-pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS};
-pub use blocks::{Activation, BLOCK, Encoding, LANES, Matrix, MatrixMut, Table, padded};
+pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS, rotate};
+pub use blocks::{Activation, BLOCK, Encoding, LANES, Matrix, MatrixMut, Operand, Table, padded};
 pub use grid::{Grid, Stripe};
 pub use half::f16;
+pub use rows::{Interleaved, MAX_ROWS, SPAN, add_unfolded, fold_row, interleave};
 
 use isa::Isa;
 
@@ -112,26 +114,60 @@ impl Kernels {
     ) {
         assert!(inputs.len() <= MAX_INPUTS);
         assert!(inputs.iter().all(|input| input.len() * BLOCK == weights.columns()));
-        dispatch!(self, isa => isa::multiply(isa, weights, inputs, &mut sink))
+        // The hardware's own prefetcher stops at the end of a page, and starts late on a stream.
+        const AHEAD: isize = 2048;
+        let Matrix { encoding, bytes, .. } = weights;
+        let panels = bytes.chunks_exact(encoding.bytes(LANES, weights.columns()));
+        let sink = |panel, input, sums: &[f32; LANES]| sink(input, panel * LANES, sums);
+        dispatch!(self, isa => isa::sweep(isa, encoding, panels.map(|p| (p, AHEAD)), inputs, sink))
+    }
+
+    /// Passes `sink(row, input, product)` the dot product of each row with each input.
+    pub fn dot_rows(
+        self,
+        encoding: Encoding,
+        rows: &[&[u8]],
+        inputs: &[&[Interleaved]],
+        mut sink: impl FnMut(usize, usize, f32),
+    ) {
+        let spans = inputs[0].len();
+        assert!(spans > 0 && inputs.len() <= MAX_INPUTS && inputs.iter().all(|i| i.len() == spans));
+        assert!(rows.iter().all(|row| row.len() == encoding.row_bytes(spans * SPAN)));
+        dispatch!(self, isa => rows::dot(isa, encoding, rows, inputs, &mut sink))
+    }
+
+    /// Adds up 1 to [`MAX_ROWS`] rows of one length, each times its factor, in order.
+    ///
+    /// `sink(index, sums)` receives the sums from `index` on, in the order of [`add_unfolded`].
+    pub fn add_rows(
+        self,
+        encoding: Encoding,
+        rows: &[&[u8]],
+        factors: &[f32],
+        mut sink: impl FnMut(usize, &[f32; LANES]),
+    ) {
+        assert!((1..=MAX_ROWS).contains(&rows.len()) && factors.len() == rows.len());
+        dispatch!(self, isa => rows::add(isa, encoding, rows, factors, &mut sink))
     }
 
     /// Attention of up to [`MAX_QUERIES`] scaled queries that share one KV head.
     ///
-    /// `queries` and `outputs` have rows of [`KvTile::value_width`] floats. Query `i` sees
-    /// positions `0..visible[i]`, so `visible` must be positive and must not decrease. `tiles`
-    /// yields the head's cache from position 0.
+    /// `queries` and `outputs` have rows of [`KvTile::value_width`] floats. Query `i` sees the
+    /// last `window` of positions `0..visible[i]`, so `visible` must be positive and must not
+    /// decrease. `tile(n)` is the head's cache from position `n * TILE_POSITIONS`.
     pub fn attend<'a>(
         self,
         layout: KvTile,
         queries: &[f32],
         visible: &[usize],
-        tiles: impl Iterator<Item = &'a [f16]>,
+        window: usize,
+        tile: impl Fn(usize) -> &'a [f16],
         outputs: &mut [f32],
     ) {
         assert!(visible.len() <= MAX_QUERIES && visible.is_sorted() && !visible.contains(&0));
         assert_eq!(queries.len(), visible.len() * layout.value_width());
-        assert_eq!(outputs.len(), queries.len());
-        dispatch!(self, isa => attention::attend(isa, layout, queries, visible, tiles, outputs))
+        assert!(outputs.len() == queries.len() && window > 0);
+        dispatch!(self, isa => attention::attend(isa, layout, queries, visible, window, tile, outputs))
     }
 
     /// RMS normalization of a vector whose first `width` values are real and the rest zero.
@@ -140,10 +176,10 @@ impl Kernels {
         dispatch!(self, isa => vector::rms_norm(isa, x, gains, width, epsilon, out))
     }
 
-    /// Replaces `gate` by `silu(gate) * up`.
-    pub fn swiglu(self, gate: &mut [f32], up: &[f32]) {
-        assert!(gate.len().is_multiple_of(LANES) && up.len() == gate.len());
-        dispatch!(self, isa => vector::swiglu(isa, gate, up))
+    /// Replaces each value `x` by `x / (1 + exp(-x))`.
+    pub fn silu(self, values: &mut [f32]) {
+        assert!(values.len().is_multiple_of(LANES));
+        dispatch!(self, isa => vector::silu(isa, values))
     }
 
     /// The dot product of half-precision weights with `x`.

@@ -4,8 +4,8 @@ use std::array::from_fn;
 
 use half::f16;
 
-use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Table};
-use crate::isa::{Isa, Sums};
+use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Operand, Table};
+use crate::isa::{Isa, Panel, Sums};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scalar;
@@ -18,9 +18,21 @@ pub(crate) fn activation_scale(peak: f32) -> (f32, f32) {
     (peak / 127.0, if peak > SMALLEST { 127.0 / peak } else { 0.0 })
 }
 
-fn accumulate(sum: &mut f32, scale: f16, weights: [i8; BLOCK], input: &Activation) {
-    let products = weights.iter().zip(input.codes).map(|(&w, a)| i32::from(w) * i32::from(a));
-    *sum = (products.sum::<i32>() as f32).mul_add(scale.to_f32() * input.scale, *sum);
+fn accumulate<const N: usize>(
+    sums: &mut Sums,
+    scales: &[f16; LANES],
+    row: impl Fn(usize) -> [i8; BLOCK],
+    input: &Operand<N>,
+) {
+    for (lane, sum) in sums.0.iter_mut().enumerate() {
+        let codes = input.quads.iter().flat_map(|quad| quad[lane % N]);
+        let dot: i32 = row(lane).iter().zip(codes).map(|(&w, a)| i32::from(w) * i32::from(a)).sum();
+        *sum = (dot as f32).mul_add(scales[lane].to_f32() * input.scales[lane % N], *sum);
+    }
+}
+
+fn widen(rows: [[i8; BLOCK]; LANES], quad: usize) -> [Vector; 4] {
+    from_fn(|i| rows.map(|row| (i32::from(row[4 * quad + i]) << 24) as f32))
 }
 
 type Vector = [f32; LANES];
@@ -46,41 +58,62 @@ impl Isa for Scalar {
         for (column, &code) in codes.iter().enumerate() {
             pair_offsets[column / 16][column / 2 % 2] -= i16::from(Table::LIMIT) * i16::from(code);
         }
-        let offset = pair_offsets.as_flattened().iter().map(|&part| i32::from(part)).sum();
-        Activation { codes, scale, offset, pair_offsets }
+        Activation::new(codes, scale, pair_offsets)
     }
 
-    fn gemv_q4(self, table: Table, panel: &[Block4], input: &[Activation]) -> Sums {
+    fn gemv_q4<const N: usize>(
+        self,
+        table: Table,
+        panel: Panel<Block4>,
+        input: &[Operand<N>],
+    ) -> Sums {
         let mut sums = Sums::default();
-        for (block, input) in panel.iter().zip(input) {
-            for (row, sum) in sums.0.iter_mut().enumerate() {
-                accumulate(sum, block.scales[row], block.row(table, row), input);
-            }
+        for (block, input) in panel.blocks.iter().zip(input) {
+            accumulate(&mut sums, &block.scales, |row| block.row(table, row), input);
         }
         sums
     }
 
-    fn gemv_q8(self, panel: &[Block8], input: &[Activation]) -> Sums {
+    fn gemv_q8<const N: usize>(self, panel: Panel<Block8>, input: &[Operand<N>]) -> Sums {
         let mut sums = Sums::default();
-        for (block, input) in panel.iter().zip(input) {
-            for (row, sum) in sums.0.iter_mut().enumerate() {
-                accumulate(sum, block.scales[row], block.row(row), input);
-            }
+        for (block, input) in panel.blocks.iter().zip(input) {
+            accumulate(&mut sums, &block.scales, |row| block.row(row), input);
         }
         sums
     }
 
-    fn gemm_q4(self, table: Table, panel: &[Block4], inputs: &[&[Activation]], sums: &mut [Sums]) {
+    fn gemm_q4<const N: usize>(
+        self,
+        table: Table,
+        panel: Panel<Block4>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    ) {
         for (input, sums) in inputs.iter().zip(sums) {
-            *sums = self.gemv_q4(table, panel, input);
+            *sums = self.gemv_q4(table, Panel { ..panel }, input);
         }
     }
 
-    fn gemm_q8(self, panel: &[Block8], inputs: &[&[Activation]], sums: &mut [Sums]) {
+    fn gemm_q8<const N: usize>(
+        self,
+        panel: Panel<Block8>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    ) {
         for (input, sums) in inputs.iter().zip(sums) {
-            *sums = self.gemv_q8(panel, input);
+            *sums = self.gemv_q8(Panel { ..panel }, input);
         }
     }
+
+    fn widen_q4(self, table: Table, block: &Block4, quad: usize) -> [Vector; 4] {
+        widen(from_fn(|row| block.row(table, row)), quad)
+    }
+
+    fn widen_q8(self, block: &Block8, quad: usize) -> [Vector; 4] {
+        widen(from_fn(|row| block.row(row)), quad)
+    }
+
+    fn prefetch<B>(self, _: &B, _: isize) {}
 
     fn splat(self, value: f32) -> Vector {
         [value; LANES]

@@ -53,11 +53,11 @@ pub(crate) fn exp_shifted(isa: impl Isa, values: &mut [f32], shift: f32, scale: 
 }
 
 #[inline(always)]
-pub(crate) fn swiglu(isa: impl Isa, gate: &mut [f32], up: &[f32]) {
-    for (gate, up) in gate.as_chunks_mut().0.iter_mut().zip(up.as_chunks().0) {
-        let x = isa.load(gate);
+pub(crate) fn silu(isa: impl Isa, values: &mut [f32]) {
+    for values in values.as_chunks_mut().0 {
+        let x = isa.load(values);
         let denominator = isa.add(isa.splat(1.0), exp(isa, isa.sub(isa.splat(0.0), x)));
-        *gate = isa.unload(isa.mul(isa.div(x, denominator), isa.load(up)));
+        *values = isa.unload(isa.div(x, denominator));
     }
 }
 

@@ -53,6 +53,13 @@ fn product(kernels: Kernels, weights: Matrix, rows: usize, inputs: &[&[Activatio
     out
 }
 
+fn decoded(encoding: Encoding, scale: f16, codes: [i8; BLOCK]) -> [f32; BLOCK] {
+    codes.map(|code| match encoding {
+        Encoding::Q4(table) => f32::from(table.values()[code as usize & 15]) * scale.to_f32(),
+        Encoding::Q8 => f32::from(code) * scale.to_f32(),
+    })
+}
+
 /// Stores the matrix whose blocks `block` draws, and checks its products with `inputs`.
 fn check_product(
     encoding: Encoding,
@@ -67,10 +74,7 @@ fn check_product(
     for index in 0..rows * columns / BLOCK {
         let (scale, codes) = block();
         stored.set(index / (columns / BLOCK), index % (columns / BLOCK), scale, &codes);
-        floats.extend(codes.map(|code| match encoding {
-            Encoding::Q4(table) => f32::from(table.values()[code as usize & 15]) * scale.to_f32(),
-            Encoding::Q8 => f32::from(code) * scale.to_f32(),
-        }));
+        floats.extend(decoded(encoding, scale, codes));
     }
     let weights = Matrix::new(encoding, columns, &bytes);
     let blocks: Vec<_> = inputs.iter().map(|input| quantized(Kernels::scalar(), input)).collect();
@@ -178,11 +182,71 @@ proptest! {
     }
 
     #[test]
+    fn single_rows(
+        seed: u64,
+        table in proptest::option::of(proptest::array::uniform16(-32..=32i8)),
+        blocks in 1..40usize,
+        count in prop::sample::select(vec![1, 2, 9, MAX_ROWS]),
+    ) {
+        let (mut noise, width, spans) = (Noise(seed), blocks * BLOCK, blocks.div_ceil(LANES));
+        let encoding = table.map_or(Encoding::Q8, |t| Encoding::Q4(Table::new(t).unwrap()));
+        let mut draw = || {
+            let mut bytes = vec![0; encoding.row_bytes(width)];
+            let mut stored = MatrixMut::new(encoding, spans * BLOCK, &mut bytes);
+            let mut floats = Vec::new();
+            for block in 0..blocks {
+                let scale = f16::from_f32(noise.floats(1, 0.1)[0]);
+                let codes = std::array::from_fn(|_| noise.bits() as i8);
+                stored.set(block % LANES, block / LANES, scale, &codes);
+                floats.extend(decoded(encoding, scale, codes));
+            }
+            (bytes, floats)
+        };
+        let (stored, floats): (Vec<_>, Vec<_>) = (0..count).map(|_| draw()).unzip();
+        let rows: Vec<_> = stored.iter().map(Vec::as_slice).collect();
+
+        let mut lane = vec![0.0; spans * BLOCK];
+        Matrix::new(encoding, lane.len(), rows[0]).dequantize_row(0, &mut lane);
+        prop_assert_eq!(&fold_row(&floats[0])[..lane.len()], lane);
+
+        let inputs = [(); 3].map(|()| quantized(Kernels::scalar(), &noise.floats(width, 3.0)));
+        let mut spread = [(); 3].map(|()| vec![Interleaved::default(); spans]);
+        inputs.iter().zip(&mut spread).for_each(|(input, spread)| interleave(input, spread));
+        let dots = |inputs: &[&[Interleaved]]| agreed(|kernels| {
+            let mut out = vec![f32::NAN; inputs.len() * count];
+            kernels.dot_rows(encoding, &rows, inputs, |row, input, dot| out[input * count + row] = dot);
+            out
+        });
+        let batched = dots(&spread.each_ref().map(Vec::as_slice));
+        for ((input, spread), batched) in inputs.iter().zip(&spread).zip(batched.chunks(count)) {
+            prop_assert_eq!(bits(&dots(&[spread])), bits(batched));
+            let input: Vec<_> = input.iter().flat_map(Activation::values).collect();
+            for (row, &got) in floats.iter().zip(batched) {
+                let tolerance = 1e-6 * (dot(row, row) * dot(&input, &input)).sqrt();
+                prop_assert!((f64::from(got) - dot(row, &input)).abs() <= tolerance);
+            }
+        }
+
+        let factors = noise.floats(count, 2.0);
+        let added = agreed(|kernels| {
+            let (mut sums, mut out) = (vec![f32::NAN; spans * SPAN], vec![0.0; width]);
+            kernels.add_rows(encoding, &rows, &factors, |at, s| sums[at..][..LANES].copy_from_slice(s));
+            add_unfolded(&sums, &mut out);
+            out
+        });
+        for (column, &got) in added.iter().enumerate() {
+            let column: Vec<_> = floats.iter().map(|row| row[column]).collect();
+            prop_assert!((f64::from(got) - dot(&column, &factors)).abs() < 1e-3);
+        }
+    }
+
+    #[test]
     fn attention(
         seed: u64,
         head_dim in prop::sample::select(vec![2, 16, 24, 48, 64, 80, 128]),
         mut visible in prop::collection::vec(1..200usize, 1..12),
         sharpness in 0.1..4f32,
+        window in prop::sample::select(vec![1, 7, 64, 100, usize::MAX]),
     ) {
         visible.sort_unstable();
         let (mut noise, layout) = (Noise(seed), KvTile { head_dim });
@@ -199,7 +263,7 @@ proptest! {
         }
         let attend = |queries: &[f32], visible: &[usize]| agreed(|kernels| {
             let mut out = vec![f32::NAN; queries.len()];
-            kernels.attend(layout, queries, visible, tiles.iter().map(Vec::as_slice), &mut out);
+            kernels.attend(layout, queries, visible, window, |run| &tiles[run], &mut out);
             out
         });
 
@@ -207,10 +271,11 @@ proptest! {
         let batched = attend(&queries, &visible);
         for ((query, got), &seen) in queries.chunks(width).zip(batched.chunks(width)).zip(&visible) {
             prop_assert_eq!(bits(&attend(query, &[seen])), bits(got));
-            let weights: Vec<_> = cached[..seen].iter().map(|(k, _)| dot(query, k).exp()).collect();
+            let cached = &cached[seen.saturating_sub(window)..seen];
+            let weights: Vec<_> = cached.iter().map(|(k, _)| dot(query, k).exp()).collect();
             let total: f64 = weights.iter().sum();
             for (d, &got) in got[..head_dim].iter().enumerate() {
-                let sum: f64 = weights.iter().zip(&cached).map(|(w, kv)| w * f64::from(kv.1[d])).sum();
+                let sum: f64 = weights.iter().zip(cached).map(|(w, kv)| w * f64::from(kv.1[d])).sum();
                 prop_assert!((f64::from(got) - sum / total).abs() < 2e-4);
             }
         }
@@ -227,7 +292,7 @@ proptest! {
             out
         });
         let normed = in_place(&|kernels, out| kernels.rms_norm(&x, &other, width, 1e-5, out));
-        let gated = in_place(&|kernels, out| kernels.swiglu(out, &other));
+        let gated = in_place(&|kernels, out| kernels.silu(out));
         let raised = in_place(&|kernels, out| kernels.exp(out, 1.0, 0.5));
 
         let close = |got: f32, want: f64| (f64::from(got) - want).abs() <= 2e-5 * want.abs() + 1e-30;
@@ -235,7 +300,7 @@ proptest! {
         for i in 0..x.len() {
             let (x, other) = (f64::from(x[i]), f64::from(other[i]));
             prop_assert!(close(normed[i], x / rms * other));
-            prop_assert!(close(gated[i], x / (1.0 + (-x).exp()) * other));
+            prop_assert!(close(gated[i], x / (1.0 + (-x).exp())));
             prop_assert!(close(raised[i], ((x - 1.0) * 0.5).exp()));
         }
 

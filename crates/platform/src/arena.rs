@@ -41,7 +41,7 @@ impl Arena {
 
 /// Sole ownership of part of an [`Arena`]. Moving it never moves its bytes.
 pub struct Buffer {
-    start: NonNull<u8>,
+    pub(crate) start: NonNull<u8>,
     bytes: usize,
     pub(crate) filled: Range<usize>,
     _map: Arc<MmapRaw>,

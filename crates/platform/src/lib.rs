@@ -7,11 +7,13 @@ pub mod flash;
 mod memory;
 pub mod page_cache;
 mod signal;
+mod slots;
 mod team;
 
 pub use arena::{Arena, Buffer};
 pub use cores::Cores;
 pub use memory::{available_memory, trim_heap};
+pub use slots::{Slot, Slots};
 pub use team::{Pool, Team};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -9,8 +9,12 @@ from . import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_source(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="by default, in the cache folder")
+    parser.add_argument(
+        "--sparsity", type=float, metavar="S", help="share of gates to skip (lossy)"
+    )
+    parser.add_argument("--calibration", metavar="FILE", help="text to profile the model with")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    weights, revision = arguments.weights, arguments.revision
-    print(convert(arguments.model, arguments.output, weights=weights, revision=revision))
+    names = ("weights", "sparsity", "calibration", "revision")
+    print(convert(arguments.model, arguments.output, **{n: getattr(arguments, n) for n in names}))

@@ -3,7 +3,7 @@
 import argparse
 
 from .. import Model, load
-from .._model import MODES, READERS
+from .._model import BUNDLE_READS, MODES, READERS
 from .._sources import WEIGHTS
 
 
@@ -22,9 +22,12 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--mode", choices=MODES, default="auto", help="what may be skipped")
     group.add_argument("--reader", choices=READERS, default="auto", help="how to read from flash")
     group.add_argument("--kernels", default="auto", metavar="NAME", help="instruction set")
+    group.add_argument(
+        "--bundle-reads", choices=BUNDLE_READS, default="whole", help="for sparse models"
+    )
 
 
-def load_model(flags: argparse.Namespace) -> Model:
+def load_model(flags: argparse.Namespace, *, trace: bool = False) -> Model:
     return load(
         flags.model,
         memory=flags.memory,
@@ -35,4 +38,6 @@ def load_model(flags: argparse.Namespace) -> Model:
         revision=flags.revision,
         reader=flags.reader,
         kernels=flags.kernels,
+        bundle_reads=flags.bundle_reads,
+        trace=trace,
     )

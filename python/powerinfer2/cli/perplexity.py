@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from .. import ArgumentError, Model, _arguments
 from .._progress import ProgressBar
-from . import flags, inputs
+from .._text_files import read_text
+from . import flags
 
 _WINDOW = 512
 _PIECE_CHARACTERS = 8192
@@ -34,7 +35,7 @@ def _tokens(model: Model, text: str, skip: int) -> Iterator[int]:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    text, limit = inputs.read_text(arguments.file), arguments.max_tokens
+    text, limit = read_text(arguments.file), arguments.max_tokens
     limit = None if limit is None else _arguments.integer("max_tokens", limit, 2)
     if arguments.context is not None:
         _arguments.integer("context", arguments.context, 2)

@@ -5,7 +5,8 @@ import sys
 from typing import cast
 
 from .. import ArgumentError, Message, Options, Stats
-from . import flags, inputs
+from .._text_files import read_text
+from . import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     text = arguments.prompt
     if text in (None, "-"):
-        text = "" if text is None and sys.stdin.isatty() else inputs.read_text("-")
+        text = "" if text is None and sys.stdin.isatty() else read_text("-")
         if not text:
             raise ArgumentError("give a prompt after the model, or pipe one in")
     options = cast(Options, {name: getattr(arguments, name) for name in Options.__annotations__})

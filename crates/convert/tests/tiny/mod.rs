@@ -17,8 +17,8 @@ pub struct Tiny {
 }
 
 impl Tiny {
-    /// One dense model and one mixture.
-    pub fn both() -> [Self; 2] {
+    /// A dense model, a mixture, and a sparse model whose predictor is as random as its gates.
+    pub fn all() -> [Self; 3] {
         let dense = [
             ("mlp.gate_proj", vec![1024, 64]),
             ("mlp.up_proj", vec![1024, 64]),
@@ -29,10 +29,17 @@ impl Tiny {
             ("block_sparse_moe.input_linear", vec![8, 512, 64]),
             ("block_sparse_moe.output_linear", vec![8, 64, 256]),
         ];
-        [Self::new("llama", 1024, dense), Self::new("granitemoe", 256, mixture)]
+        let predictor =
+            [("mlp.predictor.fc1", vec![32, 64]), ("mlp.predictor.fc2", vec![1024, 32])];
+        let sparse = [&dense[..], &predictor].concat();
+        [
+            Self::new("llama", 1024, &dense),
+            Self::new("granitemoe", 256, &mixture),
+            Self::new("bamboo", 1024, &sparse),
+        ]
     }
 
-    fn new(family: &str, neurons: usize, ffn: [(&str, Vec<usize>); 3]) -> Self {
+    fn new(family: &str, neurons: usize, ffn: &[(&str, Vec<usize>)]) -> Self {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let write = |name, value: serde_json::Value| {
             std::fs::write(folder.path().join(name), value.to_string()).unwrap();
@@ -67,7 +74,7 @@ impl Tiny {
             let parts = norms
                 .into_iter()
                 .chain(attention)
-                .chain(ffn.clone().map(|(n, s)| (n.to_owned(), s)));
+                .chain(ffn.iter().map(|(name, shape)| (name.to_string(), shape.clone())));
             shapes
                 .extend(parts.map(|(name, shape)| (format!("model.layers.{layer}.{name}"), shape)));
         }
@@ -91,6 +98,8 @@ impl Tiny {
             name: family,
             output: &path,
             weights: Weights::Q4,
+            sparsity: None,
+            calibration: None,
             reuse: false,
             memory: None,
         };

@@ -9,6 +9,7 @@ use kernels::{Encoding, Table, padded};
 use platform::flash::Span;
 use serde::{Deserialize, Serialize};
 
+use super::{Activation, Cluster, Expert, Ffn};
 use crate::Sampling;
 
 /// Everything about a model except its weights and its tokenizer.
@@ -35,6 +36,9 @@ pub struct Header {
     pub head_norm: Extent,
     /// Turns the last hidden state into logits.
     pub head: Projection<1>,
+    /// The share of the FFN weights needed that a cache of the most used ones would miss, at evenly
+    /// spaced cache sizes from none of them to all. Empty if the model was not profiled.
+    pub miss_rates: Vec<f32>,
 }
 
 /// A checksummed run of bytes in the file.
@@ -113,14 +117,6 @@ impl Architecture {
     pub fn qkv_heights(&self) -> [usize; 3] {
         [self.heads, self.kv_heads, self.kv_heads].map(|heads| padded(heads * self.head_dim))
     }
-}
-
-/// What a neuron computes from its gate and up rows.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Activation {
-    /// `silu(gate) * up`.
-    Swiglu,
 }
 
 /// The tokenizer and what goes with it.
@@ -210,6 +206,10 @@ pub struct Layer {
     pub attention_norm: Extent,
     /// Query, key and value.
     pub qkv: Projection<3>,
+    /// Whether queries and keys are rotated by position.
+    pub rope: bool,
+    /// How many positions a token sees, its own included, if not all.
+    pub window: Option<usize>,
     /// Attention's output.
     pub output: Projection<1>,
     /// f32 gains.
@@ -218,55 +218,14 @@ pub struct Layer {
     pub ffn: Ffn,
 }
 
-/// A feed-forward network. A dense one is a mixture of one expert.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Ffn {
-    /// f16, one row per expert. It reads the input without the column scales.
-    pub router: Option<Extent>,
-    /// As in [`Projection`], for the gate and up rows of every expert.
-    pub column_scales: Option<Extent>,
-    /// How each cluster stores its matrices.
-    pub formats: ClusterFormats,
-    /// The experts.
-    pub experts: Vec<Expert>,
-}
-
-/// The formats of gate, up and down, which a cluster stores in that order.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct ClusterFormats(pub [Format; 3]);
-
-impl ClusterFormats {
-    /// The sizes of the three matrices in a cluster.
-    pub fn bytes(self, neurons: usize, width: usize) -> [usize; 3] {
-        self.0.map(|format| format.0.bytes(neurons, width))
-    }
-}
-
-/// Neurons that are chosen together.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Expert {
-    /// The expected share of tokens that choose it. It seeds the cache.
-    pub usage: f32,
-    /// Its neurons. Their outputs are added in this order.
-    pub clusters: Vec<Cluster>,
-}
-
-/// Neurons that are stored, read, cached and computed together.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Cluster {
-    /// How many, with padding.
-    pub neurons: usize,
-    /// Their gate rows, up rows and down columns.
-    pub data: Extent,
-}
-
 impl Header {
-    /// The clusters of every layer, in the order in which they are used.
+    /// The experts of every layer.
+    pub fn experts(&self) -> impl Iterator<Item = &Expert> {
+        self.layers.iter().flat_map(|layer| &layer.ffn.experts)
+    }
+
+    /// The clusters of every layer, dense and bundled, in the order in which they are used.
     pub fn clusters(&self) -> impl Iterator<Item = &Cluster> {
-        let experts = self.layers.iter().flat_map(|layer| &layer.ffn.experts);
-        experts.flat_map(|expert| &expert.clusters)
+        self.experts().flat_map(Expert::all_clusters)
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! `docs/format.md` specifies it.
 
+mod ffn;
 mod file;
 mod header;
 mod preamble;
 mod validate;
 
+pub use ffn::*;
 pub use file::ModelFile;
 pub use header::*;
 pub use preamble::{Preamble, VERSION};

@@ -2,10 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use kernels::{BLOCK, LANES, padded};
+use kernels::{BLOCK, LANES, MAX_ROWS, padded};
 
 use super::{
-    Architecture, Extent, Ffn, Header, MAX_TOKENIZER_BYTES, Projection, SECTION_ALIGNMENT,
+    Activation, Architecture, Cold, Extent, Ffn, Header, MAX_TOKENIZER_BYTES, Predictor,
+    Projection, SECTION_ALIGNMENT,
 };
 
 type Checked = Result<(), String>;
@@ -14,6 +15,11 @@ fn within(name: &str, value: usize, range: RangeInclusive<usize>) -> Checked {
     let (least, most) = (*range.start(), *range.end());
     let complaint = || format!("{name} is {value}, but must be from {least} to {most}");
     range.contains(&value).then_some(()).ok_or_else(complaint)
+}
+
+fn blocks(name: &str, value: usize, most: usize) -> Checked {
+    within(name, value, BLOCK..=most)?;
+    value.is_multiple_of(BLOCK).then_some(()).ok_or_else(|| format!("{name} is not whole blocks"))
 }
 
 impl Architecture {
@@ -30,6 +36,10 @@ impl Architecture {
         within("the context limit", self.context_limit, 1..=1 << 24)?;
         if !self.heads.is_multiple_of(self.kv_heads) || !self.head_dim.is_multiple_of(2) {
             return Err("KV heads must divide the heads, and the head size must be even".into());
+        }
+        if matches!(self.activation, Activation::Reglu(threshold) if !threshold.is_finite() || threshold < 0.0)
+        {
+            return Err("the activation's threshold is negative or infinite".into());
         }
         let constants = [
             self.norm_epsilon,
@@ -77,24 +87,43 @@ impl Sections {
         self.floats("a vector of column scales", projection.column_scales, columns)
     }
 
+    fn cold(&mut self, cold: &Cold, bundle_bytes: usize, width: usize) -> Checked {
+        within("the number of clusters of bundles", cold.clusters.len(), 1..=4096)?;
+        for cluster in &cold.clusters {
+            blocks("the number of bundles in a cluster", cluster.neurons, MAX_ROWS)?;
+            self.check("a cluster of bundles", cluster.data, cluster.neurons * bundle_bytes)?;
+        }
+        let neurons = cold.neurons();
+        self.check("a list of checksums", cold.checksums, neurons * 8)?;
+        self.floats("a vector of thresholds", cold.thresholds, neurons)?;
+        let Some(Predictor { rank, narrow, widen, thresholds, .. }) = cold.predictor else {
+            return Ok(());
+        };
+        blocks("a predictor's rank", rank, 65_536)?;
+        self.check("a predictor", narrow.data, narrow.format.0.bytes(rank, width))?;
+        self.check("a predictor", widen.data, widen.format.0.bytes(neurons, rank))?;
+        self.floats("a vector of thresholds", Some(thresholds), neurons)
+    }
+
     fn ffn(&mut self, ffn: &Ffn, width: usize) -> Checked {
         let most = if ffn.router.is_some() { usize::MAX } else { 1 };
         within("the number of experts in a layer", ffn.experts.len(), 1..=most)?;
         if let Some(router) = ffn.router {
-            self.check("a router", router, ffn.experts.len() * width * 2)?;
+            self.check("a router", router.weights, ffn.experts.len() * width * 2)?;
         }
         for expert in &ffn.experts {
-            within("the number of clusters in an expert", expert.clusters.len(), 1..=4096)?;
-            if !(0.0..=1.0).contains(&expert.usage) {
-                return Err("an expert's usage is not a share".into());
+            within("the number of clusters in an expert", expert.all_clusters().count(), 1..=4096)?;
+            let shares = expert.all_clusters().map(|cluster| cluster.density).chain([expert.usage]);
+            if !shares.into_iter().all(|share| (0.0..=1.0).contains(&share)) {
+                return Err("a usage or a density is not a share".into());
             }
             for cluster in &expert.clusters {
-                within("the size of a cluster", cluster.neurons, BLOCK..=4096)?;
-                if !cluster.neurons.is_multiple_of(BLOCK) {
-                    return Err("a cluster is not made of whole blocks".into());
-                }
+                blocks("the size of a cluster", cluster.neurons, 4096)?;
                 let bytes = ffn.formats.bytes(cluster.neurons, width).iter().sum();
                 self.check("a cluster", cluster.data, bytes)?;
+            }
+            if let Some(cold) = &expert.cold {
+                self.cold(cold, ffn.formats.bundle(width)[3], width)?;
             }
         }
         self.floats("a vector of column scales", ffn.column_scales, width)
@@ -128,6 +157,7 @@ impl Header {
             sections.check("a list of checksums", embedding.panel_crcs, tokens / LANES * 4)?;
         }
         for layer in &self.layers {
+            within("an attention window", layer.window.unwrap_or(1), 1..=usize::MAX)?;
             sections.floats("a norm", Some(layer.attention_norm), width)?;
             sections.projection(&layer.qkv, heights, width)?;
             sections.projection(&layer.output, [width], heights[0])?;

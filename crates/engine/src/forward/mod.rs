@@ -7,23 +7,27 @@
 mod attention;
 mod decode;
 mod embedding;
+mod feed_forward;
+mod neurons;
+mod predictor;
 mod prefill;
 mod projection;
 mod routing;
 mod scratch;
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
-use kernels::{Activation, Kernels};
+use kernels::{Activation, Kernels, f16};
 use platform::{Team, lock};
 
 pub(crate) use self::embedding::Embedder;
 use self::scratch::LOGIT_ROWS;
 pub(crate) use self::scratch::Scratch;
 use crate::Result;
-use crate::format::{Extent, Header, Layer};
+use crate::format::{Extent, Header, Router};
 use crate::kv::KvCache;
-use crate::pipeline::{Pipeline, ReadAhead};
+use crate::pipeline::Sources;
+use crate::trace::{Span, Trace};
 use crate::weights::Fixed;
 
 /// Called on the caller's thread every few milliseconds of work. An error ends the work.
@@ -42,66 +46,100 @@ pub(crate) struct Transformer {
     pub kernels: Kernels,
     pub fixed: Fixed,
     pub embedder: Embedder,
-    pub pipeline: Pipeline,
+    pub sources: Sources,
     pub kv: KvCache,
     pub scratch: Scratch,
+    pub trace: Option<Trace>,
 }
 
-/// What every part of one step shares.
+/// What every task of one step may read.
 #[derive(Clone, Copy)]
-struct Step<'a> {
-    team: &'a Team<'a>,
+struct Pass<'a> {
     kernels: Kernels,
     header: &'a Header,
     fixed: &'a Fixed,
+    trace: Option<&'a Trace>,
+    threads: usize,
     /// The position of the first token.
     start: usize,
     tokens: usize,
+    /// Whether predictors choose the cold neurons.
+    predicting: bool,
+}
+
+impl<'a> Pass<'a> {
+    fn span(self, name: &'static str, worker: usize) -> Option<Span<'a>> {
+        self.trace.map(|trace| trace.span(name, worker))
+    }
+}
+
+/// The leader's view of a step: the pass, and the team to share it with.
+#[derive(Clone, Copy)]
+struct Step<'a> {
+    team: &'a Team<'a>,
+    pass: Pass<'a>,
+}
+
+impl<'a> Deref for Step<'a> {
+    type Target = Pass<'a>;
+
+    fn deref(&self) -> &Pass<'a> {
+        &self.pass
+    }
 }
 
 impl Transformer {
-    /// Runs at most a chunk of `tokens`, from position `start`. The KV cache must have room.
+    /// Runs at most a chunk of `tokens`, from position `start`. The KV cache must have room, and
+    /// only a single token can be run `predicting`.
     pub fn step(
         &mut self,
         team: &Team,
         tokens: &[u32],
-        start: usize,
+        (start, predicting): (usize, bool),
         mut logits: Logits,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
-        let Self { header, kernels, fixed, embedder, pipeline, kv, scratch } = self;
-        let mut step = Step { team, kernels: *kernels, header, fixed, start, tokens: tokens.len() };
+        let Self { header, kernels, fixed, embedder, sources, kv, scratch, trace } = self;
         embedder.embed(header, fixed, tokens, &mut scratch.residual)?;
+        let (kernels, trace, threads, tokens) =
+            (*kernels, trace.as_ref(), team.threads(), tokens.len());
+        let pass = Pass { kernels, header, fixed, trace, threads, start, tokens, predicting };
+        let mut step = Step { team, pass };
         attention::prepare_rope(step, scratch);
 
         for (index, layer) in header.layers.iter().enumerate() {
             interrupt()?;
-            step.normalize(
-                scratch,
-                0..step.tokens,
-                layer.attention_norm,
-                layer.qkv.column_scales,
-                None,
-            );
+            // Nothing reads what a batch's other tokens would compute after the last layer's keys.
+            let narrows =
+                index + 1 == header.layers.len() && matches!(logits, Logits::Last) && tokens > 1;
+            if !narrows {
+                step.route_early(index, sources, scratch);
+            }
+            let span = pass.span("attention", 0);
+            let column_scales = layer.qkv.column_scales;
+            step.normalize(scratch, 0..tokens, layer.attention_norm, column_scales, None);
             step.project(&layer.qkv, &scratch.input, &mut scratch.qkv, |_, product| product);
             attention::store(step, index, kv, scratch);
-            if index + 1 == header.layers.len() && matches!(logits, Logits::Last) {
-                // Nothing reads what the other tokens would compute from here on.
-                scratch.keep_only(step.tokens - 1);
-                step = Step { start: start + step.tokens - 1, tokens: 1, ..step };
+            if narrows {
+                scratch.keep_only(tokens - 1);
+                step.pass = Pass { start: start + tokens - 1, tokens: 1, ..pass };
+                step.route_early(index, sources, scratch);
             }
             attention::attend(step, index, kv, scratch);
             let scale = header.architecture.residual_scale;
             step.project(&layer.output, &scratch.mixed, &mut scratch.residual, |x, p| {
                 x + scale * p
             });
-            step.feed_forward(index, layer, pipeline, scratch, interrupt)?;
+            drop(span);
+            step.feed_forward(index, sources, scratch, interrupt)?;
         }
 
+        let _span = pass.span("head", 0);
         let scale = header.architecture.logit_scale;
         for first in (0..step.tokens).step_by(LOGIT_ROWS) {
             interrupt()?;
-            let rows = Step { tokens: LOGIT_ROWS.min(step.tokens - first), ..step };
+            let rows =
+                Step { team, pass: Pass { tokens: LOGIT_ROWS.min(step.tokens - first), ..pass } };
             let range = first..first + rows.tokens;
             rows.normalize(scratch, range, header.head_norm, header.head.column_scales, None);
             rows.project(&header.head, &scratch.input, &mut scratch.logits, |_, p| scale * p);
@@ -127,51 +165,26 @@ impl Step<'_> {
         rows: Range<usize>,
         gains: Extent,
         column_scales: Option<Extent>,
-        router: Option<Extent>,
+        router: Option<Router>,
     ) {
-        let Self { kernels, fixed, header, .. } = self;
+        let Pass { kernels, fixed, header, .. } = self.pass;
         let Scratch { residual, input, expert_scores, workers, .. } = scratch;
         let shape = &header.architecture;
         let (gains, column_scales) = (fixed.values(gains), fixed.scales(column_scales));
-        let router = router.map_or(&[][..], |router| fixed.values(router));
+        let router = router.map_or(&[][..], |router| fixed.values(router.weights));
         let outputs = input.rows_mut(0..rows.len()).zip(expert_scores.rows_mut(0..rows.len()));
         self.team.share(rows.zip(outputs), |(row, (input, scores)), worker| {
             let normed = &mut lock(&workers[worker]).row[..shape.width()];
             kernels.rms_norm(residual.row(row), gains, shape.hidden, shape.norm_epsilon, normed);
-            for (score, weights) in scores.iter_mut().zip(router.chunks_exact(normed.len())) {
-                *score = kernels.dot_f16(weights, normed);
-            }
+            score_experts(kernels, router, normed, scores);
             quantize_input(kernels, normed, column_scales, input);
         });
     }
+}
 
-    fn feed_forward(
-        self,
-        index: usize,
-        layer: &Layer,
-        pipeline: &Pipeline,
-        scratch: &mut Scratch,
-        interrupt: &mut Interrupt,
-    ) -> Result<()> {
-        let (ffn, shape) = (&layer.ffn, &self.header.architecture);
-        self.normalize(scratch, 0..self.tokens, layer.ffn_norm, ffn.column_scales, ffn.router);
-        let Scratch { routes, expert_scores, wanted, .. } = scratch;
-        routes.choose(shape, ffn.experts.len(), expert_scores.rows_mut(0..self.tokens));
-
-        // The next layer's experts are unknown, but a batch that used most here will use most there.
-        let read_ahead = match ffn.experts.len() {
-            1 => ReadAhead::Onwards,
-            experts if 4 * routes.experts_used() >= 3 * experts => ReadAhead::ThisStep,
-            _ => ReadAhead::Nothing,
-        };
-        pipeline.begin(index, self.tokens, |expert| routes.to(expert).len(), read_ahead, wanted);
-        if self.tokens == 1 {
-            decode::feed_forward(self, pipeline, scratch)?;
-        } else {
-            prefill::feed_forward(self, pipeline, scratch, interrupt)?;
-        }
-        pipeline.pump();
-        Ok(())
+fn score_experts(kernels: Kernels, router: &[f16], input: &[f32], scores: &mut [f32]) {
+    for (score, weights) in scores.iter_mut().zip(router.chunks_exact(input.len())) {
+        *score = kernels.dot_f16(weights, input);
     }
 }
 
@@ -185,13 +198,6 @@ fn quantize_input(
         *value *= scale;
     }
     kernels.quantize(values, blocks);
-}
-
-/// Replaces `gate` by the neurons' outputs.
-fn activate(kernels: Kernels, header: &Header, gate: &mut [f32], up: &[f32]) {
-    match header.architecture.activation {
-        crate::format::Activation::Swiglu => kernels.swiglu(gate, up),
-    }
 }
 
 /// Adds a cluster's output to the residual stream. Prefill and decode must round alike here.

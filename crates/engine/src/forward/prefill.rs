@@ -1,11 +1,13 @@
 //! The FFN for a batch. Clusters go by in waves, in their stored order, while the reads for the
 //! following waves and the next layer are in flight. Each weight is read once per batch.
 
-use kernels::{BLOCK, LANES, MAX_INPUTS};
+use kernels::{BLOCK, LANES, MAX_INPUTS, MAX_ROWS, add_unfolded};
 
+use super::neurons::{Neurons, all_of};
 use super::projection::{multiply, stripe_width};
-use super::{Interrupt, Scratch, Step, activate, add_weighted};
+use super::{Interrupt, Pass, Scratch, Step, add_weighted};
 use crate::Result;
+use crate::format::Ffn;
 use crate::pipeline::{Lease, Pipeline};
 
 /// The most clusters in a wave.
@@ -13,16 +15,18 @@ pub(super) const WAVE: usize = 8;
 
 pub(super) fn feed_forward(
     step: Step,
+    ffn: &Ffn,
     pipeline: &Pipeline,
     scratch: &mut Scratch,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
+    scratch.folded.rows_mut(0..step.tokens).for_each(|row| row.fill(0.0));
     let mut done = 0;
-    while done < scratch.wanted.len() {
+    while done < scratch.needs.whole.len() {
         // Only the first is waited for. The wave takes as many more as have already arrived.
         let mut wave = [const { None }; WAVE];
         let mut size = 0;
-        for &id in scratch.wanted[done..].iter().take(WAVE) {
+        for &id in scratch.needs.whole[done..].iter().take(WAVE) {
             wave[size] = match size {
                 0 => pipeline.claim(Some(id), 1),
                 _ => pipeline.claim_beside(id, &wave),
@@ -35,18 +39,31 @@ pub(super) fn feed_forward(
         if let Some(error) = pipeline.take_failure() {
             return Err(error);
         }
-        fire(step, &wave[..size], scratch);
-        pipeline.pump();
-        project_down(step, &wave[..size], scratch);
+        let _span = step.span("wave", 0);
+        let is_dense = |cluster: &Lease| cluster.entry().first_bundle.is_none();
+        let bundled = wave.each_mut().map(|slot| slot.take_if(|cluster| !is_dense(cluster)));
+        if wave.iter().any(Option::is_some) {
+            fire(step, &wave[..size], scratch);
+            pipeline.pump();
+            project_down(step, &wave[..size], scratch);
+        }
+        if bundled.iter().any(Option::is_some) {
+            sweep_bundles(step, ffn, &bundled, scratch);
+        }
         done += size;
         interrupt()?;
+    }
+    if ffn.experts.iter().any(|expert| expert.cold.is_some()) {
+        let rows =
+            scratch.residual.rows_mut(0..step.tokens).zip(scratch.folded.rows_mut(0..step.tokens));
+        step.team.share(rows, |(residual, folded), _| add_unfolded(folded, residual));
     }
     Ok(())
 }
 
 /// Gate, up and the activation. A task is one block of neurons, for all of its expert's tokens.
 fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
-    let Step { team, kernels, header, .. } = step;
+    let Step { team, pass: Pass { kernels, header, .. } } = step;
     let Scratch { input, routes, fired, .. } = scratch;
     let per_cluster = fired.width() / WAVE;
     team.share(fired.stripes(wave.len() * per_cluster, 1), |mut stripe, _| {
@@ -57,7 +74,7 @@ fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
             return;
         }
         let mut outputs = [[[0.0; BLOCK]; MAX_INPUTS]; 2];
-        for (tile, routes) in routes.to(cluster.expert()).chunks(MAX_INPUTS).enumerate() {
+        for (tile, routes) in routes.to(cluster.entry().expert).chunks(MAX_INPUTS).enumerate() {
             for (weights, outputs) in [gate, up].into_iter().zip(&mut outputs) {
                 let (weights, input) =
                     (weights.rows(first..first + BLOCK), |i: usize| input.row(routes[i].token));
@@ -66,7 +83,8 @@ fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
                 });
             }
             let [gates, ups] = outputs.each_mut().map(|outputs| &mut outputs[..routes.len()]);
-            activate(kernels, header, gates.as_flattened_mut(), ups.as_flattened());
+            header.architecture.activation.open(kernels, gates.as_flattened_mut());
+            header.architecture.activation.combine(gates.as_flattened_mut(), ups.as_flattened());
             for (gates, row) in gates.iter().zip(tile * MAX_INPUTS..) {
                 kernels.quantize(gates, stripe.row(row));
             }
@@ -76,13 +94,13 @@ fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
 
 /// A task is a stripe of the residual stream, to which it adds the wave's clusters in order.
 fn project_down(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
-    let Step { team, kernels, tokens, .. } = step;
+    let Step { team, pass: Pass { kernels, tokens, .. } } = step;
     let Scratch { residual, routes, fired, .. } = scratch;
     let per_cluster = fired.width() / WAVE;
     let width = stripe_width(residual.width(), team.threads(), tokens);
     team.share(residual.stripes(residual.width(), width), |mut stripe, _| {
-        for (slot, cluster) in wave.iter().flatten().enumerate() {
-            let ([.., down], routes) = (cluster.matrices(), routes.to(cluster.expert()));
+        for (slot, cluster) in wave.iter().enumerate().filter_map(|(i, c)| Some((i, c.as_ref()?))) {
+            let ([.., down], routes) = (cluster.matrices(), routes.to(cluster.entry().expert));
             let input = |i| &fired.row(i)[slot * per_cluster..][..down.columns() / BLOCK];
             multiply(kernels, down.rows(stripe.columns()), routes.len(), input, |i, row, sums| {
                 add_weighted(
@@ -91,6 +109,41 @@ fn project_down(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
                     sums,
                 );
             });
+        }
+    });
+}
+
+/// Every gate as GEMM, then up and down where they opened. A task is a few tokens, which it takes
+/// through the wave's clusters in order.
+fn sweep_bundles(step: Step, ffn: &Ffn, wave: &[Option<Lease>], scratch: &mut Scratch) {
+    // Each lane reads its own activations, so more tokens than this would overflow the L1 cache.
+    const TILE: usize = 4;
+    let Step { team, pass } = step;
+    let Scratch { interleaved, routes, folded, .. } = scratch;
+    let size = pass
+        .tokens
+        .div_ceil(4 * pass.threads)
+        .next_multiple_of(TILE)
+        .min(pass.tokens.div_ceil(pass.threads));
+    team.share(folded.bands(pass.tokens, size), |mut band, _| {
+        for cluster in wave.iter().flatten() {
+            let (entry, tokens) = (cluster.entry(), band.rows());
+            let bundle_bytes = entry.cluster.data.bytes / entry.cluster.neurons;
+            let neurons = Neurons::new(pass, ffn, entry, |i| &cluster.bytes()[i * bundle_bytes..]);
+            let routes = routes.to(entry.expert);
+            let before = |token| routes.partition_point(|route| route.token < token);
+            for routes in routes[before(tokens.start)..before(tokens.end)].chunks(TILE) {
+                let inputs: [_; TILE] =
+                    std::array::from_fn(|i| interleaved.row(routes[i % routes.len()].token));
+                let gates = &mut [[0.0; MAX_ROWS]; TILE][..routes.len()];
+                neurons.gates(all_of(entry), &inputs[..routes.len()], gates);
+                for ((route, &gates), input) in routes.iter().zip(&*gates).zip(inputs) {
+                    let sums = band.row(route.token);
+                    neurons.finish(gates, input, |at, s| {
+                        add_weighted(&mut sums[at..][..LANES], route.weight, s)
+                    });
+                }
+            }
         }
     });
 }

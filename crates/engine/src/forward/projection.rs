@@ -2,7 +2,7 @@
 
 use kernels::{Activation, BLOCK, Grid, Kernels, LANES, MAX_INPUTS, Matrix};
 
-use super::Step;
+use super::{Pass, Step};
 use crate::format::Projection;
 
 /// The rows in one task: enough tasks to even out unequal cores, each a long sequential read.
@@ -30,6 +30,10 @@ pub(super) fn multiply<'a>(
     }
 }
 
+pub(super) fn gemv(kernels: Kernels, weights: Matrix, input: &[Activation], out: &mut [f32]) {
+    kernels.multiply(weights, &[input], |_, row, sums| out[row..][..LANES].copy_from_slice(sums));
+}
+
 impl Step<'_> {
     /// Sets each output to `combine(output, product)`.
     pub(super) fn project<const N: usize>(
@@ -39,7 +43,7 @@ impl Step<'_> {
         outputs: &mut Grid<f32>,
         combine: impl Fn(f32, f32) -> f32 + Sync,
     ) {
-        let Self { kernels, tokens, .. } = self;
+        let Pass { kernels, tokens, .. } = self.pass;
         let matrices = projection.matrices.map(|m| self.fixed.matrix(m, inputs.width() * BLOCK));
         let width = stripe_width(outputs.width(), self.team.threads(), tokens);
         self.team.share(outputs.stripes(outputs.width(), width), |mut stripe, _| {

@@ -1,6 +1,8 @@
 //! Choosing each token's experts, and grouping the tokens by expert.
 
-use crate::format::Architecture;
+use kernels::Grid;
+
+use crate::format::{Architecture, Ffn, Mixing};
 
 /// One token's visit to an expert.
 #[derive(Clone, Copy, Default)]
@@ -21,29 +23,17 @@ impl Routes {
         Self { chosen: Vec::with_capacity(by_expert.len()), by_expert }
     }
 
-    /// Sends each token to its best experts, weighted by a softmax over their scores.
-    pub fn choose<'a>(
-        &mut self,
-        shape: &Architecture,
-        experts: usize,
-        scores: impl Iterator<Item = &'a mut [f32]>,
-    ) {
+    /// Sends each of the first `tokens` to its best experts.
+    pub fn choose(&mut self, shape: &Architecture, ffn: &Ffn, scores: &Grid<f32>, tokens: usize) {
         let Self { by_expert, chosen } = self;
         by_expert.iter_mut().for_each(Vec::clear);
-        for (token, scores) in scores.enumerate() {
-            if experts == 1 {
-                by_expert[0].push(Route { token, weight: shape.residual_scale });
-                continue;
-            }
-            chosen.clear();
-            chosen.extend(scores[..experts].iter().copied().enumerate());
-            chosen.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-            chosen.truncate(shape.active_experts);
-            let best = chosen[0].1;
-            chosen.iter_mut().for_each(|(_, score)| *score = (*score - best).exp());
-            let scale = shape.residual_scale / chosen.iter().map(|(_, odds)| odds).sum::<f32>();
-            for &(expert, odds) in &*chosen {
-                by_expert[expert].push(Route { token, weight: odds * scale });
+        let mixing = ffn.router.map_or(Mixing::Softmax, |router| router.mixing);
+        for token in 0..tokens {
+            let scores =
+                if ffn.router.is_some() { &scores.row(token)[..ffn.experts.len()] } else { &[0.0] };
+            mixing.choose(scores, shape.active_experts, chosen);
+            for &(expert, weight) in &*chosen {
+                by_expert[expert].push(Route { token, weight: weight * shape.residual_scale });
             }
         }
     }

@@ -1,12 +1,13 @@
 //! The working memory of a step. It is allocated once, and counted against the ceiling.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, RwLock};
 
-use kernels::{Activation, BLOCK, Grid, KvTile, MAX_QUERIES, padded};
+use kernels::{Activation, BLOCK, Grid, Interleaved, KvTile, MAX_QUERIES, SPAN, padded};
 
 use super::prefill::WAVE;
 use super::routing::Routes;
-use crate::format::Header;
+use crate::format::{Expert, Header};
+use crate::pipeline::Needs;
 
 /// Tokens whose logits are computed together when all are wanted.
 pub(super) const LOGIT_ROWS: usize = 8;
@@ -25,14 +26,31 @@ pub(crate) struct Scratch {
     pub(super) mixed: Grid<Activation>,
     pub(super) expert_scores: Grid<f32>,
     pub(super) routes: Routes,
-    /// The clusters that the running layer needs, in order.
-    pub(super) wanted: Vec<usize>,
+    pub(super) needs: Needs,
+    /// `input` in the order that bundles read it. The grids for bundles are empty without them.
+    pub(super) interleaved: Grid<Interleaved>,
+    /// Prefill: the sum of the bundles' outputs, in the order that they give it.
+    pub(super) folded: Grid<f32>,
+    /// Predicting: the residual, one predictor's middle, and that of each expert's.
+    pub(super) raw_input: Vec<Activation>,
+    pub(super) middle: Vec<f32>,
+    pub(super) middles: Grid<Activation>,
     /// Prefill: the outputs of a wave's neurons, with an equal range of columns for each cluster.
     pub(super) fired: Grid<Activation>,
-    /// Decode: the output of each wanted cluster, and its weight.
-    pub(super) partials: Vec<Mutex<(f32, Vec<f32>)>>,
+    /// Decode: the output of each cluster that is needed.
+    pub(super) partials: Vec<RwLock<Partial>>,
     pub(super) logits: Grid<f32>,
     pub(super) workers: Vec<Mutex<Worker>>,
+}
+
+#[derive(Default)]
+pub(super) struct Partial {
+    pub values: Vec<f32>,
+    pub weight: f32,
+    /// Whether any neuron fired. If not, `values` is stale.
+    pub filled: bool,
+    /// Whether `values` is in the order that bundles give.
+    pub folded: bool,
 }
 
 /// One thread's own memory.
@@ -80,11 +98,16 @@ impl Scratch {
         let experts = ffns().map(|ffn| ffn.experts.len()).max().unwrap_or(0);
         let neurons = header.clusters().map(|cluster| cluster.neurons).max().unwrap_or(0);
         let per_token = ffns().map(|ffn| {
-            let mut counts: Vec<_> = ffn.experts.iter().map(|e| e.clusters.len()).collect();
+            let mut counts: Vec<_> = ffn.experts.iter().map(|e| e.all_clusters().count()).collect();
             counts.sort_unstable();
             counts.iter().rev().take(shape.active_experts).sum()
         });
         let per_token = per_token.max().unwrap_or(0);
+        let clusters = ffns().map(|ffn| ffn.experts.iter().flat_map(Expert::all_clusters).count());
+        let clusters = clusters.max().unwrap_or(0);
+        let bundled = header.experts().any(|expert| expert.cold.is_some());
+        let spans = if bundled { width.div_ceil(SPAN) } else { 0 };
+        let rank = header.experts().filter_map(|e| Some(e.predictor()?.rank)).max().unwrap_or(0);
         let row = width.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * neurons);
         let worker = |_| Worker { row: memory.vec(row), blocks: memory.vec(neurons / BLOCK) };
         Self {
@@ -97,9 +120,24 @@ impl Scratch {
             mixed: memory.grid(chunk, heights[0] / BLOCK),
             expert_scores: memory.grid(chunk, experts),
             routes: Routes::new((0..experts).map(|_| memory.vec(chunk)).collect()),
-            wanted: memory.vec(header.clusters().count()),
+            needs: Needs {
+                all: memory.vec(clusters),
+                whole: memory.vec(clusters),
+                scattered: memory.vec(clusters),
+            },
+            interleaved: memory.grid(chunk, spans),
+            folded: memory.grid(chunk, spans * SPAN),
+            raw_input: memory.vec(width / BLOCK),
+            middle: memory.vec(rank),
+            middles: memory.grid(experts, rank / BLOCK),
             fired: memory.grid(chunk, WAVE * neurons / BLOCK),
-            partials: (0..per_token).map(|_| Mutex::new((0.0, memory.vec(width)))).collect(),
+            partials: (0..per_token)
+                .map(|_| Partial {
+                    values: memory.vec(width.max(spans * SPAN)),
+                    ..Partial::default()
+                })
+                .map(RwLock::new)
+                .collect(),
             logits: memory.grid(LOGIT_ROWS, padded(shape.vocabulary)),
         }
     }

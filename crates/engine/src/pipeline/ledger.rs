@@ -77,22 +77,15 @@ impl Ledger {
         self.staging
     }
 
-    /// Starts a layer that needs those of its `clusters` for which `wanted` is true.
-    pub fn begin(
-        &mut self,
-        clusters: Range<usize>,
-        wanted: impl Fn(usize) -> bool,
-        ahead: Range<usize>,
-    ) {
+    /// Starts a layer that needs those of its `clusters` that are in `wanted`, which is sorted.
+    pub fn begin(&mut self, clusters: Range<usize>, wanted: &[usize], ahead: Range<usize>) {
         self.ahead = ahead;
         for cluster in clusters {
-            if !wanted(cluster) {
+            if wanted.binary_search(&cluster).is_err() {
                 self.discard_if_staged(cluster);
                 continue;
             }
             self.records[cluster].wanted = true;
-            self.traffic.uses += 1;
-            self.traffic.hits += u64::from(self.segment.contains(cluster));
             match self.records[cluster].place {
                 Place::Flash => self.missing.push_back(cluster),
                 Place::Memory(_) => self.mark_ready(cluster),

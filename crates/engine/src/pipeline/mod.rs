@@ -3,7 +3,10 @@
 //! There is no I/O thread. A worker that asks for a cluster first starts and reaps what reads it
 //! can, unless another is already doing so, and waits only when nothing at all is ready.
 
+mod bundles;
+mod flights;
 mod ledger;
+mod sources;
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
@@ -13,8 +16,12 @@ use kernels::Matrix;
 use platform::flash::{Completion, QUEUE_DEPTH, Reader};
 use platform::{Buffer, lock};
 
+pub use self::bundles::BundleReads;
+pub(crate) use self::bundles::{BundlePipeline, ColdShape, Job, Progress};
+pub(crate) use self::flights::{Flight, Mask, members};
 use self::ledger::Ledger;
 pub(crate) use self::ledger::MIN_STAGING;
+pub(crate) use self::sources::Sources;
 use crate::cache::HotSegment;
 use crate::format::{Cluster, ClusterFormats, Header, ModelFile};
 use crate::weights::read_all;
@@ -27,26 +34,56 @@ const POLL: Duration = Duration::from_micros(500);
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Traffic {
     pub flash_bytes: u64,
+    /// Neurons needed, and those of them that were resident.
     pub uses: u64,
     pub hits: u64,
     /// Time that compute stood still, as an average over the threads.
     pub waited: Duration,
 }
 
+impl std::ops::Add for Traffic {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            flash_bytes: self.flash_bytes + other.flash_bytes,
+            uses: self.uses + other.uses,
+            hits: self.hits + other.hits,
+            waited: self.waited + other.waited,
+        }
+    }
+}
+
 /// What to read while the running layer has all that it needs.
 #[derive(Clone, Copy)]
 pub(crate) enum ReadAhead {
     Nothing,
+    NextLayer,
     /// The later layers of this step.
     ThisStep,
     /// Those, and then the next step's.
     Onwards,
 }
 
-struct Entry {
-    cluster: Cluster,
-    expert: usize,
-    formats: ClusterFormats,
+/// A cluster, and its place in the model.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry {
+    pub cluster: Cluster,
+    pub expert: usize,
+    pub formats: ClusterFormats,
+    /// For a cluster of bundles: its first neuron's index among its expert's cold ones.
+    pub first_bundle: Option<usize>,
+    /// Whether decoding computes only those of its bundles that a predictor picks.
+    pub predicted: bool,
+}
+
+/// The clusters that a layer needs, each list in the stored order.
+pub(crate) struct Needs {
+    pub all: Vec<usize>,
+    /// Those to claim from the [`Pipeline`].
+    pub whole: Vec<usize>,
+    /// Those of which only the predicted bundles are fetched, by the [`BundlePipeline`].
+    pub scattered: Vec<usize>,
 }
 
 struct Reads {
@@ -73,19 +110,31 @@ impl Pipeline {
         budget: &Budget,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
-        let mut entries = Vec::new();
+        let (mut entries, mut claims) = (Vec::new(), Vec::new());
         for ffn in header.layers.iter().map(|layer| &layer.ffn) {
+            let mut layer = Vec::new();
             for (expert, stored) in ffn.experts.iter().enumerate() {
-                let entry = |&cluster| Entry { cluster, expert, formats: ffn.formats };
-                entries.extend(stored.clusters.iter().map(entry));
+                let mut bundles = 0;
+                for (index, &cluster) in stored.all_clusters().enumerate() {
+                    let first_bundle = (index >= stored.clusters.len()).then_some(bundles);
+                    bundles += first_bundle.map_or(0, |_| cluster.neurons);
+                    let predicted =
+                        budget.predicts && first_bundle.and(stored.predictor()).is_some();
+                    entries.push(Entry {
+                        cluster,
+                        expert,
+                        formats: ffn.formats,
+                        first_bundle,
+                        predicted,
+                    });
+                    layer.push((stored.usage, if predicted { cluster.density } else { 1.0 }));
+                }
             }
+            claims.push(layer.into_iter());
         }
-        let segment = HotSegment::new(header.layers.iter().map(|layer| {
-            let experts = layer.ffn.experts.iter();
-            experts.flat_map(|expert| expert.clusters.iter().map(|_| expert.usage))
-        }));
+        let segment = HotSegment::new(claims.into_iter());
         let mut residents = segment.ranking();
-        residents.truncate(budget.pages - budget.staging_pages);
+        residents.truncate(budget.pages - budget.staging_pages - budget.cold_pages(0));
         residents.sort_unstable();
 
         // Pages are popped in the order of their addresses, so the unused ones stay untouched.
@@ -111,30 +160,49 @@ impl Pipeline {
         lock(&self.ledger).traffic
     }
 
-    /// Announces a layer, of whose `tokens` each expert gets `uses(expert)`, and lists in `wanted`
-    /// the clusters that must then be claimed.
+    pub fn entry(&self, id: usize) -> Entry {
+        self.entries[id]
+    }
+
+    /// Announces a layer, of whose `tokens` each expert gets `uses(expert)`, and fills in `needs`.
     pub fn begin(
         &self,
         layer: usize,
-        tokens: usize,
+        (tokens, predicting): (usize, bool),
         uses: impl Fn(usize) -> usize,
         read_ahead: ReadAhead,
-        wanted: &mut Vec<usize>,
+        needs: &mut Needs,
     ) {
         let uses = |id: usize| uses(self.entries[id].expert);
         let mut reads = lock(&self.reads);
         let mut ledger = lock(&self.ledger);
         let clusters = ledger.segment.layer(layer);
-        let ahead = clusters.end..match read_ahead {
+        reads.upcoming = clusters.end..match read_ahead {
             ReadAhead::Nothing => clusters.end,
+            ReadAhead::NextLayer => ledger.segment.layer(layer + 1).end,
             ReadAhead::ThisStep => self.entries.len(),
             ReadAhead::Onwards => self.entries.len() + clusters.start,
         };
-        reads.upcoming = ahead.clone();
-        wanted.clear();
-        wanted.extend(clusters.clone().filter(|&id| uses(id) > 0));
+        [&mut needs.all, &mut needs.whole, &mut needs.scattered].into_iter().for_each(Vec::clear);
+        for id in clusters.clone().filter(|&id| uses(id) > 0) {
+            let (entry, resident) = (&self.entries[id], ledger.segment.contains(id));
+            let predicted = predicting && entry.predicted;
+            needs.all.push(id);
+            if predicted && !resident { &mut needs.scattered } else { &mut needs.whole }.push(id);
+            // How many neurons a predicted cluster needs is not known yet.
+            let neurons = if predicted { 0 } else { entry.cluster.neurons as u64 };
+            ledger.traffic.uses += neurons;
+            ledger.traffic.hits += neurons * u64::from(resident);
+        }
         ledger.segment.observe(layer, tokens, uses);
-        ledger.begin(clusters, |id| uses(id) > 0, ahead);
+        ledger.begin(clusters, &needs.whole, reads.upcoming.clone());
+    }
+
+    /// Counts the neurons that a predictor picked from a resident cluster.
+    pub fn count_hits(&self, neurons: u32) {
+        let traffic = &mut lock(&self.ledger).traffic;
+        *traffic =
+            *traffic + Traffic { uses: neurons.into(), hits: neurons.into(), ..Traffic::default() };
     }
 
     /// Starts and reaps reads, unless another thread is doing that.
@@ -236,7 +304,7 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Takes a page for the KV cache: from the hot segment while it has any, then from staging.
+    /// Takes a page for another segment: from the hot segment while it has any, then from staging.
     pub fn surrender_page(&mut self) -> Result<Buffer> {
         if let Some(page) = lock(&self.ledger).surrender_page() {
             return Ok(page);
@@ -258,17 +326,21 @@ pub(crate) struct Lease<'a> {
 }
 
 impl Lease<'_> {
-    pub fn expert(&self) -> usize {
-        self.pipeline.entries[self.id].expert
+    pub fn entry(&self) -> Entry {
+        self.pipeline.entries[self.id]
     }
 
-    /// Gate, up and down.
+    pub fn bytes(&self) -> &[u8] {
+        self.page.as_ref().map_or(&[], Buffer::filled)
+    }
+
+    /// A dense cluster's gate, up and down.
     pub fn matrices(&self) -> [Matrix<'_>; 3] {
-        let Entry { cluster, formats, .. } = self.pipeline.entries[self.id];
+        let Entry { cluster, formats, .. } = self.entry();
         let width = self.pipeline.width;
         let (sizes, columns) =
             (formats.bytes(cluster.neurons, width), [width, width, cluster.neurons]);
-        let mut bytes = self.page.as_ref().map_or(&[][..], Buffer::filled);
+        let mut bytes = self.bytes();
         std::array::from_fn(|i| {
             let stored = bytes.split_off(..sizes[i]).expect("the header was validated");
             Matrix::new(formats.0[i].0, columns[i], stored)

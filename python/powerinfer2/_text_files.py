@@ -4,7 +4,7 @@ import codecs
 import sys
 from pathlib import Path
 
-from ..errors import ArgumentError, StorageError
+from .errors import ArgumentError, StorageError
 
 _MAX_BYTES = 64 << 20
 

@@ -23,6 +23,8 @@ struct Claim {
 
 struct Entry {
     score: f32,
+    /// The share of the cluster that a token which uses it needs.
+    density: f32,
     layer: usize,
     resident: bool,
 }
@@ -36,13 +38,14 @@ pub(crate) struct HotSegment {
 }
 
 impl HotSegment {
-    /// An empty segment, given each layer's clusters and the expected use of each.
-    pub fn new(usage: impl Iterator<Item = impl Iterator<Item = f32>>) -> Self {
+    /// An empty segment, given the expected use and the density of each cluster of each layer.
+    pub fn new(usage: impl Iterator<Item = impl Iterator<Item = (f32, f32)>>) -> Self {
         let (mut entries, mut layers) = (Vec::new(), Vec::new());
         for (layer, scores) in usage.enumerate() {
             let start = entries.len();
-            entries.extend(scores.map(|score| Entry {
-                score: score.abs(),
+            entries.extend(scores.map(|(score, density)| Entry {
+                score,
+                density,
                 layer,
                 resident: false,
             }));
@@ -101,10 +104,10 @@ impl HotSegment {
     }
 
     fn claim(&self, cluster: usize) -> Claim {
-        let Entry { score, layer, .. } = self.entries[cluster];
+        let Entry { score, density, layer, .. } = self.entries[cluster];
         let spread = |index: usize| (index as u32).reverse_bits();
         let spread = Reverse((spread(cluster - self.layers[layer].start), spread(layer)));
-        Claim { score: score.to_bits(), spread }
+        Claim { score: (score * density).abs().to_bits(), spread }
     }
 
     fn set_resident(&mut self, cluster: usize, resident: bool) {
@@ -128,7 +131,7 @@ mod tests {
     const WIDTH: usize = 8;
 
     fn filled(usage: f32, capacity: usize) -> HotSegment {
-        let mut segment = HotSegment::new((0..LAYERS).map(|_| [usage; WIDTH].into_iter()));
+        let mut segment = HotSegment::new((0..LAYERS).map(|_| [(usage, 1.0); WIDTH].into_iter()));
         segment.ranking()[..capacity].iter().for_each(|&cluster| segment.admit(cluster));
         segment
     }

@@ -1,0 +1,178 @@
+//! Gives an expert a predictor: the checkpoint's own, or one that is trained and sized here.
+
+mod low_rank;
+mod trial;
+
+use engine::Interrupt;
+use engine::format::{Activation as Function, ClusterFormats, Profile};
+use kernels::{Activation, BLOCK, padded};
+use ndarray::{Array2, ArrayView2, Axis};
+
+use self::low_rank::LowRank;
+pub(crate) use self::trial::{Candidate, Tally};
+use self::trial::{Cut, Trial};
+use crate::Result;
+use crate::blueprint::{Expert, View};
+use crate::checkpoint::Checkpoint;
+use crate::profile::{Firings, Layout, Observation, Rows};
+
+/// The share of the firings that a predictor must catch.
+const RECALL: f32 = 0.975;
+/// The largest trained predictor, as a share of its expert's bytes.
+const MOST_BYTES: f32 = 0.12;
+/// With fewer tokens than this, neither a fit nor its test would mean anything.
+const LEAST_TOKENS: usize = 96;
+
+pub(crate) struct Predictor {
+    pub weights: Candidate,
+    pub thresholds: Vec<f32>,
+    /// On the held-out tokens.
+    pub tally: Tally,
+}
+
+/// One expert, and what calibration saw of it.
+pub(crate) struct Subject<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub pool: &'a rayon::ThreadPool,
+    pub function: Function,
+    pub formats: ClusterFormats,
+    pub expert: &'a Expert,
+    pub column_scales: Option<&'a [f32]>,
+    pub observation: &'a Observation,
+    pub firings: &'a Firings,
+    pub layout: &'a Layout,
+    /// The layer's firing rate and skew.
+    pub profile: Profile,
+}
+
+impl Subject<'_> {
+    /// `None` if a predictor would cost more than it saves.
+    pub fn predictor(&self, interrupt: &mut Interrupt) -> Result<Option<Predictor>> {
+        match (self.checkpoint.predictor(self.expert), self.function) {
+            _ if self.layout.cold().is_empty() => Ok(None),
+            (Some(views), _) => self.adopt(views).map(Some),
+            // A SiLU gate matters on both sides of zero, which one linear score cannot tell.
+            (None, Function::Swiglu) => Ok(None),
+            (None, Function::Reglu(threshold)) => self.train(threshold, interrupt),
+            (None, Function::Drelu) => self.train(0.0, interrupt),
+        }
+    }
+
+    fn width(&self) -> usize {
+        self.observation.input.width
+    }
+
+    fn trial(&self, candidate: &Candidate, inputs: &[Activation], held_out: bool) -> Trial {
+        let inputs: Vec<_> = inputs.chunks(self.width() / BLOCK).collect();
+        self.pool.install(|| Trial::run(candidate, &inputs, self.firings, self.layout, held_out))
+    }
+
+    /// Keeps the checkpoint's cut-off of 0, unless rounding to 4 bits has cost too much recall.
+    fn adopt(&self, [narrow, widen]: [View; 2]) -> Result<Predictor> {
+        let narrow =
+            self.checkpoint.read(&narrow, 0..padded(narrow.rows.len()), 0..self.width())?;
+        let weights = Candidate::new(
+            true,
+            &narrow,
+            &self.checkpoint.gather_rows(&widen, self.layout.cold())?,
+            self.width(),
+        );
+        let (inputs, mut cut) = (self.observation.residual.quantized(), Cut::of(0.0));
+        if self.firings.tokens.len() >= LEAST_TOKENS {
+            cut = cut.min(
+                self.trial(&weights, &inputs, false).strictest(|tally| tally.recall() >= RECALL),
+            );
+        }
+        let tally = self.trial(&weights, &inputs, true).at(cut);
+        Ok(Predictor { thresholds: weights.thresholds(cut), weights, tally })
+    }
+
+    /// As in PowerInfer, the size starts from the layer's sparsity and skew, and then grows or
+    /// shrinks to the least that reaches the recall, here while picking twice as many as fire.
+    fn train(&self, threshold: f32, interrupt: &mut Interrupt) -> Result<Option<Predictor>> {
+        let (width, cold, neurons) =
+            (self.width(), self.layout.cold().len(), self.layout.order.len());
+        let rate = self.layout.rates.iter().sum::<f32>() / neurons as f32;
+        let allowance = (2.0 * rate).max(rate + 0.05);
+        let bytes = |rank| Candidate::encoding().bytes(rank, width + cold) as f32;
+        // Without a predictor every gate is computed, and the rest is skipped all the same.
+        let gate_bytes = self.formats.bundle(width)[1] as f32;
+        let repays =
+            |rank, density: f32| bytes(rank) < (1.0 - density) * neurons as f32 * gate_bytes;
+        let limit = MOST_BYTES * self.formats.bytes(neurons, width).iter().sum::<usize>() as f32;
+        let ranks = (BLOCK..=width.min(cold)).step_by(BLOCK);
+        let most = ranks.take_while(|&rank| bytes(rank) <= limit && repays(rank, allowance)).last();
+        let Some(most) = most.filter(|_| self.firings.tokens.len() >= LEAST_TOKENS) else {
+            return Ok(None);
+        };
+
+        let (fit, inputs) = self.fit(most, interrupt)?;
+        let mut attempt = |rank: usize| -> Result<(Candidate, Trial, bool)> {
+            interrupt()?;
+            let candidate = self.truncate(&fit, rank, threshold);
+            let held_out = self.trial(&candidate, &inputs, true);
+            let reaches =
+                held_out.at(held_out.strictest(|tally| tally.recall() >= RECALL)).density()
+                    <= allowance;
+            Ok((candidate, held_out, reaches))
+        };
+        let guess = width as f32 * (self.profile.firing_rate * self.profile.skew).sqrt();
+        let mut best = attempt(padded(guess as usize).clamp(BLOCK, most))?;
+        let step = |rank: usize| padded(rank / 8);
+        if best.2 {
+            while best.0.rank > BLOCK
+                && let smaller = attempt(best.0.rank - step(best.0.rank))?
+                && smaller.2
+            {
+                best = smaller;
+            }
+        }
+        while !best.2 && best.0.rank < most {
+            best = attempt(most.min(best.0.rank + step(best.0.rank)))?;
+        }
+
+        let (weights, held_out, _) = best;
+        let cut = held_out.strictest(|tally| tally.recall() >= RECALL);
+        let (tally, thresholds) = (held_out.at(cut), weights.thresholds(cut));
+        Ok(repays(weights.rank, tally.density()).then_some(Predictor {
+            weights,
+            thresholds,
+            tally,
+        }))
+    }
+
+    /// Works on the gate and the inputs as the engine has them, with the column scales moved over.
+    fn fit(&self, rank: usize, interrupt: &mut Interrupt) -> Result<(LowRank, Vec<Activation>)> {
+        let (width, cold) = (self.width(), self.layout.cold());
+        let scales = self.column_scales.map_or_else(|| vec![1.0; width], <[f32]>::to_vec);
+        let mut inputs = self.observation.input.clone();
+        inputs
+            .values
+            .iter_mut()
+            .zip(scales.iter().cycle())
+            .for_each(|(value, scale)| *value *= scale);
+        let matrix = |values: Vec<f32>| {
+            Array2::from_shape_vec((values.len() / width, width), values).expect("whole rows")
+        };
+        let training = self.firings.tokens.iter().filter(|token| !token.1);
+        let training = matrix(training.flat_map(|token| inputs.row(token.0)).copied().collect());
+        let (inputs, scales) = ({ inputs }.quantized(), matrix(scales));
+        let gate = |slab| {
+            Ok(matrix(self.checkpoint.gather_rows(&self.expert.gate, &cold[slab])?) / &scales)
+        };
+        Ok((low_rank::fit(self.pool, training, &gate, (cold.len(), rank), interrupt)?, inputs))
+    }
+
+    fn truncate(&self, fit: &LowRank, rank: usize, threshold: f32) -> Candidate {
+        let flat = |view: ArrayView2<f32>| view.iter().copied().collect::<Vec<_>>();
+        let [narrow, widen] =
+            [&fit.narrow, &fit.widen].map(|all| all.slice_axis(Axis(0), (..rank).into()));
+        let mut candidate = Candidate::new(false, &flat(narrow), &flat(widen.t()), self.width());
+        // Measuring the mean score after rounding also cancels the rounding's own bias.
+        let mean = Rows { values: fit.mean.to_vec(), width: self.width() }.quantized();
+        let scores = candidate.scores(&[&mean]).into_iter().zip(&fit.offsets);
+        candidate.centres = scores.map(|(score, offset)| score - offset + threshold).collect();
+        candidate.spreads = fit.spreads.iter().map(|spread| spread.max(1e-12)).collect();
+        candidate
+    }
+}

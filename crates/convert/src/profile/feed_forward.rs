@@ -1,0 +1,109 @@
+//! The profiler's FFN, which computes every neuron and notes how strongly each fired.
+
+use engine::Interrupt;
+use half::bf16;
+use kernels::{Activation, BLOCK, Encoding, Kernels, MAX_INPUTS, Matrix, padded};
+use rayon::prelude::*;
+
+use super::{Firings, Profiler, Rows, multiply};
+use crate::blueprint::{Expert, Ffn};
+use crate::{PIECE_WEIGHTS, Result, ranges};
+
+/// The tokens that go to an expert, with their weights.
+type Routes = Vec<(usize, f32)>;
+
+impl Profiler<'_> {
+    pub(super) fn route(&self, ffn: &Ffn, input: &Rows) -> Result<Vec<Routes>> {
+        let Some(router) = &ffn.router else {
+            return Ok(vec![(0..self.tokens).map(|token| (token, 1.0)).collect()]);
+        };
+        let weights =
+            self.checkpoint.read(&router.weights, 0..ffn.experts.len(), 0..input.width)?;
+        let weights: Vec<_> = weights.into_iter().map(kernels::f16::from_f32).collect();
+        let (mut routes, mut chosen) = (vec![Routes::new(); ffn.experts.len()], Vec::new());
+        for token in 0..self.tokens {
+            let score = |row| Kernels::best().dot_f16(row, input.row(token));
+            let scores: Vec<_> = weights.chunks(input.width).map(score).collect();
+            router.mixing.choose(&scores, self.blueprint.architecture.active_experts, &mut chosen);
+            chosen.iter().for_each(|&(expert, weight)| routes[expert].push((token, weight)));
+        }
+        Ok(routes)
+    }
+
+    pub(super) fn expert(
+        &mut self,
+        expert: &Expert,
+        input: &[Activation],
+        routes: Routes,
+        interrupt: &mut Interrupt,
+    ) -> Result<Firings> {
+        let (shape, kernels) = (self.blueprint.architecture, Kernels::best());
+        let (width, neurons) = (shape.width(), padded(expert.gate.rows.len()));
+        let inputs: Vec<_> =
+            routes.iter().map(|route| &input[route.0 * width / BLOCK..][..width / BLOCK]).collect();
+        let mut outputs = Rows::zeros(routes.len(), width);
+        let (mut strengths, mut gains) =
+            (vec![bf16::ZERO; routes.len() * neurons], vec![0.0; neurons]);
+
+        for slab in ranges(neurons, padded(PIECE_WEIGHTS / 2 / width)) {
+            let (gate, up) = (
+                self.rounded(&expert.gate, slab.clone(), 0..width)?,
+                self.rounded(&expert.up, slab.clone(), 0..width)?,
+            );
+            let (down, size) = (self.rounded(&expert.down, 0..width, slab.clone())?, slab.len());
+            let down = Matrix::new(Encoding::Q8, size, &down);
+            // Returns each neuron's total |up|.
+            let tile = |inputs: &[&[Activation]], outputs: &mut [f32], strengths: &mut [bf16]| {
+                let [mut gates, ups] = [&gate, &up].map(|bytes| {
+                    let mut products = vec![0.0; inputs.len() * size];
+                    multiply(Matrix::new(Encoding::Q8, width, bytes), inputs, &mut products, size);
+                    products
+                });
+                shape.activation.open(kernels, &mut gates);
+                let mut fired = Rows { values: gates.clone(), width: size };
+                shape.activation.combine(&mut fired.values, &ups);
+                multiply(
+                    down,
+                    &fired.quantized().chunks(size / BLOCK).collect::<Vec<_>>(),
+                    outputs,
+                    width,
+                );
+                let mut totals = vec![0.0; size];
+                for (token, strengths) in strengths.chunks_mut(neurons).enumerate() {
+                    for (neuron, at) in (token * size..(token + 1) * size).enumerate() {
+                        let strength = if fired.values[at] == 0.0 { 0.0 } else { gates[at].abs() };
+                        strengths[slab.start + neuron] = bf16::from_f32(strength);
+                        totals[neuron] += ups[at].abs();
+                    }
+                }
+                totals
+            };
+            let tiles = inputs
+                .par_chunks(MAX_INPUTS)
+                .zip(outputs.values.par_chunks_mut(MAX_INPUTS * width));
+            let tiles = tiles.zip(strengths.par_chunks_mut(MAX_INPUTS * neurons));
+            let totals: Vec<Vec<f32>> =
+                self.pool.install(|| tiles.map(|((i, o), s)| tile(i, o, s)).collect());
+            for (neuron, (gain, norm)) in gains[slab].iter_mut().zip(column_norms(down)).enumerate()
+            {
+                *gain = norm * totals.iter().map(|totals| totals[neuron]).sum::<f32>()
+                    / routes.len().max(1) as f32;
+            }
+            interrupt()?;
+        }
+        for (index, &(token, weight)) in routes.iter().enumerate() {
+            self.residual.add(token, weight * shape.residual_scale, outputs.row(index));
+        }
+        let tokens = routes.iter().map(|&(token, _)| (token, self.is_held_out(token))).collect();
+        Ok(Firings { tokens, strengths, gains, thresholds: None })
+    }
+}
+
+fn column_norms(matrix: Matrix) -> impl Iterator<Item = f32> {
+    let (mut squares, mut row) = (vec![0.0f32; matrix.columns()], vec![0.0; matrix.columns()]);
+    for index in 0..matrix.height() {
+        matrix.dequantize_row(index, &mut row);
+        squares.iter_mut().zip(&row).for_each(|(total, weight)| *total += weight * weight);
+    }
+    squares.into_iter().map(f32::sqrt)
+}

@@ -1,0 +1,93 @@
+//! From the record of what fired to firing rates, lossy thresholds and the order of the neurons.
+
+use half::bf16;
+use kernels::BLOCK;
+
+/// A neuron that fires more often than this is cheaper in a dense cluster. As a bundle it would
+/// skip little, and pay for slower kernels and, on flash, for small reads.
+const HOT_RATE: f32 = 0.7;
+
+/// One expert on the calibration text.
+pub(crate) struct Firings {
+    /// The tokens that chose it, and whether each is held out.
+    pub tokens: Vec<(usize, bool)>,
+    /// For each of those and each neuron: the magnitude of the gate's output, or 0 if it is silent.
+    pub(super) strengths: Vec<bf16>,
+    /// How much each neuron adds to the residual stream for a unit of gate: mean |up| times |down|.
+    pub(super) gains: Vec<f32>,
+    /// The strength up to which each neuron counts as silent, if that is not 0.
+    pub thresholds: Option<Vec<f32>>,
+}
+
+/// The order in which an expert's neurons are stored.
+pub(crate) struct Layout {
+    /// Their indices in the checkpoint, padding included.
+    pub order: Vec<usize>,
+    /// How many of the first go into dense clusters.
+    pub hot: usize,
+    /// Their firing rates, in this order.
+    pub rates: Vec<f32>,
+}
+
+impl Layout {
+    pub fn dense(neurons: usize) -> Self {
+        Self { order: (0..neurons).collect(), hot: neurons, rates: vec![1.0; neurons] }
+    }
+
+    pub fn cold(&self) -> &[usize] {
+        &self.order[self.hot..]
+    }
+}
+
+impl Firings {
+    /// Sets thresholds that silence a `share` of a layer's gates: those that would add least.
+    pub fn silence(experts: &mut [Self], share: f32) {
+        let mut counts = vec![0u64; 1 << 16];
+        for expert in &*experts {
+            let effects = expert.strengths.iter().zip(expert.gains.iter().cycle());
+            let real = effects.filter(|(_, gain)| **gain > 0.0);
+            real.for_each(|(strength, gain)| {
+                counts[(strength.to_f32() * gain).to_bits() as usize >> 16] += 1
+            });
+        }
+        let mut left = counts.iter().sum::<u64>() as f64 * f64::from(share);
+        let bin = counts.iter().position(|&count| {
+            left -= count as f64;
+            left <= 0.0
+        });
+        let least = bf16::from_bits(bin.unwrap_or(0) as u16).to_f32();
+        for expert in experts {
+            let threshold =
+                |&gain: &f32| if gain > 0.0 { (least / gain).min(f32::MAX) } else { 0.0 };
+            expert.thresholds = Some(expert.gains.iter().map(threshold).collect());
+        }
+    }
+
+    /// Whether `neuron` fired for the expert's `index`-th token.
+    pub fn fired(&self, index: usize, neuron: usize) -> bool {
+        let threshold = self.thresholds.as_ref().map_or(0.0, |thresholds| thresholds[neuron]);
+        self.strengths[index * self.gains.len() + neuron].to_f32() > threshold
+    }
+
+    /// Each neuron's firings on the tokens that are held out, or on the others.
+    pub fn counts(&self, held_out: bool) -> Vec<u32> {
+        let mut counts = vec![0; self.gains.len()];
+        for (index, _) in self.tokens.iter().enumerate().filter(|(_, token)| token.1 == held_out) {
+            counts
+                .iter_mut()
+                .enumerate()
+                .for_each(|(neuron, count)| *count += u32::from(self.fired(index, neuron)));
+        }
+        counts
+    }
+
+    pub fn layout(&self) -> Layout {
+        let counts = self.counts(false).into_iter().zip(self.counts(true));
+        let rates: Vec<_> =
+            counts.map(|(a, b)| (a + b) as f32 / self.tokens.len().max(1) as f32).collect();
+        let mut order: Vec<_> = (0..rates.len()).collect();
+        order.sort_by(|&a, &b| rates[b].total_cmp(&rates[a]));
+        let rates: Vec<_> = order.iter().map(|&neuron| rates[neuron]).collect();
+        Layout { hot: rates.partition_point(|&rate| rate > HOT_RATE) / BLOCK * BLOCK, order, rates }
+    }
+}

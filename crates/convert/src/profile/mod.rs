@@ -1,0 +1,183 @@
+//! Runs calibration text through the checkpoint, one layer at a time, and sees what fires.
+//!
+//! Weights are read in pieces and rounded to 8 bits on the way, so the memory depends on the
+//! number of tokens and on one layer's widths, and not on the size of the model.
+
+mod attention;
+mod feed_forward;
+mod firing;
+mod miss_curve;
+
+use std::ops::Range;
+
+use engine::Interrupt;
+use kernels::{Activation, BLOCK, Encoding, Kernels, LANES, MAX_INPUTS, Matrix, padded};
+use rayon::prelude::*;
+
+pub(crate) use self::firing::{Firings, Layout};
+pub(crate) use self::miss_curve::MissCurve;
+use crate::blueprint::{Blueprint, Layer, View};
+use crate::checkpoint::Checkpoint;
+use crate::quantize::quantize;
+use crate::{PIECE_WEIGHTS, Result, ranges};
+
+/// Prose, chat, code and several languages, written for this project.
+pub(crate) const DEFAULT_TEXT: &str = include_str!("calibration.txt");
+pub(crate) const MIN_TOKENS: usize = 128;
+pub(crate) const MAX_TOKENS: usize = 4096;
+
+/// One row of floats for each calibration token.
+#[derive(Clone)]
+pub(crate) struct Rows {
+    pub values: Vec<f32>,
+    pub width: usize,
+}
+
+impl Rows {
+    fn zeros(count: usize, width: usize) -> Self {
+        Self { values: vec![0.0; count * width], width }
+    }
+
+    pub fn row(&self, index: usize) -> &[f32] {
+        &self.values[index * self.width..][..self.width]
+    }
+
+    pub fn quantized(&self) -> Vec<Activation> {
+        let mut blocks = vec![Activation::default(); self.values.len() / BLOCK];
+        Kernels::best().quantize(&self.values, &mut blocks);
+        blocks
+    }
+
+    fn add(&mut self, index: usize, weight: f32, other: &[f32]) {
+        let row = &mut self.values[index * self.width..][..self.width];
+        row.iter_mut().zip(other).for_each(|(value, other)| *value += weight * other);
+    }
+}
+
+/// Adds `weights` times each of a few `inputs` to the start of its row of `outputs`.
+pub(crate) fn multiply(
+    weights: Matrix,
+    inputs: &[&[Activation]],
+    outputs: &mut [f32],
+    stride: usize,
+) {
+    Kernels::best().multiply(weights, inputs, |input, row, sums| {
+        let outputs = &mut outputs[input * stride + row..][..LANES];
+        outputs.iter_mut().zip(sums).for_each(|(output, sum)| *output += sum);
+    });
+}
+
+/// What one layer's FFN did.
+pub(crate) struct Observation {
+    /// The residual stream before the FFN's norm, and after it.
+    pub residual: Rows,
+    pub input: Rows,
+    pub experts: Vec<Firings>,
+}
+
+pub(crate) struct Profiler<'a> {
+    checkpoint: &'a Checkpoint,
+    blueprint: &'a Blueprint,
+    pool: &'a rayon::ThreadPool,
+    residual: Rows,
+    tokens: usize,
+    /// The text runs in windows of this many tokens, each from an empty context.
+    window: usize,
+}
+
+impl<'a> Profiler<'a> {
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        blueprint: &'a Blueprint,
+        pool: &'a rayon::ThreadPool,
+        (text, bos): (&[u32], Option<u32>),
+    ) -> Result<Self> {
+        let shape = blueprint.architecture;
+        let window = (text.len() / 16).clamp(2, 128).min(shape.context_limit.max(2));
+        let lead = Vec::from_iter(bos);
+        let windows = text.chunks(window - lead.len()).flat_map(|part| lead.iter().chain(part));
+        let ids: Vec<_> = windows.map(|&id| id as usize).collect();
+        let table = blueprint.embedding.as_ref().unwrap_or(&blueprint.head);
+        let mut values = checkpoint.gather_rows(table, &ids)?;
+        values.iter_mut().for_each(|value| *value *= shape.embedding_scale);
+        let residual = Rows { values, width: shape.width() };
+        Ok(Self { checkpoint, blueprint, pool, residual, tokens: ids.len(), window })
+    }
+
+    /// Takes the text through the next layer.
+    pub fn run(&mut self, layer: &Layer, interrupt: &mut Interrupt) -> Result<Observation> {
+        let early = layer.ffn.router.as_ref().is_some_and(|router| router.early);
+        let early_routes = early.then(|| self.route(&layer.ffn, &self.residual)).transpose()?;
+        self.attend(layer, interrupt)?;
+        let (residual, input) = (self.residual.clone(), self.normalized(&layer.ffn_norm)?);
+        let routes = early_routes.map_or_else(|| self.route(&layer.ffn, &input), Ok)?;
+        let blocks = input.quantized();
+        let experts = layer.ffn.experts.iter().zip(routes);
+        let experts =
+            experts.map(|(expert, routes)| self.expert(expert, &blocks, routes, interrupt));
+        Ok(Observation { experts: experts.collect::<Result<_>>()?, residual, input })
+    }
+
+    /// Every fourth window is kept from whatever is fitted, so that it can be judged.
+    fn is_held_out(&self, token: usize) -> bool {
+        token / self.window % 4 == 3
+    }
+
+    fn normalized(&self, gains: &View) -> Result<Rows> {
+        let (shape, gains) =
+            (self.blueprint.architecture, self.checkpoint.gather_rows(gains, &[0])?);
+        let mut rows = Rows::zeros(self.tokens, shape.width());
+        for (token, out) in rows.values.chunks_mut(shape.width()).enumerate() {
+            Kernels::best().rms_norm(
+                self.residual.row(token),
+                &gains,
+                shape.hidden,
+                shape.norm_epsilon,
+                out,
+            );
+        }
+        Ok(rows)
+    }
+
+    /// Part of a view, in 8 bits.
+    fn rounded(&self, view: &View, rows: Range<usize>, columns: Range<usize>) -> Result<Vec<u8>> {
+        let round = |part: Range<usize>| {
+            let values = self.checkpoint.read(
+                view,
+                rows.start + part.start..rows.start + part.end,
+                columns.clone(),
+            )?;
+            Ok(quantize(Encoding::Q8, &values, columns.len()))
+        };
+        let parts: Vec<_> = ranges(rows.len(), 4 * BLOCK).collect();
+        let parts: Result<Vec<_>> =
+            self.pool.install(|| parts.into_par_iter().map(round).collect());
+        Ok(parts?.concat())
+    }
+
+    fn project(
+        &self,
+        view: &View,
+        inputs: &[Activation],
+        interrupt: &mut Interrupt,
+    ) -> Result<Rows> {
+        let (height, width) = (padded(view.rows.len()), padded(view.columns()));
+        let inputs: Vec<_> = inputs.chunks(width / BLOCK).collect();
+        let mut outputs = Rows::zeros(self.tokens, height);
+        for rows in ranges(height, padded(PIECE_WEIGHTS / width)) {
+            let bytes = self.rounded(view, rows.clone(), 0..width)?;
+            let weights = Matrix::new(Encoding::Q8, width, &bytes);
+            let tiles = outputs
+                .values
+                .par_chunks_mut(MAX_INPUTS * height)
+                .zip(inputs.par_chunks(MAX_INPUTS));
+            self.pool.install(|| {
+                tiles.for_each(|(out, inputs)| {
+                    multiply(weights, inputs, &mut out[rows.start..], height)
+                })
+            });
+            interrupt()?;
+        }
+        Ok(outputs)
+    }
+}

@@ -1,0 +1,76 @@
+//! A layer's FFN: routing its tokens, asking for its clusters, and choosing prefill or decode.
+
+use kernels::interleave;
+
+use super::{Interrupt, Pass, Scratch, Step, decode, prefill, score_experts};
+use crate::Result;
+use crate::format::Layer;
+use crate::pipeline::{ReadAhead, Sources};
+
+impl Step<'_> {
+    /// Where the router reads the layer's input, starts the experts' reads before attention.
+    pub(super) fn route_early(self, index: usize, sources: &Sources, scratch: &mut Scratch) {
+        let Pass { kernels, fixed, header, tokens, .. } = self.pass;
+        let Some(router) = header.layers[index].ffn.router.filter(|router| router.early) else {
+            return;
+        };
+        let (residual, router) = (&scratch.residual, fixed.values(router.weights));
+        self.team.share(
+            scratch.expert_scores.rows_mut(0..tokens).enumerate(),
+            |(token, scores), _| {
+                score_experts(kernels, router, residual.row(token), scores);
+            },
+        );
+        self.route(index, sources, scratch);
+        sources.clusters.pump();
+    }
+
+    fn route(self, index: usize, sources: &Sources, scratch: &mut Scratch) {
+        let Pass { header, tokens, predicting, .. } = self.pass;
+        let Scratch { routes, expert_scores, needs, .. } = scratch;
+        let ffn = &header.layers[index].ffn;
+        routes.choose(&header.architecture, ffn, expert_scores, tokens);
+
+        let is_read_whole =
+            |layer: &Layer| matches!(&layer.ffn.experts[..], [one] if one.predictor().is_none());
+        let read_ahead = match ffn.experts.len() {
+            _ if predicting && header.layers.get(index + 1).is_some_and(is_read_whole) => {
+                ReadAhead::NextLayer
+            }
+            _ if predicting => ReadAhead::Nothing,
+            1 => ReadAhead::Onwards,
+            // The next layer's experts are unknown, but a batch that used most here will there too.
+            experts if 4 * routes.experts_used() >= 3 * experts => ReadAhead::ThisStep,
+            _ => ReadAhead::Nothing,
+        };
+        let uses = |expert| routes.to(expert).len();
+        sources.clusters.begin(index, (tokens, predicting), uses, read_ahead, needs);
+    }
+
+    pub(super) fn feed_forward(
+        self,
+        index: usize,
+        sources: &Sources,
+        scratch: &mut Scratch,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        let Layer { ffn, ffn_norm, .. } = &self.header.layers[index];
+        let late_router = ffn.router.filter(|router| !router.early);
+        self.normalize(scratch, 0..self.tokens, *ffn_norm, ffn.column_scales, late_router);
+        if ffn.router.is_none_or(|router| !router.early) {
+            self.route(index, sources, scratch);
+        }
+        if ffn.experts.iter().any(|expert| expert.cold.is_some()) {
+            let (input, spans) = (&scratch.input, scratch.interleaved.rows_mut(0..self.tokens));
+            self.team
+                .share(spans.enumerate(), |(token, spans), _| interleave(input.row(token), spans));
+        }
+        if self.tokens == 1 {
+            decode::feed_forward(self, ffn, sources, scratch)?;
+        } else {
+            prefill::feed_forward(self, ffn, &sources.clusters, scratch, interrupt)?;
+        }
+        sources.clusters.pump();
+        Ok(())
+    }
+}

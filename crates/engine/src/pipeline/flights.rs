@@ -1,0 +1,286 @@
+//! The progress of each cluster whose bundles are fetched singly. Pure bookkeeping, with no I/O.
+//!
+//! A cluster goes through five stages on its own, with no barrier between clusters: predict, read
+//! the gates, compute them, read up and down where they opened, and compute those. With whole
+//! reads, the first read brings everything and the second has nothing to do.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use kernels::MAX_ROWS;
+
+use super::Traffic;
+use crate::Error;
+use crate::cache::ColdSegment;
+
+/// One bit for each bundle of a cluster.
+pub(crate) type Mask = u128;
+const _: () = assert!(Mask::BITS as usize == MAX_ROWS);
+
+/// The indices of the bits that are set, in order.
+pub(crate) fn members(mut mask: Mask) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let index = (mask != 0).then_some(mask.trailing_zeros() as usize)?;
+        mask &= mask - 1;
+        Some(index)
+    })
+}
+
+/// The most bundles that one read serves.
+pub(super) const RUN: usize = 8;
+/// Starting a read costs as much as moving about this many bytes, so smaller gaps are read through.
+const GAP_BYTES: usize = 16 << 10;
+
+/// Where a cluster's bundles are, on flash and among the model's cold neurons.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Location {
+    pub offset: u64,
+    /// Where a bundle's gate ends, and where the bundle does.
+    pub gate_bytes: usize,
+    pub bundle_bytes: usize,
+    pub first_neuron: usize,
+}
+
+/// The part of a bundle that a read fetches.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Part {
+    Gate,
+    Rest,
+    Whole,
+}
+
+impl Location {
+    pub fn part(self, part: Part) -> Range<usize> {
+        match part {
+            Part::Gate => 0..self.gate_bytes,
+            Part::Rest => self.gate_bytes..self.bundle_bytes,
+            Part::Whole => 0..self.bundle_bytes,
+        }
+    }
+
+    /// The bytes of the cluster from `part` of bundle `first` to `part` of bundle `last`.
+    pub fn stretch(self, part: Part, first: usize, last: usize) -> Range<usize> {
+        let Range { start, end } = self.part(part);
+        first * self.bundle_bytes + start..last * self.bundle_bytes + end
+    }
+}
+
+/// One read, of nearby bundles of one cluster.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub flight: usize,
+    pub location: Location,
+    pub part: Part,
+    pub bundles: Mask,
+    /// Where each of them goes.
+    pub slots: [u32; RUN],
+}
+
+impl Request {
+    pub fn stretch(&self) -> Range<usize> {
+        let (first, last) = (self.bundles.trailing_zeros(), self.bundles.ilog2());
+        self.location.stretch(self.part, first as usize, last as usize)
+    }
+}
+
+/// One cluster on its way through the stages.
+#[derive(Clone, Copy)]
+pub(crate) struct Flight {
+    pub(super) index: usize,
+    pub(super) location: Location,
+    /// The cluster.
+    pub id: usize,
+    /// The bundles that the predictor picked. Each has a pinned slot.
+    pub picked: Mask,
+    pub(super) slots: [u32; MAX_ROWS],
+    /// Those whose slots hold no more than their gate, or will once the reads in flight land.
+    pub partial: Mask,
+    /// The gates' outputs, once they are computed.
+    pub gates: Option<[f32; MAX_ROWS]>,
+    reads: usize,
+}
+
+pub(super) struct Flights {
+    pub segment: ColdSegment,
+    flights: Vec<Flight>,
+    /// The next flight to predict.
+    predicted: usize,
+    /// Predicted, and waiting until enough slots are unpinned.
+    unplaced: VecDeque<usize>,
+    pub requests: VecDeque<Request>,
+    /// Flights whose reads have all landed.
+    ready: VecDeque<usize>,
+    /// Reads that are queued or in flight.
+    reads: usize,
+    pub unfinished: usize,
+    first_part: Part,
+    most_bytes: usize,
+    pub failure: Option<Error>,
+    pub traffic: Traffic,
+}
+
+impl Flights {
+    /// Room for `count` flights at once, whose reads have at most `most_bytes`.
+    pub fn new(segment: ColdSegment, count: usize, first_part: Part, most_bytes: usize) -> Self {
+        Self {
+            segment,
+            flights: Vec::with_capacity(count),
+            predicted: 0,
+            unplaced: VecDeque::with_capacity(count),
+            requests: VecDeque::with_capacity(count * MAX_ROWS),
+            ready: VecDeque::with_capacity(count),
+            reads: 0,
+            unfinished: 0,
+            first_part,
+            most_bytes,
+            failure: None,
+            traffic: Traffic::default(),
+        }
+    }
+
+    /// Forgets the last layer's flights, and starts one for each of these clusters.
+    pub fn begin(&mut self, clusters: impl Iterator<Item = (usize, Location)>) {
+        self.flights.clear();
+        self.flights.extend(clusters.enumerate().map(|(index, (id, location))| Flight {
+            index,
+            location,
+            id,
+            picked: 0,
+            slots: [0; MAX_ROWS],
+            partial: 0,
+            gates: None,
+            reads: 0,
+        }));
+        self.unplaced.clear();
+        self.requests.clear();
+        self.ready.clear();
+        (self.predicted, self.reads, self.unfinished, self.failure) =
+            (0, 0, self.flights.len(), None);
+    }
+
+    /// Whether anything is being read, or has yet to be predicted.
+    pub fn is_reading(&self) -> bool {
+        self.reads > 0 || self.predicted < self.flights.len()
+    }
+
+    pub fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    /// The next flight to predict, and its cluster.
+    pub fn next_unpredicted(&mut self) -> Option<(usize, usize)> {
+        let Flight { index, id, .. } = *self.flights.get(self.predicted)?;
+        self.predicted += 1;
+        Some((index, id))
+    }
+
+    pub fn next_ready(&mut self) -> Option<Flight> {
+        self.ready.pop_front().map(|index| self.flights[index])
+    }
+
+    pub fn pick(&mut self, index: usize, picked: Mask) {
+        self.flights[index].picked = picked;
+        self.unplaced.push_back(index);
+        self.place();
+    }
+
+    /// Pins slots for as many predicted flights as there is room for, and queues their reads.
+    fn place(&mut self) {
+        while let Some(&index) = self.unplaced.front()
+            && self.flights[index].picked.count_ones() as usize <= self.segment.unpinned()
+        {
+            self.unplaced.pop_front();
+            let (flight, mut missing) = (&mut self.flights[index], 0);
+            // Hits are pinned first, so that a miss cannot take one's slot.
+            for bundle in members(flight.picked) {
+                match self.segment.pin(flight.location.first_neuron + bundle) {
+                    Some(slot) => flight.slots[bundle] = slot as u32,
+                    None => missing |= 1 << bundle,
+                }
+            }
+            for bundle in members(missing) {
+                let slot = self.segment.pin_vacant(flight.location.first_neuron + bundle);
+                flight.slots[bundle] = slot as u32;
+            }
+            flight.partial = if self.first_part == Part::Gate { missing } else { 0 };
+            self.traffic.uses += u64::from(flight.picked.count_ones());
+            self.traffic.hits += u64::from((flight.picked & !missing).count_ones());
+            self.request(index, missing, self.first_part);
+        }
+    }
+
+    /// Queues reads of `part` of `bundles`, merging those that lie close together.
+    fn request(&mut self, index: usize, bundles: Mask, part: Part) {
+        let flight = &mut self.flights[index];
+        let (location, mut bundles) = (flight.location, members(bundles).peekable());
+        while let Some(&first) = bundles.peek() {
+            let mut request =
+                Request { flight: index, location, part, bundles: 0, slots: [0; RUN] };
+            let mut end = location.stretch(part, first, first).end;
+            for slot in &mut request.slots {
+                let near = |&next: &usize| {
+                    location.stretch(part, next, next).start <= end + GAP_BYTES
+                        && location.stretch(part, first, next).len() <= self.most_bytes
+                };
+                let Some(bundle) = bundles.next_if(near) else { break };
+                (*slot, end) = (flight.slots[bundle], location.stretch(part, first, bundle).end);
+                request.bundles |= 1 << bundle;
+            }
+            self.requests.push_back(request);
+            flight.reads += 1;
+            self.reads += 1;
+        }
+        if flight.reads == 0 {
+            self.ready.push_back(index);
+        }
+    }
+
+    pub fn land(&mut self, request: &Request) {
+        let flight = &mut self.flights[request.flight];
+        flight.reads -= 1;
+        self.reads -= 1;
+        self.traffic.flash_bytes += request.stretch().len() as u64;
+        if flight.reads == 0 {
+            self.ready.push_back(request.flight);
+        }
+    }
+
+    /// Keeps the gates of `flight`, and queues reads of the rest of the `wanted` bundles.
+    pub fn complete(&mut self, flight: &Flight, wanted: Mask) {
+        self.flights[flight.index] = Flight { partial: flight.partial & !wanted, ..*flight };
+        self.request(flight.index, wanted, Part::Rest);
+    }
+
+    pub fn finish(&mut self, flight: &Flight) {
+        for bundle in members(flight.picked) {
+            self.segment.unpin(flight.slots[bundle] as usize, flight.partial >> bundle & 1 == 0);
+        }
+        self.unfinished -= 1;
+        self.place();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn requests(picked: &[usize], first_part: Part) -> Vec<Range<usize>> {
+        let mut segment = ColdSegment::new(MAX_ROWS, MAX_ROWS);
+        segment.resize(MAX_ROWS);
+        let mut flights = Flights::new(segment, 1, first_part, 40_000);
+        let location = Location { gate_bytes: 2000, bundle_bytes: 6000, ..Location::default() };
+        flights.begin([(0, location)].into_iter());
+        flights.pick(0, picked.iter().map(|bundle| 1 << bundle).sum());
+        flights.requests.iter().map(Request::stretch).collect()
+    }
+
+    #[test]
+    fn nearby_reads_merge_up_to_a_buffer() {
+        assert_eq!(requests(&[0, 3, 7], Part::Whole), [0..24_000, 42_000..48_000]);
+        assert_eq!(
+            requests(&[0, 2, 4, 6, 127], Part::Whole),
+            [0..30_000, 36_000..42_000, 762_000..768_000]
+        );
+        assert_eq!(requests(&[1, 2, 9], Part::Gate), [6000..14_000, 54_000..56_000]);
+    }
+}
