@@ -28,8 +28,8 @@ struct Faulty {
     fault: Arc<Mutex<Fault>>,
     noise: Noise,
     held: Vec<Outcome>,
-    /// The offsets that have failed, once for each time.
-    failed: Vec<u64>,
+    /// The destinations that have failed, once for each time.
+    failed: Vec<usize>,
 }
 
 impl Device for Faulty {
@@ -51,8 +51,8 @@ impl Device for Faulty {
             return None;
         }
         let (mut transfer, result) = self.held.swap_remove(self.noise.below(self.held.len()));
-        let (bytes, offset) = (result.unwrap(), transfer.offset());
-        let may_fail = self.failed.iter().filter(|&&failed| failed == offset).count() < 2;
+        let (bytes, place) = (result.unwrap(), transfer.destination().as_ptr().addr());
+        let may_fail = self.failed.iter().filter(|&&failed| failed == place).count() < 2;
         let result = match (*self.fault.lock().unwrap(), self.noise.below(6)) {
             (Fault::Passing, 0) if may_fail => Ok(self.noise.below(bytes)),
             (Fault::Passing, 1) => Err(ErrorKind::Interrupted.into()),
@@ -67,8 +67,8 @@ impl Device for Faulty {
         // What did not arrive must not be usable.
         let arrived = *result.as_ref().unwrap_or(&0);
         transfer.destination()[arrived..].fill(0xee);
-        self.failed.retain(|&failed| failed != offset || arrived < bytes);
-        self.failed.extend((arrived < bytes).then_some(offset));
+        self.failed.retain(|&failed| failed != place || arrived < bytes);
+        self.failed.extend((arrived < bytes).then_some(place));
         Some((transfer, result))
     }
 }
