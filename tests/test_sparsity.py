@@ -104,7 +104,7 @@ def test_predictors_save_reads(scarce):
         chunks = list(scarce(mode=mode).stream("the", max_tokens=30, temperature=1, seed=0))
         return chunks[-1].stats.flash_bytes - chunks[0].stats.flash_bytes
 
-    assert 0 < per_token("auto") < 0.5 * per_token("exact")
+    assert 0 < per_token("auto") < 0.8 * per_token("exact")  # Small bundles merge into long reads.
 
 
 def test_a_damaged_bundle_is_refused_and_the_model_recovers(

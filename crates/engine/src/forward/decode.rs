@@ -3,7 +3,6 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLockWriteGuard};
-use std::time::Instant;
 
 use kernels::{BLOCK, LANES, MAX_ROWS, SPAN, add_unfolded};
 use platform::lock;
@@ -50,7 +49,6 @@ impl<'a> Layer<'a> {
     fn work(self, worker: usize, singles: Option<&BundlePipeline>, unclaimed: &AtomicUsize) {
         let take_turn =
             || unclaimed.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
-        let mut idle_since = None;
         loop {
             if let Some(singles) = singles
                 && let Some(job) = singles.next_job()
@@ -65,15 +63,12 @@ impl<'a> Layer<'a> {
                     Some(_) => self.bundled(&cluster, worker),
                 }
             } else {
-                let Some(singles) = singles else { return };
-                let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
-                match singles.wait(idle, self.pass.threads) {
-                    Progress::Pending => continue,
-                    Progress::Done if unclaimed.load(Relaxed) > 0 => {}
-                    Progress::Done | Progress::Failed => return,
+                match singles.map(|singles| singles.wait(self.pass.threads)) {
+                    Some(Progress::Pending) => {}
+                    Some(Progress::Done) if unclaimed.load(Relaxed) > 0 => {}
+                    Some(Progress::Done | Progress::Failed) | None => return,
                 }
             }
-            idle_since = None;
         }
     }
 

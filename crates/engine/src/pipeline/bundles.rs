@@ -11,13 +11,13 @@ use platform::flash::{Completion, QUEUE_DEPTH, Reader, Span};
 use platform::{Buffer, Slot, Slots, lock};
 
 use super::flights::{Flight, Flights, Location, Mask, Part, Request, members};
-use super::{POLL, Pipeline, Traffic};
+use super::{Pipeline, Traffic};
 use crate::cache::ColdSegment;
 use crate::format::{Extent, Header, ModelFile};
 use crate::{Budget, Error, Result};
 
 /// Flash is near its full bandwidth at this size, so merging further gains little.
-const MERGED_BYTES: usize = 48 << 10;
+const MERGED_BYTES: usize = 128 << 10;
 /// Submitting is a system call, and in a virtual machine an exit too, so reads go in batches.
 const BATCH: usize = QUEUE_DEPTH / 4;
 
@@ -206,15 +206,12 @@ impl BundlePipeline {
         self.policy == BundleReads::Blocking && self.holds_compute(&lock(&self.flights))
     }
 
-    /// Waits a little for a job, on behalf of a worker that has been idle for `idle`.
-    pub fn wait(&self, idle: Duration, sharers: usize) -> Progress {
-        let start = Instant::now();
-        if idle > POLL {
-            let reads = lock(&self.reads);
-            if !lock(&self.flights).has_ready() || self.is_blocking() {
-                self.exchange(reads, Duration::from_millis(2));
-            }
-        }
+    /// Waits a little for a job. It sleeps at once: with a deep queue of small reads, waking late
+    /// costs nothing, and whatever serves those reads may need the core.
+    pub fn wait(&self, sharers: usize) -> Progress {
+        let (start, reads) = (Instant::now(), lock(&self.reads));
+        let idle = !lock(&self.flights).has_ready() || self.is_blocking();
+        self.exchange(reads, Duration::from_millis(if idle { 2 } else { 0 }));
         std::thread::yield_now();
         let mut flights = lock(&self.flights);
         flights.traffic.waited += start.elapsed() / sharers as u32;

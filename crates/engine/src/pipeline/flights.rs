@@ -29,7 +29,7 @@ pub(crate) fn members(mut mask: Mask) -> impl Iterator<Item = usize> {
 /// The most bundles that one read serves.
 pub(super) const RUN: usize = 8;
 /// Starting a read costs as much as moving about this many bytes, so smaller gaps are read through.
-const GAP_BYTES: usize = 16 << 10;
+const GAP_BYTES: usize = 32 << 10;
 
 /// Where a cluster's bundles are, on flash and among the model's cold neurons.
 #[derive(Clone, Copy, Default)]
@@ -267,7 +267,7 @@ mod tests {
     fn requests(picked: &[usize], first_part: Part) -> Vec<Range<usize>> {
         let mut segment = ColdSegment::new(MAX_ROWS, MAX_ROWS);
         segment.resize(MAX_ROWS);
-        let mut flights = Flights::new(segment, 1, first_part, 40_000);
+        let mut flights = Flights::new(segment, 1, first_part, 100_000);
         let location = Location { gate_bytes: 2000, bundle_bytes: 6000, ..Location::default() };
         flights.begin([(0, location)].into_iter());
         flights.pick(0, picked.iter().map(|bundle| 1 << bundle).sum());
@@ -276,11 +276,8 @@ mod tests {
 
     #[test]
     fn nearby_reads_merge_up_to_a_buffer() {
-        assert_eq!(requests(&[0, 3, 7], Part::Whole), [0..24_000, 42_000..48_000]);
-        assert_eq!(
-            requests(&[0, 2, 4, 6, 127], Part::Whole),
-            [0..30_000, 36_000..42_000, 762_000..768_000]
-        );
+        assert_eq!(requests(&[0, 3, 11], Part::Whole), [0..24_000, 66_000..72_000]);
+        assert_eq!(requests(&[0, 5, 10, 15, 20], Part::Whole), [0..96_000, 120_000..126_000]);
         assert_eq!(requests(&[1, 2, 9], Part::Gate), [6000..14_000, 54_000..56_000]);
     }
 }
