@@ -66,9 +66,7 @@ fn single_rows(criterion: &mut Criterion) {
             });
         });
         group.bench_function(format!("axpy/{}", kernels.name()), |bencher| {
-            let mut store =
-                |at: usize, sums: &[f32; LANES]| out[at..][..LANES].copy_from_slice(sums);
-            bencher.iter(|| kernels.add_rows(encoding, &rows, &factors, &mut store));
+            bencher.iter(|| kernels.add_rows(encoding, &rows, &factors, &mut out));
         });
     }
 }

@@ -165,3 +165,10 @@ def write_scripted(folder, script, *, config=None, kind="bytes", **options):
     for current, following in pairwise(ids):
         tensors["lm_head.weight"][following, current] = 10
     return write(folder, config, tensors=tensors, kind=kind, **options)
+
+
+def write_synthetic(folder, model):
+    """A sparse model from the benchmarks' generator."""
+    model.write(folder)
+    tokenizer("bytes").save(str(folder / "tokenizer.json"))
+    return folder

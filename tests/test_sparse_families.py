@@ -1,5 +1,7 @@
 """The ReLU families against an independent numpy forward pass."""
 
+import json
+
 import checkpoints
 import numpy as np
 import numpy_forward
@@ -78,3 +80,17 @@ def test_tensors_that_are_not_understood_are_named(tmp_path, old, new):
     renamed = {name.replace(old, new): value for name, value in tensors.items()}
     with pytest.raises(powerinfer2.UnsupportedModelError, match=f"not understood.*{new}"):
         powerinfer2.convert(checkpoints.write(tmp_path, config, tensors=renamed))
+
+
+@pytest.mark.parametrize(("name", "early"), [("smallthinker", True), ("turbosparsemixtral", False)])
+def test_an_early_router_starts_its_reads_before_attention(tmp_path, least_memory, name, early):
+    config = FAMILIES[name] | checkpoints.WIDE | {"num_hidden_layers": 2}
+    config |= {"intermediate_size": 1000, "moe_ffn_hidden_size": 1000}
+    path, options = powerinfer2.convert(checkpoints.write(tmp_path, config)), {"context": 64}
+    options |= {"mode": "exact", "trace": True}
+    model = powerinfer2.load(path, memory=least_memory(path, **options), **options)
+    model.take_trace()
+    model.logits([7], stepwise=True)
+    events = json.loads(model.take_trace())["traceEvents"]
+    read, attention = (min(e["ts"] for e in events if e["name"] == n) for n in ("read", "attention"))
+    assert (read < attention) == early

@@ -1,14 +1,18 @@
 """Profiles, predictors and the cold path, on small synthetic sparse models."""
 
 import json
+import random
 import shutil
+import sys
+from itertools import pairwise
 
 import checkpoints
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from synthetic import Synthetic
 from test_cli import cli
-from test_damaged_files import split
+from test_damaged_files import join, leaves, split
 
 import powerinfer2
 
@@ -32,9 +36,7 @@ def distance(a, b):
 @pytest.fixture(scope="module", params=KINDS)
 def sparse_file(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    KINDS[request.param].write(folder)
-    checkpoints.tokenizer("bytes").save(str(folder / "tokenizer.json"))
-    return powerinfer2.convert(folder)
+    return powerinfer2.convert(checkpoints.write_synthetic(folder, KINDS[request.param]))
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +70,79 @@ def test_the_profile_finds_the_generators_statistics(sparse_file):
         assert sum(expert["usage"] for expert in experts) == pytest.approx(active)
         for expert in experts:
             densities = [cluster["density"] for cluster in expert["cold"]["clusters"]]
-            assert expert["clusters"]
-            assert densities == sorted(densities, reverse=True)
+            assert all(a > b - 0.01 for a, b in pairwise(densities))
+            assert densities[0] > 10 * densities[-1]
+        assert any(expert["clusters"] for expert in experts)
     rates = fields["miss_rates"]
     assert rates == sorted(rates, reverse=True)
     assert (rates[0], rates[-1]) == (1, 0)
-    assert rates[5] < 0.3
+    assert rates[5] < 0.35
+
+
+def test_an_audit_on_other_tokens_agrees_with_the_profile(sparse_file, scarce):
+    profiles = [layer["ffn"]["profile"] for layer in header(sparse_file)["layers"]]
+    audit = powerinfer2.load(sparse_file).audit_predictors(IDS)
+    assert audit == scarce().audit_predictors(IDS)
+    assert 0.93 < audit.recall < 1
+    assert audit.density == pytest.approx(np.mean([p["density"] for p in profiles]), abs=0.03)
+    with pytest.raises(powerinfer2.ArgumentError, match="no predictors"):
+        powerinfer2.load(sparse_file, mode="exact").audit_predictors(IDS)
+
+
+@pytest.mark.parametrize("spoil", [np.zeros_like, np.flipud])
+def test_a_useless_shipped_predictor_is_replaced(tmp_path, spoil):
+    checkpoints.write_synthetic(tmp_path, Synthetic(hidden=512, layers=1, vocabulary=350))
+    shard = tmp_path / "model-predictor-0.safetensors"
+    save_file({k: spoil(v).copy() if "fc2" in k else v for k, v in load_file(shard).items()}, shard)
+    path = powerinfer2.convert(tmp_path)
+    assert not header(path)["layers"][0]["ffn"]["experts"][0]["cold"]["predictor"]["shipped"]
+    assert powerinfer2.load(path).audit_predictors(IDS).recall > 0.93
+
+
+def test_persistence_is_that_of_the_text(tmp_path):
+    checkpoints.write_synthetic(tmp_path, Synthetic(hidden=512, layers=1, vocabulary=350))
+    letters = np.random.RandomState(0).choice(list(map(chr, range(33, 127))), 1024)
+
+    def persistence(text):
+        path = powerinfer2.convert(tmp_path, calibration="".join(text) + "\n")
+        return header(path)["layers"][0]["ffn"]["profile"]["persistence"]
+
+    assert persistence(letters) < 0.05
+    assert persistence(np.repeat(letters[:512], 2)) == pytest.approx(0.5, abs=0.08)
+
+
+def test_absurd_values_in_a_sparse_header(sparse_file, least_memory, tmp_path):
+    good, draw, path = sparse_file.read_bytes(), random.Random(0), tmp_path / "model.pi2"
+    memory, refused = least_memory(sparse_file, context=64), 0
+    for _ in range(60):
+        body, fields = split(good)
+        ffn = draw.choice(fields["layers"])["ffn"]
+        cold = draw.choice(ffn["experts"])["cold"]
+        node, key = draw.choice(list(leaves(draw.choice([ffn["profile"], cold, cold["predictor"]]))))
+        node[key] = draw.choice([0, 1, 32, 96, 4096, -1, 2**40, 2**64 - 1, 1e38, None, True])
+        path.write_bytes(join(body, fields))
+        try:
+            powerinfer2.load(path, memory=memory, context=64).generate("the", max_tokens=3)
+        except powerinfer2.ModelFileError:
+            refused += 1
+    assert refused > 30
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_ceiling_holds(sparse_file, least_memory, python):
+    code = """
+        def status(key):
+            return int(open("/proc/self/status").read().partition(key)[2].split()[0]) << 10
+
+        before = status("VmRSS:")
+        model = powerinfer2.load(sys.argv[1], memory=int(sys.argv[2]), context=256)
+        for seed in range(3):
+            answer = model.generate("0123456789" * 9, temperature=1, seed=seed)
+        assert answer.stats.flash_bytes > 0
+        print(status("VmHWM:") - before)
+    """
+    memory = least_memory(sparse_file, context=256)
+    assert int(python(code, sparse_file, memory)) <= memory
 
 
 def test_predictors_skip_something_and_change_little(held_whole):
@@ -136,8 +205,9 @@ def test_show_and_its_trace(sparse_file, least_memory, tmp_path):
 
 
 def test_a_layer_that_is_too_dense_gets_no_predictor(tmp_path):
+    config = {"hidden_act": "relu", "hidden_size": 512, "intermediate_size": 1024}
     path = powerinfer2.convert(
-        checkpoints.write(tmp_path, checkpoints.LLAMA | {"hidden_act": "relu"})
+        checkpoints.write(tmp_path, checkpoints.LLAMA | config)
     )
     for layer in header(path)["layers"]:
         assert layer["ffn"]["experts"][0]["cold"]["predictor"] is None

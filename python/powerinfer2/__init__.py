@@ -9,7 +9,7 @@ from ._chat import Message
 from ._core import __version__
 from ._model import Model, load
 from ._options import Options
-from ._results import Chunk, Generation, Runtime, Stats
+from ._results import Chunk, Generation, PredictorAudit, Runtime, Stats
 from ._sources import convert
 from .errors import (
     ArgumentError,
@@ -42,6 +42,7 @@ __all__ = [
     "Options",
     "PowerInferError",
     "PowerInferWarning",
+    "PredictorAudit",
     "Runtime",
     "StateError",
     "Stats",

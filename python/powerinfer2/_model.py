@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, Self, Unpack
 from . import _arguments, _core, _options, _sources
 from ._chat import ChatFormat, Message
 from ._options import Options
-from ._results import Chunk, Generation, Runtime, Stats
+from ._results import Chunk, Generation, PredictorAudit, Runtime, Stats
 from .errors import ArgumentError, PowerInferWarning, StateError
 
 if TYPE_CHECKING:
@@ -161,6 +161,14 @@ class Model:
         with self._turn():
             mean = self._engine.surprisal(checked, bool(stepwise)) / (len(checked) - 1)
         return math.inf if mean > 700 else math.exp(mean)
+
+    def audit_predictors(self, ids: Iterable[int]) -> PredictorAudit:
+        """Computes every gate for `ids`, and checks the predictors' picks against what fired."""
+        checked = _arguments.token_ids(ids, self._vocabulary)
+        if not checked:
+            raise ArgumentError("`ids` is empty, but needs at least 1 token")
+        with self._turn():
+            return PredictorAudit(*self._engine.audit(checked))
 
     def take_trace(self) -> str:
         """The reads and the compute since the last call, as the JSON of a Chrome trace."""

@@ -59,3 +59,13 @@ class Runtime:
     kernels: str
     reader: str
     direct_io: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PredictorAudit:
+    """How a sparse model's predictors did on some tokens. Hot neurons count as picked."""
+
+    recall: float
+    """The share of the firings that decoding would compute."""
+    density: float
+    """The share of the chosen experts' neurons that it would compute."""

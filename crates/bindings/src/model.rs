@@ -241,6 +241,12 @@ impl Engine {
         self.run(py, |model, interrupt| model.surprisal(&ids, stepwise, interrupt))
     }
 
+    /// The predictors' recall and density.
+    fn audit(&self, py: Python, ids: Vec<u32>) -> PyResult<(f32, f32)> {
+        let counts = self.run(py, |model, interrupt| model.audit(&ids, interrupt))?;
+        Ok((counts.recall(), counts.density()))
+    }
+
     fn take_trace(&self, py: Python) -> PyResult<Option<String>> {
         self.run(py, |model, _| Ok(model.take_trace()))
     }

@@ -181,55 +181,95 @@ impl Checkpoint {
 
     /// The columns that `ids` name, of every row and of the rows that pad them.
     pub fn gather_columns(&self, view: &View, ids: &[usize]) -> Result<Vec<f32>> {
-        const AT_ONCE: usize = 1 << 18;
-        let (first, last) =
-            ids.iter().fold((usize::MAX, 0), |(low, high), &id| (low.min(id), high.max(id)));
-        let (rows, width) = (kernels::padded(view.rows.len()), last + 1 - first);
-        let mut values = Vec::with_capacity(rows * ids.len());
-        for rows in crate::ranges(rows, AT_ONCE.div_ceil(width)) {
-            for row in self.read(view, rows, first..last + 1)?.chunks(width) {
-                values.extend(ids.iter().map(|id| row[id - first]));
+        const AT_ONCE: usize = 1 << 17;
+        let (shard, tensor) = self.find(view)?;
+        let (size, mut values) =
+            (tensor.dtype.bitsize() / 8, vec![0.0; kernels::padded(view.rows.len()) * ids.len()]);
+        let real = || ids.iter().copied().enumerate().filter(|(_, id)| *id < view.columns());
+        let Some(first) = real().map(|(_, id)| id).min() else { return Ok(values) };
+        let width = real().map(|(_, id)| id + 1 - first).max().unwrap_or(1);
+        // Neurons in order of firing span the whole matrix, so only the chosen ones are widened.
+        let (mut words, mut chosen) = (Vec::new(), vec![0u32; ids.len()]);
+        let chosen = &mut bytemuck::cast_slice_mut::<_, u8>(&mut chosen)[..ids.len() * size];
+        let mut outputs = values.chunks_mut(ids.len());
+        for rows in crate::ranges(view.rows.len(), AT_ONCE.div_ceil(width)) {
+            let raw = self.read_raw(view, rows, first..first + width, &mut words)?;
+            for (row, output) in raw.chunks(width * size).zip(&mut outputs) {
+                match size {
+                    2 => pick::<u16>(row, real(), first, chosen),
+                    _ => pick::<u32>(row, real(), first, chosen),
+                }
+                widen(tensor.dtype, chosen, output);
             }
         }
-        Ok(values)
+        checked(values, shard, view)
     }
 
     /// Part of a checked view, row by row. Whatever lies beyond its edges is zero.
     pub fn read(&self, view: &View, rows: Range<usize>, columns: Range<usize>) -> Result<Vec<f32>> {
         let (shard, tensor) = self.find(view)?;
-        let size = tensor.dtype.bitsize() / 8;
-        let height = rows.end.min(view.rows.len()).saturating_sub(rows.start);
-        let width = columns.end.min(view.columns()).saturating_sub(columns.start);
-        let mut values = vec![0.0; rows.len() * columns.len()];
-        if height * width == 0 {
+        let (mut values, mut words) = (vec![0.0; rows.len() * columns.len()], Vec::new());
+        let rows = rows.start..rows.end.min(view.rows.len());
+        let real = columns.start..columns.end.min(view.columns());
+        if rows.is_empty() || real.is_empty() {
             return Ok(values);
         }
+        let raw = self.read_raw(view, rows.clone(), real.clone(), &mut words)?;
+        for (raw, row) in raw.chunks(raw.len() / rows.len()).zip(values.chunks_mut(columns.len())) {
+            widen(tensor.dtype, raw, &mut row[..real.len()]);
+        }
+        checked(values, shard, view)
+    }
 
+    /// The stored bytes of a part that lies within the view. `words` holds them, aligned.
+    fn read_raw<'a>(
+        &self,
+        view: &View,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        words: &'a mut Vec<u32>,
+    ) -> Result<&'a [u8]> {
+        let (shard, tensor) = self.find(view)?;
+        let size = tensor.dtype.bitsize() / 8;
+        let bytes = rows.len() * columns.len() * size;
+        words.resize(bytes.div_ceil(4), 0);
+        let raw = &mut bytemuck::cast_slice_mut::<_, u8>(words)[..bytes];
         // Whole rows are adjacent in the file, and come in one read.
-        let mut words = vec![0u32; (height * width * size).div_ceil(4)];
-        let raw = &mut bytemuck::cast_slice_mut::<_, u8>(&mut words)[..height * width * size];
-        let run = if width == view.columns() { raw.len() } else { width * size };
+        let run = if columns.len() == view.columns() { bytes } else { columns.len() * size };
         for (bytes, row) in raw.chunks_mut(run).zip(view.rows.start + rows.start..) {
             let within = tensor.data_offsets.0 + (row * view.columns() + columns.start) * size;
             let read = shard.file.read_exact_at(bytes, shard.data.start + within as u64);
             read.map_err(|error| Error::unreadable(&shard.path, error))?;
         }
-        for (raw, row) in raw.chunks(width * size).zip(values.chunks_mut(columns.len())) {
-            let row = &mut row[..width];
-            match tensor.dtype {
-                Dtype::F16 => bytemuck::cast_slice::<_, f16>(raw).convert_to_f32_slice(row),
-                Dtype::BF16 => bytemuck::cast_slice::<_, bf16>(raw).convert_to_f32_slice(row),
-                _ => row.copy_from_slice(bytemuck::cast_slice(raw)),
-            }
-        }
-        // Larger weights would overflow a block's f16 scale.
-        if !values
-            .iter()
-            .fold(true, |sound, value| sound & (value.abs() <= f16::MAX.to_f32_const()))
-        {
-            let why = format!("has NaN or a value beyond 65504 in {}", view.tensor);
-            return Err(Error::checkpoint(&shard.path, why));
-        }
-        Ok(values)
+        Ok(raw)
     }
+}
+
+/// Copies stored values from `row`, which starts at column `first`, to their places in `chosen`.
+fn pick<T: bytemuck::Pod>(
+    row: &[u8],
+    places: impl Iterator<Item = (usize, usize)>,
+    first: usize,
+    chosen: &mut [u8],
+) {
+    let (row, chosen): (&[T], &mut [T]) =
+        (bytemuck::cast_slice(row), bytemuck::cast_slice_mut(chosen));
+    places.for_each(|(place, column)| chosen[place] = row[column - first]);
+}
+
+fn widen(dtype: Dtype, raw: &[u8], values: &mut [f32]) {
+    match dtype {
+        Dtype::F16 => bytemuck::cast_slice::<_, f16>(raw).convert_to_f32_slice(values),
+        Dtype::BF16 => bytemuck::cast_slice::<_, bf16>(raw).convert_to_f32_slice(values),
+        _ => values.copy_from_slice(bytemuck::cast_slice(raw)),
+    }
+}
+
+/// Refuses weights that would overflow a block's f16 scale.
+fn checked(values: Vec<f32>, shard: &Shard, view: &View) -> Result<Vec<f32>> {
+    if values.iter().fold(true, |sound, value| sound & (value.abs() <= f16::MAX.to_f32_const())) {
+        return Ok(values);
+    }
+    let why = format!("has NaN or a value beyond 65504 in {}", view.tensor);
+    Err(Error::checkpoint(&shard.path, why))
 }

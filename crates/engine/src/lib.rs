@@ -22,7 +22,7 @@ mod weights;
 
 pub use budget::Budget;
 pub use error::{Error, Result};
-pub use forward::Interrupt;
+pub use forward::{Interrupt, Recall};
 pub use generation::{FinishReason, Generation, Request, Stats};
 pub use model::{LoadOptions, Model};
 pub use pipeline::BundleReads;

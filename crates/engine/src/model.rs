@@ -8,7 +8,7 @@ use platform::{Cores, Pool};
 
 use crate::budget::automatic_ceiling;
 use crate::format::{Header, ModelFile};
-use crate::forward::{Embedder, Logits, Scratch, Transformer};
+use crate::forward::{Audit, Embedder, Logits, Predictors, Recall, Scratch, Transformer};
 use crate::kv::{KvCache, KvShape};
 use crate::pipeline::{BundlePipeline, BundleReads, ColdShape, Pipeline, Sources, Traffic};
 use crate::sampling::Sampler;
@@ -197,7 +197,7 @@ impl Model {
         self.check(tokens)?;
         self.reset();
         for chunk in tokens.chunks(if stepwise { 1 } else { self.budget.chunk }) {
-            self.extend(chunk, stepwise, Logits::Each(sink), interrupt)?;
+            self.extend(chunk, self.predictors(stepwise), Logits::Each(sink), interrupt)?;
         }
         Ok(())
     }
@@ -218,6 +218,21 @@ impl Model {
         };
         self.logits(tokens, stepwise, &mut score, interrupt)?;
         Ok(total)
+    }
+
+    /// Runs `tokens` singly from an empty context, and checks the predictors against what fires.
+    pub fn audit(&mut self, tokens: &[u32], interrupt: &mut Interrupt) -> Result<Recall> {
+        if !self.budget.predicts {
+            let complaint = "this model has no predictors, or was loaded with `mode=\"exact\"`";
+            return Err(Error::Argument(format!("{complaint}, so there is no recall to measure")));
+        }
+        self.check(tokens)?;
+        self.reset();
+        let audit = Audit::default();
+        for token in tokens.chunks(1) {
+            self.extend(token, Predictors::Audited(&audit), Logits::Last, interrupt)?;
+        }
+        Ok(audit.total())
     }
 
     /// Checks that `tokens` exist and fit the context.
@@ -251,17 +266,22 @@ impl Model {
         self.history.truncate(shared.min(tokens.len() - 1));
         let new = &tokens[self.history.len()..];
         for chunk in new.chunks(new.len().div_ceil(new.len().div_ceil(self.budget.chunk))) {
-            self.extend(chunk, decoding && new.len() == 1, Logits::Last, interrupt)?;
+            let predictors = self.predictors(decoding && new.len() == 1);
+            self.extend(chunk, predictors, Logits::Last, interrupt)?;
         }
         let token = self.sampler.sample(self.transformer.last_logits(), tokens, sampling, seed);
         let token = token.ok_or_else(|| self.file.damaged("its logits are not finite"))?;
         Ok((token, new.len()))
     }
 
+    fn predictors(&self, decoding: bool) -> Predictors<'static> {
+        if decoding && self.budget.predicts { Predictors::Obeyed } else { Predictors::Unused }
+    }
+
     fn extend(
         &mut self,
         tokens: &[u32],
-        decoding: bool,
+        predictors: Predictors,
         logits: Logits,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
@@ -270,7 +290,7 @@ impl Model {
             transformer.sources.abandon()?;
         }
         transformer.sources.make_room(&mut transformer.kv, start + tokens.len(), &self.budget)?;
-        let place = (start, decoding && self.budget.predicts);
+        let place = (start, predictors);
         self.pool.enter(|team| transformer.step(team, tokens, place, logits, interrupt))?;
         self.history.extend(tokens);
         self.unfinished = false;

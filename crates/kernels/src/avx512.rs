@@ -5,7 +5,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::f16;
 
-use crate::avx2::{Avx2, detected, prefetch, raise_byte};
+use crate::avx2::{Avx2, detected, prefetch};
+use crate::axpy::{Factors, SpanSums, Terms};
 use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Operand, Table};
 use crate::isa::{Isa, Panel, Sums};
 
@@ -54,6 +55,11 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    fn quantize_lanes(self, rows: &[[[f32; LANES]; 4]]) -> Factors {
+        self.0.quantize_lanes(rows)
+    }
+
+    #[inline(always)]
     fn gemv_q4<const N: usize>(
         self,
         table: Table,
@@ -89,14 +95,15 @@ impl Isa for Avx512 {
         detected!(gemm(panel, inputs, sums, unpack_q8()))
     }
 
+    /// Most of an axpy is shuffles, which many CPUs run half as often at this width.
     #[inline(always)]
-    fn widen_q4(self, table: Table, block: &Block4, quad: usize) -> [__m512; 4] {
-        detected!(widen(look_up(cast([table.values(); 4]), cast(block.codes[quad / 2]), quad % 2)))
+    fn axpy_q4(self, table: Table, terms: &Terms<Block4>, strip: usize, sums: &mut SpanSums) {
+        self.0.axpy_q4(table, terms, strip, sums);
     }
 
     #[inline(always)]
-    fn widen_q8(self, block: &Block8, quad: usize) -> [__m512; 4] {
-        detected!(widen(cast(block.codes[quad])))
+    fn axpy_q8(self, terms: &Terms<Block8>, strip: usize, sums: &mut SpanSums) {
+        self.0.axpy_q8(terms, strip, sums);
     }
 
     #[inline(always)]
@@ -146,14 +153,6 @@ impl Isa for Avx512 {
 fn look_up(table: __m512i, codes: __m512i, half: usize) -> __m512i {
     let codes = if half == 0 { codes } else { _mm512_srli_epi16::<4>(codes) };
     _mm512_shuffle_epi8(table, _mm512_and_si512(codes, _mm512_set1_epi8(15)))
-}
-
-#[inline]
-#[target_feature(enable = "avx512f,avx512bw")]
-fn widen(weights: __m512i) -> [__m512; 4] {
-    let column =
-        |index| _mm512_cvtepi32_ps(_mm512_shuffle_epi8(weights, cast([raise_byte(index); 4])));
-    [column(0), column(1), column(2), column(3)]
 }
 
 /// A word of an operand for each lane: the one word, or all sixteen.

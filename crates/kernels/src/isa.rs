@@ -3,6 +3,7 @@
 use half::f16;
 
 use crate::MAX_INPUTS;
+use crate::axpy::{Factors, SpanSums, Terms};
 use crate::blocks::{Activation, BLOCK, Block4, Block8, Encoding, LANES, Operand, Table};
 
 /// One float for each row of a panel.
@@ -59,10 +60,12 @@ pub(crate) trait Isa: Copy {
         sums: &mut [Sums],
     );
 
-    /// Columns `4 * quad..4 * quad + 4` of a block, without its scales, and times 2^24: a byte
-    /// reaches the top of its lane in one shuffle, and the bottom only in two shifts.
-    fn widen_q4(self, table: Table, block: &Block4, quad: usize) -> [Self::Vector; 4];
-    fn widen_q8(self, block: &Block8, quad: usize) -> [Self::Vector; 4];
+    /// As `quantize`, but a block is one lane of all the rows.
+    fn quantize_lanes(self, rows: &[[[f32; LANES]; 4]]) -> Factors;
+    /// For each lane and each column of one strip: `sum = fma(dot over the rows, scale, sum)`.
+    fn axpy_q4(self, table: Table, terms: &Terms<Block4>, strip: usize, sums: &mut SpanSums);
+    fn axpy_q8(self, terms: &Terms<Block8>, strip: usize, sums: &mut SpanSums);
+
     /// Asks for the bytes that lie `distance` beyond `block`. They need not exist.
     fn prefetch<B>(self, block: &B, distance: isize);
 

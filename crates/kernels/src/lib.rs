@@ -5,6 +5,7 @@
 //! written once over a vector of 16 lanes whatever the width of the registers.
 
 mod attention;
+mod axpy;
 mod blocks;
 mod grid;
 mod isa;
@@ -21,7 +22,7 @@ pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS, rotate};
 pub use blocks::{Activation, BLOCK, Encoding, LANES, Matrix, MatrixMut, Operand, Table, padded};
 pub use grid::{Grid, Stripe};
 pub use half::f16;
-pub use rows::{Interleaved, MAX_ROWS, SPAN, add_unfolded, fold_row, interleave};
+pub use rows::{Interleaved, MAX_ROWS, SPAN, fold_row, interleave};
 
 use isa::Isa;
 
@@ -136,18 +137,14 @@ impl Kernels {
         dispatch!(self, isa => rows::dot(isa, encoding, rows, inputs, &mut sink))
     }
 
-    /// Adds up 1 to [`MAX_ROWS`] rows of one length, each times its factor, in order.
+    /// Adds each row, times its factor, to `sums`, which has whole spans.
     ///
-    /// `sink(index, sums)` receives the sums from `index` on, in the order of [`add_unfolded`].
-    pub fn add_rows(
-        self,
-        encoding: Encoding,
-        rows: &[&[u8]],
-        factors: &[f32],
-        mut sink: impl FnMut(usize, &[f32; LANES]),
-    ) {
-        assert!((1..=MAX_ROWS).contains(&rows.len()) && factors.len() == rows.len());
-        dispatch!(self, isa => rows::add(isa, encoding, rows, factors, &mut sink))
+    /// The factors are rounded to 8 bits in groups of consecutive rows, like any matrix's input.
+    pub fn add_rows(self, encoding: Encoding, rows: &[&[u8]], factors: &[f32], sums: &mut [f32]) {
+        assert!(!rows.is_empty() && factors.len() == rows.len());
+        assert!(!sums.is_empty() && sums.len().is_multiple_of(SPAN));
+        assert!(rows.iter().all(|row| row.len() == encoding.row_bytes(sums.len())));
+        dispatch!(self, isa => axpy::add(isa, encoding, rows, factors, sums))
     }
 
     /// Attention of up to [`MAX_QUERIES`] scaled queries that share one KV head.

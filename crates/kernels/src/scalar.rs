@@ -4,18 +4,25 @@ use std::array::from_fn;
 
 use half::f16;
 
+use crate::axpy::{Factors, STRIP, SpanSums, Terms};
 use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Operand, Table};
 use crate::isa::{Isa, Panel, Sums};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scalar;
 
+/// Below this peak a block's factor would overflow, so it counts as zero.
+pub(crate) const SMALLEST_PEAK: f32 = 1e-30;
+
+/// Magnitudes order as their bits do, and a NaN beats them all, so it reaches the scale.
+fn peak(values: impl Iterator<Item = f32>) -> f32 {
+    f32::from_bits(values.map(|value| value.abs().to_bits()).fold(0, u32::max))
+}
+
 /// The scale of a block whose largest magnitude is `peak`, and the factor that quantizes it.
 #[inline(always)]
 pub(crate) fn activation_scale(peak: f32) -> (f32, f32) {
-    // Below this the factor would overflow; such a block counts as zero.
-    const SMALLEST: f32 = 1e-30;
-    (peak / 127.0, if peak > SMALLEST { 127.0 / peak } else { 0.0 })
+    (peak / 127.0, if peak > SMALLEST_PEAK { 127.0 / peak } else { 0.0 })
 }
 
 fn accumulate<const N: usize>(
@@ -31,8 +38,24 @@ fn accumulate<const N: usize>(
     }
 }
 
-fn widen(rows: [[i8; BLOCK]; LANES], quad: usize) -> [Vector; 4] {
-    from_fn(|i| rows.map(|row| (i32::from(row[4 * quad + i]) << 24) as f32))
+fn axpy<B>(
+    terms: &Terms<B>,
+    row: impl Fn(&B, usize) -> [i8; BLOCK],
+    strip: usize,
+    sums: &mut SpanSums,
+) {
+    for (lane, sums) in sums.iter_mut().enumerate() {
+        let mut dots = [0; STRIP];
+        let factors = terms.factors.codes.iter().flat_map(|four| four[lane]);
+        for (block, factor) in terms.blocks.as_flattened().iter().zip(factors) {
+            for (dot, &weight) in dots.iter_mut().zip(&row(block, lane)[strip * STRIP..]) {
+                *dot += i32::from(weight) * i32::from(factor);
+            }
+        }
+        for (sum, dot) in sums[strip * STRIP..].iter_mut().zip(dots) {
+            *sum = (dot as f32).mul_add(terms.factors.scales[lane], *sum);
+        }
+    }
 }
 
 type Vector = [f32; LANES];
@@ -50,9 +73,7 @@ impl Isa for Scalar {
     }
 
     fn quantize(self, values: &[f32; BLOCK]) -> Activation {
-        // Magnitudes order as their bits do, and a NaN beats them all, so it reaches the scale.
-        let peak = values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max);
-        let (scale, factor) = activation_scale(f32::from_bits(peak));
+        let (scale, factor) = activation_scale(peak(values.iter().copied()));
         let codes = values.map(|value| (value * factor).round_ties_even() as i8);
         let mut pair_offsets = [[0; 2]; 2];
         for (column, &code) in codes.iter().enumerate() {
@@ -105,12 +126,25 @@ impl Isa for Scalar {
         }
     }
 
-    fn widen_q4(self, table: Table, block: &Block4, quad: usize) -> [Vector; 4] {
-        widen(from_fn(|row| block.row(table, row)), quad)
+    fn quantize_lanes(self, rows: &[[[f32; LANES]; 4]]) -> Factors {
+        let mut factors = Factors::default();
+        for lane in 0..LANES {
+            let (scale, factor) =
+                activation_scale(peak(rows.iter().flatten().map(|row| row[lane])));
+            factors.scales[lane] = scale;
+            for (codes, four) in factors.codes.iter_mut().zip(rows) {
+                codes[lane] = four.map(|row| (row[lane] * factor).round_ties_even() as i8);
+            }
+        }
+        factors
     }
 
-    fn widen_q8(self, block: &Block8, quad: usize) -> [Vector; 4] {
-        widen(from_fn(|row| block.row(row)), quad)
+    fn axpy_q4(self, table: Table, terms: &Terms<Block4>, strip: usize, sums: &mut SpanSums) {
+        axpy(terms, |block, lane| block.row(table, lane), strip, sums);
+    }
+
+    fn axpy_q8(self, terms: &Terms<Block8>, strip: usize, sums: &mut SpanSums) {
+        axpy(terms, Block8::row, strip, sums);
     }
 
     fn prefetch<B>(self, _: &B, _: isize) {}

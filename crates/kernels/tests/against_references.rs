@@ -229,15 +229,22 @@ proptest! {
 
         let factors = noise.floats(count, 2.0);
         let added = agreed(|kernels| {
-            let (mut sums, mut out) = (vec![f32::NAN; spans * SPAN], vec![0.0; width]);
-            kernels.add_rows(encoding, &rows, &factors, |at, s| sums[at..][..LANES].copy_from_slice(s));
-            add_unfolded(&sums, &mut out);
-            out
+            let mut sums = vec![1.0; spans * SPAN];
+            kernels.add_rows(encoding, &rows, &factors, &mut sums);
+            sums
         });
-        for (column, &got) in added.iter().enumerate() {
+        prop_assert!(added[width..].iter().all(|&padding| padding == 1.0));
+        // Rounding moves each factor, times a block's scale, by at most 1/254 of the largest.
+        let peak = f64::from(factors.iter().fold(0f32, |peak, factor| peak.max(factor.abs())));
+        let largest = floats.iter().flatten().fold(0f32, |peak, weight| peak.max(weight.abs()));
+        let (mut error, mut signal) = (0.0, 0.0);
+        for (column, &got) in added[..width].iter().enumerate() {
             let column: Vec<_> = floats.iter().map(|row| row[column]).collect();
-            prop_assert!((f64::from(got) - dot(&column, &factors)).abs() < 1e-3);
+            let (got, exact) = (f64::from(got - 1.0), dot(&column, &factors));
+            prop_assert!((got - exact).abs() <= 1e-5 + count as f64 * peak * f64::from(largest) / 100.0);
+            (error, signal) = (error + (got - exact).powi(2), signal + exact * exact);
         }
+        prop_assert!(error.sqrt() <= 1e-4 + 0.015 * signal.sqrt());
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Gives an expert a predictor: the checkpoint's own, or one that is trained and sized here.
 
 mod low_rank;
+mod picks;
 mod trial;
 
 use engine::Interrupt;
@@ -9,7 +10,8 @@ use kernels::{Activation, BLOCK, padded};
 use ndarray::{Array2, ArrayView2, Axis};
 
 use self::low_rank::LowRank;
-pub(crate) use self::trial::{Candidate, Tally};
+pub(crate) use self::picks::Picks;
+pub(crate) use self::trial::Candidate;
 use self::trial::{Cut, Trial};
 use crate::Result;
 use crate::blueprint::{Expert, View};
@@ -26,8 +28,7 @@ const LEAST_TOKENS: usize = 96;
 pub(crate) struct Predictor {
     pub weights: Candidate,
     pub thresholds: Vec<f32>,
-    /// On the held-out tokens.
-    pub tally: Tally,
+    pub picks: Picks,
 }
 
 /// One expert, and what calibration saw of it.
@@ -48,9 +49,12 @@ pub(crate) struct Subject<'a> {
 impl Subject<'_> {
     /// `None` if a predictor would cost more than it saves.
     pub fn predictor(&self, interrupt: &mut Interrupt) -> Result<Option<Predictor>> {
-        match (self.checkpoint.predictor(self.expert), self.function) {
-            _ if self.layout.cold().is_empty() => Ok(None),
-            (Some(views), _) => self.adopt(views).map(Some),
+        if self.layout.cold().is_empty() {
+            return Ok(None);
+        }
+        let shipped = self.checkpoint.predictor(self.expert).map(|views| self.adopt(views));
+        match (shipped.transpose()?.flatten(), self.function) {
+            (Some(shipped), _) => Ok(Some(shipped)),
             // A SiLU gate matters on both sides of zero, which one linear score cannot tell.
             (None, Function::Swiglu) => Ok(None),
             (None, Function::Reglu(threshold)) => self.train(threshold, interrupt),
@@ -58,17 +62,27 @@ impl Subject<'_> {
         }
     }
 
+    fn bytes(&self, rank: usize) -> f32 {
+        Candidate::encoding().bytes(rank, self.width() + self.layout.cold().len()) as f32
+    }
+
+    /// Without a predictor every gate is computed, and the rest is skipped all the same.
+    fn repays(&self, rank: usize, density: f32) -> bool {
+        let gates = self.layout.order.len() * self.formats.bundle(self.width())[1];
+        self.bytes(rank) < (1.0 - density) * gates as f32
+    }
+
     fn width(&self) -> usize {
         self.observation.input.width
     }
 
-    fn trial(&self, candidate: &Candidate, inputs: &[Activation], held_out: bool) -> Trial {
+    fn trial(&self, candidate: &Candidate, inputs: &[Activation], unseen: bool) -> Trial {
         let inputs: Vec<_> = inputs.chunks(self.width() / BLOCK).collect();
-        self.pool.install(|| Trial::run(candidate, &inputs, self.firings, self.layout, held_out))
+        self.pool.install(|| Trial::run(candidate, &inputs, self.firings, self.layout, unseen))
     }
 
     /// Keeps the checkpoint's cut-off of 0, unless rounding to 4 bits has cost too much recall.
-    fn adopt(&self, [narrow, widen]: [View; 2]) -> Result<Predictor> {
+    fn adopt(&self, [narrow, widen]: [View; 2]) -> Result<Option<Predictor>> {
         let narrow =
             self.checkpoint.read(&narrow, 0..padded(narrow.rows.len()), 0..self.width())?;
         let weights = Candidate::new(
@@ -78,13 +92,14 @@ impl Subject<'_> {
             self.width(),
         );
         let (inputs, mut cut) = (self.observation.residual.quantized(), Cut::of(0.0));
-        if self.firings.tokens.len() >= LEAST_TOKENS {
-            cut = cut.min(
-                self.trial(&weights, &inputs, false).strictest(|tally| tally.recall() >= RECALL),
-            );
+        if self.firings.visits.len() >= LEAST_TOKENS {
+            let trial = self.trial(&weights, &inputs, false);
+            cut = cut.min(trial.strictest(|tally| tally.recall() >= RECALL));
+            if !self.repays(weights.rank, trial.at(cut).density()) {
+                return Ok(None);
+            }
         }
-        let tally = self.trial(&weights, &inputs, true).at(cut);
-        Ok(Predictor { thresholds: weights.thresholds(cut), weights, tally })
+        Ok(Some(self.finish(weights, cut, &inputs)))
     }
 
     /// As in PowerInfer, the size starts from the layer's sparsity and skew, and then grows or
@@ -94,51 +109,51 @@ impl Subject<'_> {
             (self.width(), self.layout.cold().len(), self.layout.order.len());
         let rate = self.layout.rates.iter().sum::<f32>() / neurons as f32;
         let allowance = (2.0 * rate).max(rate + 0.05);
-        let bytes = |rank| Candidate::encoding().bytes(rank, width + cold) as f32;
-        // Without a predictor every gate is computed, and the rest is skipped all the same.
-        let gate_bytes = self.formats.bundle(width)[1] as f32;
-        let repays =
-            |rank, density: f32| bytes(rank) < (1.0 - density) * neurons as f32 * gate_bytes;
         let limit = MOST_BYTES * self.formats.bytes(neurons, width).iter().sum::<usize>() as f32;
         let ranks = (BLOCK..=width.min(cold)).step_by(BLOCK);
-        let most = ranks.take_while(|&rank| bytes(rank) <= limit && repays(rank, allowance)).last();
-        let Some(most) = most.filter(|_| self.firings.tokens.len() >= LEAST_TOKENS) else {
+        let most = ranks
+            .take_while(|&rank| self.bytes(rank) <= limit && self.repays(rank, allowance))
+            .last();
+        let unseen = self.firings.visits.iter().filter(|visit| visit.unseen).count();
+        let enough = self.firings.visits.len() >= LEAST_TOKENS && unseen >= LEAST_TOKENS / 8;
+        let Some(most) = most.filter(|_| enough) else {
             return Ok(None);
         };
 
         let (fit, inputs) = self.fit(most, interrupt)?;
-        let mut attempt = |rank: usize| -> Result<(Candidate, Trial, bool)> {
+        let mut attempt = |rank: usize| -> Result<(Candidate, Cut, f32)> {
             interrupt()?;
             let candidate = self.truncate(&fit, rank, threshold);
-            let held_out = self.trial(&candidate, &inputs, true);
-            let reaches =
-                held_out.at(held_out.strictest(|tally| tally.recall() >= RECALL)).density()
-                    <= allowance;
-            Ok((candidate, held_out, reaches))
+            let trial = self.trial(&candidate, &inputs, true);
+            let cut = trial.strictest(|tally| tally.recall() >= RECALL);
+            Ok((candidate, cut, trial.at(cut).density()))
         };
+        // A predictor sees only the gate, so where up silences many, no size meets the allowance.
+        let allowance = allowance.max(1.1 * attempt(most)?.2);
         let guess = width as f32 * (self.profile.firing_rate * self.profile.skew).sqrt();
         let mut best = attempt(padded(guess as usize).clamp(BLOCK, most))?;
         let step = |rank: usize| padded(rank / 8);
-        if best.2 {
-            while best.0.rank > BLOCK
-                && let smaller = attempt(best.0.rank - step(best.0.rank))?
-                && smaller.2
-            {
-                best = smaller;
-            }
+        while best.2 <= allowance
+            && best.0.rank > BLOCK
+            && let smaller = attempt(best.0.rank - step(best.0.rank))?
+            && smaller.2 <= allowance
+        {
+            best = smaller;
         }
-        while !best.2 && best.0.rank < most {
+        while best.2 > allowance && best.0.rank < most {
             best = attempt(most.min(best.0.rank + step(best.0.rank)))?;
         }
 
-        let (weights, held_out, _) = best;
-        let cut = held_out.strictest(|tally| tally.recall() >= RECALL);
-        let (tally, thresholds) = (held_out.at(cut), weights.thresholds(cut));
-        Ok(repays(weights.rank, tally.density()).then_some(Predictor {
-            weights,
-            thresholds,
-            tally,
-        }))
+        let (weights, cut, density) = best;
+        let worthwhile = self.repays(weights.rank, density);
+        Ok(worthwhile.then(|| self.finish(weights, cut, &inputs)))
+    }
+
+    fn finish(&self, weights: Candidate, cut: Cut, inputs: &[Activation]) -> Predictor {
+        let (thresholds, inputs) =
+            (weights.thresholds(cut), Vec::from_iter(inputs.chunks(self.width() / BLOCK)));
+        let count = || Picks::count(&weights, &thresholds, &inputs, self.firings, self.layout);
+        Predictor { picks: self.pool.install(count), weights, thresholds }
     }
 
     /// Works on the gate and the inputs as the engine has them, with the column scales moved over.
@@ -154,8 +169,9 @@ impl Subject<'_> {
         let matrix = |values: Vec<f32>| {
             Array2::from_shape_vec((values.len() / width, width), values).expect("whole rows")
         };
-        let training = self.firings.tokens.iter().filter(|token| !token.1);
-        let training = matrix(training.flat_map(|token| inputs.row(token.0)).copied().collect());
+        let training = self.firings.visits.iter().filter(|visit| !visit.unseen);
+        let training =
+            matrix(training.flat_map(|visit| inputs.row(visit.token)).copied().collect());
         let (inputs, scales) = ({ inputs }.quantized(), matrix(scales));
         let gate = |slab| {
             Ok(matrix(self.checkpoint.gather_rows(&self.expert.gate, &cold[slab])?) / &scales)

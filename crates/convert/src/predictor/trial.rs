@@ -1,5 +1,6 @@
 //! Runs a quantized predictor on the calibration text, to see what each cut-off would give.
 
+use engine::Recall;
 use kernels::{Activation, BLOCK, Encoding, MAX_INPUTS, Matrix};
 use rayon::prelude::*;
 
@@ -57,12 +58,13 @@ impl Candidate {
         scores
     }
 
+    /// What each score must exceed, so that a margin which equals `cut` is picked, as in a trial.
     pub(super) fn thresholds(&self, cut: Cut) -> Vec<f32> {
         let margin = cut.margin();
         self.centres
             .iter()
             .zip(&self.spreads)
-            .map(|(centre, spread)| centre + margin * spread)
+            .map(|(centre, spread)| (centre + margin * spread).next_down())
             .collect()
     }
 }
@@ -85,58 +87,24 @@ impl Cut {
     }
 }
 
-/// Counts of neurons over some tokens. Hot neurons are always picked.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Tally {
-    pub picked: u64,
-    pub neurons: u64,
-    /// The firings among the picked neurons, and among all.
-    pub caught: u64,
-    pub fired: u64,
-}
-
-impl Tally {
-    pub fn recall(self) -> f32 {
-        if self.fired == 0 { 1.0 } else { self.caught as f32 / self.fired as f32 }
-    }
-
-    pub fn density(self) -> f32 {
-        if self.neurons == 0 { 1.0 } else { self.picked as f32 / self.neurons as f32 }
-    }
-}
-
-impl std::ops::Add for Tally {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        let (picked, neurons) = (self.picked + other.picked, self.neurons + other.neurons);
-        Self {
-            picked,
-            neurons,
-            caught: self.caught + other.caught,
-            fired: self.fired + other.fired,
-        }
-    }
-}
-
 /// For each cut-off: the neurons that beat it, and the firings among them.
 pub(super) struct Trial(Vec<[u64; 2]>);
 
 impl Trial {
-    /// Runs `candidate` on the expert's tokens that are `held_out`, or on the others.
+    /// Runs `candidate` on the expert's tokens that are `unseen`, or on the others.
     pub fn run(
         candidate: &Candidate,
         inputs: &[&[Activation]],
         firings: &Firings,
         layout: &Layout,
-        held_out: bool,
+        unseen: bool,
     ) -> Self {
         let chosen: Vec<_> =
-            (0..firings.tokens.len()).filter(|&i| firings.tokens[i].1 == held_out).collect();
+            (0..firings.visits.len()).filter(|&i| firings.visits[i].unseen == unseen).collect();
         let empty = || vec![[0u64; 2]; Cut::COUNT];
         let count = |mut bins: Vec<[u64; 2]>, tile: &[usize]| {
             let scores = candidate
-                .scores(&tile.iter().map(|&i| inputs[firings.tokens[i].0]).collect::<Vec<_>>());
+                .scores(&tile.iter().map(|&i| inputs[firings.visits[i].token]).collect::<Vec<_>>());
             for (&index, scores) in tile.iter().zip(scores.chunks(layout.cold().len())) {
                 let margins = scores.iter().zip(&candidate.centres).zip(&candidate.spreads);
                 let cuts =
@@ -161,13 +129,13 @@ impl Trial {
         Self(bins)
     }
 
-    pub fn at(&self, cut: Cut) -> Tally {
+    pub fn at(&self, cut: Cut) -> Recall {
         let ([picked, caught], [neurons, fired]) = (self.0[usize::from(cut.0)], self.0[0]);
-        Tally { picked, neurons, caught, fired }
+        Recall { picked, neurons, caught, fired }
     }
 
     /// The strictest cut-off that is still `enough`, which a looser one must be too.
-    pub fn strictest(&self, enough: impl Fn(Tally) -> bool) -> Cut {
+    pub fn strictest(&self, enough: impl Fn(Recall) -> bool) -> Cut {
         (0..=Cut::of(1e30).0).rev().map(Cut).find(|&cut| enough(self.at(cut))).unwrap_or(Cut(0))
     }
 }

@@ -94,8 +94,8 @@ impl Profiler<'_> {
         for (index, &(token, weight)) in routes.iter().enumerate() {
             self.residual.add(token, weight * shape.residual_scale, outputs.row(index));
         }
-        let tokens = routes.iter().map(|&(token, _)| (token, self.is_held_out(token))).collect();
-        Ok(Firings { tokens, strengths, gains, thresholds: None })
+        let visits = routes.iter().map(|&(token, _)| self.visits[token]).collect();
+        Ok(Firings { visits, strengths, gains, thresholds: None })
     }
 }
 

@@ -1,16 +1,30 @@
 //! From the record of what fired to firing rates, lossy thresholds and the order of the neurons.
 
 use half::bf16;
-use kernels::BLOCK;
+use kernels::{BLOCK, MAX_ROWS};
 
-/// A neuron that fires more often than this is cheaper in a dense cluster. As a bundle it would
-/// skip little, and pay for slower kernels and, on flash, for small reads.
-const HOT_RATE: f32 = 0.7;
+/// A neuron that fires more often than this is cheaper in a dense cluster, which streams from
+/// memory about twice as fast as scattered rows do, and from flash in one read.
+const HOT_RATE: f32 = 0.45;
+/// With a lossy threshold most rates are near its share, and those neurons are meant to be skipped.
+const LOSSY_HOT_RATE: f32 = 0.7;
+
+/// A token of the calibration text. Whatever is fitted is judged on tokens that it has not seen.
+#[derive(Clone, Copy)]
+pub(crate) struct Visit {
+    /// Its place in the text.
+    pub token: usize,
+    /// It is in one of the windows that do not rank neurons for the miss curve.
+    pub held_out: bool,
+    /// No predictor is fitted to its id, in any window. Early layers see little but the id, so a
+    /// predictor does much better on a word that it has met.
+    pub unseen: bool,
+}
 
 /// One expert on the calibration text.
 pub(crate) struct Firings {
-    /// The tokens that chose it, and whether each is held out.
-    pub tokens: Vec<(usize, bool)>,
+    /// The tokens that chose it.
+    pub visits: Vec<Visit>,
     /// For each of those and each neuron: the magnitude of the gate's output, or 0 if it is silent.
     pub(super) strengths: Vec<bf16>,
     /// How much each neuron adds to the residual stream for a unit of gate: mean |up| times |down|.
@@ -69,25 +83,30 @@ impl Firings {
         self.strengths[index * self.gains.len() + neuron].to_f32() > threshold
     }
 
-    /// Each neuron's firings on the tokens that are held out, or on the others.
-    pub fn counts(&self, held_out: bool) -> Vec<u32> {
+    /// Each neuron's firings on the visits that are `chosen`.
+    pub fn counts(&self, chosen: impl Fn(&Visit) -> bool) -> Vec<u32> {
         let mut counts = vec![0; self.gains.len()];
-        for (index, _) in self.tokens.iter().enumerate().filter(|(_, token)| token.1 == held_out) {
-            counts
-                .iter_mut()
-                .enumerate()
-                .for_each(|(neuron, count)| *count += u32::from(self.fired(index, neuron)));
+        for (index, _) in self.visits.iter().enumerate().filter(|(_, visit)| chosen(visit)) {
+            for (neuron, count) in counts.iter_mut().enumerate() {
+                *count += u32::from(self.fired(index, neuron));
+            }
         }
         counts
     }
 
     pub fn layout(&self) -> Layout {
-        let counts = self.counts(false).into_iter().zip(self.counts(true));
-        let rates: Vec<_> =
-            counts.map(|(a, b)| (a + b) as f32 / self.tokens.len().max(1) as f32).collect();
+        let rate = |count| count as f32 / self.visits.len().max(1) as f32;
+        let rates: Vec<_> = self.counts(|_| true).into_iter().map(rate).collect();
         let mut order: Vec<_> = (0..rates.len()).collect();
         order.sort_by(|&a, &b| rates[b].total_cmp(&rates[a]));
         let rates: Vec<_> = order.iter().map(|&neuron| rates[neuron]).collect();
-        Layout { hot: rates.partition_point(|&rate| rate > HOT_RATE) / BLOCK * BLOCK, order, rates }
+        let line = if self.thresholds.is_some() { LOSSY_HOT_RATE } else { HOT_RATE };
+        let mut hot = rates.partition_point(|&rate| rate > line) / BLOCK * BLOCK;
+        // Even a part of a cluster takes a whole page, so the line must not add one.
+        let pages = |neurons: usize| neurons.div_ceil(MAX_ROWS);
+        if pages(hot) + pages(order.len() - hot) > pages(order.len()) {
+            hot = ((hot + MAX_ROWS / 2) / MAX_ROWS * MAX_ROWS).min(order.len());
+        }
+        Layout { hot, order, rates }
     }
 }

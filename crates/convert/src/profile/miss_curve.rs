@@ -34,7 +34,7 @@ impl MissCurve {
                 uncached -= taken;
                 uses * taken / neurons
             });
-            (missed.sum::<f64>() / f64::max(uses, 1.0)) as f32
+            (missed.sum::<f64>() / f64::max(uses, 1.0)).min(1.0) as f32
         };
         (0..=STEPS).map(point).collect()
     }

@@ -8,13 +8,15 @@ mod feed_forward;
 mod firing;
 mod miss_curve;
 
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use engine::Interrupt;
 use kernels::{Activation, BLOCK, Encoding, Kernels, LANES, MAX_INPUTS, Matrix, padded};
 use rayon::prelude::*;
 
-pub(crate) use self::firing::{Firings, Layout};
+pub(crate) use self::firing::{Firings, Layout, Visit};
 pub(crate) use self::miss_curve::MissCurve;
 use crate::blueprint::{Blueprint, Layer, View};
 use crate::checkpoint::Checkpoint;
@@ -81,8 +83,24 @@ pub(crate) struct Profiler<'a> {
     pool: &'a rayon::ThreadPool,
     residual: Rows,
     tokens: usize,
+    visits: Vec<Visit>,
     /// The text runs in windows of this many tokens, each from an empty context.
     window: usize,
+}
+
+/// Holds out every fourth window, and every fourth id in order of frequency.
+fn visits(ids: &[usize], window: usize) -> Vec<Visit> {
+    let mut counts = BTreeMap::<usize, usize>::new();
+    ids.iter().for_each(|&id| *counts.entry(id).or_default() += 1);
+    let mut ranked = Vec::from_iter(counts);
+    ranked.sort_by_key(|&(_, count)| Reverse(count));
+    let unseen: BTreeSet<_> = ranked.iter().skip(3).step_by(4).map(|&(id, _)| id).collect();
+    let visit = |(token, id)| Visit {
+        token,
+        held_out: token / window % 4 == 3,
+        unseen: unseen.contains(id),
+    };
+    ids.iter().enumerate().map(visit).collect()
 }
 
 impl<'a> Profiler<'a> {
@@ -101,7 +119,8 @@ impl<'a> Profiler<'a> {
         let mut values = checkpoint.gather_rows(table, &ids)?;
         values.iter_mut().for_each(|value| *value *= shape.embedding_scale);
         let residual = Rows { values, width: shape.width() };
-        Ok(Self { checkpoint, blueprint, pool, residual, tokens: ids.len(), window })
+        let visits = visits(&ids, window);
+        Ok(Self { checkpoint, blueprint, pool, residual, tokens: ids.len(), visits, window })
     }
 
     /// Takes the text through the next layer.
@@ -116,11 +135,6 @@ impl<'a> Profiler<'a> {
         let experts =
             experts.map(|(expert, routes)| self.expert(expert, &blocks, routes, interrupt));
         Ok(Observation { experts: experts.collect::<Result<_>>()?, residual, input })
-    }
-
-    /// Every fourth window is kept from whatever is fitted, so that it can be judged.
-    fn is_held_out(&self, token: usize) -> bool {
-        token / self.window % 4 == 3
     }
 
     fn normalized(&self, gains: &View) -> Result<Rows> {

@@ -30,8 +30,7 @@ pub(super) fn cluster_neurons(
 pub(super) struct Piece<'a> {
     pub index: usize,
     pub expert: &'a Expert,
-    /// The place of the first in the stored order, and their indices in the checkpoint.
-    pub first: usize,
+    /// Their indices in the checkpoint.
     pub neurons: &'a [usize],
     pub bundled: bool,
 }

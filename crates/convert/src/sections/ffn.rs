@@ -1,5 +1,6 @@
 //! Writes a layer's FFN, with its neurons in the order and the form that calibration suggests.
 
+use engine::Recall;
 use engine::format::{
     self, Activation, Cluster, ClusterFormats, Cold, Extent, Format, Profile, Tensor,
 };
@@ -9,7 +10,7 @@ use kernels::padded;
 use super::Writer;
 use super::clusters::{Piece, cluster_neurons};
 use crate::blueprint::{Ffn, Router};
-use crate::predictor::{Candidate, Predictor, Subject, Tally};
+use crate::predictor::{Candidate, Picks, Predictor, Subject};
 use crate::profile::{Firings, Layout, Observation};
 use crate::{PIECE_WEIGHTS, Result, ranges};
 
@@ -55,10 +56,9 @@ impl Writer<'_, '_> {
 
         let mut profile = sparsity(&observation, &layouts, ffn.experts[0].gate.rows.len());
         let (tokens, mut tally, mut experts) =
-            (observation.input.values.len() / shape.width(), Tally::default(), Vec::new());
+            (observation.input.values.len() / shape.width(), Recall::default(), Vec::new());
         for (index, (written, layout)) in written.into_iter().zip(&layouts).enumerate() {
             let firings = &observation.experts[index];
-            self.tally_misses(firings, layout, tokens);
             let subject = Subject {
                 checkpoint: self.checkpoint,
                 pool: self.pool,
@@ -73,19 +73,21 @@ impl Writer<'_, '_> {
             };
             let (done, total) = (self.done.min(self.total), self.total);
             let predictor = subject.predictor(&mut || (self.progress)(done, total))?;
-            tally = tally
-                + predictor
-                    .as_ref()
-                    .map_or_else(|| unpredicted(firings), |predictor| predictor.tally);
+            let (picks, visits) = (predictor.as_ref().map(|p| &p.picks), firings.visits.len());
+            self.tally_misses(firings, layout, picks, tokens);
+            tally = tally + picks.map_or_else(|| unpredicted(firings), |picks| picks.recall);
+            let share = visits as f32 / (tokens * shape.active_experts) as f32;
+            profile.persistence += share * picks.map_or(0.0, |picks| picks.persistence(visits));
             let cold = (!written.bundled.is_empty())
                 .then(|| self.cold(&written, firings, layout, predictor));
-            let usage = firings.tokens.len() as f32 / tokens as f32;
+            let usage = firings.visits.len() as f32 / tokens as f32;
             experts.push(format::Expert {
                 usage,
                 cold: cold.transpose()?,
                 clusters: written.dense,
             });
         }
+        profile.persistence = profile.persistence.min(1.0);
         (profile.recall, profile.density) = (tally.recall(), tally.density());
         Ok(format::Ffn {
             router,
@@ -122,16 +124,8 @@ impl Writer<'_, '_> {
         let (step, mut pieces) =
             ((PIECE_WEIGHTS / shape.width()).next_multiple_of(size), Vec::new());
         for (index, (expert, layout)) in ffn.experts.iter().zip(layouts).enumerate() {
-            for (start, part, bundled) in
-                [(0, &layout.order[..layout.hot], false), (layout.hot, layout.cold(), true)]
-            {
-                let piece = |own: std::ops::Range<usize>| Piece {
-                    index,
-                    expert,
-                    first: start + own.start,
-                    neurons: &part[own],
-                    bundled,
-                };
+            for (part, bundled) in [(&layout.order[..layout.hot], false), (layout.cold(), true)] {
+                let piece = |own| Piece { index, expert, neurons: &part[own], bundled };
                 pieces.extend(ranges(part.len(), step).map(piece));
             }
         }
@@ -144,18 +138,12 @@ impl Writer<'_, '_> {
             ))
         };
         self.pieces(&pieces, make, |output, piece, clusters| {
-            let (written, rates) = (
-                &mut written[piece.index],
-                &layouts[piece.index].rates[piece.first..][..piece.neurons.len()],
-            );
-            for (bytes, rates) in clusters.iter().zip(rates.chunks(size)) {
+            let written = &mut written[piece.index];
+            for (bytes, own) in clusters.iter().zip(piece.neurons.chunks(size)) {
                 let cluster =
-                    Cluster { neurons: rates.len(), density: 1.0, data: output.section(bytes)? };
+                    Cluster { neurons: own.len(), density: 1.0, data: output.section(bytes)? };
                 if piece.bundled {
-                    written.bundled.push(Cluster {
-                        density: rates.iter().sum::<f32>() / rates.len() as f32,
-                        ..cluster
-                    });
+                    written.bundled.push(cluster);
                     let parts = bytes
                         .chunks(bundle_bytes)
                         .map(|bundle| <[_; 2]>::from(bundle.split_at(gate_bytes)));
@@ -180,6 +168,17 @@ impl Writer<'_, '_> {
             |all: &Vec<f32>| layout.cold().iter().map(|&neuron| all[neuron]).collect::<Vec<_>>();
         let thresholds =
             firings.thresholds.as_ref().map(|all| self.floats(&in_order(all))).transpose()?;
+        let mut clusters = written.bundled.clone();
+        if let Some(predictor) = &predictor {
+            // A few made-up tokens keep an expert that was seldom chosen from looking free to read.
+            const PRIOR: (f32, f32) = (4.0, 0.2);
+            let tokens = firings.visits.len();
+            let mut rates = predictor.picks.rates(tokens);
+            for Cluster { neurons, density, .. } in &mut clusters {
+                let seen = rates.by_ref().take(*neurons).sum::<f32>() / *neurons as f32;
+                *density = seen + (PRIOR.1 - seen) * PRIOR.0 / (PRIOR.0 + tokens as f32);
+            }
+        }
         let predictor = predictor.map(|Predictor { weights, thresholds, .. }| -> Result<_> {
             let tensor = |data: Extent| Tensor { format: Format(Candidate::encoding()), data };
             let (narrow, widen) = (
@@ -196,41 +195,39 @@ impl Writer<'_, '_> {
         });
         let predictor = predictor.transpose()?;
         let checksums = self.output.section(bytemuck::cast_slice(&written.checksums))?;
-        Ok(Cold { clusters: written.bundled.clone(), checksums, thresholds, predictor })
+        Ok(Cold { clusters, checksums, thresholds, predictor })
     }
 
-    /// A hot neuron is needed whenever its expert is, and a cold one when it fires.
-    fn tally_misses(&mut self, firings: &Firings, layout: &Layout, tokens: usize) {
-        let held_out = firings.tokens.iter().filter(|token| token.1).count();
-        self.miss_curve.add(
-            layout.hot,
-            (firings.tokens.len() - held_out) as f32 / tokens as f32,
-            held_out,
-        );
-        if !layout.cold().is_empty() {
-            let (ranked, counted) = (firings.counts(false), firings.counts(true));
-            for &neuron in layout.cold() {
-                self.miss_curve.add(
-                    1,
-                    ranked[neuron] as f32 / tokens as f32,
-                    counted[neuron] as usize,
-                );
-            }
+    /// A predicted neuron is needed when it is picked, and any other whenever its expert is.
+    fn tally_misses(
+        &mut self,
+        firings: &Firings,
+        layout: &Layout,
+        picks: Option<&Picks>,
+        tokens: usize,
+    ) {
+        let held_out = firings.visits.iter().filter(|visit| visit.held_out).count();
+        let predicted = picks.map_or(&[][..], |picks| &picks.counts);
+        let rate = (firings.visits.len() - held_out) as f32 / tokens as f32;
+        self.miss_curve.add(layout.order.len() - predicted.len(), rate, held_out);
+        for &[ranked, counted] in predicted {
+            self.miss_curve.add(1, ranked as f32 / tokens as f32, counted as usize);
         }
     }
 }
 
 /// Without a predictor, every gate is computed and no firing is missed.
-fn unpredicted(firings: &Firings) -> Tally {
-    let counts = firings.counts(true);
-    let neurons = (firings.tokens.iter().filter(|token| token.1).count() * counts.len()) as u64;
+fn unpredicted(firings: &Firings) -> Recall {
+    let counts = firings.counts(|visit| visit.unseen);
+    let neurons =
+        (firings.visits.iter().filter(|visit| visit.unseen).count() * counts.len()) as u64;
     let fired = counts.into_iter().map(u64::from).sum();
-    Tally { picked: neurons, neurons, caught: fired, fired }
+    Recall { picked: neurons, neurons, caught: fired, fired }
 }
 
 /// A layer's firing rate and skew, where each expert has `neurons` besides its padding.
 fn sparsity(observation: &Observation, layouts: &[Layout], neurons: usize) -> Profile {
-    let visits = observation.experts.iter().map(|firings| firings.tokens.len() as f32);
+    let visits = observation.experts.iter().map(|firings| firings.visits.len() as f32);
     let counts = layouts
         .iter()
         .zip(visits.clone())
@@ -242,9 +239,10 @@ fn sparsity(observation: &Observation, layouts: &[Layout], neurons: usize) -> Pr
     let busiest = before.take_while(|&sum| sum < 0.8 * total);
     let skew = busiest.count() as f32 / (layouts.len() * neurons) as f32;
     Profile {
-        firing_rate: total / (visits.sum::<f32>() * neurons as f32),
-        skew,
+        firing_rate: (total / (visits.sum::<f32>() * neurons as f32)).min(1.0),
+        skew: skew.min(1.0),
         recall: 1.0,
         density: 1.0,
+        persistence: 0.0,
     }
 }

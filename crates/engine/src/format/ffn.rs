@@ -49,7 +49,7 @@ pub struct Ffn {
     pub formats: ClusterFormats,
     /// The experts.
     pub experts: Vec<Expert>,
-    /// What calibration saw, if the neurons are sparse. The engine does not look at it.
+    /// What calibration saw, if the neurons are sparse. It informs plans, never results.
     pub profile: Option<Profile>,
 }
 
@@ -105,6 +105,9 @@ pub struct Profile {
     pub recall: f32,
     /// On held-out text: the share of the neurons that decoding computes, hot ones included.
     pub density: f32,
+    /// How much likelier than usual a cold neuron is to be picked just after it was: from 0, if
+    /// tokens are independent, to 1.
+    pub persistence: f32,
 }
 
 /// The formats of gate, up and down, which clusters and bundles store in that order.
@@ -154,7 +157,7 @@ impl Expert {
 pub struct Cluster {
     /// How many, with padding.
     pub neurons: usize,
-    /// The share of them that a token is expected to need: 1 in a dense cluster.
+    /// The share of them that a predictor picks for a token; 1 if there is none.
     pub density: f32,
     /// Three matrices, or one bundle after another.
     pub data: Extent,

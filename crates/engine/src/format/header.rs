@@ -36,8 +36,8 @@ pub struct Header {
     pub head_norm: Extent,
     /// Turns the last hidden state into logits.
     pub head: Projection<1>,
-    /// The share of the FFN weights needed that a cache of the most used ones would miss, at evenly
-    /// spaced cache sizes from none of them to all. Empty if the model was not profiled.
+    /// The share of the FFN weights that decoding needs which a cache of the most used ones would
+    /// miss, at evenly spaced cache sizes from none to all. Empty if the model was not profiled.
     pub miss_rates: Vec<f32>,
 }
 

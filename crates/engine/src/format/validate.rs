@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use kernels::{BLOCK, LANES, MAX_ROWS, padded};
 
 use super::{
-    Activation, Architecture, Cold, Extent, Ffn, Header, MAX_TOKENIZER_BYTES, Predictor,
+    Activation, Architecture, Cold, Extent, Ffn, Header, MAX_TOKENIZER_BYTES, Predictor, Profile,
     Projection, SECTION_ALIGNMENT,
 };
 
@@ -20,6 +20,11 @@ fn within(name: &str, value: usize, range: RangeInclusive<usize>) -> Checked {
 fn blocks(name: &str, value: usize, most: usize) -> Checked {
     within(name, value, BLOCK..=most)?;
     value.is_multiple_of(BLOCK).then_some(()).ok_or_else(|| format!("{name} is not whole blocks"))
+}
+
+fn shares(values: impl IntoIterator<Item = f32>) -> Checked {
+    let sound = values.into_iter().all(|share| (0.0..=1.0).contains(&share));
+    sound.then_some(()).ok_or_else(|| "a rate, a usage or a density is not a share".into())
 }
 
 impl Architecture {
@@ -111,12 +116,12 @@ impl Sections {
         if let Some(router) = ffn.router {
             self.check("a router", router.weights, ffn.experts.len() * width * 2)?;
         }
+        if let Some(Profile { firing_rate, skew, recall, density, persistence }) = ffn.profile {
+            shares([firing_rate, skew, recall, density, persistence])?;
+        }
         for expert in &ffn.experts {
             within("the number of clusters in an expert", expert.all_clusters().count(), 1..=4096)?;
-            let shares = expert.all_clusters().map(|cluster| cluster.density).chain([expert.usage]);
-            if !shares.into_iter().all(|share| (0.0..=1.0).contains(&share)) {
-                return Err("a usage or a density is not a share".into());
-            }
+            shares(expert.all_clusters().map(|cluster| cluster.density).chain([expert.usage]))?;
             for cluster in &expert.clusters {
                 blocks("the size of a cluster", cluster.neurons, 4096)?;
                 let bytes = ffn.formats.bytes(cluster.neurons, width).iter().sum();
@@ -140,6 +145,8 @@ impl Header {
         for &id in self.text.bos.iter().chain(&self.text.eos) {
             within("a special token's id", id as usize, 0..=shape.vocabulary - 1)?;
         }
+        within("the number of miss rates", self.miss_rates.len(), 0..=1024)?;
+        shares(self.miss_rates.iter().copied())?;
 
         let mut sections = Sections { end, claimed: 0 };
         let (width, heights, tokens) =

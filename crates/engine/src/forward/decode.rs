@@ -4,13 +4,13 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLockWriteGuard};
 
-use kernels::{BLOCK, LANES, MAX_ROWS, SPAN, add_unfolded};
+use kernels::{BLOCK, MAX_ROWS};
 use platform::lock;
 
 use super::neurons::{Neurons, Values, all_of, nonzero};
 use super::projection::gemv;
 use super::scratch::{Partial, Worker};
-use super::{Pass, Scratch, Step, add_weighted, predictor};
+use super::{Pass, Predictors, Scratch, Step, add_weighted, predictor};
 use crate::Result;
 use crate::format::Ffn;
 use crate::pipeline::{BundlePipeline, Entry, Flight, Job, Lease, Mask, Progress, Sources};
@@ -30,7 +30,7 @@ pub(super) fn feed_forward(
     scratch: &mut Scratch,
 ) -> Result<()> {
     let singles = sources.bundles.as_ref().filter(|_| !scratch.needs.scattered.is_empty());
-    if step.predicting {
+    if !matches!(step.predictors, Predictors::Unused) {
         predictor::narrow(step, ffn, scratch);
     }
     singles.inspect(|singles| singles.begin(&scratch.needs.scattered, &sources.clusters));
@@ -72,13 +72,12 @@ impl<'a> Layer<'a> {
         }
     }
 
-    /// The place for a cluster's output, empty so far.
+    /// The place for a cluster's output.
     fn partial(self, id: usize, entry: Entry) -> RwLockWriteGuard<'a, Partial> {
         let index = self.scratch.needs.all.partition_point(|&other| other < id);
         let mut partial =
             self.scratch.partials[index].write().unwrap_or_else(PoisonError::into_inner);
         partial.weight = self.scratch.routes.to(entry.expert)[0].weight;
-        (partial.folded, partial.filled) = (entry.first_bundle.is_some(), false);
         partial
     }
 
@@ -94,6 +93,10 @@ impl<'a> Layer<'a> {
         activation.open(kernels, gates);
         activation.combine(gates, ups);
         kernels.quantize(gates, fired);
+        if let Predictors::Audited(audit) = self.pass.predictors {
+            let fired = gates.iter().filter(|&&output| output != 0.0).count() as u32;
+            audit.count(cluster.entry(), gates.len() as u32, fired, fired);
+        }
         let mut partial = self.partial(cluster.id, cluster.entry());
         gemv(kernels, down, fired, &mut partial.values);
         partial.filled = true;
@@ -103,16 +106,25 @@ impl<'a> Layer<'a> {
     fn bundled(self, cluster: &Lease, worker: usize) {
         let _span = self.pass.span("resident bundles", worker);
         let (entry, mut mask) = (cluster.entry(), all_of(cluster.entry()));
-        if self.pass.predicting && entry.predicted {
-            mask =
-                predictor::pick(self.pass, self.ffn, entry, self.scratch.middles.row(entry.expert));
+        let pick =
+            || predictor::pick(self.pass, self.ffn, entry, self.scratch.middles.row(entry.expert));
+        if self.pass.predicts() && entry.predicted {
+            mask = pick();
             self.sources.clusters.count_hits(mask.count_ones());
         }
-        let size = entry.cluster.data.bytes / entry.cluster.neurons;
-        let neurons = Neurons::new(self.pass, self.ffn, entry, |i| &cluster.bytes()[i * size..]);
+        let neurons = Neurons::new(self.pass, self.ffn, entry, cluster.bundles());
         let mut gates = [[0.0; MAX_ROWS]];
         neurons.gates(mask, &[self.scratch.interleaved.row(0)], &mut gates);
-        self.finish(cluster.id, entry, &neurons, gates[0]);
+        let fired = self.finish(cluster.id, entry, &neurons, gates[0]);
+        if let Predictors::Audited(audit) = self.pass.predictors {
+            let picked = if entry.predicted { pick() } else { all_of(entry) };
+            audit.count(
+                entry,
+                picked.count_ones(),
+                fired.count_ones(),
+                (picked & fired).count_ones(),
+            );
+        }
     }
 
     /// One stage of a cluster whose bundles come singly.
@@ -155,27 +167,24 @@ impl<'a> Layer<'a> {
         entry: Entry,
         neurons: &Neurons<'b, impl Fn(usize) -> &'b [u8]>,
         gates: Values,
-    ) {
-        let Partial { filled, values, .. } = &mut *self.partial(id, entry);
-        neurons.finish(gates, self.scratch.interleaved.row(0), |at, sums| {
-            values[at..][..LANES].copy_from_slice(sums);
-            *filled = true;
-        });
+    ) -> Mask {
+        let partial = &mut *self.partial(id, entry);
+        let fired = neurons.finish(gates, self.scratch.interleaved.row(0), &mut partial.values);
+        partial.filled = fired != 0;
+        fired
     }
 }
 
 /// The clusters finished in any order. Adding them in the stored order makes that invisible.
 fn add_partials(step: Step, scratch: &mut Scratch) {
     let Scratch { residual, partials, needs, .. } = scratch;
-    step.team.share(residual.stripes(residual.width(), SPAN), |mut stripe, _| {
-        let (start, mut folded) = (stripe.columns().start, [0.0; SPAN]);
+    step.team.share(residual.stripes(residual.width(), 512), |mut stripe, _| {
+        let start = stripe.columns().start;
         for partial in &partials[..needs.all.len()] {
             let partial = partial.read().unwrap_or_else(PoisonError::into_inner);
             if partial.filled {
-                let sums = if partial.folded { &mut folded } else { stripe.row(0) };
-                add_weighted(sums, partial.weight, &partial.values[start..]);
+                add_weighted(stripe.row(0), partial.weight, &partial.values[start..]);
             }
         }
-        add_unfolded(&folded, stripe.row(0));
     });
 }

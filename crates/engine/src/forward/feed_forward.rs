@@ -22,11 +22,10 @@ impl Step<'_> {
             },
         );
         self.route(index, sources, scratch);
-        sources.clusters.pump();
     }
 
     fn route(self, index: usize, sources: &Sources, scratch: &mut Scratch) {
-        let Pass { header, tokens, predicting, .. } = self.pass;
+        let (Pass { header, tokens, .. }, predicting) = (self.pass, self.predicts());
         let Scratch { routes, expert_scores, needs, .. } = scratch;
         let ffn = &header.layers[index].ffn;
         routes.choose(&header.architecture, ffn, expert_scores, tokens);
@@ -45,6 +44,7 @@ impl Step<'_> {
         };
         let uses = |expert| routes.to(expert).len();
         sources.clusters.begin(index, (tokens, predicting), uses, read_ahead, needs);
+        sources.clusters.pump();
     }
 
     pub(super) fn feed_forward(

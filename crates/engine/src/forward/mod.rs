@@ -21,6 +21,8 @@ use kernels::{Activation, Kernels, f16};
 use platform::{Team, lock};
 
 pub(crate) use self::embedding::Embedder;
+pub use self::predictor::Recall;
+pub(crate) use self::predictor::{Audit, Predictors};
 use self::scratch::LOGIT_ROWS;
 pub(crate) use self::scratch::Scratch;
 use crate::Result;
@@ -63,11 +65,15 @@ struct Pass<'a> {
     /// The position of the first token.
     start: usize,
     tokens: usize,
-    /// Whether predictors choose the cold neurons.
-    predicting: bool,
+    predictors: Predictors<'a>,
 }
 
 impl<'a> Pass<'a> {
+    /// Whether predictors choose the cold neurons.
+    fn predicts(self) -> bool {
+        matches!(self.predictors, Predictors::Obeyed)
+    }
+
     fn span(self, name: &'static str, worker: usize) -> Option<Span<'a>> {
         self.trace.map(|trace| trace.span(name, worker))
     }
@@ -90,12 +96,12 @@ impl<'a> Deref for Step<'a> {
 
 impl Transformer {
     /// Runs at most a chunk of `tokens`, from position `start`. The KV cache must have room, and
-    /// only a single token can be run `predicting`.
+    /// `predictors` can be used only on a single token.
     pub fn step(
         &mut self,
         team: &Team,
         tokens: &[u32],
-        (start, predicting): (usize, bool),
+        (start, predictors): (usize, Predictors),
         mut logits: Logits,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
@@ -103,7 +109,7 @@ impl Transformer {
         embedder.embed(header, fixed, tokens, &mut scratch.residual)?;
         let (kernels, trace, threads, tokens) =
             (*kernels, trace.as_ref(), team.threads(), tokens.len());
-        let pass = Pass { kernels, header, fixed, trace, threads, start, tokens, predicting };
+        let pass = Pass { kernels, header, fixed, trace, threads, start, tokens, predictors };
         let mut step = Step { team, pass };
         attention::prepare_rope(step, scratch);
 

@@ -1,6 +1,6 @@
 //! Computing a cluster of bundles where it lies: gates first, and the rest only where they opened.
 
-use kernels::{Interleaved, LANES, MAX_ROWS};
+use kernels::{Interleaved, MAX_ROWS, SPAN};
 
 use super::Pass;
 use crate::format::Ffn;
@@ -78,23 +78,22 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
         }
     }
 
-    /// Up and down. `sink` gets the sum of the down rows, unless no neuron fired.
-    pub fn finish(
-        &self,
-        mut gates: Values,
-        input: &[Interleaved],
-        sink: impl FnMut(usize, &[f32; LANES]),
-    ) {
+    /// Up and down. It returns the neurons that fired and, if there are any, sets `output`.
+    pub fn finish(&self, mut gates: Values, input: &[Interleaved], output: &mut [f32]) -> Mask {
         let mut ups = [[0.0; MAX_ROWS]];
         self.dot(1, nonzero(&gates), &[input], &mut ups);
         self.pass.header.architecture.activation.combine(&mut gates, &ups[0]);
-        self.with_rows(2, nonzero(&gates), |rows, indices| {
+        let fired = nonzero(&gates);
+        self.with_rows(2, fired, |rows, indices| {
             let factors = &mut ups[0][..rows.len()];
             factors
                 .iter_mut()
                 .zip(indices)
                 .for_each(|(factor, &i)| *factor = gates[usize::from(i)]);
-            self.pass.kernels.add_rows(self.entry.formats.0[2].0, rows, factors, sink);
+            let sums = &mut output[..input.len() * SPAN];
+            sums.fill(0.0);
+            self.pass.kernels.add_rows(self.entry.formats.0[2].0, rows, factors, sums);
         });
+        fired
     }
 }

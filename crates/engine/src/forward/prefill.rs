@@ -1,7 +1,8 @@
 //! The FFN for a batch. Clusters go by in waves, in their stored order, while the reads for the
 //! following waves and the next layer are in flight. Each weight is read once per batch.
 
-use kernels::{BLOCK, LANES, MAX_INPUTS, MAX_ROWS, add_unfolded};
+use kernels::{BLOCK, LANES, MAX_INPUTS, MAX_ROWS};
+use platform::lock;
 
 use super::neurons::{Neurons, all_of};
 use super::projection::{multiply, stripe_width};
@@ -20,13 +21,15 @@ pub(super) fn feed_forward(
     scratch: &mut Scratch,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
-    scratch.folded.rows_mut(0..step.tokens).for_each(|row| row.fill(0.0));
     let mut done = 0;
     while done < scratch.needs.whole.len() {
-        // Only the first is waited for. The wave takes as many more as have already arrived.
+        // Only the first is waited for. The wave takes as many more of its kind as have arrived.
         let mut wave = [const { None }; WAVE];
         let mut size = 0;
-        for &id in scratch.needs.whole[done..].iter().take(WAVE) {
+        let (next, is_dense) =
+            (&scratch.needs.whole[done..], |id| pipeline.entry(id).first_bundle.is_none());
+        let dense = is_dense(next[0]);
+        for &id in next.iter().take(WAVE).take_while(|&&id| is_dense(id) == dense) {
             wave[size] = match size {
                 0 => pipeline.claim(Some(id), 1),
                 _ => pipeline.claim_beside(id, &wave),
@@ -40,23 +43,15 @@ pub(super) fn feed_forward(
             return Err(error);
         }
         let _span = step.span("wave", 0);
-        let is_dense = |cluster: &Lease| cluster.entry().first_bundle.is_none();
-        let bundled = wave.each_mut().map(|slot| slot.take_if(|cluster| !is_dense(cluster)));
-        if wave.iter().any(Option::is_some) {
+        if dense {
             fire(step, &wave[..size], scratch);
             pipeline.pump();
             project_down(step, &wave[..size], scratch);
-        }
-        if bundled.iter().any(Option::is_some) {
-            sweep_bundles(step, ffn, &bundled, scratch);
+        } else {
+            sweep_bundles(step, ffn, &wave[..size], scratch);
         }
         done += size;
         interrupt()?;
-    }
-    if ffn.experts.iter().any(|expert| expert.cold.is_some()) {
-        let rows =
-            scratch.residual.rows_mut(0..step.tokens).zip(scratch.folded.rows_mut(0..step.tokens));
-        step.team.share(rows, |(residual, folded), _| add_unfolded(folded, residual));
     }
     Ok(())
 }
@@ -119,17 +114,17 @@ fn sweep_bundles(step: Step, ffn: &Ffn, wave: &[Option<Lease>], scratch: &mut Sc
     // Each lane reads its own activations, so more tokens than this would overflow the L1 cache.
     const TILE: usize = 4;
     let Step { team, pass } = step;
-    let Scratch { interleaved, routes, folded, .. } = scratch;
+    let Scratch { interleaved, routes, residual, workers, .. } = scratch;
     let size = pass
         .tokens
         .div_ceil(4 * pass.threads)
         .next_multiple_of(TILE)
         .min(pass.tokens.div_ceil(pass.threads));
-    team.share(folded.bands(pass.tokens, size), |mut band, _| {
+    team.share(residual.bands(pass.tokens, size), |mut band, worker| {
+        let output = &mut lock(&workers[worker]).row;
         for cluster in wave.iter().flatten() {
             let (entry, tokens) = (cluster.entry(), band.rows());
-            let bundle_bytes = entry.cluster.data.bytes / entry.cluster.neurons;
-            let neurons = Neurons::new(pass, ffn, entry, |i| &cluster.bytes()[i * bundle_bytes..]);
+            let neurons = Neurons::new(pass, ffn, entry, cluster.bundles());
             let routes = routes.to(entry.expert);
             let before = |token| routes.partition_point(|route| route.token < token);
             for routes in routes[before(tokens.start)..before(tokens.end)].chunks(TILE) {
@@ -138,10 +133,9 @@ fn sweep_bundles(step: Step, ffn: &Ffn, wave: &[Option<Lease>], scratch: &mut Sc
                 let gates = &mut [[0.0; MAX_ROWS]; TILE][..routes.len()];
                 neurons.gates(all_of(entry), &inputs[..routes.len()], gates);
                 for ((route, &gates), input) in routes.iter().zip(&*gates).zip(inputs) {
-                    let sums = band.row(route.token);
-                    neurons.finish(gates, input, |at, s| {
-                        add_weighted(&mut sums[at..][..LANES], route.weight, s)
-                    });
+                    if neurons.finish(gates, input, output) != 0 {
+                        add_weighted(band.row(route.token), route.weight, output);
+                    }
                 }
             }
         }

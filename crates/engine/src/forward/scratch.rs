@@ -27,10 +27,8 @@ pub(crate) struct Scratch {
     pub(super) expert_scores: Grid<f32>,
     pub(super) routes: Routes,
     pub(super) needs: Needs,
-    /// `input` in the order that bundles read it. The grids for bundles are empty without them.
+    /// `input` in the order that bundles read it. It is empty without them.
     pub(super) interleaved: Grid<Interleaved>,
-    /// Prefill: the sum of the bundles' outputs, in the order that they give it.
-    pub(super) folded: Grid<f32>,
     /// Predicting: the residual, one predictor's middle, and that of each expert's.
     pub(super) raw_input: Vec<Activation>,
     pub(super) middle: Vec<f32>,
@@ -49,8 +47,6 @@ pub(super) struct Partial {
     pub weight: f32,
     /// Whether any neuron fired. If not, `values` is stale.
     pub filled: bool,
-    /// Whether `values` is in the order that bundles give.
-    pub folded: bool,
 }
 
 /// One thread's own memory.
@@ -108,7 +104,8 @@ impl Scratch {
         let bundled = header.experts().any(|expert| expert.cold.is_some());
         let spans = if bundled { width.div_ceil(SPAN) } else { 0 };
         let rank = header.experts().filter_map(|e| Some(e.predictor()?.rank)).max().unwrap_or(0);
-        let row = width.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * neurons);
+        let output = width.max(spans * SPAN);
+        let row = output.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * neurons);
         let worker = |_| Worker { row: memory.vec(row), blocks: memory.vec(neurons / BLOCK) };
         Self {
             workers: (0..threads).map(worker).map(Mutex::new).collect(),
@@ -126,16 +123,12 @@ impl Scratch {
                 scattered: memory.vec(clusters),
             },
             interleaved: memory.grid(chunk, spans),
-            folded: memory.grid(chunk, spans * SPAN),
             raw_input: memory.vec(width / BLOCK),
             middle: memory.vec(rank),
             middles: memory.grid(experts, rank / BLOCK),
             fired: memory.grid(chunk, WAVE * neurons / BLOCK),
             partials: (0..per_token)
-                .map(|_| Partial {
-                    values: memory.vec(width.max(spans * SPAN)),
-                    ..Partial::default()
-                })
+                .map(|_| Partial { values: memory.vec(output), ..Partial::default() })
                 .map(RwLock::new)
                 .collect(),
             logits: memory.grid(LOGIT_ROWS, padded(shape.vocabulary)),

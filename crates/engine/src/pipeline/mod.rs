@@ -330,8 +330,15 @@ impl Lease<'_> {
         self.pipeline.entries[self.id]
     }
 
-    pub fn bytes(&self) -> &[u8] {
+    fn bytes(&self) -> &[u8] {
         self.page.as_ref().map_or(&[], Buffer::filled)
+    }
+
+    /// For a cluster of bundles: the bytes from the start of each on.
+    pub fn bundles<'a>(&'a self) -> impl Fn(usize) -> &'a [u8] {
+        let bytes = self.bytes();
+        let size = bytes.len() / self.entry().cluster.neurons;
+        move |index| &bytes[index * size..]
     }
 
     /// A dense cluster's gate, up and down.

@@ -1,10 +1,13 @@
 //! AVX2 with FMA and F16C. A panel is handled as two sides of eight rows.
 
+mod axpy;
+
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 use half::f16;
 
+use crate::axpy::{Factors, SpanSums, Terms};
 use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Operand, Table};
 use crate::isa::{Isa, Panel, Sums};
 use crate::scalar::activation_scale;
@@ -64,6 +67,11 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
+    fn quantize_lanes(self, rows: &[[[f32; LANES]; 4]]) -> Factors {
+        detected!(axpy::quantize_lanes(rows))
+    }
+
+    #[inline(always)]
     fn gemv_q4<const N: usize>(
         self,
         table: Table,
@@ -100,15 +108,13 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn widen_q4(self, table: Table, block: &Block4, quad: usize) -> [Vector; 4] {
-        let (table, codes) = (cast([table.values(); 2]), &block.codes[quad / 2]);
-        let (left, right) = (side_of(codes, 0), side_of(codes, 1));
-        detected!(widen([look_up(table, left, quad % 2), look_up(table, right, quad % 2)]))
+    fn axpy_q4(self, table: Table, terms: &Terms<Block4>, strip: usize, sums: &mut SpanSums) {
+        detected!(axpy::q4(Q4::new(table).table, terms, strip, sums));
     }
 
     #[inline(always)]
-    fn widen_q8(self, block: &Block8, quad: usize) -> [Vector; 4] {
-        detected!(widen(cast(block.codes[quad])))
+    fn axpy_q8(self, terms: &Terms<Block8>, strip: usize, sums: &mut SpanSums) {
+        detected!(axpy::q8(terms, strip, sums));
     }
 
     #[inline(always)]
@@ -196,21 +202,6 @@ pub(crate) fn prefetch<B>(block: &B, distance: isize) {
 fn look_up(table: __m256i, codes: __m256i, half: usize) -> __m256i {
     let codes = if half == 0 { codes } else { _mm256_srli_epi16::<4>(codes) };
     _mm256_shuffle_epi8(table, _mm256_and_si256(codes, _mm256_set1_epi8(15)))
-}
-
-/// The shuffle that moves byte `index` of each 32-bit lane to its top, and clears the rest.
-pub(crate) const fn raise_byte(index: i32) -> [i32; 4] {
-    let first = index << 24 | 0x80_8080;
-    [first, first + (4 << 24), first + (8 << 24), first + (12 << 24)]
-}
-
-#[inline]
-#[target_feature(enable = "avx2")]
-fn widen(sides: [__m256i; 2]) -> [Vector; 4] {
-    let raise =
-        |side, index| _mm256_cvtepi32_ps(_mm256_shuffle_epi8(side, cast([raise_byte(index); 2])));
-    let column = |index| [raise(sides[0], index), raise(sides[1], index)];
-    [column(0), column(1), column(2), column(3)]
 }
 
 /// A word of an operand for each lane of a side: the one word, or the side's eight of sixteen.
