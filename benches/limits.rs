@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use platform::flash::{FlashFile, Reader, ReaderKind, Span};
-use platform::{Arena, Pool};
+use platform::flash::{FlashFile, Reader, ReaderOptions, Span};
+use platform::{Arena, Cores, Pool};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -22,7 +22,7 @@ fn memory(threads: usize) -> Result<f64> {
         let (first, second) = lines.split_at(lines.len() / 2);
         black_box(first.iter().zip(second).fold(0, |sum, (a, b)| sum ^ a[0] ^ b[0]));
     };
-    let fastest = Pool::new(threads)?.enter(|team| {
+    let fastest = Pool::new(Cores::detect(), threads)?.enter(|team| {
         let time = |_| {
             let start = Instant::now();
             team.share(lines.chunks(1 << 16), sweep);
@@ -41,7 +41,7 @@ fn flash(file: &Arc<FlashFile>, bytes: usize, stride: u64, depth: usize) -> Resu
         place = (place + stride) % places;
         Span { offset: place * bytes as u64, bytes }
     };
-    let mut reader = Reader::new(file, ReaderKind::Auto)?;
+    let mut reader = Reader::new(file, ReaderOptions::default())?;
     let mut arena = Arena::new(depth * bytes, file.alignment())?;
     let (start, mut reads) = (Instant::now(), 0);
     (0..depth).for_each(|_| reader.start(0, next(), arena.take(bytes)));

@@ -13,12 +13,12 @@ fn work(values: &mut [f32]) {
 }
 
 fn main() {
-    let threads = Cores::detect().default_threads();
+    let threads = Cores::detect().usable();
     let (mut shared, mut serial) = (vec![0.0; 1 << 16], vec![0.0; 1 << 13]);
     let task = shared.len() / (4 * threads);
     let mut criterion = Criterion::default().sample_size(20).configure_from_args();
 
-    let mut pool = Pool::new(threads).unwrap();
+    let mut pool = Pool::new(Cores::detect(), threads).unwrap();
     criterion.bench_function("phases/team", |bencher| {
         bencher.iter(|| {
             pool.enter(|team| {

@@ -7,6 +7,7 @@ import checkpoints
 import pytest
 
 import powerinfer2
+from powerinfer2._planning.host import Host
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,6 +16,8 @@ def cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POWERINFER2_CACHE", str(folder))
+        patch.setenv("POWERINFER2_SOLVER", "search")  # Z3 takes a process for each new plan.
+        Host(None, "auto", "auto").profile()
         yield folder
 
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import re
 import shutil
 
 import checkpoints
@@ -9,10 +10,12 @@ import huggingface_hub
 import pytest
 
 import powerinfer2
+from powerinfer2 import _arguments
+from powerinfer2.cli import main
 
 
 @pytest.fixture
-def fetched(folder, tmp_path, monkeypatch):
+def fetched(folder, tmp_path, monkeypatch, cache):
     """Serves `folder` under any name, and lists the files that were downloaded."""
     names, snapshot = [], tmp_path / "0123abc"
     snapshot.mkdir()
@@ -26,6 +29,7 @@ def fetched(folder, tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setenv("POWERINFER2_CACHE", str(tmp_path / "cache"))
+    shutil.copytree(cache / "devices", tmp_path / "cache" / "devices")
     return names
 
 
@@ -67,3 +71,23 @@ def test_offline_with_nothing_cached(python, tmp_path):
             print(error)
     """
     assert "owner/absent" in python(code, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+
+
+@pytest.mark.parametrize("config", [*checkpoints.STREAMED.values(), checkpoints.LLAMA])
+def test_a_plan_needs_only_the_config(folder, fetched, config, capsys):
+    checkpoints.write(folder, config)
+    estimate = powerinfer2.make_plan("owner/name", context=256)
+    assert main(["plan", "owner/name"]) == 0
+    assert set(fetched) == {"config.json"}
+    assert estimate.model_checksum is None
+    download = re.search(r"download +(.*)", capsys.readouterr().out)[1]
+    weights = (folder / "model.safetensors").stat().st_size
+    assert _arguments.size("", download) == pytest.approx(weights, rel=0.05)
+
+    assert powerinfer2.load("owner/name", plan=estimate).plan == estimate
+    exact = powerinfer2.make_plan("owner/name", context=256)
+    assert exact.model_checksum is not None
+    assert estimate.memory == pytest.approx(exact.memory, rel=0.01)
+    assert estimate.tokens_per_second == pytest.approx(exact.tokens_per_second, rel=0.01)
+    with pytest.raises(powerinfer2.PlanError, match="owner/name"):
+        powerinfer2.load("owner/other", plan=estimate)

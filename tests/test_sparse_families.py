@@ -92,5 +92,7 @@ def test_an_early_router_starts_its_reads_before_attention(tmp_path, least_memor
     model.take_trace()
     model.logits([7], stepwise=True)
     events = json.loads(model.take_trace())["traceEvents"]
-    read, attention = (min(e["ts"] for e in events if e["name"] == n) for n in ("read", "attention"))
+    read, attention = (
+        min(e["ts"] for e in events if e["name"] == n) for n in ("read", "attention")
+    )
     assert (read < attention) == early

@@ -19,8 +19,8 @@ import powerinfer2
 CONTEXT = 256
 IDS = checkpoints.IDS[:66]
 KINDS = {
-    "shipped": Synthetic(hidden=512, layers=3, vocabulary=350),
-    "trained": Synthetic(hidden=512, layers=2, vocabulary=350, predictors=False),
+    "shipped": Synthetic(hidden=512, layers=4, vocabulary=350),
+    "trained": Synthetic(hidden=512, layers=4, vocabulary=350, predictors=False),
     "mixture": Synthetic(hidden=512, layers=2, experts=3, vocabulary=350),
 }
 
@@ -118,7 +118,9 @@ def test_absurd_values_in_a_sparse_header(sparse_file, least_memory, tmp_path):
         body, fields = split(good)
         ffn = draw.choice(fields["layers"])["ffn"]
         cold = draw.choice(ffn["experts"])["cold"]
-        node, key = draw.choice(list(leaves(draw.choice([ffn["profile"], cold, cold["predictor"]]))))
+        node, key = draw.choice(
+            list(leaves(draw.choice([ffn["profile"], cold, cold["predictor"]])))
+        )
         node[key] = draw.choice([0, 1, 32, 96, 4096, -1, 2**40, 2**64 - 1, 1e38, None, True])
         path.write_bytes(join(body, fields))
         try:
@@ -206,9 +208,7 @@ def test_show_and_its_trace(sparse_file, least_memory, tmp_path):
 
 def test_a_layer_that_is_too_dense_gets_no_predictor(tmp_path):
     config = {"hidden_act": "relu", "hidden_size": 512, "intermediate_size": 1024}
-    path = powerinfer2.convert(
-        checkpoints.write(tmp_path, checkpoints.LLAMA | config)
-    )
+    path = powerinfer2.convert(checkpoints.write(tmp_path, checkpoints.LLAMA | config))
     for layer in header(path)["layers"]:
         assert layer["ffn"]["experts"][0]["cold"]["predictor"] is None
         assert layer["ffn"]["profile"]["recall"] == 1

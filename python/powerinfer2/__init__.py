@@ -9,6 +9,8 @@ from ._chat import Message
 from ._core import __version__
 from ._model import Model, load
 from ._options import Options
+from ._planning.plan import Plan
+from ._planning.request import make_plan
 from ._results import Chunk, Generation, PredictorAudit, Runtime, Stats
 from ._sources import convert
 from .errors import (
@@ -19,6 +21,7 @@ from .errors import (
     DownloadError,
     InternalError,
     ModelFileError,
+    PlanError,
     PowerInferError,
     PowerInferWarning,
     StateError,
@@ -40,6 +43,8 @@ __all__ = [
     "Model",
     "ModelFileError",
     "Options",
+    "Plan",
+    "PlanError",
     "PowerInferError",
     "PowerInferWarning",
     "PredictorAudit",
@@ -52,4 +57,5 @@ __all__ = [
     "__version__",
     "convert",
     "load",
+    "make_plan",
 ]

@@ -7,11 +7,16 @@ __all__ = [
     "Engine",
     "Tokenizer",
     "__version__",
+    "automatic_ceiling",
     "available_memory",
     "check_config",
     "convert_folder",
+    "measure_hardware",
     "read_header",
+    "survey",
+    "survey_config",
     "text_files",
+    "topology",
     "weight_files",
 ]
 
@@ -19,13 +24,9 @@ __version__: str
 
 @type_check_only
 class Facts(TypedDict):
-    memory: int
-    context: int
-    shrunk_from: int | None
     vocabulary: int
     chat_template: str | None
     named_tokens: dict[str, str]
-    threads: int
     kernels: str
     reader: str
     direct_io: bool
@@ -74,3 +75,10 @@ def convert_folder(
     progress: Callable[[int, int], object],
 ) -> None: ...
 def read_header(path: Path) -> str: ...
+def automatic_ceiling() -> int: ...
+def survey(path: Path, options: Mapping[str, object]) -> str: ...
+def survey_config(
+    folder: Path, name: str, weights: str, options: Mapping[str, object]
+) -> tuple[str, int]: ...
+def topology(kernels: str) -> tuple[list[tuple[str, list[int]]], int, str]: ...
+def measure_hardware(path: Path, kernels: str, reader: str) -> str: ...

@@ -48,6 +48,12 @@ class Repository:
             self._require(folder, shard, advice)
         return folder
 
+    def download_config(self) -> Path:
+        """A folder that has the checkpoint's `config.json`, and maybe nothing else."""
+        folder = self._fetch(["config.json"], self.revision)
+        self._require(folder, "config.json", "name a transformers checkpoint")
+        return folder
+
     def _require(self, folder: Path, name: str, advice: str) -> None:
         if not (folder / name).exists():
             raise CheckpointError(f"{self.id} has no {name}; {advice}")

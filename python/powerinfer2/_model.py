@@ -5,22 +5,22 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, Unpack
 
 from . import _arguments, _core, _options, _sources
 from ._chat import ChatFormat, Message
 from ._options import Options
+from ._planning import loading
+from ._planning.plan import BundleReads, Plan
+from ._planning.request import checked_limits
 from ._results import Chunk, Generation, PredictorAudit, Runtime, Stats
 from .errors import ArgumentError, PowerInferWarning, StateError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-MODES = ("auto", "exact")
-BUNDLE_READS = ("whole", "two-phase", "blocking")
-READERS = ("auto", "io_uring", "pread")
 
 
 def load(
@@ -31,10 +31,11 @@ def load(
     threads: int | None = None,
     mode: Literal["auto", "exact"] = "auto",
     weights: _sources.Weights = "q4",
+    plan: Plan | _arguments.PathLike | None = None,
     revision: str | None = None,
     reader: Literal["auto", "io_uring", "pread"] = "auto",
     kernels: str = "auto",
-    bundle_reads: Literal["whole", "two-phase", "blocking"] = "whole",
+    bundle_reads: Literal["auto"] | BundleReads = "auto",
     trace: bool = False,
 ) -> "Model":
     """Loads a hub id, a checkpoint folder or a `.pi2` file. The first two are converted once.
@@ -44,31 +45,40 @@ def load(
             By default, what the system and any cgroup can spare.
         context: The most tokens in a prompt and its answer together. By default 4096, or less if
             the model or the memory allows no more.
-        threads: Compute threads. By default, one for each core that is not a little one.
+        threads: Compute threads. By default, the planner chooses.
         mode: `"exact"` skips nothing that could change the result. `"auto"` may also use a
             model's activation predictors.
         weights: The precision to convert to. A `.pi2` file keeps its own.
+        plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads` and
+            `bundle_reads`. By default, the fastest within those is made once and remembered.
         revision: A branch, tag or commit on the hub.
         reader: How to read from flash.
         kernels: The instruction set, such as `"avx2"`.
-        bundle_reads: How a sparse model reads its predicted neurons.
+        bundle_reads: How a sparse model reads its predicted neurons. By default, as planned.
         trace: Record reads and compute, for `Model.take_trace`.
     """
-    ceiling = None if memory is None else _arguments.size("memory", memory)
-    loading = {
-        "memory": ceiling,
-        "context": None if context is None else _arguments.integer("context", context, 1),
-        "threads": None if threads is None else _arguments.integer("threads", threads, 1),
-        "exact": _arguments.choice("mode", mode, MODES) == "exact",
-        "reader": _arguments.choice("reader", reader, READERS),
-        "kernels": _arguments.text("kernels", kernels),
-        "bundle_reads": _arguments.choice("bundle_reads", bundle_reads, BUNDLE_READS),
-        "trace": bool(trace),
-    }
+    limits = checked_limits(
+        memory=memory,
+        context=context,
+        threads=threads,
+        mode=mode,
+        reader=reader,
+        kernels=kernels,
+        bundle_reads=bundle_reads,
+        trace=trace,
+    )
+    given = None if plan is None else loading.given_plan(plan, limits)
 
-    def start(path: Path) -> tuple[Path, _core.Engine]:
-        return path, _core.Engine(path, loading)
+    def start(path: Path) -> tuple[Path, _core.Engine, Plan, int]:
+        if given is None:
+            chosen, wanted_context = loading.plan_for(path, limits)
+        else:
+            loading.check(given, path, limits)
+            chosen, wanted_context = given, given.context
+        engine = _core.Engine(path, asdict(limits) | {"plan": chosen})
+        return path, engine, chosen, wanted_context
 
+    ceiling = limits.memory if given is None else given.memory
     return Model(*_sources.open_model(source, weights, revision, ceiling, start))
 
 
@@ -77,19 +87,21 @@ class Model:
 
     path: Path
     """The `.pi2` file."""
+    plan: Plan
+    """How it runs, and how fast that should be."""
     runtime: Runtime
     """The memory, context, threads, kernels and reader that it runs with."""
     chat_template: str | None
     """The Jinja source that `chat` renders."""
 
-    def __init__(self, path: Path, engine: _core.Engine) -> None:
+    def __init__(self, path: Path, engine: _core.Engine, plan: Plan, wanted_context: int) -> None:
         facts = engine.describe()
-        self.path = path
+        self.path, self.plan = path, plan
         self.chat_template = facts["chat_template"]
         self.runtime = Runtime(
-            memory=facts["memory"],
-            context=facts["context"],
-            threads=facts["threads"],
+            memory=plan.memory,
+            context=plan.context,
+            threads=plan.decode_threads,
             kernels=facts["kernels"],
             reader=facts["reader"],
             direct_io=facts["direct_io"],
@@ -102,10 +114,10 @@ class Model:
         self._process = os.getpid()
         self._lock = threading.RLock()
 
-        if facts["shrunk_from"]:
+        if plan.context < wanted_context:
             _notify(
-                f"the context is {facts['context']} tokens, because {facts['shrunk_from']} "
-                f"do not fit in {facts['memory'] >> 20} MiB"
+                f"the context is {plan.context} tokens, because {wanted_context} "
+                f"do not fit in {plan.memory >> 20} MiB"
             )
         if not facts["direct_io"]:
             _notify(f"{path.parent} has no working direct I/O, so reading from it is slower")

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from . import _arguments, _core
+from . import _arguments, _cache, _core
 from ._hub import Repository
 from ._progress import ProgressBar
 from ._text_files import read_text
@@ -20,7 +20,7 @@ from .errors import (
     UnsupportedModelError,
 )
 
-Source = str | os.PathLike[str]
+Source = _arguments.PathLike
 Weights = Literal["q4", "q8"]
 WEIGHTS = ("q4", "q8")
 _Opened = TypeVar("_Opened")
@@ -58,7 +58,7 @@ def convert(
     origin = _locate(source, revision)
     if isinstance(origin, Path) and not origin.is_dir():
         raise ArgumentError(f"{origin} is a file; `convert` takes a checkpoint folder or a hub id")
-    target = _cached_path(origin, recipe) if output is None else _path("output", output)
+    target = _cached_path(origin, recipe) if output is None else _arguments.path("output", output)
     if target.suffix.lower() != ".pi2":
         raise ArgumentError(f"`output` is {output}, but must name a file that ends in .pi2")
     _convert(origin, target, recipe, reuse=False)
@@ -87,24 +87,24 @@ def open_model(
         return opener(target)
 
 
-def _path(name: str, value: object) -> Path:
-    spelled = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(spelled, str):
-        raise _arguments.wrong_type(name, "a string or a path", value)
-    if not spelled or re.search("[\0\ud800-\udc7f\udd00-\udfff]", spelled):
-        raise ArgumentError(f"`{name}` is {spelled!r}, which is not a path")
-    return Path(os.path.expanduser(spelled))  # noqa: PTH111 - `Path`'s raises on an unknown user.
+def unconverted(source: Source, weights: str, revision: str | None) -> Repository | None:
+    """The hub model that `source` names, if loading it would start a download."""
+    recipe = _Recipe(_arguments.choice("weights", weights, WEIGHTS))
+    origin = _locate(source, revision)
+    if isinstance(origin, Path) or os.path.lexists(_cached_path(origin, recipe)):
+        return None
+    return origin
 
 
 def _calibration(value: Source) -> str:
     """No path has a line break or so many characters, and no useful text has so few."""
     if isinstance(value, str) and ("\n" in value or len(value) > 255) and not os.path.isfile(value):  # noqa: PTH113
         return _arguments.text("calibration", value)
-    return read_text(str(_path("calibration", value)))
+    return read_text(str(_arguments.path("calibration", value)))
 
 
 def _locate(source: Source, revision: str | None) -> Path | Repository:
-    path = _path("source", source)
+    path = _arguments.path("source", source)
     if revision is not None:
         _arguments.text("revision", revision)
     suffix = path.suffix.lower()
@@ -127,8 +127,6 @@ def _locate(source: Source, revision: str | None) -> Path | Repository:
 
 
 def _cached_path(origin: Path | Repository, recipe: _Recipe) -> Path:
-    import platformdirs
-
     if isinstance(origin, Path):
         folder = origin.resolve()
         name = f"{folder.name[:48]}-{zlib.crc32(os.fsencode(folder)):08x}"
@@ -136,10 +134,9 @@ def _cached_path(origin: Path | Repository, recipe: _Recipe) -> Path:
         name = origin.id.replace("/", "--")
         if origin.revision:
             name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
-    home = os.environ.get("POWERINFER2_CACHE") or platformdirs.user_cache_dir("powerinfer2")
     safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
     lossy = f"-sparsity-{recipe.sparsity}" if recipe.sparsity else ""
-    return _path("POWERINFER2_CACHE", home) / f"{safe}-{recipe.weights}{lossy}.pi2"
+    return _cache.folder() / f"{safe}-{recipe.weights}{lossy}.pi2"
 
 
 def _convert(origin: Path | Repository, target: Path, recipe: _Recipe, *, reuse: bool) -> None:

@@ -1,7 +1,9 @@
-"""Reads text from a file or a pipe, as editors save it."""
+"""Reads text from a file or a pipe, as editors save it, and writes small files."""
 
 import codecs
+import os
 import sys
+import threading
 from pathlib import Path
 
 from .errors import ArgumentError, StorageError
@@ -26,3 +28,19 @@ def read_text(name: str) -> str:
         raise ArgumentError(
             f"{label} is not text at byte {error.start}; save it as UTF-8"
         ) from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """A regular file is replaced whole or not at all. A pipe or a link is written through."""
+    partial = path.parent / f".{os.getpid()}-{threading.get_ident()}.partial"
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            path.write_text(text, encoding="utf-8")
+            return
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}; check the path") from error

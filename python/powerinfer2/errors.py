@@ -20,6 +20,10 @@ class BudgetError(ArgumentError):
         self.minimum = minimum
 
 
+class PlanError(ArgumentError):
+    """No plan meets the limits, or a plan is damaged or was made for something else."""
+
+
 class ContextError(ArgumentError):
     """An input of `tokens` tokens does not fit a context of `context`."""
 

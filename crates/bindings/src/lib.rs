@@ -4,6 +4,7 @@
 
 mod boundary;
 mod model;
+mod planning;
 mod tokenizer;
 
 use pyo3::prelude::*;
@@ -16,9 +17,12 @@ mod _core {
     use engine::format::ModelFile;
     use pyo3::prelude::*;
 
-    use crate::boundary::{Failure, detached};
+    use crate::boundary::detached;
     #[pymodule_export]
     use crate::model::{Answer, Engine};
+    use crate::planning::to_json;
+    #[pymodule_export]
+    use crate::planning::{measure_hardware, survey, survey_config, topology};
     #[pymodule_export]
     use crate::tokenizer::Tokenizer;
 
@@ -35,6 +39,12 @@ mod _core {
     #[pyfunction]
     fn available_memory() -> Option<u64> {
         platform::available_memory()
+    }
+
+    /// What a model gets if `memory` is left out, or 0 where the system does not say.
+    #[pyfunction]
+    fn automatic_ceiling() -> usize {
+        engine::planning::automatic_ceiling().unwrap_or(0)
     }
 
     #[pyfunction]
@@ -88,9 +98,6 @@ mod _core {
     /// A model file's checked header, as JSON.
     #[pyfunction]
     fn read_header(py: Python, path: PathBuf) -> PyResult<String> {
-        detached(py, |_| {
-            let header = ModelFile::open(&path)?.header()?;
-            serde_json::to_string(&header).map_err(|error| Failure::internal(&error.to_string()))
-        })
+        detached(py, |_| to_json(&ModelFile::open(&path)?.header()?))
     }
 }

@@ -4,44 +4,22 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, TryLockError};
 
 use engine::format::ModelFile;
-use engine::{
-    BundleReads, Error, FinishReason, Generation, Interrupt, LoadOptions, Model, Request, Sampling,
-};
-use kernels::Kernels;
-use platform::flash::ReaderKind;
+use engine::{FinishReason, Generation, Interrupt, LoadOptions, Model, Request, Sampling};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict};
 
 use crate::boundary::{Failure, detached};
+use crate::planning::{Plan, kernels_named, reader_named};
 use crate::tokenizer::Tokenizer;
-
-fn reader_named(name: &str) -> engine::Result<ReaderKind> {
-    match name {
-        "auto" => Ok(ReaderKind::Auto),
-        "io_uring" => Ok(ReaderKind::IoUring),
-        "pread" => Ok(ReaderKind::Pread),
-        _ => Err(Error::Argument(format!("`reader` is {name:?}; choose auto, io_uring or pread"))),
-    }
-}
-
-fn kernels_named(name: &str) -> engine::Result<Kernels> {
-    Kernels::available().find(|kernels| name == "auto" || name == kernels.name()).ok_or_else(|| {
-        let names = Kernels::available().map(Kernels::name).collect::<Vec<_>>().join(", ");
-        Error::Argument(format!("`kernels` is {name:?}; on this CPU choose auto, {names}"))
-    })
-}
 
 /// The arguments of `load`, which Python has checked.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct Loading {
-    memory: Option<usize>,
-    context: Option<usize>,
-    threads: Option<usize>,
+    plan: Plan,
     exact: bool,
     reader: String,
     kernels: String,
-    bundle_reads: String,
     trace: bool,
 }
 
@@ -114,23 +92,14 @@ impl Engine {
     #[new]
     fn new(py: Python, path: PathBuf, loading: Loading) -> PyResult<Self> {
         let model = detached(py, |caller| {
-            let Loading { memory, context, threads, exact, trace, .. } = loading;
-            let (reader, kernels) =
-                (reader_named(&loading.reader)?, Some(kernels_named(&loading.kernels)?));
-            let bundle_reads = match loading.bundle_reads.as_str() {
-                "two-phase" => BundleReads::TwoPhase,
-                "blocking" => BundleReads::Blocking,
-                _ => BundleReads::Whole,
-            };
             let options = LoadOptions {
-                memory,
-                context,
-                threads,
-                reader,
-                kernels,
-                exact,
-                bundle_reads,
-                trace,
+                memory: Some(loading.plan.memory),
+                context: Some(loading.plan.context),
+                schedule: loading.plan.into(),
+                reader: reader_named(&loading.reader)?,
+                kernels: Some(kernels_named(&loading.kernels)?),
+                exact: loading.exact,
+                trace: loading.trace,
             };
             Ok(Model::load(ModelFile::open(&path)?, &options, &mut || caller.poll())?)
         })?;
@@ -139,28 +108,15 @@ impl Engine {
 
     /// What was loaded, and how.
     fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (budget, shape, text, threads, kernels, reader, direct) =
-            self.run(py, |model, _| {
-                let (budget, header) = (model.budget().clone(), model.header());
-                let (kernels, direct) = (model.kernels().name(), model.reads_directly());
-                Ok((
-                    budget,
-                    header.architecture,
-                    header.text.clone(),
-                    model.threads(),
-                    kernels,
-                    model.reader(),
-                    direct,
-                ))
-            })?;
+        let (shape, text, kernels, reader, direct) = self.run(py, |model, _| {
+            let (header, kernels) = (model.header(), model.kernels().name());
+            let (reader, direct) = (model.reader(), model.reads_directly());
+            Ok((header.architecture, header.text.clone(), kernels, reader, direct))
+        })?;
         let facts = PyDict::new(py);
-        facts.set_item("memory", budget.ceiling)?;
-        facts.set_item("context", budget.context)?;
-        facts.set_item("shrunk_from", budget.shrunk_from)?;
         facts.set_item("vocabulary", shape.vocabulary)?;
         facts.set_item("chat_template", text.chat_template)?;
         facts.set_item("named_tokens", text.named_tokens)?;
-        facts.set_item("threads", threads)?;
         facts.set_item("kernels", kernels)?;
         facts.set_item("reader", reader)?;
         facts.set_item("direct_io", direct)?;

@@ -12,6 +12,7 @@ mod families;
 mod output;
 mod predictor;
 mod profile;
+mod projection;
 mod quantize;
 mod rope;
 mod sections;
@@ -23,7 +24,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use engine::format::{Activation, ModelFile, Source};
+use engine::format::{Activation, Header, ModelFile, Source};
+use kernels::Encoding;
 
 use crate::checkpoint::Checkpoint;
 pub use crate::error::{Error, Result};
@@ -50,6 +52,13 @@ pub enum Weights {
     Q4,
     /// 8 bits throughout.
     Q8,
+}
+
+impl Weights {
+    /// The encoding of all but the head and the embeddings.
+    fn bulk(self) -> Encoding {
+        if self == Self::Q4 { Encoding::Q4(quantize::table()) } else { Encoding::Q8 }
+    }
 }
 
 impl FromStr for Weights {
@@ -95,6 +104,34 @@ pub type Progress<'a> = dyn FnMut(u64, u64) -> engine::Result<()> + 'a;
 /// Checks that the model whose `config.json` is in `folder` is one that can be converted.
 pub fn check_config(folder: &Path) -> Result<()> {
     families::blueprint(&Settings::required(folder, "config.json")?).map(drop)
+}
+
+/// What converting a checkpoint is expected to take and to give.
+pub struct Projection {
+    /// Its extents have sizes, but no contents.
+    pub header: Header,
+    /// The size of the checkpoint's weights.
+    pub download_bytes: u64,
+    /// The size of the `.pi2` file.
+    pub file_bytes: u64,
+}
+
+/// Projects a conversion from the `config.json` in `folder`, with no weights at hand.
+pub fn project(folder: &Path, name: &str, weights: Weights) -> Result<Projection> {
+    let config = Settings::required(folder, "config.json")?;
+    let blueprint = families::blueprint(&config)?;
+    let parameters = blueprint.views().map(|view| view.weights()).sum();
+    let source = Source {
+        name: name.into(),
+        family: config.get("model_type")?,
+        weights: weights.to_string(),
+        fingerprint: String::new(),
+        parameters,
+    };
+    let (header, file_bytes) = projection::header(&blueprint, source, weights)?;
+    let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
+    let download_bytes = parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 };
+    Ok(Projection { header, download_bytes, file_bytes })
 }
 
 /// The files of weights that the index in `folder` names, or the single one if there is no index.

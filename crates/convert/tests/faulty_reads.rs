@@ -117,8 +117,12 @@ fn passing_faults_change_nothing() {
         for (file, threads, spare) in
             [(tiny.open(), 1, 0), (tiny.open(), 3, 200_000), (buffered, 2, 0)]
         {
-            let bundle_reads = if spare > 0 { BundleReads::TwoPhase } else { BundleReads::Whole };
-            let options = LoadOptions { bundle_reads, ..scarce(&file, threads, spare) };
+            let mut options = scarce(&file, threads, spare);
+            if spare > 0 {
+                options.schedule.bundle_reads = BundleReads::TwoPhase;
+                (options.schedule.io_core, options.schedule.cluster_request) =
+                    (Some(0), Some(8192));
+            }
             let mut model = load(file, &options, &Arc::new(Mutex::new(Fault::Passing))).unwrap();
             assert!(model.budget().staging_pages > 0);
             for stepwise in [false, true] {

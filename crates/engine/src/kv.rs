@@ -28,6 +28,11 @@ impl KvShape {
         self.tile.halves() * size_of::<f16>()
     }
 
+    /// The tiles that hold `positions`.
+    pub fn bytes(self, positions: usize) -> usize {
+        self.index(positions.div_ceil(TILE_POSITIONS), 0, 0) * self.tile_bytes()
+    }
+
     pub fn pages(self, positions: usize, page_bytes: usize) -> usize {
         let tiles = self.index(positions.div_ceil(TILE_POSITIONS), 0, 0);
         tiles.div_ceil(page_bytes / self.tile_bytes())

@@ -2,11 +2,11 @@
 //!
 //! From the bottom up: [`format`] describes the file; `weights` holds the fixed segment; `cache`
 //! decides which clusters stay in memory and `pipeline` fetches the rest; `forward` is the
-//! transformer; [`Model`] adds prefix reuse, and [`Generation`] sampling and text.
+//! transformer; [`Model`] adds prefix reuse, and [`Generation`] sampling and text. [`planning`]
+//! measures a model and a device, and divides the memory.
 
 #![forbid(unsafe_code)]
 
-mod budget;
 mod cache;
 mod error;
 pub mod format;
@@ -15,17 +15,18 @@ mod generation;
 mod kv;
 mod model;
 mod pipeline;
+pub mod planning;
 mod sampling;
 pub mod text;
 mod trace;
 mod weights;
 
-pub use budget::Budget;
 pub use error::{Error, Result};
 pub use forward::{Interrupt, Recall};
 pub use generation::{FinishReason, Generation, Request, Stats};
 pub use model::{LoadOptions, Model};
 pub use pipeline::BundleReads;
+use planning::Budget;
 pub use sampling::Sampling;
 
 /// Seeded, so that a failure can be repeated.

@@ -3,39 +3,35 @@
 use std::sync::Arc;
 
 use kernels::Kernels;
-use platform::flash::{Device, Reader, ReaderKind};
-use platform::{Cores, Pool};
+use platform::Pool;
+use platform::flash::{Device, ReaderKind, ReaderOptions};
 
-use crate::budget::automatic_ceiling;
 use crate::format::{Header, ModelFile};
 use crate::forward::{Audit, Embedder, Logits, Predictors, Recall, Scratch, Transformer};
 use crate::kv::{KvCache, KvShape};
-use crate::pipeline::{BundlePipeline, BundleReads, ColdShape, Pipeline, Sources, Traffic};
+use crate::pipeline::{BundlePipeline, Pipeline, Sources, Traffic};
+use crate::planning::{Demands, Schedule, Storage, automatic_ceiling};
 use crate::sampling::Sampler;
 use crate::text::{Footprint, Tokenizer};
 use crate::trace::Trace;
 use crate::weights::Fixed;
 use crate::{Budget, Error, Interrupt, Result, Sampling};
 
-const MAX_THREADS: usize = 256;
-
 /// How to load a model. Only `exact` can change its logits.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
     /// A ceiling on all that the model adds to the process.
     pub memory: Option<usize>,
     /// The most tokens in one sequence.
     pub context: Option<usize>,
-    /// Compute threads.
-    pub threads: Option<usize>,
+    /// The threads, the reads and the segments.
+    pub schedule: Schedule,
     /// How to read from flash.
     pub reader: ReaderKind,
     /// The instruction set.
     pub kernels: Option<Kernels>,
     /// Leave the predictors unused, and compute every gate.
     pub exact: bool,
-    /// How to read predicted bundles.
-    pub bundle_reads: BundleReads,
     /// Record events for [`Model::take_trace`].
     pub trace: bool,
 }
@@ -43,12 +39,13 @@ pub struct LoadOptions {
 /// A model that is ready to run.
 pub struct Model {
     transformer: Transformer,
-    pool: Pool,
+    decode_pool: Pool,
+    /// `None` if it would be the same.
+    prefill_pool: Option<Pool>,
     tokenizer: Arc<Tokenizer>,
     sampler: Sampler,
     file: ModelFile,
     budget: Budget,
-    threads: usize,
     reader: &'static str,
     /// The tokens whose keys and values are cached.
     history: Vec<u32>,
@@ -69,46 +66,33 @@ impl Model {
         wrap: impl Fn(Box<dyn Device>) -> Box<dyn Device>,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
-        let threads = options.threads.unwrap_or_else(|| Cores::detect().default_threads());
-        if !(1..=MAX_THREADS).contains(&threads) {
-            let complaint = format!("`threads` is {threads}, but must be from 1 to {MAX_THREADS}");
-            return Err(Error::Argument(complaint));
-        }
+        let (schedule, threads) = (&options.schedule, options.schedule.threads());
+        schedule.validate()?;
         let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
         let header = file.header()?;
         let json = file.section(header.text.tokenizer)?;
         let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
-        let budget = Budget::divide(&file, &header, footprint, options, ceiling, threads)?;
+        let modes = (options.exact, options.trace);
+        let demands = Demands::new(&header, Storage::of(&file), footprint, threads, modes);
+        let budget = Budget::divide(&demands, options, ceiling)?;
         let tokenizer =
             Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
         drop(json);
         platform::trim_heap();
 
         let trace = options.trace.then(Trace::new);
-        let open_reader = |index| {
-            let reader = Reader::new(&file.flash, options.reader).map_err(
-                |source| match options.reader {
-                    ReaderKind::IoUring => Error::Argument(format!(
-                        "io_uring cannot be used: {source}; leave `reader` out, or choose \"pread\""
-                    )),
-                    _ => Error::Resource { what: "threads for reading", source },
-                },
-            )?;
+        let open_reader = |index, request_bytes| {
+            let (kind, core) = (options.reader, schedule.io_core);
             let watch =
                 |device| trace.iter().fold(device, |device, trace| trace.watch(device, index));
-            Ok(reader.through(&wrap).through(watch))
+            let reader = file.reader(ReaderOptions { kind, core, request_bytes });
+            reader.map(|reader| reader.through(&wrap).through(watch))
         };
-        let bundles = ColdShape::of(&header).filter(|_| budget.cold_pages(0) > 0).map(|shape| {
-            BundlePipeline::new(
-                &file,
-                &header,
-                shape,
-                open_reader(1)?,
-                options.bundle_reads,
-                &budget,
-            )
+        let bundles = demands.cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {
+            BundlePipeline::new(&file, &header, shape, open_reader(1, None)?, schedule, &budget)
         });
-        let (bundles, mut reader) = (bundles.transpose()?, open_reader(0)?);
+        let (bundles, mut reader) =
+            (bundles.transpose()?, open_reader(0, schedule.cluster_request)?);
         let reader_name = reader.name();
         let mut sections = Fixed::sections(&header, budget.predicts);
         let embedding = header.embedding.as_ref().filter(|_| budget.holds_embedding);
@@ -129,15 +113,16 @@ impl Model {
                 header,
                 trace,
             },
-            pool: Pool::new(threads)
-                .map_err(|source| Error::Resource { what: "threads", source })?,
+            decode_pool: schedule.decode.pool()?,
+            prefill_pool: (schedule.prefill != schedule.decode)
+                .then(|| schedule.prefill.pool())
+                .transpose()?,
             tokenizer: Arc::new(tokenizer),
             history: Vec::with_capacity(budget.context),
             reader: reader_name,
             unfinished: false,
             file,
             budget,
-            threads,
         })
     }
 
@@ -154,11 +139,6 @@ impl Model {
     /// Where the memory goes.
     pub fn budget(&self) -> &Budget {
         &self.budget
-    }
-
-    /// The number of compute threads.
-    pub fn threads(&self) -> usize {
-        self.threads
     }
 
     /// The instruction set in use.
@@ -291,7 +271,9 @@ impl Model {
         }
         transformer.sources.make_room(&mut transformer.kv, start + tokens.len(), &self.budget)?;
         let place = (start, predictors);
-        self.pool.enter(|team| transformer.step(team, tokens, place, logits, interrupt))?;
+        let batch_pool = self.prefill_pool.as_mut().filter(|_| tokens.len() > 1);
+        let pool = batch_pool.unwrap_or(&mut self.decode_pool);
+        pool.enter(|team| transformer.step(team, tokens, place, logits, interrupt))?;
         self.history.extend(tokens);
         self.unfinished = false;
         Ok(())

@@ -42,8 +42,8 @@ impl Fixed {
         sections
     }
 
-    pub fn bytes(file: &ModelFile, sections: &[Extent]) -> usize {
-        sections.iter().map(|&extent| file.buffer_bytes(extent)).sum()
+    pub fn bytes(sections: &[Extent], alignment: usize) -> usize {
+        sections.iter().map(|extent| extent.buffer_bytes(alignment)).sum()
     }
 
     pub fn load(
@@ -52,8 +52,10 @@ impl Fixed {
         sections: &[Extent],
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
-        let mut arena = file.arena(Self::bytes(file, sections))?;
-        let reads = sections.iter().map(|&extent| (extent, arena.take(file.buffer_bytes(extent))));
+        let alignment = file.flash.alignment();
+        let mut arena = file.arena(Self::bytes(sections, alignment))?;
+        let reads =
+            sections.iter().map(|&extent| (extent, arena.take(extent.buffer_bytes(alignment))));
         let mut loaded = BTreeMap::new();
         read_all(file, reader, reads, interrupt, |index, buffer| {
             loaded.insert((sections[index].offset, sections[index].bytes), buffer);

@@ -14,14 +14,18 @@ pub struct Arena {
 }
 
 impl Arena {
+    /// The usual size of a huge page. An arena in multiples of it, and aligned to it, can be all
+    /// huge pages, and then every read into it is one DMA segment.
+    pub const HUGE_PAGE: usize = 2 << 20;
+
     /// Reserves `bytes`, starting at a multiple of `alignment`.
     pub fn new(bytes: usize, alignment: usize) -> io::Result<Self> {
         let length = bytes.checked_add(alignment).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapRaw::from(MmapMut::map_anon(length)?);
         #[cfg(target_os = "linux")]
         {
-            // Both are hints. Huge pages spare the TLB and let a read be one DMA segment. Without
-            // DontFork, a fork would make the next write to each page copy it, past the ceiling.
+            // Both are hints. Huge pages spare the TLB. Without DontFork, a fork
+            // would make the next write to each page copy it, past the ceiling.
             let _ = map.advise(memmap2::Advice::HugePage);
             let _ = map.advise(memmap2::Advice::DontFork);
         }

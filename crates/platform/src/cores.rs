@@ -3,18 +3,32 @@
 use std::num::NonZero;
 use std::path::Path;
 
+/// Cores whose speeds are within this ratio are one class. Desktop CPUs favour a few slightly.
+const ALIKE: f64 = 0.93;
+
 #[derive(Clone, Copy, Debug)]
 struct Core {
     id: usize,
-    /// Relative speed, in whatever unit the system offers.
-    capacity: u64,
-    /// The second hardware thread of a physical core. It adds little to SIMD work.
-    sibling: bool,
+    class: Class,
 }
 
-impl Core {
-    fn is_like(&self, other: &Self) -> bool {
-        (self.capacity, self.sibling) == (other.capacity, other.sibling)
+/// A kind of core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// The fastest, and any that are nearly as fast.
+    Big,
+    /// Between the two others.
+    Middle,
+    /// The slowest, if they have under three quarters of the fastest's speed.
+    Little,
+    /// The second hardware thread of a physical core. It adds little to SIMD work.
+    Sibling,
+}
+
+impl Class {
+    /// In lower case.
+    pub fn name(self) -> &'static str {
+        ["big", "middle", "little", "sibling"][self as usize]
     }
 }
 
@@ -37,33 +51,40 @@ impl Cores {
         let of_all = |file| allowed.iter().map(|&id| first_number(id, file)).collect::<Option<_>>();
         let capacities = of_all("cpu_capacity").or_else(|| of_all("cpufreq/cpuinfo_max_freq"));
         let capacities: Vec<u64> = capacities.unwrap_or_else(|| vec![1; allowed.len()]);
+        let fastest = capacities.iter().copied().max().unwrap_or(1) as f64;
+        let slowest = capacities.iter().copied().min().unwrap_or(1) as f64;
         let core = |(&id, capacity): (&usize, u64)| {
             let primary = first_number(id, "topology/thread_siblings_list").map(|id| id as usize);
-            let sibling = primary.is_some_and(|first| first != id && allowed.contains(&first));
-            Core { id, capacity, sibling }
+            let class = match capacity as f64 {
+                _ if primary.is_some_and(|first| first != id && allowed.contains(&first)) => {
+                    Class::Sibling
+                }
+                speed if speed >= ALIKE * fastest => Class::Big,
+                speed if ALIKE * speed <= slowest && speed < 0.75 * fastest => Class::Little,
+                _ => Class::Middle,
+            };
+            (Core { id, class }, capacity)
         };
         let mut cores: Vec<_> = allowed.iter().zip(capacities).map(core).collect();
-        cores.sort_by_key(|core| (core.sibling, std::cmp::Reverse(core.capacity)));
-        Self(cores)
+        cores.sort_by_key(|&(core, capacity)| (core.class as u8, std::cmp::Reverse(capacity)));
+        Self(cores.into_iter().map(|(core, _)| core).collect())
+    }
+
+    /// Those of them that `ids` names, or all if it names none. Android takes cores away at will.
+    pub fn only(&self, ids: &[usize]) -> Self {
+        let named: Vec<_> = self.0.iter().copied().filter(|core| ids.contains(&core.id)).collect();
+        if named.is_empty() { self.clone() } else { Self(named) }
+    }
+
+    /// The ids in each class that there is, best first.
+    pub fn classes(&self) -> impl Iterator<Item = (Class, Vec<usize>)> {
+        let alike = self.0.chunk_by(|a, b| a.class == b.class);
+        alike.map(|cores| (cores[0].class, cores.iter().map(|core| core.id).collect()))
     }
 
     /// How many threads can really run at once, given the affinity and any CPU quota.
     pub fn usable(&self) -> usize {
         std::thread::available_parallelism().map_or(1, NonZero::get).min(self.0.len())
-    }
-
-    /// One thread for each physical core that is not a little one.
-    pub fn default_threads(&self) -> usize {
-        // Memory bandwidth is used up well before this, and every phase has only so many tasks.
-        const MOST: usize = 16;
-        self.big().min(self.usable()).min(MOST)
-    }
-
-    fn big(&self) -> usize {
-        let physical = &self.0[..self.0.partition_point(|core| !core.sibling)];
-        let (fastest, slowest) = (physical[0].capacity, physical[physical.len() - 1].capacity);
-        let faster = physical.partition_point(|core| core.capacity > slowest);
-        if faster >= 2 && 4 * slowest < 3 * fastest { faster } else { physical.len() }
     }
 
     /// The cores on which thread `index` of `threads` may run.
@@ -72,7 +93,7 @@ impl Cores {
     /// good ones, so that two processes do not both claim the first.
     pub(crate) fn place(&self, index: usize, threads: usize) -> Vec<usize> {
         let last = self.0[threads.min(self.0.len()) - 1];
-        let good = self.0.iter().rposition(|core| core.is_like(&last)).map_or(0, |at| at + 1);
+        let good = self.0.iter().rposition(|core| core.class == last.class).map_or(0, |at| at + 1);
         let cores = if good == threads { &self.0[index..=index] } else { &self.0[..good] };
         cores.iter().map(|core| core.id).collect()
     }
@@ -92,7 +113,7 @@ pub(crate) mod affinity {
 
     pub fn pin(cores: &[usize]) {
         let mut set = CpuSet::new();
-        cores.iter().for_each(|&id| set.set(id));
+        cores.iter().filter(|&&id| id < CpuSet::MAX_CPU).for_each(|&id| set.set(id));
         let _ = sched_setaffinity(None, &set);
     }
 
@@ -133,34 +154,68 @@ pub(crate) fn unknown_affinity() -> Vec<usize> {
 mod tests {
     use super::*;
 
-    fn ranked(file: &str, values: &[&str]) -> Cores {
+    const CAPACITY: &str = "cpu_capacity";
+    const FREQUENCY: &str = "cpufreq/cpuinfo_max_freq";
+
+    /// A value of "" leaves the file out, and "!" makes it unreadable, even to root.
+    fn ranked(files: &[(&str, &[&str])], allowed: impl IntoIterator<Item = usize>) -> Cores {
         let sysfs = tempfile::tempdir().unwrap();
-        for (id, value) in values.iter().enumerate().filter(|(_, value)| !value.is_empty()) {
-            let path = sysfs.path().join(format!("cpu{id}/{file}"));
-            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-            std::fs::write(path, value).unwrap();
+        for (file, values) in files {
+            for (id, &value) in values.iter().enumerate().filter(|(_, value)| !value.is_empty()) {
+                let path = sysfs.path().join(format!("cpu{id}/{file}"));
+                std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+                if value == "!" { std::fs::create_dir(path) } else { std::fs::write(path, value) }
+                    .unwrap();
+            }
         }
-        Cores::ranked(sysfs.path(), &(0..values.len()).collect::<Vec<_>>())
+        Cores::ranked(sysfs.path(), &Vec::from_iter(allowed))
+    }
+
+    fn classes(cores: &Cores) -> String {
+        let each = cores.classes().map(|(class, ids)| format!("{} {ids:?}", class.name()));
+        each.collect::<Vec<_>>().join(" ")
     }
 
     #[test]
-    fn little_cores_are_left_out() {
-        let cores = ranked("cpu_capacity", &["300", "300", "800", "800", "800", "1024"]);
-        assert_eq!(cores.big(), 4);
-        assert_eq!(cores.place(0, 4), [5]);
-        assert_eq!(cores.place(1, 2), [5, 2, 3, 4]);
-        assert_eq!(cores.place(7, 8).len(), 6);
+    fn a_phone_has_three_classes() {
+        let capacities = ["379", "379\n", "923", "923", "923", "867", "867", "1024"];
+        let cores = ranked(&[(CAPACITY, &capacities)], 0..8);
+        assert_eq!(classes(&cores), "big [7] middle [2, 3, 4, 5, 6] little [0, 1]");
+        assert_eq!(cores.place(0, 6), [7]);
+        assert_eq!(cores.place(1, 2), [7, 2, 3, 4, 5, 6]);
+        assert_eq!(cores.place(9, 10).len(), 8);
+        assert_eq!(cores.only(&[0, 3, 99]).place(0, 2), [3]);
+        assert_eq!(classes(&cores.only(&[99])), classes(&cores));
+        assert_eq!(classes(&ranked(&[(CAPACITY, &capacities)], 0..2)), "big [0, 1]");
     }
 
     #[test]
-    fn cores_are_equal_unless_all_speeds_are_known() {
-        assert_eq!(ranked("cpufreq/cpuinfo_max_freq", &["1000", "", "3000", "3000"]).big(), 4);
-        assert_eq!(ranked("cpufreq/cpuinfo_max_freq", &["4500", "4500", "4600", "4600"]).big(), 4);
+    fn frequencies_stand_in_for_capacities_that_cannot_all_be_read() {
+        for broken in ["", "!", "n/a"] {
+            let capacities = (CAPACITY, &["1024", broken, "300", "300"][..]);
+            let frequencies = (FREQUENCY, &["1800", "1800", "2800", "2800"][..]);
+            assert_eq!(
+                classes(&ranked(&[capacities, frequencies], 0..4)),
+                "big [2, 3] little [0, 1]"
+            );
+            let frequencies = (FREQUENCY, &["1800", "1800", broken, "2800"][..]);
+            assert_eq!(classes(&ranked(&[capacities, frequencies], 0..4)), "big [0, 1, 2, 3]");
+        }
+        assert_eq!(classes(&ranked(&[], 0..2)), "big [0, 1]");
+        assert_eq!(classes(&ranked(&[(CAPACITY, &["0", "0"])], 0..2)), "big [0, 1]");
+    }
+
+    #[test]
+    fn slightly_favoured_cores_are_no_class() {
+        let cores = ranked(&[(FREQUENCY, &["4500", "4500", "4600", "4600"])], 0..4);
+        assert_eq!(classes(&cores), "big [2, 3, 0, 1]");
     }
 
     #[test]
     fn hardware_threads_come_last() {
-        let cores = ranked("topology/thread_siblings_list", &["0-1", "0-1", "2-3", "2-3"]);
-        assert_eq!((cores.big(), cores.place(1, 2)), (2, vec![2]));
+        let siblings = [("topology/thread_siblings_list", &["0-1", "0-1", "2,3", "2,3"][..])];
+        assert_eq!(classes(&ranked(&siblings, 0..4)), "big [0, 2] sibling [1, 3]");
+        assert_eq!(classes(&ranked(&siblings, 1..4)), "big [1, 2] sibling [3]");
+        assert_eq!(ranked(&siblings, 0..4).place(1, 2), [2]);
     }
 }

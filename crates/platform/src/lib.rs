@@ -11,7 +11,7 @@ mod slots;
 mod team;
 
 pub use arena::{Arena, Buffer};
-pub use cores::Cores;
+pub use cores::{Class, Cores};
 pub use memory::{available_memory, trim_heap};
 pub use slots::{Slot, Slots};
 pub use team::{Pool, Team};

@@ -25,10 +25,9 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// `threads` counts the caller.
-    pub fn new(threads: usize) -> io::Result<Self> {
+    /// `threads`, which counts the caller, on the best of `cores`.
+    pub fn new(cores: Cores, threads: usize) -> io::Result<Self> {
         assert!(threads > 0);
-        let cores = Cores::detect();
         let (leader_cores, spin) = (cores.place(0, threads), threads <= cores.usable());
         let builder = rayon::ThreadPoolBuilder::new()
             .num_threads(threads - 1)

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 
 use pi2_platform::Arena;
-use pi2_platform::flash::{FlashFile, Reader, ReaderKind, Span};
+use pi2_platform::flash::{FlashFile, Reader, ReaderKind, ReaderOptions, Span};
 
 const LENGTH: usize = (9 << 20) + 123;
 
@@ -19,8 +19,12 @@ fn spans_of_any_shape() {
 
     for open in [FlashFile::open, FlashFile::open_buffered] {
         let file = Arc::new(open(temporary.path()).unwrap());
-        let on = |kind| Reader::new(&file, kind).unwrap();
-        for mut reader in [on(ReaderKind::Auto), on(ReaderKind::Pread), Reader::inline(&file)] {
+        let plain = |kind| ReaderOptions { kind, ..ReaderOptions::default() };
+        let planned = |kind| ReaderOptions { kind, core: Some(0), request_bytes: Some(100_000) };
+        let options =
+            [ReaderKind::Auto, ReaderKind::Pread].map(|kind| [plain(kind), planned(kind)]);
+        let readers = options.into_iter().flatten().map(|o| Reader::new(&file, o).unwrap());
+        for mut reader in readers.chain([Reader::inline(&file)]) {
             let mut arena = Arena::new(2 * LENGTH, file.alignment()).unwrap();
             for (tag, &span) in spans.iter().enumerate() {
                 reader.start(tag, span, arena.take(file.buffer_bytes(span)));

@@ -4,12 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
 use std::time::Duration;
 
-use pi2_platform::Pool;
+use pi2_platform::{Cores, Pool};
 
 #[test]
 fn every_item_is_done_once_per_phase() {
     for threads in [1, 2, 7] {
-        let mut pool = Pool::new(threads).unwrap();
+        let mut pool = Pool::new(Cores::detect(), threads).unwrap();
         let mut counts = [0usize; 13];
         for _ in 0..20 {
             pool.enter(|team| {
@@ -27,7 +27,7 @@ fn every_item_is_done_once_per_phase() {
 
 #[test]
 fn sleeping_helpers_wake_and_their_panics_reach_the_leader() {
-    let mut pool = Pool::new(2).unwrap();
+    let mut pool = Pool::new(Cores::detect(), 2).unwrap();
     let both = Barrier::new(2);
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         pool.enter(|team| {

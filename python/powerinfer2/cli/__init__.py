@@ -9,9 +9,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import PowerInferError, __version__
-from . import convert, perplexity, run, show
+from . import bench, convert, perplexity, plan, run, show
 
-_COMMANDS = {"run": run, "convert": convert, "show": show, "perplexity": perplexity}
+_COMMANDS = {
+    "run": run,
+    "convert": convert,
+    "plan": plan,
+    "show": show,
+    "bench": bench,
+    "perplexity": perplexity,
+}
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

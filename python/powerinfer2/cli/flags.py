@@ -3,7 +3,7 @@
 import argparse
 
 from .. import Model, load
-from .._model import BUNDLE_READS, MODES, READERS
+from .._planning.request import BUNDLE_READS, MODES, READERS
 from .._sources import WEIGHTS
 
 
@@ -13,7 +13,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="branch, tag or commit on the hub")
 
 
-def add_loading(parser: argparse.ArgumentParser) -> None:
+def add_limits(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     group = parser.add_argument_group("loading")
     group.add_argument("--memory", metavar="SIZE", help="memory ceiling, such as 400MiB")
@@ -23,8 +23,13 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--reader", choices=READERS, default="auto", help="how to read from flash")
     group.add_argument("--kernels", default="auto", metavar="NAME", help="instruction set")
     group.add_argument(
-        "--bundle-reads", choices=BUNDLE_READS, default="whole", help="for sparse models"
+        "--bundle-reads", choices=("auto", *BUNDLE_READS), default="auto", help="for sparse models"
     )
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add_limits(parser)
+    parser.add_argument("--plan", metavar="FILE", help="a saved plan to follow")
 
 
 def load_model(flags: argparse.Namespace, *, trace: bool = False) -> Model:
@@ -35,6 +40,7 @@ def load_model(flags: argparse.Namespace, *, trace: bool = False) -> Model:
         threads=flags.threads,
         mode=flags.mode,
         weights=flags.weights,
+        plan=flags.plan,
         revision=flags.revision,
         reader=flags.reader,
         kernels=flags.kernels,

@@ -14,7 +14,7 @@ use crate::{Result, ranges};
 /// Flash is fastest on reads of 128 KiB to 1 MiB. Within that, smaller clusters share out better
 /// among threads, but each adds a whole vector to the residual stream. All clusters take a page
 /// of one size, so beside bundles the dense ones are no larger than those.
-pub(super) fn cluster_neurons(
+pub(crate) fn cluster_neurons(
     formats: ClusterFormats,
     width: usize,
     active: usize,

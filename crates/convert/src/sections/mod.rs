@@ -9,13 +9,14 @@ use engine::format::{self, Embedding, Extent, Format, Header, Projection, Source
 use kernels::{BLOCK, Encoding, LANES, padded};
 use rayon::prelude::*;
 
+pub(crate) use self::clusters::cluster_neurons;
 use crate::blueprint::{Blueprint, Layer, View};
 use crate::checkpoint::Checkpoint;
 use crate::output::Output;
 use crate::profile::{MissCurve, Profiler};
-use crate::quantize::{quantize, table};
+use crate::quantize::quantize;
 use crate::text::TextFiles;
-use crate::{Job, PIECE_WEIGHTS, Progress, Result, Weights, ranges};
+use crate::{Job, PIECE_WEIGHTS, Progress, Result, ranges};
 
 /// What a thread needs for a piece: the raw weights, their floats, and two pieces' results.
 const THREAD_BYTES: usize = 32 << 20;
@@ -51,8 +52,7 @@ pub(crate) fn write(
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(|error| {
         engine::Error::Resource { what: "threads", source: std::io::Error::other(error) }
     })?;
-    let bulk = if job.weights == Weights::Q4 { Encoding::Q4(table()) } else { Encoding::Q8 };
-    let total = source.parameters;
+    let (bulk, total) = (job.weights.bulk(), source.parameters);
     let calibration = text.calibration.as_deref().map(|ids| (ids, text.text.bos));
     let profiler =
         calibration.map(|text| Profiler::new(checkpoint, blueprint, &pool, text)).transpose()?;

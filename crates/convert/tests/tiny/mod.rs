@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use engine::format::ModelFile;
+use engine::planning::{Placement, Schedule};
 use engine::{Error, LoadOptions, Model};
 use pi2_convert::{Job, Weights};
 use safetensors::Dtype;
@@ -114,12 +115,10 @@ impl Tiny {
 
 /// Options with `spare` bytes more than the least that `file` needs.
 pub fn scarce(file: &ModelFile, threads: usize, spare: usize) -> LoadOptions {
-    let options = LoadOptions {
-        memory: Some(0),
-        context: Some(CONTEXT),
-        threads: Some(threads),
-        ..Default::default()
-    };
+    let all = Placement { threads, cores: Vec::new() };
+    let schedule = Schedule { prefill: all.clone(), decode: all, ..Default::default() };
+    let options =
+        LoadOptions { memory: Some(0), context: Some(CONTEXT), schedule, ..Default::default() };
     let Err(Error::Budget { minimum, .. }) = Model::load(file.clone(), &options, &mut || Ok(()))
     else {
         panic!("no memory should not be enough");

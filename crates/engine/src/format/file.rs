@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use platform::flash::{Completion, FlashFile, Reader, Span};
+use platform::flash::{Completion, FlashFile, Reader, ReaderKind, ReaderOptions, Span};
 use platform::{Arena, Buffer};
 
 use super::{Extent, Header, Preamble};
@@ -69,8 +69,19 @@ impl ModelFile {
             .map_err(|source| Error::Resource { what: "memory for the model", source })
     }
 
-    pub(crate) fn buffer_bytes(&self, extent: Extent) -> usize {
-        self.flash.buffer_bytes(extent.span())
+    /// The same in whole huge pages, for buffers that many small reads pass through.
+    pub(crate) fn huge_arena(&self, bytes: usize) -> Result<Arena> {
+        Arena::new(bytes.next_multiple_of(Arena::HUGE_PAGE), Arena::HUGE_PAGE)
+            .map_err(|source| Error::Resource { what: "memory for reading", source })
+    }
+
+    pub(crate) fn reader(&self, options: ReaderOptions) -> Result<Reader> {
+        Reader::new(&self.flash, options).map_err(|source| match options.kind {
+            ReaderKind::IoUring => Error::Argument(format!(
+                "io_uring cannot be used: {source}; leave `reader` out, or choose \"pread\""
+            )),
+            _ => Error::Resource { what: "threads for reading", source },
+        })
     }
 
     pub(crate) fn verify(&self, extent: Extent, contents: &[u8]) -> Result<()> {

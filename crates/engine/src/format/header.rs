@@ -57,6 +57,10 @@ impl Extent {
     pub(crate) fn span(self) -> Span {
         Span { offset: self.offset, bytes: self.bytes }
     }
+
+    pub(crate) fn buffer_bytes(self, alignment: usize) -> usize {
+        self.span().buffer_bytes(alignment)
+    }
 }
 
 /// The origin of a file.

@@ -8,16 +8,15 @@ use std::time::{Duration, Instant};
 
 use kernels::MAX_ROWS;
 use platform::flash::{Completion, QUEUE_DEPTH, Reader, Span};
-use platform::{Buffer, Slot, Slots, lock};
+use platform::{Arena, Buffer, Slot, Slots, lock};
 
 use super::flights::{Flight, Flights, Location, Mask, Part, Request, members};
 use super::{Pipeline, Traffic};
 use crate::cache::ColdSegment;
 use crate::format::{Extent, Header, ModelFile};
+use crate::planning::Schedule;
 use crate::{Budget, Error, Result};
 
-/// Flash is near its full bandwidth at this size, so merging further gains little.
-const MERGED_BYTES: usize = 128 << 10;
 /// Submitting is a system call, and in a virtual machine an exit too, so reads go in batches.
 const BATCH: usize = QUEUE_DEPTH / 4;
 
@@ -58,14 +57,14 @@ impl ColdShape {
         (this.neurons > 0).then_some(this)
     }
 
-    fn buffer_bytes(self, file: &ModelFile) -> usize {
-        let alignment = file.flash.alignment();
-        MERGED_BYTES.max(self.slot_bytes).next_multiple_of(alignment) + alignment
+    /// For reads that merge up to `request` bytes.
+    fn buffer_bytes(self, alignment: usize, request: usize) -> usize {
+        request.max(self.slot_bytes).next_multiple_of(alignment) + alignment
     }
 
     /// Its memory besides the pages, if it can have up to `slots`.
-    pub fn bytes(self, file: &ModelFile, slots: usize) -> usize {
-        QUEUE_DEPTH * self.buffer_bytes(file)
+    pub fn bytes(self, alignment: usize, request: usize, slots: usize) -> usize {
+        (QUEUE_DEPTH * self.buffer_bytes(alignment, request)).next_multiple_of(Arena::HUGE_PAGE)
             + self.flights * (size_of::<Flight>() + MAX_ROWS * size_of::<Request>())
             + self.neurons * (ColdSegment::BYTES_PER_NEURON + size_of::<[u32; 2]>())
             + slots * (ColdSegment::BYTES_PER_SLOT + 1)
@@ -115,9 +114,10 @@ impl BundlePipeline {
         header: &Header,
         shape: ColdShape,
         reader: Reader,
-        policy: BundleReads,
+        schedule: &Schedule,
         budget: &Budget,
     ) -> Result<Self> {
+        let (policy, request) = (schedule.bundle_reads, schedule.bundle_request);
         let (mut first_neurons, mut checksums) = (Vec::new(), Vec::with_capacity(shape.neurons));
         for expert in header.experts() {
             first_neurons.extend(expert.clusters.iter().map(|_| 0));
@@ -133,14 +133,13 @@ impl BundlePipeline {
                 ));
             }
         }
-        let slots = Slots::new(shape.slot_bytes, budget.page_bytes, budget.most_cold_pages());
-        let segment = ColdSegment::new(shape.neurons, budget.most_cold_pages() * slots.per_page());
+        let slots = Slots::new(shape.slot_bytes, budget.page_bytes, budget.most_cold_pages);
+        let segment = ColdSegment::new(shape.neurons, budget.most_cold_pages * slots.per_page());
         let first_part = if policy == BundleReads::TwoPhase { Part::Gate } else { Part::Whole };
-        let flights =
-            Flights::new(segment, shape.flights, first_part, MERGED_BYTES.max(shape.slot_bytes));
-        let mut arena = file.arena(QUEUE_DEPTH * shape.buffer_bytes(file))?;
-        let idle =
-            (0..QUEUE_DEPTH).map(|tag| (tag, arena.take(shape.buffer_bytes(file)))).collect();
+        let flights = Flights::new(segment, shape.flights, first_part, request);
+        let buffer_bytes = shape.buffer_bytes(file.flash.alignment(), request);
+        let mut arena = file.huge_arena(QUEUE_DEPTH * buffer_bytes)?;
+        let idle = (0..QUEUE_DEPTH).map(|tag| (tag, arena.take(buffer_bytes))).collect();
         Ok(Self {
             file: file.clone(),
             policy,

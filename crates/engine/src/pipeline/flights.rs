@@ -28,8 +28,6 @@ pub(crate) fn members(mut mask: Mask) -> impl Iterator<Item = usize> {
 
 /// The most bundles that one read serves.
 pub(super) const RUN: usize = 8;
-/// Starting a read costs as much as moving about this many bytes, so smaller gaps are read through.
-const GAP_BYTES: usize = 32 << 10;
 
 /// Where a cluster's bundles are, on flash and among the model's cold neurons.
 #[derive(Clone, Copy, Default)]
@@ -120,7 +118,7 @@ pub(super) struct Flights {
 }
 
 impl Flights {
-    /// Room for `count` flights at once, whose reads have at most `most_bytes`.
+    /// Room for `count` flights at once, whose reads merge up to `most_bytes`.
     pub fn new(segment: ColdSegment, count: usize, first_part: Part, most_bytes: usize) -> Self {
         Self {
             segment,
@@ -209,7 +207,8 @@ impl Flights {
         }
     }
 
-    /// Queues reads of `part` of `bundles`, merging those that lie close together.
+    /// Queues reads of `part` of `bundles`, merging those that lie close together: starting a
+    /// read costs as much as moving a small gap.
     fn request(&mut self, index: usize, bundles: Mask, part: Part) {
         let flight = &mut self.flights[index];
         let (location, mut bundles) = (flight.location, members(bundles).peekable());
@@ -219,8 +218,9 @@ impl Flights {
             let mut end = location.stretch(part, first, first).end;
             for slot in &mut request.slots {
                 let near = |&next: &usize| {
-                    location.stretch(part, next, next).start <= end + GAP_BYTES
-                        && location.stretch(part, first, next).len() <= self.most_bytes
+                    next == first
+                        || location.stretch(part, next, next).start <= end + self.most_bytes / 4
+                            && location.stretch(part, first, next).len() <= self.most_bytes
                 };
                 let Some(bundle) = bundles.next_if(near) else { break };
                 (*slot, end) = (flight.slots[bundle], location.stretch(part, first, bundle).end);
@@ -264,10 +264,10 @@ impl Flights {
 mod tests {
     use super::*;
 
-    fn requests(picked: &[usize], first_part: Part) -> Vec<Range<usize>> {
+    fn requests(picked: &[usize], first_part: Part, most_bytes: usize) -> Vec<Range<usize>> {
         let mut segment = ColdSegment::new(MAX_ROWS, MAX_ROWS);
         segment.resize(MAX_ROWS);
-        let mut flights = Flights::new(segment, 1, first_part, 100_000);
+        let mut flights = Flights::new(segment, 1, first_part, most_bytes);
         let location = Location { gate_bytes: 2000, bundle_bytes: 6000, ..Location::default() };
         flights.begin([(0, location)].into_iter());
         flights.pick(0, picked.iter().map(|bundle| 1 << bundle).sum());
@@ -276,8 +276,12 @@ mod tests {
 
     #[test]
     fn nearby_reads_merge_up_to_a_buffer() {
-        assert_eq!(requests(&[0, 3, 11], Part::Whole), [0..24_000, 66_000..72_000]);
-        assert_eq!(requests(&[0, 5, 10, 15, 20], Part::Whole), [0..96_000, 120_000..126_000]);
-        assert_eq!(requests(&[1, 2, 9], Part::Gate), [6000..14_000, 54_000..56_000]);
+        assert_eq!(requests(&[0, 3, 11], Part::Whole, 100_000), [0..24_000, 66_000..72_000]);
+        assert_eq!(
+            requests(&[0, 5, 10, 15, 20], Part::Whole, 100_000),
+            [0..96_000, 120_000..126_000]
+        );
+        assert_eq!(requests(&[1, 2, 9], Part::Gate, 100_000), [6000..14_000, 54_000..56_000]);
+        assert_eq!(requests(&[0, 1], Part::Whole, 4096), [0..6000, 6000..12_000]);
     }
 }

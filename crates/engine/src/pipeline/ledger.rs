@@ -149,6 +149,11 @@ impl Ledger {
         }
     }
 
+    /// Whether a claim of `only`, or of any cluster, has to go on waiting.
+    pub fn is_starved(&self, only: Option<usize>) -> bool {
+        self.failure.is_none() && self.available(only).is_none()
+    }
+
     /// Hands out an available cluster's page.
     pub fn lend(&mut self, cluster: usize) -> Buffer {
         let at = self.ready.iter().position(|&ready| ready == cluster);

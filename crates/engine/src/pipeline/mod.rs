@@ -27,8 +27,8 @@ use crate::format::{Cluster, ClusterFormats, Header, ModelFile};
 use crate::weights::read_all;
 use crate::{Budget, Error, Interrupt, Result};
 
-/// Most reads land within this. Polling for them saves waking a core, which takes a tenth of it.
-const POLL: Duration = Duration::from_micros(500);
+/// The longest sleep, after which a waiter looks whether another thread has freed a page.
+const PATIENCE: Duration = Duration::from_millis(2);
 
 /// Running totals.
 #[derive(Clone, Copy, Debug, Default)]
@@ -207,13 +207,13 @@ impl Pipeline {
 
     /// Starts and reaps reads, unless another thread is doing that.
     pub fn pump(&self) {
-        if let Ok(reads) = self.reads.try_lock() {
-            self.exchange(reads, Duration::ZERO);
+        if let Ok(mut reads) = self.reads.try_lock() {
+            self.exchange(&mut reads, Duration::ZERO);
         }
     }
 
-    fn exchange(&self, mut reads: MutexGuard<Reads>, mut patience: Duration) {
-        let Reads { reader, upcoming } = &mut *reads;
+    fn exchange(&self, reads: &mut Reads, mut patience: Duration) {
+        let Reads { reader, upcoming } = reads;
         let mut ledger = lock(&self.ledger);
         loop {
             while reader.in_flight() < QUEUE_DEPTH
@@ -254,12 +254,14 @@ impl Pipeline {
                 return self.lend(ledger, id);
             }
             drop(ledger);
-            if waiting_since.get_or_insert_with(Instant::now).elapsed() > POLL {
-                let reads = lock(&self.reads);
-                if lock(&self.ledger).available(only).is_none() {
-                    self.exchange(reads, Duration::from_millis(2));
-                }
+            // One waiter sleeps on the reader and any others on its lock. Polling was no faster,
+            // and whatever serves the reads may need the cores.
+            waiting_since.get_or_insert_with(Instant::now);
+            let mut reads = lock(&self.reads);
+            if lock(&self.ledger).is_starved(only) {
+                self.exchange(&mut reads, PATIENCE);
             }
+            drop(reads);
             std::thread::yield_now();
         }
     }

@@ -42,6 +42,12 @@ impl Footprint {
             ((3 << 20) + 320 * tokens, json.iter().filter(|&&byte| byte == b'"'));
         Self { resident, parsing: resident + json.len() + 100 * quotes.count() }
     }
+
+    /// For a BPE tokenizer that has not been seen: each token has an entry, and about one merge.
+    pub fn typical(tokens: usize) -> Self {
+        let Self { resident, parsing } = Self::of(&[], tokens);
+        Self { resident, parsing: parsing + tokens * (60 + 100 * 6) }
+    }
 }
 
 impl Tokenizer {

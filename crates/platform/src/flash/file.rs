@@ -77,17 +77,12 @@ impl FlashFile {
 
     /// The size of the smallest buffer that `span` can be read into.
     pub fn buffer_bytes(&self, span: Span) -> usize {
-        (self.lead_in(span) + span.bytes).next_multiple_of(self.alignment)
+        span.buffer_bytes(self.alignment)
     }
 
     /// The file's size and times, as they are now.
     pub fn metadata(&self) -> io::Result<Metadata> {
         self.file.metadata()
-    }
-
-    /// The bytes between the aligned start of a read and the start of `span`.
-    pub(super) fn lead_in(&self, span: Span) -> usize {
-        (span.offset % self.alignment as u64) as usize
     }
 
     pub(super) fn pread(&self, transfer: &mut Transfer) -> io::Result<usize> {

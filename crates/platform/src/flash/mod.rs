@@ -5,8 +5,8 @@
 //! device from submission to completion, so nothing can use or free it while it is being filled.
 
 mod file;
-mod pread;
 mod reader;
+mod threads;
 #[cfg(target_os = "linux")]
 mod uring;
 
@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 pub use file::FlashFile;
-pub use reader::{Completion, Reader, ReaderKind};
+pub use reader::{Completion, Reader, ReaderKind, ReaderOptions};
 
 use crate::Buffer;
 
@@ -29,6 +29,18 @@ pub struct Span {
     pub offset: u64,
     /// Its length.
     pub bytes: usize,
+}
+
+impl Span {
+    /// The size of the smallest buffer that it can be read into, in blocks of `alignment`.
+    pub fn buffer_bytes(self, alignment: usize) -> usize {
+        (self.lead_in(alignment) + self.bytes).next_multiple_of(alignment)
+    }
+
+    /// The bytes between the aligned start of a read and its own.
+    fn lead_in(self, alignment: usize) -> usize {
+        (self.offset % alignment as u64) as usize
+    }
 }
 
 /// One attempt to fill part of a buffer.

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::pread::{self, Inline, PreadPool};
+use super::threads::{self, Inline, Threads};
 use super::{Device, FlashFile, QUEUE_DEPTH, Span, Transfer};
 use crate::Buffer;
 
@@ -27,6 +27,17 @@ pub enum ReaderKind {
     Pread,
 }
 
+/// How to read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReaderOptions {
+    /// The device.
+    pub kind: ReaderKind,
+    /// The core that issues the reads. Without one, io_uring is driven by whoever polls.
+    pub core: Option<usize>,
+    /// A longer read goes to the disk in requests of this size, one after another.
+    pub request_bytes: Option<usize>,
+}
+
 /// A read that is over. On success the span is in [`Buffer::filled`].
 pub struct Completion {
     /// As given to [`Reader::start`].
@@ -41,21 +52,32 @@ pub struct Completion {
 pub struct Reader {
     file: Arc<FlashFile>,
     device: Box<dyn Device>,
+    /// The largest request.
+    piece: usize,
     in_flight: usize,
     /// How long callers have waited since the device last finished anything.
     waited: Duration,
 }
 
 impl Reader {
-    /// A reader on the device that `kind` names.
-    pub fn new(file: &Arc<FlashFile>, kind: ReaderKind) -> io::Result<Self> {
-        let pool = || PreadPool::new(file).map(|pool| Box::new(pool) as Box<dyn Device>);
-        let device = match kind {
-            ReaderKind::Auto => uring(file).or_else(|_| pool()),
-            ReaderKind::IoUring => uring(file),
-            ReaderKind::Pread => pool(),
+    /// Starts the device's threads, if it has any.
+    pub fn new(file: &Arc<FlashFile>, options: ReaderOptions) -> io::Result<Self> {
+        let boxed = |threads: Threads| Box::new(threads) as Box<dyn Device>;
+        let pool = || Threads::pread(file, options.core).map(boxed);
+        let ring = || match options.core {
+            Some(core) => Threads::relay(uring(file)?, core).map(boxed),
+            None => uring(file),
         };
-        Ok(Self::on(file, device?))
+        let mut this = match options.kind {
+            ReaderKind::Auto => ring().or_else(|_| pool()),
+            ReaderKind::IoUring => ring(),
+            ReaderKind::Pread => pool(),
+        }
+        .map(|device| Self::on(file, device))?;
+        if let Some(bytes) = options.request_bytes {
+            this.piece = bytes.clamp(1, this.piece).next_multiple_of(file.alignment());
+        }
+        Ok(this)
     }
 
     /// A reader that does its work inside [`Self::poll`], on the calling thread.
@@ -65,7 +87,8 @@ impl Reader {
     }
 
     fn on(file: &Arc<FlashFile>, device: Box<dyn Device>) -> Self {
-        Self { file: Arc::clone(file), device, in_flight: 0, waited: Duration::ZERO }
+        let piece = if file.is_direct() { DIRECT_PIECE } else { BUFFERED_PIECE };
+        Self { file: Arc::clone(file), device, piece, in_flight: 0, waited: Duration::ZERO }
     }
 
     /// Puts another device in front of this one, to watch its transfers or to disturb them.
@@ -80,7 +103,7 @@ impl Reader {
 
     /// The most page cache that reads from `file` hold at one time.
     pub fn page_cache_bytes(file: &FlashFile) -> usize {
-        if file.is_direct() { 0 } else { (pread::THREADS + 1) * BUFFERED_PIECE }
+        if file.is_direct() { 0 } else { (threads::THREADS + 1) * BUFFERED_PIECE }
     }
 
     /// Reads that have started and not yet been returned by [`Self::poll`].
@@ -94,7 +117,7 @@ impl Reader {
     /// size that the file asks for.
     pub fn start(&mut self, tag: usize, span: Span, mut buffer: Buffer) {
         assert!(self.in_flight < QUEUE_DEPTH && buffer.len() >= self.file.buffer_bytes(span));
-        let lead_in = self.file.lead_in(span);
+        let lead_in = span.lead_in(self.file.alignment());
         buffer.filled = lead_in..lead_in + span.bytes;
         let base = span.offset - lead_in as u64;
         self.in_flight += 1;
@@ -103,9 +126,8 @@ impl Reader {
 
     /// Submits the piece that starts at `transfer.part.start`.
     fn submit(&mut self, mut transfer: Transfer) {
-        let piece = if self.file.is_direct() { DIRECT_PIECE } else { BUFFERED_PIECE };
         let end = transfer.buffer.filled.end.next_multiple_of(self.file.alignment());
-        transfer.part.end = end.min(transfer.part.start + piece);
+        transfer.part.end = end.min(transfer.part.start + self.piece);
         self.device.submit(transfer);
     }
 

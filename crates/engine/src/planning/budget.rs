@@ -1,0 +1,84 @@
+//! Divides the memory ceiling as a schedule says, before any of it is allocated.
+
+use platform::flash::QUEUE_DEPTH;
+
+use super::Demands;
+use super::demands::MIN_COLD;
+use crate::pipeline::MIN_STAGING;
+use crate::{Error, LoadOptions, Result};
+
+/// Where a model's memory goes.
+#[derive(Clone, Debug)]
+pub struct Budget {
+    /// The ceiling, as given or as found.
+    pub ceiling: usize,
+    /// The most tokens in one sequence.
+    pub context: usize,
+    /// The most tokens in one prefill step.
+    pub chunk: usize,
+    /// The size of a page, which holds one cluster or some KV tiles.
+    pub page_bytes: usize,
+    /// The pages that the hot and cold segments, the KV cache and staging share.
+    pub pages: usize,
+    /// Those of them that reads pass through. None are needed if the model fits whole.
+    pub staging_pages: usize,
+    /// Those for single bundles, until the KV cache has taken all of the hot segment's.
+    pub most_cold_pages: usize,
+    /// Whether an untied embedding table is held in memory.
+    pub holds_embedding: bool,
+    /// Whether decoding uses predictors.
+    pub predicts: bool,
+}
+
+/// What the system can spare, less a margin for page tables, kernel buffers and the caller.
+pub fn automatic_ceiling() -> Result<usize> {
+    let unknown = || Error::Argument("the free memory cannot be found here; pass `memory`".into());
+    platform::trim_heap();
+    let available = usize::try_from(platform::available_memory().ok_or_else(unknown)?);
+    let available = available.unwrap_or(usize::MAX);
+    Ok(available.saturating_sub((8 << 20) + available / 24))
+}
+
+impl Budget {
+    /// The pages for single bundles, when the KV cache has `kv_pages`.
+    pub(crate) fn cold_pages(&self, kv_pages: usize) -> usize {
+        let room = self.pages.saturating_sub(self.staging_pages + kv_pages);
+        room.max(MIN_COLD).min(self.most_cold_pages)
+    }
+
+    pub(crate) fn divide(demands: &Demands, options: &LoadOptions, ceiling: usize) -> Result<Self> {
+        let (schedule, page_bytes) = (&options.schedule, demands.page_bytes);
+        let (context, _) = demands.contexts(options.context)?;
+        let minimum = demands.minimum(context, schedule.chunk, schedule.bundle_request);
+        if ceiling < minimum {
+            let given = options.memory.is_some();
+            return Err(Error::Budget { budget: ceiling, minimum, context, given });
+        }
+        let whole = demands.whole(context, schedule.chunk);
+        let held_whole = Self {
+            ceiling,
+            context,
+            chunk: schedule.chunk.min(context),
+            page_bytes,
+            pages: demands.clusters + demands.kv_pages(context),
+            staging_pages: 0,
+            most_cold_pages: 0,
+            holds_embedding: demands.embedding > 0 && whole + demands.embedding <= ceiling,
+            predicts: demands.cold.is_some(),
+        };
+        if whole <= ceiling {
+            return Ok(held_whole);
+        }
+        let unpaged = demands.unpaged(context, schedule.chunk)
+            + demands.cold_overhead(schedule.bundle_request);
+        let pages = (ceiling - unpaged) / page_bytes;
+        let most_staging = QUEUE_DEPTH.min(pages - demands.working_pages() + MIN_STAGING);
+        let cold = (schedule.cold_bytes / page_bytes).clamp(MIN_COLD, demands.most_cold_pages());
+        Ok(Self {
+            pages,
+            staging_pages: (schedule.staging_bytes / page_bytes).clamp(MIN_STAGING, most_staging),
+            most_cold_pages: if held_whole.predicts { cold } else { 0 },
+            ..held_whole
+        })
+    }
+}

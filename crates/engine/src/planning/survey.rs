@@ -1,0 +1,139 @@
+//! All that a planner needs to know of a model. It reads no weights.
+
+use kernels::TILE_POSITIONS;
+use platform::flash::QUEUE_DEPTH;
+use serde::Serialize;
+
+use super::schedule::{BUNDLE_REQUESTS, CHUNKS, MAX_THREADS, within};
+use super::workload::Workload;
+use super::{Demands, Storage, automatic_ceiling};
+use crate::format::{Header, ModelFile};
+use crate::kv::KvShape;
+use crate::pipeline::MIN_STAGING;
+use crate::text::Footprint;
+use crate::{Error, Result};
+
+/// The arguments of a load that its memory depends on.
+#[derive(Clone, Copy, Debug)]
+pub struct SurveyOptions {
+    /// The ceiling, or `None` for what the system can spare.
+    pub memory: Option<usize>,
+    /// The context, or `None` for a default that shrinks to fit.
+    pub context: Option<usize>,
+    /// The most compute threads that a plan may choose.
+    pub threads: usize,
+    /// Leave the predictors unused.
+    pub exact: bool,
+    /// Leave room for a trace.
+    pub trace: bool,
+}
+
+/// Sizes are in bytes.
+#[derive(Serialize)]
+pub struct Survey {
+    name: String,
+    weights: String,
+    /// Identifies the converted weights. A projection has none.
+    checksum: Option<u32>,
+    parameters: u64,
+    file_bytes: u64,
+    ceiling: usize,
+    context: usize,
+    /// The context that was asked for, or the default before it shrank.
+    wanted_context: usize,
+    memory: Memory,
+    work: Workload,
+}
+
+#[derive(Serialize)]
+struct Memory {
+    /// The least that loads, with this context.
+    minimum: usize,
+    weights: usize,
+    runtime: usize,
+    embedding: usize,
+    /// For each prefill chunk.
+    scratch: Vec<(usize, usize)>,
+    /// For each limit on a read of bundles. It is empty without predictors.
+    cold_overhead: Vec<(usize, usize)>,
+    page: usize,
+    /// These count pages.
+    clusters: usize,
+    context_pages: usize,
+    working_pages: usize,
+    staging_pages: (usize, usize),
+    most_cold_pages: usize,
+    /// The KV cache grows by this much, for this many positions, at a time.
+    kv_step: (usize, usize),
+}
+
+impl Survey {
+    /// Of a converted model.
+    pub fn of(file: &ModelFile, options: SurveyOptions) -> Result<Self> {
+        let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
+        let mut header = file.header()?;
+        let json = file.section(header.text.tokenizer)?;
+        let tokenizer = Footprint::of(json.filled(), header.architecture.vocabulary);
+        let file_bytes = file.flash.metadata().map_err(|error| file.unreadable(error))?.len();
+        let survey = Self::new(&header, Storage::of(file), tokenizer, options, ceiling)?;
+        // The rest of the header has the checksum of every weight.
+        (header.source.name, header.source.fingerprint) = Default::default();
+        let checksum = serde_json::to_vec(&header).ok().map(|json| crc32fast::hash(&json));
+        Ok(Self { checksum, file_bytes, ..survey })
+    }
+
+    /// Of a model that has only the header that conversion is expected to give it.
+    pub fn projected(header: &Header, file_bytes: u64, options: SurveyOptions) -> Result<Self> {
+        let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
+        let tokenizer = Footprint::typical(header.architecture.vocabulary);
+        Ok(Self { file_bytes, ..Self::new(header, Storage::TYPICAL, tokenizer, options, ceiling)? })
+    }
+
+    fn new(
+        header: &Header,
+        storage: Storage,
+        tokenizer: Footprint,
+        options: SurveyOptions,
+        ceiling: usize,
+    ) -> Result<Self> {
+        let SurveyOptions { threads, exact, trace, .. } = options;
+        within("threads", threads, 1, MAX_THREADS)?;
+        let demands = Demands::new(header, storage, tokenizer, threads, (exact, trace));
+        let contexts = demands.contexts(options.context)?;
+        let context = demands.longest_context(contexts, ceiling);
+        let minimum = demands.minimum(context, CHUNKS[0], BUNDLE_REQUESTS[0]);
+        if ceiling < minimum {
+            let given = options.memory.is_some();
+            return Err(Error::Budget { budget: ceiling, minimum, context, given });
+        }
+        let chunks = CHUNKS.into_iter().filter(|&chunk| chunk == CHUNKS[0] || chunk / 2 < context);
+        let requests = BUNDLE_REQUESTS.into_iter().filter(|_| demands.cold.is_some());
+        let kv_step = KvShape::of(header).bytes(TILE_POSITIONS);
+        Ok(Self {
+            name: header.source.name.clone(),
+            weights: header.source.weights.clone(),
+            checksum: None,
+            parameters: header.source.parameters,
+            file_bytes: 0,
+            ceiling,
+            context,
+            wanted_context: contexts.0,
+            memory: Memory {
+                minimum,
+                weights: demands.weights,
+                runtime: demands.runtime(context),
+                embedding: demands.embedding,
+                scratch: chunks.map(|c| (c.min(context), demands.scratch(context, c))).collect(),
+                cold_overhead: requests.map(|size| (size, demands.cold_overhead(size))).collect(),
+                page: demands.page_bytes,
+                clusters: demands.clusters,
+                context_pages: demands.kv_pages(context),
+                working_pages: demands.working_pages(),
+                staging_pages: (MIN_STAGING, QUEUE_DEPTH),
+                most_cold_pages: demands.most_cold_pages(),
+                kv_step: (kv_step, TILE_POSITIONS),
+            },
+            work: Workload::of(header, demands.cold.is_some()),
+        })
+    }
+}

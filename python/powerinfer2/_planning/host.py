@@ -1,0 +1,110 @@
+"""This device: its name, and its profile, which is measured once for each disk."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import _cache, _core
+from ..errors import StorageError
+from . import child, records
+from .device import VERSION, Device
+
+# Reads from a smaller file would all come from the disk's own cache.
+_LEAST_FILE_BYTES = 32 << 20
+_MEASURE = "from powerinfer2 import _core; print(_core.measure_hardware(*sys.argv[1:]))"
+
+# For when the cache folder cannot be written.
+_measured: dict[Path, Device] = {}
+
+
+def name() -> str:
+    """The processor. x86 spells out its model, and Arm gives the part number of each core."""
+    try:
+        info = Path("/proc/cpuinfo").read_text(errors="replace")
+    except OSError:
+        info = ""
+    models = re.findall(r"^model name\s*: (.+)", info, re.MULTILINE)
+    parts = re.findall(r"^CPU part\s*: (.+)", info, re.MULTILINE)
+    kinds = " ".join(" ".join(sorted(set(parts or models))).split())
+    processor = f"{'Arm parts ' if parts else ''}{kinds}" or os.uname().sysname
+    return f"{processor} ({os.uname().machine}, {os.sysconf('SC_NPROCESSORS_CONF')} CPUs)"
+
+
+class Host:
+    """The allowed cores, with one choice of kernels and reader, and the disk that `model` is on."""
+
+    def __init__(self, model: Path | None, kernels: str, reader: str) -> None:
+        classes, self.usable_cores, self._kernels = _core.topology(kernels)
+        self.cores = [core for _, cores in classes for core in cores]
+        self._reader = reader
+        self._file = model if model and _size(model) >= _LEAST_FILE_BYTES else None
+        identity = [name(), classes, self.usable_cores, self._kernels, reader]
+        self._saved = _cache.entry("devices", [*identity, _disk(self._file or _cache.folder())])
+
+    def profile(self, *, afresh: bool = False) -> Device:
+        if not afresh and (device := self._recall()):
+            return device
+        # Two processes that measured at once would each find half of the device.
+        with _cache.turn("devices"):
+            if afresh or not (device := self._recall()):
+                device = _measured[self._saved] = self._measure()
+                _cache.store(self._saved, device.to_json())
+        return device
+
+    def _recall(self) -> Device | None:
+        try:
+            device = records.from_json(Device, _cache.recall(self._saved), VERSION)
+        except records.RecordError:
+            return _measured.get(self._saved)
+        return device if device.cores == self.cores else None
+
+    def _measure(self) -> Device:
+        if sys.stderr is not None:
+            print("Measuring this device, once", file=sys.stderr, flush=True)
+        memory = _core.automatic_ceiling()
+        with contextlib.nullcontext(self._file) if self._file else _scratch_file() as file:
+            arguments = (self._kernels, self._reader)
+            text = child.run(_MEASURE, str(file), *arguments, seconds=120)
+            # What failed there raises its own error here.
+            figures = json.loads(text or _core.measure_hardware(file, *arguments))
+        about = {"name": name(), "origin": "measured", "memory": memory, "kernels": self._kernels}
+        return records.build(Device, about | figures)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _disk(path: Path) -> int:
+    """The device number of `path`, or of the nearest folder above it that exists."""
+    for place in (path.absolute(), *path.absolute().parents):
+        with contextlib.suppress(OSError):
+            return place.stat().st_dev
+    return 0
+
+
+@contextlib.contextmanager
+def _scratch_file() -> Iterator[Path]:
+    import tempfile
+
+    folder = _cache.folder() if os.access(_cache.folder(), os.W_OK) else None
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, suffix=".probe"))
+            for _ in range(_LEAST_FILE_BYTES >> 18):
+                file.write(os.urandom(1 << 18))  # A disk may compress, or skip zeros.
+            file.flush()
+            os.fsync(file.fileno())
+        except OSError as error:
+            raise StorageError(
+                f"cannot write a file of {_LEAST_FILE_BYTES >> 20} MiB to measure the disk with: "
+                f"{error.strerror}; free some space, or set POWERINFER2_CACHE"
+            ) from error
+        yield Path(file.name)

@@ -1,0 +1,32 @@
+"""What the user asks of a plan."""
+
+from dataclasses import dataclass
+
+from .plan import BundleReads
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The values have been checked. `None` leaves one to the planner."""
+
+    memory: int | None = None
+    context: int | None = None
+    cores: int | tuple[int, ...] | None = None
+    """How many of the best, or their ids."""
+    min_speed: float | None = None
+    threads: int | None = None
+    bundle_reads: BundleReads | None = None
+    exact: bool = False
+    trace: bool = False
+    kernels: str = "auto"
+    reader: str = "auto"
+
+    def for_survey(self, usable_cores: int) -> dict[str, object]:
+        """The memory is reckoned for as many threads as a plan could choose."""
+        return {
+            "memory": self.memory,
+            "context": self.context,
+            "threads": self.threads or min(usable_cores, 64),
+            "exact": self.exact,
+            "trace": self.trace,
+        }

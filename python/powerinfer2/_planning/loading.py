@@ -1,0 +1,83 @@
+"""The plan that `load` follows: the caller's, one from the cache, or a new one."""
+
+import os
+from dataclasses import astuple, replace
+from pathlib import Path
+
+from .. import _arguments, _cache, _core
+from ..errors import PlanError
+from . import host
+from .limits import Limits
+from .plan import Plan
+from .survey import Survey
+
+# Free memory is never the same twice. A plan is kept while its memory is within these shares of
+# what can be spared; the upper one stays inside the margin that the automatic ceiling leaves.
+_TOLERANCE = (0.95, 1.015)
+_REDO = "make a new one with `make_plan` or `powerinfer2 plan`"
+
+
+def plan_for(path: Path, limits: Limits) -> tuple[Plan, int]:
+    """The plan, and the context that it would have with memory enough."""
+    here = host.Host(path, limits.kernels, limits.reader)
+    survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
+    device = here.profile()
+    fits = limits.memory is None and survey.ceiling >= survey.memory.ample
+    key = [survey.name, survey.checksum, astuple(device), astuple(limits), fits]
+    saved = _cache.entry("plans", [*key, survey.context if fits else None])
+    try:
+        plan = Plan.from_json(_cache.recall(saved))
+        low, high = (share * survey.ceiling for share in _TOLERANCE)
+        if fits or plan.memory == limits.memory or low <= plan.memory <= high:
+            return plan, survey.wanted_context
+    except PlanError:
+        pass
+    from .planner import Planner
+
+    plan = Planner(survey, device, limits).plan()
+    _cache.store(saved, plan.to_json())
+    return plan, survey.wanted_context
+
+
+def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
+    """Refuses a plan that the other arguments contradict, or that is for another device."""
+    if not isinstance(source, Plan | str | os.PathLike):
+        raise _arguments.wrong_type("plan", "a Plan or a path", source)
+    plan = source if isinstance(source, Plan) else Plan.load(_arguments.path("plan", source))
+    planned: dict[str, set[object]] = {
+        "memory": {plan.memory},
+        "context": {plan.context},
+        "threads": {plan.prefill_threads, plan.decode_threads},
+        "bundle_reads": {plan.bundle_reads},
+    }
+    for name, values in planned.items():
+        if (value := getattr(limits, name)) is not None and values != {value}:
+            raise PlanError(
+                f"`{name}` is {value}, but the plan has {' and '.join(map(str, values))}; "
+                "leave out one of the two"
+            )
+    if plan.device != host.name():
+        raise PlanError(f"the plan is for {plan.device}, but this is {host.name()}; {_REDO}")
+    allowed = host.Host(None, limits.kernels, limits.reader).cores
+    if strangers := sorted(plan.cores - set(allowed)):
+        raise PlanError(
+            f"the plan uses core {strangers[0]}, but this process may use only "
+            f"{_arguments.spell_cores(allowed)}; {_REDO}"
+        )
+    return plan
+
+
+def check(plan: Plan, path: Path, limits: Limits) -> None:
+    """Refuses a plan that was made for another model or mode."""
+    threads = max(plan.prefill_threads, plan.decode_threads)
+    unlimited = replace(limits, memory=1 << 60, threads=threads)
+    survey = Survey.parse(_core.survey(path, unlimited.for_survey(threads)))
+    ours, theirs = f"{survey.name} in {survey.weights}", f"{plan.model} in {plan.weights}"
+    estimated = plan.model_checksum is None
+    if not (ours == theirs if estimated else plan.model_checksum == survey.checksum):
+        other = ours if ours != theirs else "another conversion of it"
+        raise PlanError(f"the plan is for the model {theirs}, but {path} is {other}; {_REDO}")
+    # An estimate cannot know whether conversion will find predictors worthwhile.
+    if plan.predictors != survey.predicts and not estimated:
+        mode = "auto" if plan.predictors else "exact"
+        raise PlanError(f'the plan is for `mode="{mode}"`; load the model so, or {_REDO}')

@@ -1,0 +1,120 @@
+"""`make_plan`, and the steps that it shares with the command line."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from .. import _arguments, _core, _sources
+from ..errors import ArgumentError
+from .device import Device
+from .host import Host
+from .limits import Limits
+from .plan import MAX_THREADS, BundleReads, Plan
+from .survey import Survey
+
+if TYPE_CHECKING:
+    from .planner import Planner
+
+MODES = ("auto", "exact")
+BUNDLE_READS: tuple[BundleReads, ...] = ("whole", "two-phase", "blocking")
+READERS = ("auto", "io_uring", "pread")
+
+
+def make_plan(
+    source: _sources.Source,
+    *,
+    memory: int | str | None = None,
+    cores: int | Iterable[int] | None = None,
+    min_speed: float | None = None,
+    context: int | None = None,
+    mode: Literal["auto", "exact"] = "auto",
+    weights: _sources.Weights = "q4",
+    revision: str | None = None,
+    device: _arguments.PathLike | None = None,
+) -> Plan:
+    """Finds the fastest way to run a model within the limits, and predicts its speed.
+
+    A hub model that has not been converted is estimated from its config, and is not downloaded.
+
+    Args:
+        cores: How many cores it may use, or their ids.
+        min_speed: The least decode speed, in tokens a second. Without `memory`, the plan gets the
+            least memory that reaches it.
+        device: Another device's saved profile, or the name of one that comes with the package.
+        memory, context, mode, weights, revision: As for `load`.
+    """
+    limits = checked_limits(
+        memory=memory, cores=cores, min_speed=min_speed, context=context, mode=mode
+    )
+    return prepare(source, weights, revision, limits, device).planner.plan()
+
+
+def checked_limits(
+    *,
+    memory: object,
+    context: object,
+    mode: object,
+    cores: object = None,
+    min_speed: object = None,
+    threads: object = None,
+    bundle_reads: object = "auto",
+    kernels: object = "auto",
+    reader: object = "auto",
+    trace: object = False,
+) -> Limits:
+    speed = None if min_speed is None else _arguments.real("min_speed", min_speed)
+    if speed is not None and not 1e-6 <= speed < math.inf:
+        raise ArgumentError(f"`min_speed` is {speed}, but must be above 0, in tokens a second")
+    policy = _arguments.choice("bundle_reads", bundle_reads, ("auto", *BUNDLE_READS))
+    return Limits(
+        memory=None if memory is None else _arguments.size("memory", memory),
+        context=None if context is None else _arguments.integer("context", context, 1),
+        cores=None if cores is None else _arguments.cores(cores),
+        min_speed=speed,
+        threads=None if threads is None else _arguments.integer("threads", threads, 1, MAX_THREADS),
+        bundle_reads=next((known for known in BUNDLE_READS if known == policy), None),
+        exact=_arguments.choice("mode", mode, MODES) == "exact",
+        trace=bool(trace),
+        kernels=_arguments.text("kernels", kernels),
+        reader=_arguments.choice("reader", reader, READERS),
+    )
+
+
+@dataclass(frozen=True)
+class Prepared:
+    planner: "Planner"
+    download_bytes: int | None
+    """`None` if the model has been converted."""
+
+
+def prepare(
+    source: _sources.Source,
+    weights: str,
+    revision: str | None,
+    limits: Limits,
+    device_file: _arguments.PathLike | None,
+    *,
+    afresh: bool = False,
+) -> Prepared:
+    """Surveys the model, and measures this device unless `device_file` describes another."""
+    from .planner import Planner
+
+    other = None if device_file is None else Device.load(device_file)
+    if other is None:
+        options = limits.for_survey(Host(None, limits.kernels, limits.reader).usable_cores)
+    else:
+        memory = other.memory if limits.memory is None else limits.memory
+        options = replace(limits, memory=memory).for_survey(other.sets[-1].threads)
+
+    def read(path: Path) -> tuple[Path, str]:
+        return path, _core.survey(path, options)
+
+    path, download = None, None
+    if remote := _sources.unconverted(source, weights, revision):
+        text, download = _core.survey_config(remote.download_config(), remote.id, weights, options)
+    else:
+        path, text = _sources.open_model(source, weights, revision, None, read)
+    device = other or Host(path, limits.kernels, limits.reader).profile(afresh=afresh)
+    return Prepared(Planner(Survey.parse(text), device, limits), download)

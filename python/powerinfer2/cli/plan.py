@@ -1,0 +1,147 @@
+"""Plan how to run a model, and predict its speed. A hub model is not downloaded."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from .. import Plan, _arguments
+from .._arguments import spell_cores, spell_size
+from .._planning import request
+from .._text_files import write_text
+from . import flags
+
+if TYPE_CHECKING:
+    from .._planning.planner import Planner
+
+_CHART_ROWS = 7
+_BAR_WIDTH = 18
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_limits(parser)
+    parser.add_argument("--cores", metavar="N|IDS", help="a count, or ids such as 0-3,7")
+    parser.add_argument("--min-speed", type=float, metavar="TOK/S", help="least decode speed")
+    parser.add_argument("-o", "--output", metavar="FILE", help="save the plan, for --plan")
+    parser.add_argument("--json", action="store_true", help="print only the plan")
+    parser.add_argument("--save-device", metavar="FILE", help="save the device's profile")
+    device = parser.add_mutually_exclusive_group()
+    device.add_argument(
+        "--device", metavar="FILE", help="another device's profile, or snapdragon-8-gen-3"
+    )
+    device.add_argument("--remeasure", action="store_true", help="measure this device again")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    names = ("memory", "context", "mode", "min_speed", "threads", "bundle_reads")
+    limits = request.checked_limits(
+        cores=None if arguments.cores is None else _arguments.parse_cores(arguments.cores),
+        **{name: getattr(arguments, name) for name in (*names, "kernels", "reader")},
+    )
+    source = (arguments.model, arguments.weights, arguments.revision)
+    prepared = request.prepare(*source, limits, arguments.device, afresh=arguments.remeasure)
+    planner = prepared.planner
+    if arguments.save_device:
+        write_text(_arguments.path("save_device", arguments.save_device), planner.device.to_json())
+    plan = planner.plan()
+    if arguments.output:
+        plan.save(arguments.output)
+    if arguments.json:
+        sys.stdout.write(plan.to_json())
+        return
+    sections = {
+        "": _subject(prepared, plan),
+        f"Choices (by {planner.solver})": _choices(planner, plan),
+        f"Memory ({spell_size(plan.memory)})": _memory(planner, plan),
+        "Prediction": {
+            "decode": f"{plan.tokens_per_second:.3g} tok/s",
+            "prefill": f"{plan.prefill_tokens_per_second:.0f} tok/s",
+            "bottleneck": plan.bottleneck,
+        },
+        "Decode speed against memory": _chart(planner, plan),
+    }
+    for title, rows in sections.items():
+        print(f"\n{title}\n" if title else "", end="")
+        for name, value in rows.items():
+            print(f"{'  ' * bool(title) + name:<16}{value}")
+
+
+def _subject(prepared: request.Prepared, plan: Plan) -> dict[str, str]:
+    survey, device = prepared.planner.survey, prepared.planner.device
+    rows = {"model": f"{survey.name} in {survey.weights}, {spell_size(survey.file_bytes)}"}
+    if (download := prepared.download_bytes) is not None:
+        rows["estimate"] = "from the config alone, with all experts used alike"
+        if survey.predicts:
+            rows["estimate"] += " and typical sparsity"
+        rows["download"] = spell_size(download)
+        rows["disk"] = f"{spell_size(download + survey.file_bytes)} until the download is deleted"
+    rows["device"] = device.name
+    if device.origin != "measured":
+        rows["its figures"] = device.origin
+    shrunk = f" ({survey.wanted_context} do not fit)" * (plan.context < survey.wanted_context)
+    rows["context"] = f"{plan.context} tokens{shrunk}"
+    rows["least memory"] = f"{spell_size(survey.memory.minimum, up=True)} with this context"
+    return rows
+
+
+def _choices(planner: "Planner", plan: Plan) -> dict[str, str]:
+    def threads(count: int, cores: tuple[int, ...]) -> str:
+        place = f"core{'s' * (len(cores) > 1)} {spell_cores(cores)}"
+        return f"{count} thread{'s' * (count > 1)} on {place}"
+
+    rows = {
+        "decode": threads(plan.decode_threads, plan.decode_cores),
+        "prefill": f"{threads(plan.prefill_threads, plan.prefill_cores)}, "
+        f"{plan.prefill_chunk} tokens at a time",
+    }
+    if not plan.staging_bytes:
+        return rows | {"reads": "none: the whole model is in memory"}
+    rows["reads"] = "issued by the compute threads"
+    if plan.io_core is not None:
+        rows["reads"] = (
+            f"issued by core {plan.io_core} ({planner.device.class_of(plan.io_core).name})"
+        )
+    request = plan.cluster_request_bytes
+    rows["clusters"] = f"in requests of {spell_size(request)}" if request else "in one request each"
+    if plan.bundle_request_bytes:
+        rows["bundles"] = (
+            f"{plan.bundle_reads}, merged up to {spell_size(plan.bundle_request_bytes)}"
+        )
+    return rows
+
+
+def _memory(planner: "Planner", plan: Plan) -> dict[str, str]:
+    sizes, position = planner.survey.memory, planner.model.turn.position
+    parts = {
+        "fixed weights": sizes.weights,
+        "runtime": sizes.runtime,
+        "scratch": sizes.scratch_for(plan.prefill_chunk),
+        "KV cache": sizes.kv(position),
+    }
+    if plan.staging_bytes:
+        parts["staging"] = plan.staging_bytes + sizes.cold_overhead_for(plan.bundle_request_bytes)
+        parts["cold segment"] = plan.cold_bytes
+    elif plan.memory >= sizes.whole(plan.prefill_chunk) + sizes.embedding:
+        parts["embeddings"] = sizes.embedding
+    stored = sizes.clusters * sizes.page
+    parts["hot segment"] = hot = min(stored, plan.memory - sum(parts.values()))
+    parts["unused"] = plan.memory - sum(parts.values())
+    notes = {
+        "KV cache": f" at {position} tokens; {spell_size(sizes.kv(plan.context))} when full",
+        "hot segment": f", {hot / stored:.0%} of the FFN",
+    }
+    return {name: spell_size(size) + notes.get(name, "") for name, size in parts.items() if size}
+
+
+def _chart(planner: "Planner", plan: Plan) -> dict[str, str]:
+    sizes = planner.survey.memory
+    least, most = sizes.minimum, max(sizes.minimum, sizes.whole(plan.prefill_chunk))
+    budgets = {least + (most - least) * row // (_CHART_ROWS - 1) for row in range(_CHART_ROWS)}
+    speeds = {budget: planner.speed_at(budget) for budget in budgets}
+    speeds[own := min(plan.memory, most)] = plan.tokens_per_second
+    rows: dict[str, str] = {}
+    for budget in sorted(speeds):
+        bar = "#" * max(1, round(_BAR_WIDTH * speeds[budget] / max(speeds.values())))
+        row, label = f"{bar:<{_BAR_WIDTH}} {speeds[budget]:.3g}", spell_size(budget, up=True)
+        if budget == own or label not in rows:
+            rows[label] = row + "  <- this plan" * (budget == own)
+    return rows
