@@ -8,6 +8,7 @@ import pytest
 
 import powerinfer2
 from powerinfer2._planning.host import Host
+from powerinfer2._planning.limits import Limits
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,7 +18,7 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POWERINFER2_CACHE", str(folder))
         patch.setenv("POWERINFER2_SOLVER", "search")  # Z3 takes a process for each new plan.
-        Host(None, "auto", "auto").profile()
+        Host(None, Limits()).profile()
         yield folder
 
 

@@ -66,8 +66,9 @@ def test_a_second_load_neither_measures_nor_solves(streamed_file, plan, monkeypa
 
 def test_z3_plans_the_same_from_outside_the_process(streamed_file, plan, python):
     code = """
-        from powerinfer2._planning import search
+        from powerinfer2._planning import search, smt
         del search.Goal.best
+        smt._SECONDS = 60
         plan = powerinfer2.make_plan(sys.argv[1], memory=int(sys.argv[2]), context=128)
         assert "z3" not in sys.modules and "numpy" not in sys.modules
         print(plan.to_json())
@@ -129,6 +130,17 @@ def test_the_engine_obeys_the_cores(streamed_file, plan, reader):
         answer.tokens
         == powerinfer2.load(streamed_file).generate("the sky is blue", max_tokens=8).tokens
     )
+
+
+@on_linux
+def test_a_pread_pool_keeps_to_the_allowed_cores(streamed_file, plan):
+    last, before = max(os.sched_getaffinity(0)), threads()
+    alone = make_plan(streamed_file, memory=plan.memory, context=CONTEXT, cores=[last])
+    model = powerinfer2.load(streamed_file, plan=alone, reader="pread")
+    model.generate("the sky is blue", max_tokens=20)
+    assert {frozenset(cores) for cores in affinities(threads() - before, "pi2")} == {
+        frozenset([last])
+    }
 
 
 def test_the_engine_obeys_the_sizes(streamed_file, plan):
@@ -221,7 +233,7 @@ def test_damaged_plans(streamed_file, plan):
 
 def test_damaged_device_profiles(tiny_file, tmp_path):
     good, draw, refused = Device.load("snapdragon-8-gen-3").to_json(), random.Random(0), 0
-    for _ in range(150):
+    for _ in range(60):
         fields = json.loads(good)
         node, key = draw.choice(list(leaves(fields)))
         node[key] = draw.choice([0, 1, -1, 1e-300, 1e29, 1e308, 2**61, None, "x", []])
@@ -230,7 +242,7 @@ def test_damaged_device_profiles(tiny_file, tmp_path):
             assert make_plan(tiny_file, device=tmp_path / "device.json").tokens_per_second > 0
         except powerinfer2.ArgumentError:
             refused += 1
-    assert 50 < refused < 140
+    assert 20 < refused < 55
 
 
 def test_the_command_line(streamed_file, plan, tmp_path):

@@ -127,9 +127,10 @@ pub fn measure_hardware(
     path: PathBuf,
     kernels: &str,
     reader: &str,
+    sweep_bytes: usize,
 ) -> PyResult<String> {
     detached(py, |caller| {
         let (kernels, reader) = (kernels_named(kernels)?, reader_named(reader)?);
-        to_json(&Hardware::measure(&path, kernels, reader, &mut || caller.poll())?)
+        to_json(&Hardware::measure(&path, kernels, reader, sweep_bytes, &mut || caller.poll())?)
     })
 }

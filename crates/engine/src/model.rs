@@ -81,11 +81,12 @@ impl Model {
         platform::trim_heap();
 
         let trace = options.trace.then(Trace::new);
+        let shared_cores = &[&schedule.prefill.cores[..], &schedule.decode.cores].concat();
         let open_reader = |index, request_bytes| {
             let (kind, core) = (options.reader, schedule.io_core);
             let watch =
                 |device| trace.iter().fold(device, |device, trace| trace.watch(device, index));
-            let reader = file.reader(ReaderOptions { kind, core, request_bytes });
+            let reader = file.reader(ReaderOptions { kind, core, shared_cores, request_bytes });
             reader.map(|reader| reader.through(&wrap).through(watch))
         };
         let bundles = demands.cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {

@@ -20,7 +20,8 @@ fn spans_of_any_shape() {
     for open in [FlashFile::open, FlashFile::open_buffered] {
         let file = Arc::new(open(temporary.path()).unwrap());
         let plain = |kind| ReaderOptions { kind, ..ReaderOptions::default() };
-        let planned = |kind| ReaderOptions { kind, core: Some(0), request_bytes: Some(100_000) };
+        let planned =
+            |kind| ReaderOptions { core: Some(0), request_bytes: Some(100_000), ..plain(kind) };
         let options =
             [ReaderKind::Auto, ReaderKind::Pread].map(|kind| [plain(kind), planned(kind)]);
         let readers = options.into_iter().flatten().map(|o| Reader::new(&file, o).unwrap());

@@ -1,5 +1,6 @@
 """PowerInfer-2's execution planner.
 
-`survey` and `device` hold the facts, `cost` turns them and a set of choices into a time, and `smt`
-(Z3) or `search` finds the best choices. `planner` joins those into a `Plan`.
+`survey` and `device` hold the facts, `machine` and `traffic` say what each part of the work takes,
+`cost` adds those up for a set of choices, and `smt` (Z3) or `search` finds the best choices.
+`planner` joins those into a `Plan`.
 """

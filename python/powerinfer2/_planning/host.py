@@ -12,10 +12,16 @@ from .. import _cache, _core
 from ..errors import StorageError
 from . import child, records
 from .device import VERSION, Device
+from .limits import Limits
 
 # Reads from a smaller file would all come from the disk's own cache.
 _LEAST_FILE_BYTES = 32 << 20
-_MEASURE = "from powerinfer2 import _core; print(_core.measure_hardware(*sys.argv[1:]))"
+_MEASURE = """
+from powerinfer2 import _core
+print(_core.measure_hardware(*sys.argv[1:4], int(sys.argv[4])))
+"""
+# Memory is swept well beyond the last-level cache of a phone or a laptop, if there is room.
+_SWEEP_BYTES = 160 << 20
 
 # For when the cache folder cannot be written.
 _measured: dict[Path, Device] = {}
@@ -37,12 +43,13 @@ def name() -> str:
 class Host:
     """The allowed cores, with one choice of kernels and reader, and the disk that `model` is on."""
 
-    def __init__(self, model: Path | None, kernels: str, reader: str) -> None:
-        classes, self.usable_cores, self._kernels = _core.topology(kernels)
+    def __init__(self, model: Path | None, limits: Limits) -> None:
+        classes, self.usable_cores, self._kernels = _core.topology(limits.kernels)
         self.cores = [core for _, cores in classes for core in cores]
-        self._reader = reader
+        self._reader, spare = limits.reader, _core.automatic_ceiling()
+        self._room = min(spare, limits.memory or spare)
         self._file = model if model and _size(model) >= _LEAST_FILE_BYTES else None
-        identity = [name(), classes, self.usable_cores, self._kernels, reader]
+        identity = [name(), classes, self.usable_cores, self._kernels, self._reader]
         self._saved = _cache.entry("devices", [*identity, _disk(self._file or _cache.folder())])
 
     def profile(self, *, afresh: bool = False) -> Device:
@@ -60,19 +67,26 @@ class Host:
             device = records.from_json(Device, _cache.recall(self._saved), VERSION)
         except records.RecordError:
             return _measured.get(self._saved)
-        return device if device.cores == self.cores else None
+        # A short sweep may have measured the cache. It is redone once there is room for a longer.
+        cramped = 2 * _sweep_bytes(device.memory) < _sweep_bytes(self._room)
+        return device if device.cores == self.cores and not cramped else None
 
     def _measure(self) -> Device:
         if sys.stderr is not None:
             print("Measuring this device, once", file=sys.stderr, flush=True)
         memory = _core.automatic_ceiling()
         with contextlib.nullcontext(self._file) if self._file else _scratch_file() as file:
-            arguments = (self._kernels, self._reader)
-            text = child.run(_MEASURE, str(file), *arguments, seconds=120)
-            # What failed there raises its own error here.
-            figures = json.loads(text or _core.measure_hardware(file, *arguments))
+            names, sweep = (self._kernels, self._reader), _sweep_bytes(memory)
+            text = child.run(_MEASURE, str(file), *names, str(sweep), seconds=120)
+            if text is None:  # What failed there raises its own error here.
+                memory = self._room
+                text = _core.measure_hardware(file, *names, _sweep_bytes(memory))
         about = {"name": name(), "origin": "measured", "memory": memory, "kernels": self._kernels}
-        return records.build(Device, about | figures)
+        return records.build(Device, about | json.loads(text))
+
+
+def _sweep_bytes(memory: int) -> int:
+    return min(memory // 2, _SWEEP_BYTES)
 
 
 def _size(path: Path) -> int:

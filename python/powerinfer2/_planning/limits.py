@@ -23,10 +23,11 @@ class Limits:
 
     def for_survey(self, usable_cores: int) -> dict[str, object]:
         """The memory is reckoned for as many threads as a plan could choose."""
+        allowed = len(self.cores) if isinstance(self.cores, tuple) else self.cores or usable_cores
         return {
             "memory": self.memory,
             "context": self.context,
-            "threads": self.threads or min(usable_cores, 64),
+            "threads": self.threads or min(usable_cores, allowed, 64),
             "exact": self.exact,
             "trace": self.trace,
         }

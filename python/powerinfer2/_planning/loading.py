@@ -19,12 +19,13 @@ _REDO = "make a new one with `make_plan` or `powerinfer2 plan`"
 
 def plan_for(path: Path, limits: Limits) -> tuple[Plan, int]:
     """The plan, and the context that it would have with memory enough."""
-    here = host.Host(path, limits.kernels, limits.reader)
+    here = host.Host(path, limits)
     survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
     device = here.profile()
     fits = limits.memory is None and survey.ceiling >= survey.memory.ample
     key = [survey.name, survey.checksum, astuple(device), astuple(limits), fits]
-    saved = _cache.entry("plans", [*key, survey.context if fits else None])
+    # The sizes depend on the disk too. Under a ceiling that varies, its margin covers that.
+    saved = _cache.entry("plans", [*key, survey.memory if fits or limits.memory else None])
     try:
         plan = Plan.from_json(_cache.recall(saved))
         low, high = (share * survey.ceiling for share in _TOLERANCE)
@@ -58,7 +59,7 @@ def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
             )
     if plan.device != host.name():
         raise PlanError(f"the plan is for {plan.device}, but this is {host.name()}; {_REDO}")
-    allowed = host.Host(None, limits.kernels, limits.reader).cores
+    allowed = host.Host(None, limits).cores
     if strangers := sorted(plan.cores - set(allowed)):
         raise PlanError(
             f"the plan uses core {strangers[0]}, but this process may use only "

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from .. import _arguments
 from ..errors import ArgumentError, PlanError
 from . import search, smt
-from .cost import Choices, CostModel, Turn
+from .cost import Choices, CostModel, Forecast
 from .device import Device
 from .limits import Limits
+from .machine import Machine, Turn
 from .plan import Plan
 from .search import Assignment, number
 from .survey import Survey
@@ -69,15 +70,12 @@ def _uses_z3() -> bool:
 
 
 class Planner:
-    solver = "direct search"
-    """What found the last plan."""
-
     def __init__(self, survey: Survey, device: Device, limits: Limits) -> None:
         self.survey, self.device, self.limits = survey, device, limits
+        self.solver = "Z3" if _uses_z3() else "direct search"
         cores = _allowed(device, limits.cores)
-        self.model = CostModel(
-            survey, device, cores, _choices(survey, device, cores, limits), Turn()
-        )
+        self.machine = Machine(survey, device, cores, Turn())
+        self.model = CostModel(self.machine, _choices(survey, device, cores, limits))
 
     def plan(self) -> Plan:
         """The fastest within the limits or, given a speed and no memory, the smallest."""
@@ -100,18 +98,17 @@ class Planner:
     def _solve(
         self, z3: Callable[..., _Result], direct: Callable[..., _Result], *arguments: float
     ) -> _Result:
-        try:
-            if _uses_z3():
-                self.solver = "Z3"
+        if self.solver == "Z3":
+            try:
                 return z3(self.model, *arguments)
-        except smt.SolverError:
-            pass  # It may have been killed for its memory. The search needs next to none.
-        self.solver = Planner.solver
+            except smt.SolverError:
+                # It was too slow, or killed for its memory. The search needs next to none.
+                self.solver = "direct search"
         return direct(self.model, *arguments)
 
     def _decode_speed(self, made: Assignment | None, memory: int) -> float:
         assert made is not None, "the survey checked that the model fits"
-        return 1 / number(search.evaluate(self.model, made, memory).decode)
+        return 1 / number(search.evaluate(self.model, made, memory).decode())
 
     def _top_speed(self, memory: int) -> float:
         return self._decode_speed(search.Goal(self.model, memory, score="decode").best(), memory)
@@ -122,11 +119,12 @@ class Planner:
         if not made["staging_bytes"]:
             fields |= {"cold_bytes": 0, "bundle_request_bytes": None}
         # Threads may use any core that is as good as their last, so that two models can coexist.
-        free = self.model.compute_cores(made["io_core"])
+        free = self.machine.compute_cores(made["io_core"])
         for phase in ("prefill", "decode"):
             kinds = [self.device.class_of(core) for core in free[: made[f"{phase}_threads"]]]
             fields[f"{phase}_cores"] = sorted(c for c in free if self.device.class_of(c) in kinds)
-        fields["bottleneck"] = max(forecast.resources, key=lambda k: number(forecast.resources[k]))
+        resources = forecast.resources(made["io_core"], made["decode_threads"])
+        fields["bottleneck"] = max(resources, key=lambda name: number(resources[name]))
         return Plan(
             model=survey.name,
             weights=survey.weights,
@@ -135,32 +133,34 @@ class Planner:
             device=self.device.name,
             memory=memory,
             context=survey.context,
-            tokens_per_second=1 / number(forecast.decode),
-            prefill_tokens_per_second=1 / number(forecast.prefill),
+            tokens_per_second=1 / number(forecast.decode()),
+            prefill_tokens_per_second=1 / number(forecast.prefill()),
             **fields,
         )
 
     def _conflict(self) -> str:
         """Lifts one limit after another, until `min_speed` can be reached."""
-        limits, sizes, size = self.limits, self.survey.memory, _arguments.spell_size
-        wanted, ceiling = limits.min_speed or 0, self.survey.ceiling
+        limits, survey, size = self.limits, self.survey, _arguments.spell_size
+        wanted, ceiling = limits.min_speed or 0, survey.ceiling
         asked, got = f"{wanted:g} tok/s", _spell_speed(self._top_speed(ceiling))
         memory = "`memory`" if limits.memory is not None else "the memory that can be spared"
+        # With more memory, a default context that has shrunk would grow again.
+        context = f" with `context={survey.context}`" * (survey.context < survey.wanted_context)
         if least := search.least_memory(self.model, 1 / wanted):
             return (
-                f"`min_speed` conflicts with {memory}: {asked} needs {size(least, up=True)}; "
-                f"{size(ceiling)} gives {got}"
+                f"`min_speed` conflicts with {memory}: {asked} needs {size(least, up=True)}"
+                f"{context}; {size(ceiling)} gives {got}"
             )
-        unbound = Planner(self.survey, self.device, replace(limits, cores=None))
-        cores = _arguments.spell_cores(self.model.cores)
+        unbound = Planner(survey, self.device, replace(limits, cores=None, threads=None))
         if least := search.least_memory(unbound.model, 1 / wanted):
-            both = f" and {memory}" if least > ceiling else ""
+            names = [f"`{name}`" for name in ("cores", "threads") if getattr(limits, name)]
             return (
-                f"`min_speed` conflicts with `cores`{both}: {asked} needs more cores, and "
-                f"{size(least, up=True)}; cores {cores} with {size(ceiling)} give {got}"
+                f"`min_speed` conflicts with {' and '.join(names + [memory] * (least > ceiling))}: "
+                f"{asked} needs a free choice of cores, and {size(least, up=True)}{context}; "
+                f"the limits as they are give {got}"
             )
-        top = _spell_speed(unbound._top_speed(sizes.ample))
-        nearer = "" if got == top else f"; cores {cores} with {size(ceiling)} give {got}"
+        top = _spell_speed(unbound._top_speed(survey.memory.ample))
+        nearer = "" if got == top else f"; the limits as they are give {got}"
         return (
             f"`min_speed` is beyond this device: {asked} was asked for, but all its cores, with "
             f"the whole model in memory, give {top}{nearer}"
@@ -177,11 +177,19 @@ def predict(plan: Plan, survey: Survey, device: Device, turn: Turn) -> tuple[flo
     """The prefill and decode speeds of any plan, even an edited one, on other work."""
     options = _choices(survey, device, device.cores, Limits())
     made = {name: getattr(plan, name) for name in options}
-    whole = plan.memory >= survey.memory.whole(plan.prefill_chunk)
-    # The engine gives each segment at least what it cannot do without.
-    made["staging_bytes"] = 0 if whole else max(plan.staging_bytes, options["staging_bytes"][1])
-    made["cold_bytes"] = max(plan.cold_bytes, options["cold_bytes"][0]) if survey.predicts else 0
+    sizes = survey.memory
+    # The engine keeps each segment within what it can use, and what it cannot do without.
+    least, most = options["staging_bytes"][1], options["staging_bytes"][-1]
+    streams = plan.memory < sizes.whole(plan.prefill_chunk)
+    made["staging_bytes"] = min(max(plan.staging_bytes, least), most) * streams
+    least, most = options["cold_bytes"][0], sizes.most_cold_pages * sizes.page
+    made["cold_bytes"] = min(max(plan.cold_bytes, least), most) * survey.predicts
     made["bundle_request_bytes"] = plan.bundle_request_bytes or options["bundle_request_bytes"][0]
-    model = CostModel(survey, device, sorted(plan.cores), search.only(made), turn)
-    forecast = search.evaluate(model, made, plan.memory)
-    return 1 / number(forecast.prefill), 1 / number(forecast.decode)
+
+    def forecast(cores: tuple[int, ...]) -> Forecast:
+        io_core = () if plan.io_core is None else (plan.io_core,)
+        machine = Machine(survey, device, cores + io_core, turn)
+        return search.evaluate(CostModel(machine, search.only(made)), made, plan.memory)
+
+    prefill, decode = forecast(plan.prefill_cores).prefill(), forecast(plan.decode_cores).decode()
+    return 1 / number(prefill), 1 / number(decode)

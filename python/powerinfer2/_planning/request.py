@@ -103,7 +103,7 @@ def prepare(
 
     other = None if device_file is None else Device.load(device_file)
     if other is None:
-        options = limits.for_survey(Host(None, limits.kernels, limits.reader).usable_cores)
+        options = limits.for_survey(Host(None, limits).usable_cores)
     else:
         memory = other.memory if limits.memory is None else limits.memory
         options = replace(limits, memory=memory).for_survey(other.sets[-1].threads)
@@ -116,5 +116,5 @@ def prepare(
         text, download = _core.survey_config(remote.download_config(), remote.id, weights, options)
     else:
         path, text = _sources.open_model(source, weights, revision, None, read)
-    device = other or Host(path, limits.kernels, limits.reader).profile(afresh=afresh)
+    device = other or Host(path, limits).profile(afresh=afresh)
     return Prepared(Planner(Survey.parse(text), device, limits), download)

@@ -21,7 +21,9 @@ class _Bound:
         self._choices = choices
 
     def pick(self, choice: str, cost: Callable[[Any], Cost]) -> Cost:
-        return min(cast(Iterator[float], map(cost, self._choices[choice])))
+        if len(options := self._choices[choice]) == 1:
+            return cost(options[0])
+        return min(cast(Iterator[float], map(cost, options)))
 
     def peak(self, *costs: Cost) -> Cost:
         return max(cast(tuple[float, ...], costs))
@@ -34,7 +36,7 @@ def only(made: Mapping[str, Any]) -> Choices:
 
 def evaluate(model: CostModel, made: Assignment, memory: int) -> Forecast:
     """All its costs are numbers."""
-    return model.forecast(_Bound(only(made)), memory)
+    return Forecast(model, _Bound(only(made)), memory)
 
 
 def number(cost: Cost) -> float:
@@ -52,10 +54,10 @@ class Goal:
 
     def bound(self, choices: Choices) -> float:
         """No choices among these score less. It is exact once each has a single option."""
-        forecast = self.model.forecast(_Bound(choices), self.memory)
-        if max(map(number, forecast.excesses)) > 0 or number(forecast.decode) > self.seconds:
+        forecast = Forecast(self.model, _Bound(choices), self.memory)
+        if max(map(number, forecast.excesses)) > 0 or number(forecast.decode()) > self.seconds:
             return math.inf
-        return number(getattr(forecast, self.score))
+        return number(getattr(forecast, self.score)())
 
     def improvements(self) -> Iterator[Assignment]:
         """Ever better choices. The first is greedy, and the last is the best that there is."""
@@ -100,7 +102,7 @@ def shrinking_memory(
     model: CostModel, seconds: float, find: Callable[[Goal], Assignment | None]
 ) -> Iterator[int]:
     """Ever fewer whole MiB, in bytes, with which `find` has choices that are fast enough."""
-    memory = -(-model.survey.memory.ample // MIB) * MIB
+    memory = -(-model.machine.survey.memory.ample // MIB) * MIB
     while made := find(Goal(model, memory, seconds, "decode")):
         yield (memory := memory_needed(model, only(made), seconds, memory))
         memory -= MIB

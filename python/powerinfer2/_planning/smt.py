@@ -15,10 +15,11 @@ from typing import Any
 
 from . import child, presolve, search
 from .algebra import Cost, Term, Variable, extremes
-from .cost import Choices, CostModel
+from .cost import Choices, CostModel, Forecast
 from .search import MIB, Assignment, Goal
 
-_SECONDS = 3
+# After this the direct search takes over.
+_SECONDS = 1.2
 _BITS = 32
 _SOLVE = """
 import z3
@@ -110,11 +111,8 @@ class _Problem:
         return [f"{choice}.{index}" for index in range(len(self._choices[choice]))]
 
 
-def _limits(problem: _Problem, goal: Goal, memory: Cost) -> tuple[Cost, list[Cost]]:
-    """The objective, and the excesses."""
-    forecast = goal.model.forecast(problem, memory)
-    too_slow = [] if math.isinf(goal.seconds) else [forecast.decode - goal.seconds]
-    return forecast.objective, forecast.excesses + too_slow
+def _excesses(forecast: Forecast, seconds: float) -> list[Cost]:
+    return forecast.excesses + ([] if math.isinf(seconds) else [forecast.decode() - seconds])
 
 
 def fastest(model: CostModel, memory: int, seconds: float = math.inf) -> Assignment | None:
@@ -123,7 +121,8 @@ def fastest(model: CostModel, memory: int, seconds: float = math.inf) -> Assignm
     if (guess := presolve.guess(goal)) is None:
         return None
     problem = _Problem(presolve.survivors(goal, goal.bound(search.only(guess))))
-    made = problem.minimize(*_limits(problem, goal, memory))[1]
+    forecast = Forecast(model, problem, memory)
+    made = problem.minimize(forecast.objective(), _excesses(forecast, seconds))[1]
     if math.isinf(goal.bound(search.only(made))):
         raise SolverError("rounding let it break a limit")
     return made
@@ -135,8 +134,9 @@ def least_memory(model: CostModel, seconds: float) -> int | None:
         enough := min(search.shrinking_memory(model, seconds, presolve.guess), default=None)
     ) is None:
         return None
-    goal = Goal(model, enough, seconds)
+    goal = Goal(model, enough, seconds, "decode")
     problem = _Problem(choices := presolve.survivors(goal, math.inf))
     too_little = search.memory_needed(model, choices, seconds, enough) - MIB
     memory = problem.unknown(too_little, enough, f"(<= @ {enough})")
-    return math.ceil(problem.minimize(memory, _limits(problem, goal, memory)[1])[0] / MIB) * MIB
+    least = problem.minimize(memory, _excesses(Forecast(model, problem, memory), seconds))[0]
+    return math.ceil(least / MIB) * MIB

@@ -96,11 +96,16 @@ def _run(model: Model, prompt: str, tokens: int, seed: int) -> tuple[Stats, Stat
 def _predict(
     model: Model, arguments: argparse.Namespace, prompt: int, answer: int
 ) -> tuple[float, float]:
-    from .._planning.cost import Turn
+    from .._planning.machine import Turn
     from .._planning.planner import predict
 
-    plan, here = model.plan, Host(model.path, arguments.kernels, arguments.reader)
-    limits = request.checked_limits(memory=plan.memory, context=plan.context, mode=arguments.mode)
+    plan, same = (
+        model.plan,
+        {name: getattr(arguments, name) for name in ("mode", "kernels", "reader")},
+    )
+    limits = request.checked_limits(memory=plan.memory, context=plan.context, **same)
     threads = max(plan.prefill_threads, plan.decode_threads)
     survey = Survey.parse(_core.survey(model.path, limits.for_survey(threads)))
-    return predict(plan, survey, here.profile(), Turn(prompt, prompt + answer // 2))
+    return predict(
+        plan, survey, Host(model.path, limits).profile(), Turn(prompt, prompt + answer // 2)
+    )

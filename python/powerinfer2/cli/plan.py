@@ -45,6 +45,9 @@ def main(arguments: argparse.Namespace) -> None:
     plan = planner.plan()
     if arguments.output:
         plan.save(arguments.output)
+        if planner.device.origin != "measured":
+            advice = "save that device's own profile there, with --save-device"
+            print(f"powerinfer2: no real device will load this plan; {advice}", file=sys.stderr)
     if arguments.json:
         sys.stdout.write(plan.to_json())
         return
@@ -110,7 +113,7 @@ def _choices(planner: "Planner", plan: Plan) -> dict[str, str]:
 
 
 def _memory(planner: "Planner", plan: Plan) -> dict[str, str]:
-    sizes, position = planner.survey.memory, planner.model.turn.position
+    sizes, position = planner.survey.memory, planner.machine.turn.position
     parts = {
         "fixed weights": sizes.weights,
         "runtime": sizes.runtime,

@@ -15,7 +15,7 @@ const SIZES: [usize; 7] = [4 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10, 51
 const WINDOW: usize = 16 << 20;
 
 /// Reads of one size.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub(super) struct Reads {
     bytes: usize,
     /// Bytes a second, with a full queue.
@@ -46,9 +46,8 @@ impl<'a> FlashProbe<'a> {
         if length < 2 * SIZES[SIZES.len() - 1] as u64 {
             return Err(Error::Argument("a disk cannot be measured on so small a file".into()));
         }
-        let open = |core| file.reader(ReaderOptions { kind, core, request_bytes: None });
-        let reader = open(None)?;
-        let reader = if reader.name() == "pread" { open(core)? } else { reader };
+        let shared_cores = core.as_slice();
+        let reader = file.reader(ReaderOptions { kind, shared_cores, ..Default::default() })?;
         Ok(Self { file, length, reader, state: RandomState::new().hash_one(core) })
     }
 
@@ -63,24 +62,22 @@ impl<'a> FlashProbe<'a> {
         compute: &dyn Fn(),
         interrupt: &mut Interrupt,
     ) -> Result<Vec<Reads>> {
-        // Stalls are part of a disk's speed, so these are means. The sizes take turns, so that one
-        // bad moment does not fall on a single size.
-        const ROUNDS: usize = 3;
+        // The sizes take turns, and the median counts, so that a bad moment is not remembered.
+        const ROUNDS: usize = 5;
         let trial = time / (5 * ROUNDS * SIZES.len()) as u32;
-        let unmeasured = |bytes| Reads { bytes, ..Reads::default() };
-        let mut results = SIZES.map(unmeasured);
-        for _ in 0..ROUNDS {
-            for reads in &mut results {
-                interrupt()?;
-                let mut idle = self.buffers(reads.bytes)?;
-                let [bandwidth, cpu] = self.saturate(reads.bytes, &mut idle, 4 * trial, compute)?;
-                reads.bandwidth += bandwidth / ROUNDS as f64;
-                reads.cpu_seconds += cpu / ROUNDS as f64;
-                reads.latency_seconds +=
-                    self.latency(reads.bytes, &mut idle, trial)? / ROUNDS as f64;
-            }
+        let mut trials = [[[0.0; 3]; SIZES.len()]; ROUNDS];
+        for (result, bytes) in trials.as_flattened_mut().iter_mut().zip(SIZES.into_iter().cycle()) {
+            interrupt()?;
+            let mut idle = self.buffers(bytes)?;
+            let [bandwidth, cpu] = self.saturate(bytes, &mut idle, 4 * trial, compute)?;
+            *result = [bandwidth, cpu, self.latency(bytes, &mut idle, trial)?];
         }
-        Ok(results.into())
+        let reads = |(index, bytes): (usize, usize)| {
+            let [bandwidth, cpu_seconds, latency_seconds] =
+                [0, 1, 2].map(|field| median(trials.map(|round| round[index][field])));
+            Reads { bytes, bandwidth, cpu_seconds, latency_seconds }
+        };
+        Ok(SIZES.into_iter().enumerate().map(reads).collect())
     }
 
     /// The share of its speed that the disk loses when the whole team computes, and not just one

@@ -17,14 +17,12 @@ use super::flash_probe::{FlashProbe, Reads};
 use crate::format::ModelFile;
 use crate::{Error, Interrupt, Result};
 
-/// Well beyond the last-level cache of a phone or a laptop.
-const SWEEP_BYTES: usize = 160 << 20;
 /// The width of a typical layer, and the rows in a typical task.
 const WIDTH: usize = 2048;
 const TASK_ROWS: usize = 128;
 const TRIAL: Duration = Duration::from_millis(60);
 /// The time for flash, which the classes share.
-const FLASH_TIME: Duration = Duration::from_millis(1800);
+const FLASH_TIME: Duration = Duration::from_millis(2100);
 /// The numbers of threads to try, besides those that end a class.
 const LADDER: [usize; 12] = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64];
 
@@ -172,15 +170,16 @@ impl Bench<'_> {
 }
 
 impl Hardware {
-    /// Takes a few seconds. It reads at random from the file at `path`, of at least a few MiB.
+    /// Takes a few seconds. It sweeps `sweep_bytes` of memory, and reads at random from the file
+    /// at `path`, which must have a few MiB.
     pub fn measure(
         path: &Path,
         kernels: Kernels,
         reader: ReaderKind,
+        sweep_bytes: usize,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
-        let spare = platform::available_memory().map_or(u64::MAX, |bytes| bytes / 2);
-        let bytes = spare.clamp(8 << 20, SWEEP_BYTES as u64) as usize;
+        let bytes = sweep_bytes.max(8 << 20);
         let refused = |source| Error::Resource { what: "memory to measure this device", source };
         let mut memory = Arena::new(bytes, 64).map_err(refused)?.take(bytes);
         // As an f16 this is an ordinary scale.

@@ -29,11 +29,13 @@ pub enum ReaderKind {
 
 /// How to read.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct ReaderOptions {
+pub struct ReaderOptions<'a> {
     /// The device.
     pub kind: ReaderKind,
     /// The core that issues the reads. Without one, io_uring is driven by whoever polls.
     pub core: Option<usize>,
+    /// Without that core: those that a pread pool may use, or none for any.
+    pub shared_cores: &'a [usize],
     /// A longer read goes to the disk in requests of this size, one after another.
     pub request_bytes: Option<usize>,
 }
@@ -63,7 +65,8 @@ impl Reader {
     /// Starts the device's threads, if it has any.
     pub fn new(file: &Arc<FlashFile>, options: ReaderOptions) -> io::Result<Self> {
         let boxed = |threads: Threads| Box::new(threads) as Box<dyn Device>;
-        let pool = || Threads::pread(file, options.core).map(boxed);
+        let cores = options.core.as_ref().map_or(options.shared_cores, std::slice::from_ref);
+        let pool = || Threads::pread(file, cores).map(boxed);
         let ring = || match options.core {
             Some(core) => Threads::relay(uring(file)?, core).map(boxed),
             None => uring(file),

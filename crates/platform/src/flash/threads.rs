@@ -32,11 +32,11 @@ pub(super) struct Threads {
 
 impl Threads {
     /// Threads that each block in one `pread` at a time. It works everywhere.
-    pub fn pread(file: &Arc<FlashFile>, core: Option<usize>) -> io::Result<Self> {
+    pub fn pread(file: &Arc<FlashFile>, cores: &[usize]) -> io::Result<Self> {
         let this = Self::new("pread");
         for _ in 0..THREADS {
             let file = Arc::clone(file);
-            this.spawn(core, move |shared| shared.serve(&file))?;
+            this.spawn(cores.into(), move |shared| shared.serve(&file))?;
         }
         Ok(this)
     }
@@ -44,7 +44,7 @@ impl Threads {
     /// One thread that drives `device`, so that `core` pays for its system calls.
     pub fn relay(device: Box<dyn Device>, core: usize) -> io::Result<Self> {
         let this = Self::new(device.name());
-        this.spawn(Some(core), |shared| shared.relay(device))?;
+        this.spawn(vec![core], |shared| shared.relay(device))?;
         Ok(this)
     }
 
@@ -61,12 +61,14 @@ impl Threads {
     /// The thread is detached: one that is stuck in a read keeps its buffer, and hangs no drop.
     fn spawn(
         &self,
-        core: Option<usize>,
+        cores: Vec<usize>,
         work: impl FnOnce(&Shared) + Send + 'static,
     ) -> io::Result<()> {
         let shared = Arc::clone(&self.shared);
         let start = move || {
-            core.inspect(|&core| affinity::pin(&[core]));
+            if !cores.is_empty() {
+                affinity::pin(&cores);
+            }
             work(&shared);
         };
         std::thread::Builder::new().name("pi2-read".into()).spawn(start).map(drop)
