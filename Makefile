@@ -3,11 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: test lint format install race
+.PHONY: test test-arm lint format install race
 
 test: install
 	cargo test --locked --workspace --exclude pi2-bindings --exclude pi2-benches
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadscope
+
+# On x86-64 Debian. It installs a cross compiler and an emulator if they are missing.
+test-arm: install
+	tests/arm/run
 
 lint: install
 	cargo fmt --check

@@ -24,4 +24,15 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: rustup toolchain install ${{ matrix.rust }} --profile minimal && rustup default ${{ matrix.rust }}
-      - run: bash .ci/run
+      - run: rustup component add rustfmt clippy
+      - run: make lint test
+
+  # The arm64 Python comes from Debian's archive, which Ubuntu's does not mirror.
+  arm:
+    runs-on: ubuntu-latest
+    container: rust:1.93-bookworm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - run: apt-get update && apt-get install -y python3-venv
+      - run: make test-arm

@@ -47,7 +47,8 @@ class Race:
         ]
         theirs = {phase: max(result[phase] for result in tries) for phase in ("prefill", "decode")}
         theirs["peak"] = min(result["peak"] for result in tries)
-        tool = ["cargo", "run", "--quiet", "--release", "--package", "pi2-benches", "--"]
+        tool = ["cargo", "run", "--quiet", "--release", "--package", "pi2-benches"]
+        tool += ["--bin", "limits", "--"]
         limits = subprocess.check_output([*tool, self.ours, str(self.threads)], cwd=HERE)
         return {"ours": ours, "theirs": theirs, "limits": json.loads(limits)}
 

@@ -4,10 +4,11 @@
 //! beside it, so prefill and decode give the same bits.
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 
 use crate::blocks::LANES;
 use crate::isa::Isa;
+#[cfg(target_arch = "aarch64")]
+use crate::neon::to_f16;
 use crate::vector::{exp, reduce, sum};
 
 /// Positions in one tile of the cache.
@@ -70,11 +71,17 @@ pub fn rotate(head: &[f32], angles: &[f32], scale: f32, out: &mut [f32]) {
 }
 
 fn to_halves(values: &[f32]) -> [f16; LANES] {
-    let (mut clamped, mut halves) = ([0.0; LANES], [f16::ZERO; LANES]);
+    let mut clamped = [0.0; LANES];
     for (clamped, value) in clamped.iter_mut().zip(values) {
         *clamped = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
     }
-    halves.convert_from_f32_slice(&clamped);
+    to_f16(clamped)
+}
+
+#[cfg(not(target_arch = "aarch64"))]
+fn to_f16(values: [f32; LANES]) -> [f16; LANES] {
+    let mut halves = [f16::ZERO; LANES];
+    half::slice::HalfFloatSliceExt::convert_from_f32_slice(&mut halves[..], &values);
     halves
 }
 

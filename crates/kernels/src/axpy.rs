@@ -91,7 +91,7 @@ fn sweep<B: bytemuck::Pod>(
             let (ahead, at) = if span + 1 < spans { (&rows, span + 1) } else { (&next, 0) };
             for strip in 0..STRIPS {
                 for four in &ahead.as_chunks::<STRIPS>().0[..fours] {
-                    isa.prefetch(&four[strip][at], 0);
+                    isa.prefetch(&four[strip][0], (at * size_of::<B>()).cast_signed());
                 }
                 add_strip(&terms, strip, sums);
             }

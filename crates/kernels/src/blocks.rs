@@ -26,7 +26,7 @@ pub struct Table([i8; 16]);
 
 impl Table {
     /// The largest magnitude of an entry. Eight products with int8 then fit a 16-bit lane
-    /// (8 * 32 * 127 = 32512), which saves AVX2 half of its multiplies.
+    /// (8 * 32 * 127 = 32512), which saves AVX2 and plain NEON half of their instructions.
     pub const LIMIT: i8 = 32;
 
     /// `None` if an entry exceeds [`Self::LIMIT`].

@@ -17,6 +17,8 @@ mod vector;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 
 pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS, rotate};
 pub use blocks::{Activation, BLOCK, Encoding, LANES, Matrix, MatrixMut, Operand, Table, padded};
@@ -39,28 +41,31 @@ enum Detected {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(neon::I8mm),
+    #[cfg(target_arch = "aarch64")]
+    Dotprod(neon::Dotprod),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Scalar(scalar::Scalar),
 }
 
 /// Evaluates `$body` with `$isa` bound to the instruction set, and with its features enabled.
 macro_rules! dispatch {
     ($kernels:expr, $isa:ident => $body:expr) => {
-        match $kernels.0 {
-            #[cfg(target_arch = "x86_64")]
-            Detected::Avx512($isa) => $isa.enabled(
+        dispatch!($kernels, $isa => $body,
+            [target_arch = "x86_64"] Avx512, [target_arch = "x86_64"] Avx2,
+            [target_arch = "aarch64"] I8mm, [target_arch = "aarch64"] Dotprod,
+            [target_arch = "aarch64"] Neon, [true] Scalar)
+    };
+    ($kernels:expr, $isa:ident => $body:expr, $([$($built:tt)+] $set:ident),+) => {
+        match $kernels.0 {$(
+            #[cfg($($built)+)]
+            Detected::$set($isa) => $isa.enabled(
                 #[inline(always)]
                 || $body,
             ),
-            #[cfg(target_arch = "x86_64")]
-            Detected::Avx2($isa) => $isa.enabled(
-                #[inline(always)]
-                || $body,
-            ),
-            Detected::Scalar($isa) => $isa.enabled(
-                #[inline(always)]
-                || $body,
-            ),
-        }
+        )+}
     };
 }
 
@@ -72,6 +77,12 @@ impl Kernels {
             avx512::Avx512::detect().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Detected::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::I8mm::detect().map(Detected::I8mm),
+            #[cfg(target_arch = "aarch64")]
+            neon::Dotprod::detect().map(Detected::Dotprod),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Detected::Neon),
             Some(Detected::Scalar(scalar::Scalar)),
         ]
         .into_iter()

@@ -109,6 +109,51 @@ fn extreme_weights_and_activations_do_not_overflow() {
 }
 
 #[test]
+fn extreme_rows_and_factors_do_not_overflow() {
+    let table = Table::new(std::array::from_fn(|code| if code < 8 { -32 } else { 32 })).unwrap();
+    let q4 = Encoding::Q4(table);
+    for (encoding, code) in [(q4, 0), (q4, 15), (Encoding::Q8, -128), (Encoding::Q8, 127)] {
+        let mut bytes = vec![0; encoding.row_bytes(SPAN)];
+        let mut stored = MatrixMut::new(encoding, BLOCK, &mut bytes);
+        (0..LANES).for_each(|lane| stored.set(lane, 0, f16::ONE, &[code; BLOCK]));
+        let (rows, weight) = ([&bytes[..]; 19], decoded(encoding, f16::ONE, [code; BLOCK])[0]);
+        for factor in [127.0, -127.0] {
+            let mut input = [Interleaved::default()];
+            interleave(&quantized(Kernels::scalar(), &[factor; SPAN]), &mut input);
+            let got = agreed(|kernels| {
+                let mut sums = vec![0.0; SPAN];
+                kernels.add_rows(encoding, &rows, &[factor; 19], &mut sums);
+                kernels.dot_rows(encoding, &rows[..1], &[&input], |_, _, dot| sums.push(dot));
+                sums
+            });
+            assert_eq!(got[..SPAN], [19.0 * factor * weight; SPAN]);
+            assert_eq!(got[SPAN], SPAN as f32 * factor * weight);
+        }
+    }
+}
+
+#[test]
+fn the_cache_rounds_to_the_nearest_f16() {
+    let (layout, mut noise) = (KvTile { head_dim: 32 }, Noise(3));
+    for scale in [1e-7, 1e-4, 1.0, 1e5] {
+        let (values, mut tile) = (noise.floats(32, scale), vec![f16::ZERO; layout.halves()]);
+        layout.store(&mut tile, 0, &values, &values);
+        let nearest = values.iter().map(|v| f16::from_f32_const(v.clamp(-65504.0, 65504.0)));
+        assert!(nearest.eq(tile[32 * TILE_POSITIONS..][..32].iter().copied()));
+    }
+}
+
+/// Under emulation the CPU is known, and so a set that went undetected cannot pass unnoticed.
+#[test]
+fn the_sets_that_are_expected_are_there() {
+    let names: Vec<_> = Kernels::available().map(Kernels::name).collect();
+    match std::env::var("EXPECTED_KERNELS") {
+        Ok(expected) => assert_eq!(names.join(" "), expected),
+        Err(_) => assert_eq!(names.last(), Some(&"scalar")),
+    }
+}
+
+#[test]
 fn a_table_beyond_the_limit_is_refused() {
     for entry in [33, -33, i8::MIN] {
         assert_eq!(Table::new([entry; 16]), None);

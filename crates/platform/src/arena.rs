@@ -22,12 +22,11 @@ impl Arena {
     pub fn new(bytes: usize, alignment: usize) -> io::Result<Self> {
         let length = bytes.checked_add(alignment).ok_or(io::ErrorKind::OutOfMemory)?;
         let map = MmapRaw::from(MmapMut::map_anon(length)?);
-        #[cfg(target_os = "linux")]
-        {
-            // Both are hints. Huge pages spare the TLB. Without DontFork, a fork
-            // would make the next write to each page copy it, past the ceiling.
-            let _ = map.advise(memmap2::Advice::HugePage);
-            let _ = map.advise(memmap2::Advice::DontFork);
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        for advice in [rustix::mm::Advice::LinuxHugepage, rustix::mm::Advice::LinuxDontFork] {
+            // SAFETY: both are hints about this mapping, and change none of its contents. Huge
+            // pages spare the TLB. After a fork, a write would copy its page, past the ceiling.
+            let _ = unsafe { rustix::mm::madvise(map.as_mut_ptr().cast(), length, advice) };
         }
         let start = map.as_ptr().addr().next_multiple_of(alignment) - map.as_ptr().addr();
         Ok(Self { map: Arc::new(map), unused: start..start + bytes })

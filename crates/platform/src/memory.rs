@@ -6,7 +6,20 @@ use std::path::Path;
 /// The least that the system and every enclosing cgroup have left, counting page cache that can
 /// be dropped as free. `None` where the system does not say.
 pub fn available_memory() -> Option<u64> {
-    available_under(Path::new("/"), crate::android::is_android())
+    available_under(Path::new("/"), crate::android::is_android()).or_else(half_of_ram)
+}
+
+/// macOS compresses and swaps other programs' memory at will, so no amount of it is "free".
+#[cfg(target_os = "macos")]
+fn half_of_ram() -> Option<u64> {
+    // SAFETY: `sysconf` has no preconditions.
+    let pages = u64::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) }).ok()?;
+    Some(pages * rustix::param::page_size() as u64 / 2)
+}
+
+#[cfg(not(target_os = "macos"))]
+fn half_of_ram() -> Option<u64> {
+    None
 }
 
 /// Returns freed heap to the system. glibc otherwise keeps it, where it counts against a limit.

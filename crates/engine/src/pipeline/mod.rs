@@ -1,7 +1,7 @@
 //! Brings the clusters that a layer needs to the compute threads, from memory or from flash.
 //!
-//! There is no I/O thread. A worker that asks for a cluster first starts and reaps what reads it
-//! can, unless another is already doing so, and waits only when nothing at all is ready.
+//! A worker that asks for a cluster first starts and reaps what reads it can,
+//! unless another is already doing so, and waits only when nothing at all is ready.
 
 mod bundles;
 mod flights;

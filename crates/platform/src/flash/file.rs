@@ -60,7 +60,13 @@ impl FlashFile {
         Ok(alignment)
     }
 
-    #[cfg(not(any(target_os = "linux", target_os = "android")))]
+    /// macOS has no `O_DIRECT`, but can be told not to cache a file's aligned reads.
+    #[cfg(target_os = "macos")]
+    fn enable_direct(&self) -> io::Result<Option<usize>> {
+        Ok(rustix::fs::fcntl_nocache(&self.file, true).ok().map(|()| rustix::param::page_size()))
+    }
+
+    #[cfg(not(any(target_os = "linux", target_os = "android", target_os = "macos")))]
     fn enable_direct(&self) -> io::Result<Option<usize>> {
         Ok(None)
     }

@@ -11,7 +11,7 @@ use crate::Buffer;
 
 /// Larger reads go in pieces, which bounds what a buffered one holds of the page cache.
 const DIRECT_PIECE: usize = 8 << 20;
-const BUFFERED_PIECE: usize = 1 << 20;
+const BUFFERED_PIECE: usize = 256 << 10;
 /// A device that finishes nothing for this long is taken for dead.
 const STALL: Duration = Duration::from_secs(30);
 

@@ -9,8 +9,8 @@ use super::{Device, FlashFile, Outcome, QUEUE_DEPTH, Transfer};
 use crate::cores::affinity;
 use crate::lock;
 
-/// Enough reads of a cluster's size to fill a flash device's queue.
-pub(super) const THREADS: usize = 4;
+/// They are the depth of the queue, and small reads need a deep one. More only add switches.
+pub(super) const THREADS: usize = 16;
 
 struct Queues {
     waiting: VecDeque<Transfer>,

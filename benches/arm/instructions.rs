@@ -1,0 +1,57 @@
+//! `instructions KERNEL SET REPEATS`: runs a kernel for an emulator to count its instructions,
+//! and prints the units of work in one repeat.
+
+use std::hint::black_box;
+
+use kernels::*;
+
+const WIDTH: usize = 2048;
+/// One panel of a matrix, or one group of single rows.
+const ROWS: usize = 16;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let [_, kernel, set, repeats] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: instructions KERNEL SET REPEATS".into());
+    };
+    let kernels = Kernels::available().find(|k| k.name() == set).ok_or("no such set here")?;
+    let (kernel, format) = kernel.split_once('-').unwrap_or((kernel, "q4"));
+    let encoding =
+        Table::new([3; 16]).filter(|_| format == "q4").map_or(Encoding::Q8, Encoding::Q4);
+    let bytes = vec![0x2b; encoding.bytes(ROWS, WIDTH)];
+    let rows: Vec<_> = bytes.chunks(encoding.row_bytes(WIDTH)).collect();
+    let (mut input, mut out) = (vec![Activation::default(); WIDTH / BLOCK], vec![0.5; WIDTH]);
+    let spans = [Interleaved::default(); WIDTH / SPAN];
+    let (layout, blocks) = (KvTile { head_dim: 64 }, WIDTH / BLOCK);
+    let tile = vec![f16::ONE; layout.halves()];
+
+    let mut run = || match kernel {
+        "gemv" | "gemm" => {
+            let inputs = &[&input[..]; MAX_INPUTS][..if kernel == "gemv" { 1 } else { MAX_INPUTS }];
+            kernels.multiply(Matrix::new(encoding, WIDTH, &bytes), inputs, |input, _, sums| {
+                out[input * LANES..][..LANES].copy_from_slice(sums);
+            });
+            Ok(blocks * inputs.len())
+        }
+        "dot" => {
+            kernels.dot_rows(encoding, &rows, &[&spans], |row, _, dot| out[row] = dot);
+            Ok(blocks)
+        }
+        "axpy" => {
+            kernels.add_rows(encoding, &rows, &[1.0; ROWS], &mut out);
+            Ok(blocks)
+        }
+        "quantize" => {
+            kernels.quantize(black_box(&out), &mut input);
+            Ok(blocks)
+        }
+        "attention" => {
+            let (queries, visible) = (&[0.1; 4 * 64], &[4 * TILE_POSITIONS; 4]);
+            kernels.attend(layout, queries, visible, usize::MAX, |_| &tile, &mut out[..4 * 64]);
+            Ok(4 * 4 * TILE_POSITIONS)
+        }
+        _ => Err("no such kernel"),
+    };
+    let units = (0..repeats.parse()?).try_fold(0, |_, _: usize| black_box(run()))?;
+    println!("{units}");
+    Ok(())
+}
