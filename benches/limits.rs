@@ -1,4 +1,4 @@
-//! `limits FILE THREADS`: prints, as JSON, the most bytes a second that memory and flash deliver.
+//! `limits memory|flash FILE THREADS`: prints the most bytes a second that it delivers.
 
 use std::error::Error;
 use std::hint::black_box;
@@ -55,9 +55,13 @@ fn flash(file: &Arc<FlashFile>, bytes: usize, stride: u64, depth: usize) -> Resu
 }
 
 fn main() -> Result<()> {
-    let [_, path, threads] = &std::env::args().collect::<Vec<_>>()[..] else {
-        return Err("usage: limits FILE THREADS".into());
+    let [_, medium, path, threads] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: limits memory|flash FILE THREADS".into());
     };
+    if medium == "memory" {
+        println!("{:.0}", memory(threads.parse()?)?);
+        return Ok(());
+    }
     let file = Arc::new(FlashFile::open(Path::new(path))?);
     let mut fastest = 0f64;
     for (kib, depth) in [(128, 32), (512, 8), (512, 48), (1024, 16)] {
@@ -65,6 +69,6 @@ fn main() -> Result<()> {
             fastest = fastest.max(flash(&file, kib << 10, stride, depth)?);
         }
     }
-    println!(r#"{{"memory": {:.0}, "flash": {fastest:.0}}}"#, memory(threads.parse()?)?);
+    println!("{fastest:.0}");
     Ok(())
 }

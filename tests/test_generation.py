@@ -100,7 +100,7 @@ def test_the_context_limits_prompts_and_answers(tiny_file):
 
 
 def test_prefix_reuse_changes_only_the_work(tiny_file, model):
-    options = {"max_tokens": 10, "temperature": 1.0, "seed": 5}
+    options = {"max_tokens": 10, "temperature": 1.0, "seed": 6}
     whole, part = len(model.tokenize(PROMPT)), len(model.tokenize(PROMPT[:-5]))
     calls = [(PROMPT, 0), (PROMPT, whole - 1), (PROMPT[:-5], part - 1), (PROMPT[:-5] + "??", part)]
     for prompt, reused in calls:

@@ -1,10 +1,12 @@
 """Runs a command in a cgroup whose memory limit counts the page cache."""
 
+import json
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 
 def evict(path: Path) -> None:
@@ -47,3 +49,10 @@ def run(command: Sequence[str | Path], request: str, mib: int | None) -> str:
     if done.returncode:
         sys.exit(f"{done.stderr[-2000:]}\n{command} ended with status {done.returncode}.")
     return done.stdout
+
+
+def contest(python: str | Path, engine: str, job: dict[str, Any], mib: int | None) -> Any:
+    """One run of `contestant.py`, from a cold page cache."""
+    evict(Path(job["path"]))
+    command = [python, Path(__file__).with_name("contestant.py"), engine]
+    return json.loads(run(command, json.dumps(job | {"warm_up": mib is None}), mib))

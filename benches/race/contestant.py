@@ -7,28 +7,27 @@ import time
 from pathlib import Path
 from typing import Any
 
-# Under a cap llama.cpp needs about a second a token. It stops early, at the rate that it reached.
-PEER_SECONDS = 15
-
 
 def powerinfer2(job: dict[str, Any]) -> dict[str, Any]:
     import powerinfer2
 
-    loading = {"context": job["context"], "threads": job["threads"]} | job.get("loading", {})
-    model = powerinfer2.load(job["path"], **loading)
+    loading = {"context": job["context"], "threads": job["threads"], "speculate": False}
+    model = powerinfer2.load(job["path"], **loading | job.get("loading", {}))
     if job["warm_up"]:
-        model.generate(job["prompt"], max_tokens=4)
-    # Greedy text falls into loops, and those would flatter the cache of experts.
-    for seed in range(job["seed"], job["seed"] + 1000, 100):
+        model.generate(job["prompt"][:300], max_tokens=4)
         model.reset()
-        options = {"temperature": 1.0, "seed": seed, "max_tokens": job["tokens"]}
-        chunks = list(model.stream(job["prompt"], **options))
+    prompt = model.generate(job["prompt"], max_tokens=1).stats
+    # Greedy text falls into loops, and those would flatter the cache of experts.
+    options = {"temperature": job.get("temperature", 1.0), "max_tokens": job["tokens"]}
+    for seed in range(job["seed"], job["seed"] + 5000, 100):
+        chunks = list(model.stream(job["prompt"], seed=seed, **options))
         if chunks[-1].finish_reason == "length":
             break
     first, last = chunks[0].stats, chunks[-1].stats
     return {
-        "prefill": last.prefill_tokens_per_second,
+        "prefill": prompt.prefill_tokens_per_second,
         "decode": last.decode_tokens_per_second,
+        "accepted": last.accepted_tokens / last.generated_tokens,
         "flash_per_token": (last.flash_bytes - first.flash_bytes) / (len(chunks) - 1),
         "hit_rate": last.cache_hit_rate,
         "answer": [token for chunk in chunks for token in chunk.tokens],
@@ -45,7 +44,7 @@ def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
     model_options.use_extra_bufts = job["warm_up"]
     model = llama.llama_model_load_from_file(job["path"].encode(), model_options)
     options = llama.llama_context_default_params()
-    options.n_ctx = job["context"]
+    options.n_ctx = options.n_batch = job["context"]
     options.n_threads = options.n_threads_batch = job["threads"]
     options.flash_attn_type = int(job["flash_attention"])
     context = llama.llama_init_from_model(model, options)
@@ -58,12 +57,13 @@ def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
         return time.perf_counter() - start
 
     if job["warm_up"]:
-        evaluate(job["prompt_ids"])
+        evaluate(job["prompt_ids"][:64])
         llama.llama_memory_clear(llama.llama_get_memory(context), True)
     prefill = len(job["prompt_ids"]) / evaluate(job["prompt_ids"])
     times: list[float] = []
     for token in job["answer"][:-1]:
-        if sum(times) < PEER_SECONDS:
+        # Under a cap it needs about a second a token. It stops early, at the rate that it reached.
+        if sum(times) < job["seconds"]:
             times.append(evaluate([token]))
     return {"prefill": prefill, "decode": len(times) / sum(times)}
 

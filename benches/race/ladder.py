@@ -1,9 +1,7 @@
 """Turns on one part of the sparse path after another, as in PowerInfer-2's ablation."""
 
 import argparse
-import json
 import sys
-from pathlib import Path
 from statistics import median
 
 import cap
@@ -11,7 +9,6 @@ from models import REAL, SUBJECTS
 
 import powerinfer2
 
-HERE = Path(__file__).parent
 CONTEXT = 512
 
 
@@ -36,14 +33,13 @@ def main() -> None:
         "with the pipeline": {},
         "the same, two-phase reads": {"bundle_reads": "two-phase"},
     }
-    job = {"path": str(path), "context": CONTEXT, "threads": arguments.threads, "warm_up": False}
+    job = {"path": str(path), "context": CONTEXT, "threads": arguments.threads}
     job |= {"prompt": "Once upon a time", "tokens": arguments.tokens}
     results: dict[str, list[dict[str, float]]] = {name: [] for name in steps}
     for seed in range(arguments.rounds):
         for name, options in steps.items():
-            command = [sys.executable, HERE / "contestant.py", "powerinfer2"]
-            request = json.dumps(job | {"seed": seed, "loading": options})
-            results[name].append(json.loads(cap.run(command, request, subject.cap_mib)))
+            step = job | {"seed": seed, "loading": options}
+            results[name].append(cap.contest(sys.executable, "powerinfer2", step, subject.cap_mib))
 
     print(f"{subject.name}, {path.stat().st_size >> 20} MiB, capped at {subject.cap_mib} MiB\n")
     print("| step | decode tok/s | hit rate | MiB read per token |\n|---|---|---|---|")

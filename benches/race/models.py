@@ -51,9 +51,11 @@ class Subject:
         (twin / "config.json").write_text(json.dumps(config | llama))
         return twin
 
-    def converted(self, *, reuse: bool) -> Path:
-        path = HOME / f"{self.name}-q4.pi2"
-        return path if reuse and path.exists() else powerinfer2.convert(self.checkpoint(), path)
+    def converted(self, *, reuse: bool, weights: str = "q4") -> Path:
+        path = HOME / f"{self.name}-{weights}.pi2"
+        if reuse and path.exists():
+            return path
+        return powerinfer2.convert(self.checkpoint(), path, weights=weights)
 
 
 _ALL = [
@@ -65,3 +67,13 @@ _ALL = [
 ]
 SUBJECTS = {subject.name: subject for subject in _ALL}
 REAL = ["small", "moe", "dense"]
+
+
+def prompt(path: Path, length: int) -> tuple[str, list[int]]:
+    """Prose of `length` tokens, and those. One of over 256 repeats itself."""
+    text = Path(__file__).with_name("prompt.txt").read_text() * (1 + length // 257)
+    with powerinfer2.load(path, context=256) as model:
+        ids = model.tokenize(text)[:length]
+        text = model.detokenize(ids)
+        assert model.tokenize(text) == ids
+    return text, ids

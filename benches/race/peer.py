@@ -3,10 +3,11 @@
 import subprocess
 import sys
 import tarfile
+from collections.abc import Callable
 from pathlib import Path
 
 VERSION = "0.3.38"
-FILE_TYPES = {"Q4_0": 2, "Q8_0": 7}
+FILE_TYPES = {"Q4_0": 2, "Q4_K_M": 15, "Q8_0": 7}
 
 QUANTIZE = """
 import ctypes, sys, llama_cpp
@@ -46,7 +47,7 @@ class Peer:
         self._run(*pip, "install", "torch", "transformers", "sentencepiece", "protobuf")
         marker.touch()
 
-    def gguf(self, name: str, checkpoint: Path, kind: str) -> Path:
+    def gguf(self, name: str, checkpoint: Callable[[], Path], kind: str) -> Path:
         """The checkpoint as a GGUF file of `kind`, made by llama.cpp's own tools."""
         target = self.home / f"{name}-{kind}.gguf"
         if target.exists():
@@ -54,7 +55,7 @@ class Peer:
         partial = target.with_suffix(".partial")
         if kind == "F16":
             script = self.source / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
-            self._run(self.python, script, checkpoint, "--outtype", "f16", "--outfile", partial)
+            self._run(self.python, script, checkpoint(), "--outtype", "f16", "--outfile", partial)
         else:
             exact = self.gguf(name, checkpoint, "F16")
             self._run(self.python, "-c", QUANTIZE, exact, partial, str(FILE_TYPES[kind]))

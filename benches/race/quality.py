@@ -1,18 +1,23 @@
-"""Measures how far each engine's quantized model is from the unquantized one, on a text file.
+"""Measures how far each engine's quantized model is from the unquantized one, on three texts.
 
 The figure is the mean KL divergence, in nats, from transformers' float32 distribution.
 """
 
 import argparse
 import json
+import shlex
 import subprocess
 import sys
-import tempfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 WINDOW = 512
+KINDS = ("prose", "code", "chat")
+PEERS = {"q4": ("Q4_K_M", "Q4_0"), "q8": ("Q8_0",)}
+# What the model gets of a 500 MiB cap, beside Python and the margin.
+FAST_MEMORY = "460MiB"
 
 
 def reference(checkpoint: str, ids: list[int]) -> np.ndarray:
@@ -21,7 +26,8 @@ def reference(checkpoint: str, ids: list[int]) -> np.ndarray:
 
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     with torch.no_grad():
-        return model(torch.tensor(ids).view(-1, WINDOW)).logits.flatten(0, 1).numpy()
+        windows = torch.tensor(ids).view(-1, 1, WINDOW)
+        return np.concatenate([model(window).logits[0].numpy() for window in windows])
 
 
 def llama_cpp(gguf: str, ids: list[int]) -> np.ndarray:
@@ -46,43 +52,59 @@ def divergence(exact: np.ndarray, rough: np.ndarray) -> float:
 
 
 def main() -> None:
+    import publish
     from models import HOME, REAL, SUBJECTS
     from peer import Peer
 
     import powerinfer2
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
+    parser.add_argument("prose", type=Path, help="a text file")
     parser.add_argument("--models", nargs="+", choices=REAL, default=REAL)
-    parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens each")
+    parser.add_argument("--weights", choices=PEERS, default="q4")
+    parser.add_argument("--windows", type=int, default=2, help=f"of {WINDOW} tokens each")
+    parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
     arguments = parser.parse_args()
-    text = arguments.text.read_text(encoding="utf-8")[: 16 * WINDOW * arguments.windows]
-    peer = Peer(HOME)
+    peer, length = Peer(HOME), WINDOW * arguments.windows
     peer.install()
 
     def in_peer(function: str, path: Path, ids: list[int]) -> np.ndarray:
-        with tempfile.NamedTemporaryFile(suffix=".npy") as file:
-            command = [peer.python, __file__, "--peer", function, path, json.dumps(ids), file.name]
+        saved = HOME / f"logits-{zlib.crc32(repr([str(path), ids]).encode()):08x}.npy"
+        if not saved.exists():
+            command = [peer.python, __file__, "--peer", function, path, json.dumps(ids), saved]
             subprocess.run(command, check=True, capture_output=True)
-            return np.load(file.name)
+        return np.load(saved)
 
-    print("| model | weights | KL, ours | KL, llama.cpp | file MiB, ours | file MiB, llama.cpp |")
-    print("|---" * 6 + "|")
+    def ours(model: powerinfer2.Model, ids: list[int], *, stepwise: bool = False) -> np.ndarray:
+        windows = np.reshape(ids, (-1, WINDOW))
+        return np.concatenate([model.logits(window, stepwise=stepwise) for window in windows])
+
+    def row(name: str, label: str, file: Path, logits: np.ndarray, exact: np.ndarray) -> None:
+        scores = map(divergence, np.split(exact, 3), np.split(logits, 3))
+        cells = {kind: f"{kl:.4f}" for kind, kl in zip(KINDS, scores, strict=True)}
+        size = {"model": name, "weights": label, "file MiB": str(file.stat().st_size >> 20)}
+        rows.append(size | cells)
+        print(*publish.table(rows)[-1 if rows[1:] else 0 :], sep="\n", flush=True)
+
+    rows: list[publish.Row] = []
     for name in arguments.models:
-        checkpoint, exact = SUBJECTS[name].checkpoint(), None
-        for weights, kind in (("q8", "Q8_0"), ("q4", "Q4_0")):
-            path = powerinfer2.convert(checkpoint, HOME / f"{name}-{weights}.pi2", weights=weights)
-            with powerinfer2.load(path) as model:
-                ids = model.tokenize(text)[: WINDOW * arguments.windows]
-                if len(ids) < WINDOW * arguments.windows:
-                    sys.exit(f"{arguments.text} has only {len(ids)} tokens; lower --windows.")
-                windows = np.reshape(ids, (-1, WINDOW))
-                ours = np.concatenate([model.logits(window) for window in windows])
-            exact = in_peer("reference", checkpoint, ids) if exact is None else exact
-            gguf = peer.gguf(name, checkpoint, kind)
-            cells = [f"{divergence(exact, x):.4f}" for x in (ours, in_peer("llama_cpp", gguf, ids))]
-            cells += [str(file.stat().st_size >> 20) for file in (path, gguf)]
-            print(f"| {name} | {weights}, {kind} |", " | ".join(cells), "|", flush=True)
+        subject = SUBJECTS[name]
+        path = subject.converted(reuse=arguments.reuse, weights=arguments.weights)
+        with powerinfer2.load(path) as model:
+            messages = json.loads(Path(__file__).with_name("chat.json").read_text())
+            texts = [arguments.prose.read_text(encoding="utf-8"), Path(shlex.__file__).read_text()]
+            parts = [model.tokenize(text[: 16 * length]) for text in texts]
+            parts.append(model._open_text()[1].encode(messages, model.runtime.context))
+            if len(ids := [token for part in parts for token in part[:length]]) < 3 * length:
+                sys.exit("A text is too short; lower --windows.")
+            exact = in_peer("reference", subject.checkpoint(), ids)
+            row(name, arguments.weights, path, ours(model, ids), exact)
+        if name == "moe" and arguments.weights == "q4":
+            with powerinfer2.load(path, mode="fast", memory=FAST_MEMORY, context=WINDOW) as model:
+                row(name, "q4, fast mode", path, ours(model, ids, stepwise=True), exact)
+        for kind in PEERS[arguments.weights]:
+            gguf = peer.gguf(name, subject.checkpoint, kind)
+            row(name, kind, gguf, in_peer("llama_cpp", gguf, ids), exact)
 
 
 if __name__ == "__main__":

@@ -4,19 +4,20 @@ import argparse
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import cap
+import models
+import publish
 from models import HOME, REAL, SUBJECTS
 from peer import Peer
 
-import powerinfer2
-
 HERE = Path(__file__).parent
-CONTEXT, ANSWER_TOKENS = 512, 128
+ANSWER_TOKENS = 128
+CHART_CAPS = (300, 400, 500, 600, 700, 900)
 Result = dict[str, Any]
 
 
@@ -31,54 +32,57 @@ class Race:
     peer: Peer
     threads: int
     prompt_tokens: int
+    context: int = 512
+    peer_seconds: int = 8
 
     def round(self, seed: int) -> Result:
-        with powerinfer2.load(self.ours, context=CONTEXT) as model:
-            ids = model.tokenize((HERE / "prompt.txt").read_text())[: self.prompt_tokens]
-            prompt = model.detokenize(ids)
-            assert model.tokenize(prompt) == ids
+        prompt, ids = models.prompt(self.ours, self.prompt_tokens)
         job = {"prompt": prompt, "prompt_ids": ids, "tokens": ANSWER_TOKENS, "seed": seed}
-        ours = self._run(sys.executable, "powerinfer2", self.ours, job)
+        job |= {"context": self.context, "threads": self.threads, "seconds": self.peer_seconds}
+        job["path"] = str(self.ours)
+        ours = cap.contest(sys.executable, "powerinfer2", job, self.cap_mib)
         # Which of llama.cpp's two kinds of attention is faster varies, so it gets the better.
-        job["answer"] = ours["answer"]
+        job |= {"answer": ours["answer"], "path": str(self.theirs)}
         tries = [
-            self._run(self.peer.python, "llama.cpp", self.theirs, job | {"flash_attention": flash})
-            for flash in (False, True)
+            cap.contest(self.peer.python, "llama.cpp", job | {"flash_attention": on}, self.cap_mib)
+            for on in (False, True)
         ]
         theirs = {phase: max(result[phase] for result in tries) for phase in ("prefill", "decode")}
         theirs["peak"] = min(result["peak"] for result in tries)
+        return {"ours": ours, "theirs": theirs}
+
+    def limit(self, medium: str) -> float:
         tool = ["cargo", "run", "--quiet", "--release", "--package", "pi2-benches"]
-        tool += ["--bin", "limits", "--"]
-        limits = subprocess.check_output([*tool, self.ours, str(self.threads)], cwd=HERE)
-        return {"ours": ours, "theirs": theirs, "limits": json.loads(limits)}
+        tool += ["--bin", "limits", "--", medium, str(self.ours), str(self.threads)]
+        return float(subprocess.check_output(tool, cwd=HERE))
 
-    def _run(self, python: str | Path, engine: str, path: Path, job: Result) -> Result:
-        cap.evict(path)
-        setting = {"context": CONTEXT, "threads": self.threads, "warm_up": self.cap_mib is None}
-        request = json.dumps(job | setting | {"path": str(path)})
-        return json.loads(cap.run([python, HERE / "contestant.py", engine], request, self.cap_mib))
+    def run(self, count: int) -> dict[str, str]:
+        """Its row of the table."""
+        medium, rounds, limit = "flash" if self.cap_mib else "memory", [], 0.0
+        for seed in range(count):
+            rounds.append(self.round(seed))
+            limit = max(limit, self.limit(medium))
 
-    def row(self, rounds: list[Result]) -> list[str]:
         def middle(side: str, key: str) -> float:
             return median(result[side][key] for result in rounds)
 
-        cells = [self.name, f"{self.cap_mib} MiB" if self.cap_mib else "none"]
-        for phase in ("decode", "prefill"):
-            ours, theirs = middle("ours", phase), middle("theirs", phase)
-            cells += [f"{ours:.1f} / {theirs:.1f}", f"**{ours / theirs:.2f}**"]
-        cells.append(
-            f"{middle('ours', 'peak') / 2**20:.0f} / {middle('theirs', 'peak') / 2**20:.0f}"
+        def pair(key: str, unit: float = 1, digits: int = 1) -> str:
+            return " / ".join(f"{middle(side, key) / unit:.{digits}f}" for side in rounds[0])
+
+        per_token = middle("ours", "flash_per_token") or touched_bytes(
+            self.ours, self.prompt_tokens
         )
-        streamed = middle("ours", "flash_per_token")
-        medium, per_token = (
-            ("flash", streamed)
-            if streamed
-            else ("memory", touched_bytes(self.ours, self.prompt_tokens))
-        )
-        limit = max(result["limits"][medium] for result in rounds)
         share = per_token * middle("ours", "decode") / limit
-        cells.append(f"{share:.0%} of {medium}'s {limit / 1e9:.1f} GB/s")
-        return [*cells, f"{middle('ours', 'hit_rate'):.0%}"]
+        row = {"model": self.name, "cap": f"{self.cap_mib} MiB" if self.cap_mib else "none"}
+        row["prompt"] = str(self.prompt_tokens)
+        for phase in ("decode", "prefill"):
+            row[f"{phase} tok/s"] = pair(phase)
+            row[f"{phase} ratio"] = f"**{middle('ours', phase) / middle('theirs', phase):.2f}**"
+        return row | {
+            "peak MiB": pair("peak", 2**20, 0),
+            "our decode uses": f"{share:.0%} of {medium}'s {limit / 1e9:.1f} GB/s",
+            "hit rate": f"{middle('ours', 'hit_rate'):.0%}",
+        }
 
 
 def touched_bytes(path: Path, prompt_tokens: int) -> float:
@@ -106,7 +110,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=[*REAL, "synthetic"], default=REAL)
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--prompt-tokens", type=int, default=256, help="up to 256")
+    parser.add_argument("--prompt-tokens", type=int, default=256, help="up to 384")
+    parser.add_argument("--publish", action="store_true", help="rewrite the docs' table and chart")
     parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
     parser.add_argument("--no-cap", action="store_true", help="race in RAM only")
     arguments = parser.parse_args()
@@ -117,20 +122,26 @@ def main() -> None:
     for name in arguments.models:
         subject = SUBJECTS[name]
         ours = subject.converted(reuse=arguments.reuse)
-        theirs = peer.gguf(name, subject.for_peer(), "Q4_0")
+        theirs = peer.gguf(name, subject.for_peer, "Q4_0")
         caps = [None] if arguments.no_cap else dict.fromkeys([None, subject.cap_mib])
         races += [
             Race(name, mib, ours, theirs, peer, arguments.threads, arguments.prompt_tokens)
             for mib in caps
         ]
+        if name == "moe":
+            races.append(replace(races[-1], cap_mib=None, prompt_tokens=4000, context=8192))
 
     print("Pairs are powerinfer2 / llama.cpp.\n")
-    titles = ["model", "cap", "decode tok/s", "ratio", "prefill tok/s", "ratio", "peak MiB"]
-    titles += ["our decode uses", "hit rate"]
-    print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|", flush=True)
+    rows: list[dict[str, str]] = []
     for race in races:
-        rounds = [race.round(seed) for seed in range(arguments.rounds)]
-        print("|", " | ".join(race.row(rounds)), "|", flush=True)
+        rows.append(race.run(arguments.rounds))
+        print(*publish.table(rows)[-1 if rows[1:] else 0 :], sep="\n", flush=True)
+    if arguments.publish:
+        publish.tables(rows)
+        for race in (race for race in races if race.name == "moe" and race.cap_mib):
+            short = replace(race, prompt_tokens=32, peer_seconds=5)
+            runs = {mib: replace(short, cap_mib=mib).round(0) for mib in (*CHART_CAPS, None)}
+            publish.chart({mib: [run[side]["decode"] for side in run] for mib, run in runs.items()})
 
 
 if __name__ == "__main__":

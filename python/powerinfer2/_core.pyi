@@ -41,7 +41,7 @@ class Tokenizer:
 
 @final
 class Answer:
-    def stats(self) -> tuple[int, int, int, float, float, int, float, float]: ...
+    def stats(self) -> tuple[int, int, int, float, float, int, float, float, int, int]: ...
 
 @final
 class Engine:

@@ -14,7 +14,7 @@ from ._chat import ChatFormat, Message
 from ._options import Options
 from ._planning import loading
 from ._planning.plan import BundleReads, Plan
-from ._planning.request import checked_limits
+from ._planning.request import Mode, checked_limits, with_draft
 from ._results import Chunk, Generation, PredictorAudit, Runtime, Stats
 from .errors import ArgumentError, PowerInferWarning, StateError
 
@@ -29,8 +29,10 @@ def load(
     memory: int | str | None = None,
     context: int | None = None,
     threads: int | None = None,
-    mode: Literal["auto", "exact"] = "auto",
+    mode: Mode = "auto",
     weights: _sources.Weights = "q4",
+    draft: _sources.Source | None = None,
+    speculate: bool = True,
     plan: Plan | _arguments.PathLike | None = None,
     revision: str | None = None,
     reader: Literal["auto", "io_uring", "pread"] = "auto",
@@ -47,8 +49,11 @@ def load(
             the model or the memory allows no more.
         threads: Compute threads. By default, the planner chooses.
         mode: `"exact"` skips nothing that could change the result. `"auto"` may also use a
-            model's activation predictors.
+            model's activation predictors. `"fast"` also prefers experts that are in memory.
         weights: The precision to convert to. A `.pi2` file keeps its own.
+        draft: A small model with the same tokens, which guesses ahead. It comes out of `memory`.
+        speculate: Whether to check guesses, from the draft or from the text so far, where that
+            saves time. It never changes an answer.
         plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads` and
             `bundle_reads`. By default, the fastest within those is made once and remembered.
         revision: A branch, tag or commit on the hub.
@@ -68,6 +73,9 @@ def load(
         trace=trace,
     )
     given = None if plan is None else loading.given_plan(plan, limits)
+    if draft is not None and not speculate:
+        raise ArgumentError("a `draft` is of no use with `speculate=False`; leave out one of them")
+    limits = with_draft(limits, draft, weights)
 
     def start(path: Path) -> tuple[Path, _core.Engine, Plan, int]:
         if given is None:
@@ -75,7 +83,7 @@ def load(
         else:
             loading.check(given, path, limits)
             chosen, wanted_context = given, given.context
-        engine = _core.Engine(path, asdict(limits) | {"plan": chosen})
+        engine = _core.Engine(path, asdict(limits) | {"plan": chosen, "speculate": bool(speculate)})
         return path, engine, chosen, wanted_context
 
     ceiling = limits.memory if given is None else given.memory
@@ -135,7 +143,7 @@ class Model:
     def stream(
         self, prompt_or_messages: str | Sequence[Message], **options: Unpack[Options]
     ) -> Iterator[Chunk]:
-        """Yields a chunk for each decode step. Arguments are checked before the first."""
+        """Yields a chunk for each token. Arguments are checked before the first."""
         tokenizer, chat = self._open_text()
         checked, context = _options.checked(options), self.runtime.context
         if plain := isinstance(prompt_or_messages, str):

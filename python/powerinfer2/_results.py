@@ -22,11 +22,15 @@ class Stats:
     """The share of the FFN neurons needed that were resident."""
     io_wait_seconds: float
     """The time that compute waited for flash, as an average over the threads."""
+    guessed_tokens: int
+    """Speculation's guesses that were checked."""
+    accepted_tokens: int
+    """Those that were right, each of which saved a pass over the weights."""
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """One decode step. Its text is empty while a character or a stop string is undecided."""
+    """One token. Its text is empty while a character or a stop string is undecided."""
 
     text: str
     tokens: list[int]

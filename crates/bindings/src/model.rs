@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, TryLockError};
 
 use engine::format::ModelFile;
-use engine::{FinishReason, Generation, Interrupt, LoadOptions, Model, Request, Sampling};
+use engine::{FinishReason, Generation, Interrupt, LoadOptions, Mode, Model, Request, Sampling};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict};
 
@@ -17,7 +17,9 @@ use crate::tokenizer::Tokenizer;
 #[pyo3(from_item_all)]
 struct Loading {
     plan: Plan,
-    exact: bool,
+    mode: String,
+    speculate: bool,
+    draft: Option<PathBuf>,
     reader: String,
     kernels: String,
     trace: bool,
@@ -98,7 +100,13 @@ impl Engine {
                 schedule: loading.plan.into(),
                 reader: reader_named(&loading.reader)?,
                 kernels: Some(kernels_named(&loading.kernels)?),
-                exact: loading.exact,
+                mode: match loading.mode.as_str() {
+                    "exact" => Mode::Exact,
+                    "fast" => Mode::Fast,
+                    _ => Mode::Auto,
+                },
+                speculate: loading.speculate,
+                draft: loading.draft.as_deref().map(ModelFile::open).transpose()?,
                 trace: loading.trace,
             };
             Ok(Model::load(ModelFile::open(&path)?, &options, &mut || caller.poll())?)
@@ -237,7 +245,7 @@ pub struct Answer(Generation);
 #[pymethods]
 impl Answer {
     /// The fields of `powerinfer2.Stats`, in order.
-    fn stats(&self) -> (usize, usize, usize, f64, f64, u64, f64, f64) {
+    fn stats(&self) -> (usize, usize, usize, f64, f64, u64, f64, f64, usize, usize) {
         let stats = self.0.stats();
         (
             stats.prompt_tokens,
@@ -248,6 +256,8 @@ impl Answer {
             stats.flash_bytes,
             stats.hit_rate(),
             stats.io_wait.as_secs_f64(),
+            stats.guessed_tokens,
+            stats.accepted_tokens,
         )
     }
 }

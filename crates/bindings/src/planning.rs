@@ -74,11 +74,12 @@ pub struct Surveying {
     threads: usize,
     exact: bool,
     trace: bool,
+    draft: Option<PathBuf>,
 }
 
 impl From<Surveying> for SurveyOptions {
-    fn from(Surveying { memory, context, threads, exact, trace }: Surveying) -> Self {
-        Self { memory, context, threads, exact, trace }
+    fn from(Surveying { memory, context, threads, exact, trace, draft }: Surveying) -> Self {
+        Self { memory, context, threads, exact, trace, draft }
     }
 }
 

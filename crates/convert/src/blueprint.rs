@@ -74,17 +74,20 @@ pub(crate) struct Blueprint {
     pub head: View,
 }
 
+impl Layer {
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        let experts = self.ffn.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]);
+        [&self.attention_norm, &self.output, &self.ffn_norm]
+            .into_iter()
+            .chain(&self.qkv)
+            .chain(self.ffn.router.iter().map(|router| &router.weights))
+            .chain(experts)
+    }
+}
+
 impl Blueprint {
     pub fn views(&self) -> impl Iterator<Item = &View> {
-        let layers = self.layers.iter().flat_map(|layer| {
-            let experts = layer.ffn.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]);
-            let single = [&layer.attention_norm, &layer.output, &layer.ffn_norm];
-            single
-                .into_iter()
-                .chain(&layer.qkv)
-                .chain(layer.ffn.router.iter().map(|router| &router.weights))
-                .chain(experts)
-        });
+        let layers = self.layers.iter().flat_map(Layer::views);
         self.embedding.iter().chain(layers).chain([&self.head_norm, &self.head])
     }
 }

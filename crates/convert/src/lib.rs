@@ -7,6 +7,7 @@
 
 mod blueprint;
 mod checkpoint;
+mod columns;
 mod error;
 mod families;
 mod output;
@@ -35,7 +36,7 @@ pub use crate::text::FILES as TEXT_FILES;
 use crate::text::TextFiles;
 
 /// Part of every fingerprint. Raise it when the same checkpoint would convert to a better file.
-const RECIPE: u32 = 1;
+const RECIPE: u32 = 2;
 
 /// The most weights of one matrix that are handled at a time.
 const PIECE_WEIGHTS: usize = 1 << 21;
@@ -48,16 +49,28 @@ fn ranges(length: usize, step: usize) -> impl Iterator<Item = std::ops::Range<us
 /// The precision of the bulk of the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Weights {
-    /// 4 bits, with the head and the embeddings in 8.
+    /// 4 bits, with the head, the embeddings and small attention matrices in 8.
     Q4,
     /// 8 bits throughout.
     Q8,
 }
 
 impl Weights {
-    /// The encoding of all but the head and the embeddings.
+    /// The encoding of the FFN.
     fn bulk(self) -> Encoding {
         if self == Self::Q4 { Encoding::Q4(quantize::table()) } else { Encoding::Q8 }
+    }
+
+    /// The encodings of a layer's query, key, value and output matrices.
+    ///
+    /// Errors in the values cost most for each weight, and then those in the output. They get
+    /// 8 bits in that order, as long as that is for no more than a small share of the layer.
+    fn attention(self, layer: &blueprint::Layer) -> [Encoding; 4] {
+        const SHARE: f64 = 0.04;
+        let allowance = SHARE * layer.views().map(|view| view.weights()).sum::<u64>() as f64;
+        let (values, output) = (layer.qkv[2].weights(), layer.output.weights());
+        let up_to = |total: u64| if total as f64 <= allowance { Encoding::Q8 } else { self.bulk() };
+        [self.bulk(), self.bulk(), up_to(values), up_to(values + output)]
     }
 }
 
@@ -169,7 +182,8 @@ pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
     if is_done() {
         return Ok(());
     }
-    let profiled = !smooth || job.sparsity.is_some() || blueprint.layers[0].ffn.router.is_some();
+    let is_plain = smooth && job.sparsity.is_none() && blueprint.layers[0].ffn.router.is_none();
+    let profiled = !is_plain || job.weights == Weights::Q4 || job.calibration.is_some();
     let calibration = profiled.then(|| job.calibration.unwrap_or(profile::DEFAULT_TEXT));
     let text =
         TextFiles::read(job.folder, &config, blueprint.architecture.vocabulary, calibration)?;

@@ -38,14 +38,17 @@ pub(crate) fn header(
     }
     let (shape, mut sizer) = (blueprint.architecture, Sizer { bulk: weights.bulk(), length: 0 });
     let (floats, tokens) = (4 * shape.width(), padded(shape.vocabulary));
-    let layers = blueprint.layers.iter().map(|layer| format::Layer {
-        attention_norm: sizer.section(floats),
-        qkv: sizer.projection(layer.qkv.each_ref(), sizer.bulk),
-        rope: layer.rope,
-        window: layer.window,
-        output: sizer.projection([&layer.output], sizer.bulk),
-        ffn_norm: sizer.section(floats),
-        ffn: sizer.ffn(blueprint, &layer.ffn),
+    let layers = blueprint.layers.iter().map(|layer| {
+        let [query, key, value, output] = weights.attention(layer);
+        format::Layer {
+            attention_norm: sizer.section(floats),
+            qkv: sizer.projection(layer.qkv.each_ref(), [query, key, value]),
+            rope: layer.rope,
+            window: layer.window,
+            output: sizer.projection([&layer.output], [output]),
+            ffn_norm: sizer.section(floats),
+            ffn: sizer.ffn(blueprint, &layer.ffn),
+        }
     });
     let header = Header {
         layers: layers.collect(),
@@ -53,6 +56,7 @@ pub(crate) fn header(
         architecture: shape,
         text: Text {
             tokenizer: sizer.section(60 * tokens),
+            vocabulary_crc: 0,
             bos: None,
             eos: Vec::new(),
             chat_template: None,
@@ -66,7 +70,7 @@ pub(crate) fn header(
             panel_crcs: sizer.section(tokens / LANES * 4),
         }),
         head_norm: sizer.section(floats),
-        head: sizer.projection([&blueprint.head], Encoding::Q8),
+        head: sizer.projection([&blueprint.head], [Encoding::Q8]),
         miss_rates: Vec::new(),
     };
     Ok((header, sizer.length))
@@ -86,12 +90,13 @@ impl Sizer {
     fn projection<const N: usize>(
         &mut self,
         views: [&View; N],
-        encoding: Encoding,
+        encodings: [Encoding; N],
     ) -> Projection<N> {
         Projection {
             column_scales: Some(self.section(4 * padded(views[0].columns()))),
-            matrices: views
-                .map(|view| self.tensor(encoding, padded(view.rows.len()), padded(view.columns()))),
+            matrices: std::array::from_fn(|i| {
+                self.tensor(encodings[i], padded(views[i].rows.len()), padded(views[i].columns()))
+            }),
         }
     }
 

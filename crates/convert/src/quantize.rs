@@ -12,14 +12,29 @@ pub(crate) fn table() -> Table {
 
 /// Quantizes a row-major matrix whose shape is already padded.
 pub(crate) fn quantize(encoding: Encoding, values: &[f32], columns: usize) -> Vec<u8> {
+    quantize_weighted(encoding, values, columns, &[1.0; BLOCK])
+}
+
+/// The same, where `importance` says how much each weight's error counts. It repeats.
+pub(crate) fn quantize_weighted(
+    encoding: Encoding,
+    values: &[f32],
+    columns: usize,
+    importance: &[f32],
+) -> Vec<u8> {
     let mut bytes = vec![0; encoding.bytes(values.len() / columns, columns)];
     let mut matrix = MatrixMut::new(encoding, columns, &mut bytes);
     let codebook =
         if let Encoding::Q4(table) = encoding { Some(Codebook::new(table)) } else { None };
+    let mut importance = importance.as_chunks().0.iter().cycle();
     for (row, values) in values.chunks_exact(columns).enumerate() {
-        for (index, block) in values.as_chunks().0.iter().enumerate() {
-            let (scale, codes) =
-                codebook.as_ref().map_or_else(|| round_q8(block), |book| book.fit(block));
+        for (index, (block, importance)) in
+            values.as_chunks().0.iter().zip(&mut importance).enumerate()
+        {
+            let (scale, codes) = match &codebook {
+                Some(codebook) => codebook.fit(block, importance),
+                None => round_q8(block),
+            };
             matrix.set(row, index, scale, &codes);
         }
     }
@@ -50,44 +65,46 @@ fn round_q8(block: &[f32; BLOCK]) -> (f16, [i8; BLOCK]) {
 }
 
 /// A table, with the nearest entry to any value ready to look up.
+///
+/// The index is `floor(2 * value)` as a byte: midpoints between entries are multiples of a half.
 struct Codebook {
-    values: [f32; 16],
-    /// Indexed by `floor(2 * value)` as a byte. Midpoints between entries are multiples of a half.
-    nearest: [u8; 256],
+    first: f32,
+    codes: [i8; 256],
+    values: [f32; 256],
 }
 
 impl Codebook {
     /// Where a block's largest weight is placed, as shares of the first entry. Overshooting clips
-    /// that weight but gives the others finer steps.
-    const REACHES: [f32; 3] = [0.95, 1.0, 1.06];
+    /// that weight but gives the others finer steps. A negative share puts it at the other end.
+    const REACHES: [f32; 9] = [0.84, 0.91, 0.96, 1.0, 1.04, 1.09, 1.16, -0.88, -0.95];
 
     fn new(table: Table) -> Self {
-        let values = table.values().map(f32::from);
-        let nearest = std::array::from_fn(|index| {
+        let entries = table.values().map(f32::from);
+        let codes: [i8; 256] = std::array::from_fn(|index| {
             let value = (f32::from(index as i8) + 0.5) / 2.0;
-            let distance = |&code: &u8| (values[usize::from(code)] - value).abs();
+            let distance = |&code: &i8| (entries[code as usize] - value).abs();
             (0..16).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or_default()
         });
-        Self { values, nearest }
+        Self { first: entries[0], codes, values: codes.map(|code| entries[code as usize]) }
     }
 
     /// Tries each reach, and keeps the codes that err least under their least-squares scale.
-    fn fit(&self, block: &[f32; BLOCK]) -> (f16, [i8; BLOCK]) {
+    fn fit(&self, block: &[f32; BLOCK], importance: &[f32; BLOCK]) -> (f16, [i8; BLOCK]) {
         let peak = extreme(block);
         let mut best = (0.0, 0.0, [0; BLOCK]);
         // No f16 scale is small enough for such a block.
         for reach in Self::REACHES.into_iter().filter(|_| peak.abs() > 1e-10) {
-            let factor = 2.0 * reach * self.values[0] / peak;
-            let steps = block.map(|weight| round_within(weight * factor - 0.5, 127.0));
-            let codes = steps.map(|step| self.nearest[usize::from(step.cast_unsigned())]);
-            let values = codes.map(|code| self.values[usize::from(code & 15)]);
-            let (agreement, energy) = (dot(block, &values), dot(&values, &values));
+            let factor = 2.0 * reach * self.first / peak;
+            let steps = block.map(|w| round_within(w * factor - 0.5, 127.0).cast_unsigned());
+            let values = steps.map(|step| self.values[usize::from(step)]);
+            let weighted = std::array::from_fn(|i| values[i] * importance[i]);
+            let (agreement, energy) = (dot(block, &weighted), dot(&values, &weighted));
             let explained = agreement * agreement / energy;
             if explained > best.0 {
-                best = (explained, agreement / energy, codes);
+                best = (explained, agreement / energy, steps);
             }
         }
-        (f16::from_f32(best.1), best.2.map(u8::cast_signed))
+        (f16::from_f32(best.1), best.2.map(|step| self.codes[usize::from(step)]))
     }
 }
 
@@ -115,12 +132,16 @@ mod tests {
         (0..LANES * COLUMNS).map(|_| (0..12).map(|_| uniform()).sum::<f32>() * deviation).collect()
     }
 
-    fn restored(encoding: Encoding, weights: &[f32]) -> Vec<f32> {
-        let (bytes, mut out) = (quantize(encoding, weights, COLUMNS), weights.to_vec());
+    fn unpacked(encoding: Encoding, bytes: &[u8]) -> Vec<f32> {
+        let mut out = vec![0.0; LANES * COLUMNS];
         for (row, out) in out.chunks_mut(COLUMNS).enumerate() {
-            Matrix::new(encoding, COLUMNS, &bytes).dequantize_row(row, out);
+            Matrix::new(encoding, COLUMNS, bytes).dequantize_row(row, out);
         }
         out
+    }
+
+    fn restored(encoding: Encoding, weights: &[f32]) -> Vec<f32> {
+        unpacked(encoding, &quantize(encoding, weights, COLUMNS))
     }
 
     fn error(a: &[f32], b: &[f32]) -> f32 {
@@ -138,6 +159,18 @@ mod tests {
             let baseline = error(&weights, &even.collect::<Vec<_>>());
             assert!(error(&weights, &restored(Encoding::Q4(table()), &weights)) < 0.92 * baseline);
         }
+    }
+
+    #[test]
+    fn important_columns_err_less() {
+        let (weights, encoding) = (weights(0.02), Encoding::Q4(table()));
+        let importance: [f32; BLOCK] = std::array::from_fn(|i| if i % 8 == 0 { 30.0 } else { 1.0 });
+        let important_error = |importance: &[f32]| {
+            let bytes = quantize_weighted(encoding, &weights, COLUMNS, importance);
+            let every_eighth = |all: &[f32]| Vec::from_iter(all.iter().step_by(8).copied());
+            error(&every_eighth(&weights), &every_eighth(&unpacked(encoding, &bytes)))
+        };
+        assert!(important_error(&importance) < 0.85 * important_error(&[1.0; BLOCK]));
     }
 
     #[test]

@@ -101,6 +101,7 @@ impl TextFiles {
 
         let text = Text {
             tokenizer: Extent { offset: 0, bytes: 0, crc: 0 },
+            vocabulary_crc: tokenizer.vocabulary_crc(),
             bos: bos.filter(exists),
             eos,
             chat_template: chat_template(folder, &settings)?,

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::sampling::Draw;
 use crate::text::TextStream;
 use crate::{Error, Interrupt, Model, Result, Sampling};
 
@@ -44,10 +45,14 @@ pub struct Stats {
     pub generated_tokens: usize,
     /// The time of the first step, which computes the prompt and draws a token.
     pub prefill_time: Duration,
-    /// The steps after the first.
-    pub decode_steps: usize,
+    /// The tokens after the first, an end-of-sequence token included.
+    pub decoded_tokens: usize,
     /// Their time.
     pub decode_time: Duration,
+    /// Guesses that were checked.
+    pub guessed_tokens: usize,
+    /// Those that were right, each of which saved a pass over the weights.
+    pub accepted_tokens: usize,
     /// Weights read from flash.
     pub flash_bytes: u64,
     /// How often a layer needed an FFN neuron.
@@ -64,9 +69,9 @@ impl Stats {
         per_second(self.prompt_tokens - self.reused_tokens, self.prefill_time)
     }
 
-    /// Decode steps per second, or 0 before the first.
+    /// Tokens decoded per second, or 0 before the first.
     pub fn decode_speed(&self) -> f64 {
-        per_second(self.decode_steps, self.decode_time)
+        per_second(self.decoded_tokens, self.decode_time)
     }
 
     /// The share of the neurons needed that were resident.
@@ -81,12 +86,11 @@ fn per_second(count: usize, time: Duration) -> f64 {
 
 /// An answer in progress. It does not borrow the model, and can be dropped at any point.
 pub struct Generation {
-    /// The prompt, then the answer.
+    /// The prompt, then the answer, of which the last few tokens may not have been handed out yet.
     tokens: Vec<u32>,
     /// The length at which `tokens` is full.
     limit: usize,
-    sampling: Sampling,
-    seed: u64,
+    draw: Draw,
     stop_tokens: Vec<u32>,
     text: TextStream,
     finish: Option<FinishReason>,
@@ -115,7 +119,15 @@ impl Generation {
         stop_tokens.extend(spelled.filter(|&id| vocabulary.is_control(id)));
         let text = TextStream::new(request.stop, starts_text && vocabulary.marks_first_space())?;
         stop_tokens.extend(&model.header().text.eos);
-        Ok(Self { tokens, limit, sampling, seed, stop_tokens, text, finish: None, stats })
+        Ok(Self {
+            tokens,
+            limit,
+            draw: Draw { sampling, seed },
+            stop_tokens,
+            text,
+            finish: None,
+            stats,
+        })
     }
 
     /// Draws one token, and returns the text that is now certain and the token, unless that ends
@@ -127,13 +139,16 @@ impl Generation {
     ) -> Result<(&str, Option<u32>)> {
         self.text.discard_released();
         let mut kept = None;
-        if self.finish.is_none() && self.tokens.len() < self.limit {
-            let token = self.predict(model, interrupt)?;
+        if self.finish.is_none() && self.length() < self.limit {
+            if self.length() == self.tokens.len() {
+                self.advance(model, interrupt)?;
+            }
+            let token = self.tokens[self.length()];
+            self.stats.decoded_tokens = self.stats.generated_tokens;
             if self.stop_tokens.contains(&token) {
                 self.finish = Some(FinishReason::Stop);
             } else {
                 kept = Some(token);
-                self.tokens.push(token);
                 self.stats.generated_tokens += 1;
                 let vocabulary = model.tokenizer().vocabulary();
                 if !vocabulary.is_control(token) {
@@ -143,35 +158,43 @@ impl Generation {
         }
         if self.text.has_stopped() {
             self.finish = Some(FinishReason::Stop);
-        } else if self.finish.is_some() || self.tokens.len() == self.limit {
+        } else if self.finish.is_some() || self.length() == self.limit {
             self.finish.get_or_insert(FinishReason::Length);
             self.text.close();
+        }
+        // How far the guesses ran past the end is a matter of timing, which must leave no trace.
+        let drawn = self.length() + usize::from(kept.is_none());
+        if self.finish.is_some() && drawn < self.tokens.len() {
+            self.tokens.truncate(drawn);
+            model.runner.truncate(drawn - 1);
         }
         Ok((self.text.released(), kept))
     }
 
-    fn predict(&mut self, model: &mut Model, interrupt: &mut Interrupt) -> Result<u32> {
+    /// The tokens of the prompt, and those that have been handed out.
+    fn length(&self) -> usize {
+        self.stats.prompt_tokens + self.stats.generated_tokens
+    }
+
+    fn advance(&mut self, model: &mut Model, interrupt: &mut Interrupt) -> Result<()> {
         let (before, start) = (model.traffic(), Instant::now());
-        let (token, computed) = model.predict(
-            &self.tokens,
-            self.stats.generated_tokens > 0,
-            &self.sampling,
-            self.seed,
-            interrupt,
-        )?;
+        let decoding = self.stats.generated_tokens > 0;
+        let step =
+            model.advance(&mut self.tokens, (self.limit, decoding), &self.draw, interrupt)?;
         let (after, stats) = (model.traffic(), &mut self.stats);
-        if stats.generated_tokens == 0 {
-            (stats.reused_tokens, stats.prefill_time) =
-                (self.tokens.len() - computed, start.elapsed());
-        } else {
-            stats.decode_steps += 1;
+        if decoding {
             stats.decode_time += start.elapsed();
+        } else {
+            stats.reused_tokens = stats.prompt_tokens - step.computed;
+            stats.prefill_time = start.elapsed();
         }
+        stats.guessed_tokens += step.guessed;
+        stats.accepted_tokens += step.accepted;
         stats.flash_bytes += after.flash_bytes - before.flash_bytes;
         stats.neuron_uses += after.uses - before.uses;
         stats.neuron_hits += after.hits - before.hits;
         stats.io_wait += after.waited - before.waited;
-        Ok(token)
+        Ok(())
     }
 
     /// Why it ended, once it has.

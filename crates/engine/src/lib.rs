@@ -2,8 +2,8 @@
 //!
 //! From the bottom up: [`format`] describes the file; `weights` holds the fixed segment; `cache`
 //! decides which clusters stay in memory and `pipeline` fetches the rest; `forward` is the
-//! transformer; [`Model`] adds prefix reuse, and [`Generation`] sampling and text. [`planning`]
-//! measures a model and a device, and divides the memory.
+//! transformer; `runner` adds prefix reuse, [`Model`] sampling and `speculation`, and
+//! [`Generation`] text. [`planning`] measures a model and a device, and divides the memory.
 
 #![forbid(unsafe_code)]
 
@@ -13,10 +13,13 @@ pub mod format;
 mod forward;
 mod generation;
 mod kv;
+mod loading;
 mod model;
 mod pipeline;
 pub mod planning;
+mod runner;
 mod sampling;
+mod speculation;
 pub mod text;
 mod trace;
 mod weights;
@@ -24,7 +27,8 @@ mod weights;
 pub use error::{Error, Result};
 pub use forward::{Interrupt, Recall};
 pub use generation::{FinishReason, Generation, Request, Stats};
-pub use model::{LoadOptions, Model};
+pub use loading::{LoadOptions, Mode};
+pub use model::Model;
 pub use pipeline::BundleReads;
 use planning::Budget;
 pub use sampling::Sampling;

@@ -1,135 +1,45 @@
-//! A loaded model: the transformer, its threads, and the tokens that its KV cache holds.
+//! A loaded model: its logits, and its next tokens.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use kernels::Kernels;
-use platform::Pool;
-use platform::flash::{Device, ReaderKind, ReaderOptions};
 
-use crate::format::{Header, ModelFile};
-use crate::forward::{Audit, Embedder, Logits, Predictors, Recall, Scratch, Transformer};
-use crate::kv::{KvCache, KvShape};
-use crate::pipeline::{BundlePipeline, Pipeline, Sources, Traffic};
-use crate::planning::{Demands, Schedule, Storage, automatic_ceiling};
-use crate::sampling::Sampler;
-use crate::text::{Footprint, Tokenizer};
+use crate::format::Header;
+use crate::forward::{Audit, FEW, Logits, Predictors, Recall, Shortcuts};
+use crate::pipeline::Traffic;
+use crate::runner::{Pools, Runner};
+use crate::sampling::{Draw, Sampler};
+use crate::speculation::Speculator;
+use crate::text::Tokenizer;
 use crate::trace::Trace;
-use crate::weights::Fixed;
-use crate::{Budget, Error, Interrupt, Result, Sampling};
-
-/// How to load a model. Only `exact` can change its logits.
-#[derive(Clone, Debug, Default)]
-pub struct LoadOptions {
-    /// A ceiling on all that the model adds to the process.
-    pub memory: Option<usize>,
-    /// The most tokens in one sequence.
-    pub context: Option<usize>,
-    /// The threads, the reads and the segments.
-    pub schedule: Schedule,
-    /// How to read from flash.
-    pub reader: ReaderKind,
-    /// The instruction set.
-    pub kernels: Option<Kernels>,
-    /// Leave the predictors unused, and compute every gate.
-    pub exact: bool,
-    /// Record events for [`Model::take_trace`].
-    pub trace: bool,
-}
+use crate::{Budget, Error, Interrupt, Mode, Result};
 
 /// A model that is ready to run.
 pub struct Model {
-    transformer: Transformer,
-    decode_pool: Pool,
-    /// `None` if it would be the same.
-    prefill_pool: Option<Pool>,
-    tokenizer: Arc<Tokenizer>,
-    sampler: Sampler,
-    file: ModelFile,
-    budget: Budget,
-    reader: &'static str,
-    /// The tokens whose keys and values are cached.
-    history: Vec<u32>,
-    /// A step ended early, and left the pipeline in the middle of a layer.
-    unfinished: bool,
+    pub(crate) runner: Runner,
+    pub(crate) pools: Pools,
+    pub(crate) speculator: Option<Speculator>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    pub(crate) sampler: Sampler,
+    pub(crate) mode: Mode,
+    pub(crate) reader: &'static str,
+}
+
+/// What one step did.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Advance {
+    /// The tokens that were known, and had to be computed.
+    pub computed: usize,
+    /// The guesses that were checked, and those that were right.
+    pub guessed: usize,
+    pub accepted: usize,
 }
 
 impl Model {
-    /// Divides the memory, and reads all that stays in it.
-    pub fn load(file: ModelFile, options: &LoadOptions, interrupt: &mut Interrupt) -> Result<Self> {
-        Self::load_through(file, options, |device| device, interrupt)
-    }
-
-    /// [`Self::load`], with the weights read through a device that `wrap` puts before the real one.
-    pub fn load_through(
-        file: ModelFile,
-        options: &LoadOptions,
-        wrap: impl Fn(Box<dyn Device>) -> Box<dyn Device>,
-        interrupt: &mut Interrupt,
-    ) -> Result<Self> {
-        let (schedule, threads) = (&options.schedule, options.schedule.threads());
-        schedule.validate()?;
-        let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
-        let header = file.header()?;
-        let json = file.section(header.text.tokenizer)?;
-        let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
-        let modes = (options.exact, options.trace);
-        let demands = Demands::new(&header, Storage::of(&file), footprint, threads, modes);
-        let budget = Budget::divide(&demands, options, ceiling)?;
-        let tokenizer =
-            Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
-        drop(json);
-        platform::trim_heap();
-
-        let trace = options.trace.then(Trace::new);
-        let shared_cores = &[&schedule.prefill.cores[..], &schedule.decode.cores].concat();
-        let open_reader = |index, request_bytes| {
-            let (kind, core) = (options.reader, schedule.io_core);
-            let watch =
-                |device| trace.iter().fold(device, |device, trace| trace.watch(device, index));
-            let reader = file.reader(ReaderOptions { kind, core, shared_cores, request_bytes });
-            reader.map(|reader| reader.through(&wrap).through(watch))
-        };
-        let bundles = demands.cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {
-            BundlePipeline::new(&file, &header, shape, open_reader(1, None)?, schedule, &budget)
-        });
-        let (bundles, mut reader) =
-            (bundles.transpose()?, open_reader(0, schedule.cluster_request)?);
-        let reader_name = reader.name();
-        let mut sections = Fixed::sections(&header, budget.predicts);
-        let embedding = header.embedding.as_ref().filter(|_| budget.holds_embedding);
-        sections.extend(embedding.map(|embedding| embedding.table.data));
-        let kernels = options.kernels.unwrap_or_else(Kernels::best);
-        Ok(Self {
-            sampler: Sampler::new(kernels, header.architecture.vocabulary, &tokenizer),
-            transformer: Transformer {
-                kernels,
-                fixed: Fixed::load(&file, &mut reader, &sections, interrupt)?,
-                embedder: Embedder::new(&file),
-                sources: Sources {
-                    clusters: Pipeline::load(&file, &header, reader, &budget, interrupt)?,
-                    bundles,
-                },
-                kv: KvCache::new(KvShape::of(&header), budget.context, budget.page_bytes),
-                scratch: Scratch::new(&header, budget.chunk, threads),
-                header,
-                trace,
-            },
-            decode_pool: schedule.decode.pool()?,
-            prefill_pool: (schedule.prefill != schedule.decode)
-                .then(|| schedule.prefill.pool())
-                .transpose()?,
-            tokenizer: Arc::new(tokenizer),
-            history: Vec::with_capacity(budget.context),
-            reader: reader_name,
-            unfinished: false,
-            file,
-            budget,
-        })
-    }
-
     /// The file's header.
     pub fn header(&self) -> &Header {
-        &self.transformer.header
+        &self.runner.transformer.header
     }
 
     /// The tokenizer, which can be used while the model is busy.
@@ -139,12 +49,12 @@ impl Model {
 
     /// Where the memory goes.
     pub fn budget(&self) -> &Budget {
-        &self.budget
+        &self.runner.budget
     }
 
     /// The instruction set in use.
     pub fn kernels(&self) -> Kernels {
-        self.transformer.kernels
+        self.runner.transformer.kernels
     }
 
     /// The name of the device that reads the weights.
@@ -154,17 +64,17 @@ impl Model {
 
     /// Whether reads bypass the page cache.
     pub fn reads_directly(&self) -> bool {
-        self.file.flash.is_direct()
+        self.runner.file.flash.is_direct()
     }
 
     /// A Chrome trace of the work since the last call, if the model was loaded to record one.
     pub fn take_trace(&self) -> Option<String> {
-        self.transformer.trace.as_ref().map(Trace::take)
+        self.runner.transformer.trace.as_ref().map(Trace::take)
     }
 
     /// Forgets the reusable prefix.
     pub fn reset(&mut self) {
-        self.history.clear();
+        self.runner.truncate(0);
     }
 
     /// Passes each token's logits to `sink`, from an empty context.
@@ -177,8 +87,9 @@ impl Model {
     ) -> Result<()> {
         self.check(tokens)?;
         self.reset();
-        for chunk in tokens.chunks(if stepwise { 1 } else { self.budget.chunk }) {
-            self.extend(chunk, self.predictors(stepwise), Logits::Each(sink), interrupt)?;
+        let shortcuts = if stepwise { self.shortcuts() } else { Shortcuts::default() };
+        for chunk in tokens.chunks(if stepwise { 1 } else { self.runner.budget.chunk }) {
+            self.runner.extend(&mut self.pools, chunk, shortcuts, Logits::Each(sink), interrupt)?;
         }
         Ok(())
     }
@@ -203,22 +114,24 @@ impl Model {
 
     /// Runs `tokens` singly from an empty context, and checks the predictors against what fires.
     pub fn audit(&mut self, tokens: &[u32], interrupt: &mut Interrupt) -> Result<Recall> {
-        if !self.budget.predicts {
+        if !self.runner.budget.predicts {
             let complaint = "this model has no predictors, or was loaded with `mode=\"exact\"`";
             return Err(Error::Argument(format!("{complaint}, so there is no recall to measure")));
         }
         self.check(tokens)?;
         self.reset();
         let audit = Audit::default();
+        let shortcuts = Shortcuts { predictors: Predictors::Audited(&audit), ..Default::default() };
         for token in tokens.chunks(1) {
-            self.extend(token, Predictors::Audited(&audit), Logits::Last, interrupt)?;
+            self.runner.extend(&mut self.pools, token, shortcuts, Logits::Last, interrupt)?;
         }
         Ok(audit.total())
     }
 
     /// Checks that `tokens` exist and fit the context.
     pub fn check(&self, tokens: &[u32]) -> Result<()> {
-        let (context, vocabulary) = (self.budget.context, self.header().architecture.vocabulary);
+        let (context, vocabulary) =
+            (self.runner.budget.context, self.header().architecture.vocabulary);
         if tokens.len() > context {
             return Err(Error::ContextOverflow { tokens: tokens.len(), exact: true, context });
         }
@@ -230,59 +143,82 @@ impl Model {
         }
     }
 
-    /// Draws the token after `tokens`, and says how many of those had to be computed.
+    /// Adds the next token to `tokens` and, if guesses are right, more of them, up to `limit` in all.
     ///
     /// It needs no particular state, so generations can take turns on one model. `decoding` says
-    /// that the last token was generated: a prompt never goes through the predictors.
-    pub(crate) fn predict(
+    /// that the last token was generated: a prompt takes no shortcuts.
+    pub(crate) fn advance(
         &mut self,
-        tokens: &[u32],
-        decoding: bool,
-        sampling: &Sampling,
-        seed: u64,
+        tokens: &mut Vec<u32>,
+        (limit, decoding): (usize, bool),
+        draw: &Draw,
         interrupt: &mut Interrupt,
-    ) -> Result<(u32, usize)> {
-        let shared = self.history.iter().zip(tokens).take_while(|(a, b)| a == b).count();
-        // The last token runs even if it is cached, because its logits are not.
-        self.history.truncate(shared.min(tokens.len() - 1));
-        let new = &tokens[self.history.len()..];
-        for chunk in new.chunks(new.len().div_ceil(new.len().div_ceil(self.budget.chunk))) {
-            let predictors = self.predictors(decoding && new.len() == 1);
-            self.extend(chunk, predictors, Logits::Last, interrupt)?;
+    ) -> Result<Advance> {
+        let (known, new) = (tokens.len(), self.runner.rewind(tokens));
+        if decoding && new.len() == 1 {
+            let most = (limit - known).min(FEW).min(self.runner.budget.chunk) - 1;
+            return self
+                .decode(tokens, most, draw, interrupt)
+                .inspect_err(|_| tokens.truncate(known));
         }
-        let token = self.sampler.sample(self.transformer.last_logits(), tokens, sampling, seed);
-        let token = token.ok_or_else(|| self.file.damaged("its logits are not finite"))?;
-        Ok((token, new.len()))
+        let (computed, logits) = (new.len(), self.runner.prefill(&mut self.pools, new, interrupt)?);
+        let token = self.sampler.sample(logits, tokens, draw);
+        tokens.push(token.ok_or_else(|| self.not_finite())?);
+        Ok(Advance { computed, ..Advance::default() })
     }
 
-    fn predictors(&self, decoding: bool) -> Predictors<'static> {
-        if decoding && self.budget.predicts { Predictors::Obeyed } else { Predictors::Unused }
+    /// Runs the last token with up to `most` guesses after it. Each position gets the token that it
+    /// would have got alone, so a guess only saves the time of a step.
+    fn decode(
+        &mut self,
+        tokens: &mut Vec<u32>,
+        most: usize,
+        draw: &Draw,
+        interrupt: &mut Interrupt,
+    ) -> Result<Advance> {
+        let (known, shortcuts, began) = (tokens.len(), self.shortcuts(), Instant::now());
+        if let Some(speculator) = &mut self.speculator {
+            let tools = (&mut self.pools, &mut self.sampler);
+            speculator.guess(tokens, most, draw, tools, interrupt)?;
+        }
+        let (guessed, checking) = (tokens.len() - known, Instant::now());
+        let batch = &tokens[known - 1..];
+        self.runner.extend(&mut self.pools, batch, shortcuts, Logits::All, interrupt)?;
+        let pass = checking.elapsed();
+
+        let mut accepted = 0;
+        let token = loop {
+            let (logits, seen) = (self.runner.transformer.logits(accepted), known + accepted);
+            let token = self.sampler.sample(logits, &tokens[..seen], draw);
+            match token.ok_or_else(|| self.not_finite())? {
+                token if tokens.get(seen) == Some(&token) => accepted += 1,
+                token => break token,
+            }
+        };
+        tokens.truncate(known + accepted);
+        self.runner.truncate(tokens.len());
+        tokens.push(token);
+        if let Some(speculator) = &mut self.speculator {
+            speculator.learn(&tokens[known..], (guessed, pass), began.elapsed());
+        }
+        Ok(Advance { computed: 1, guessed, accepted })
     }
 
-    fn extend(
-        &mut self,
-        tokens: &[u32],
-        predictors: Predictors,
-        logits: Logits,
-        interrupt: &mut Interrupt,
-    ) -> Result<()> {
-        let (transformer, start) = (&mut self.transformer, self.history.len());
-        if std::mem::replace(&mut self.unfinished, true) {
-            transformer.sources.abandon()?;
+    fn shortcuts(&self) -> Shortcuts<'static> {
+        let predicts = self.runner.budget.predicts;
+        Shortcuts {
+            predictors: if predicts { Predictors::Obeyed } else { Predictors::Unused },
+            favours_residents: self.mode == Mode::Fast && self.runner.budget.staging_pages > 0,
         }
-        transformer.sources.make_room(&mut transformer.kv, start + tokens.len(), &self.budget)?;
-        let place = (start, predictors);
-        let batch_pool = self.prefill_pool.as_mut().filter(|_| tokens.len() > 1);
-        let pool = batch_pool.unwrap_or(&mut self.decode_pool);
-        pool.enter(|team| transformer.step(team, tokens, place, logits, interrupt))?;
-        self.history.extend(tokens);
-        self.unfinished = false;
-        Ok(())
+    }
+
+    fn not_finite(&self) -> Error {
+        self.runner.file.damaged("its logits are not finite")
     }
 
     pub(crate) fn traffic(&self) -> Traffic {
-        let mut traffic = self.transformer.sources.traffic();
-        traffic.flash_bytes += self.transformer.embedder.flash_bytes;
+        let mut traffic = self.runner.transformer.sources.traffic();
+        traffic.flash_bytes += self.runner.transformer.embedder.flash_bytes;
         traffic
     }
 }

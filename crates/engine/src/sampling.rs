@@ -1,4 +1,11 @@
 //! Drawing a token from logits, with the filters in the order that transformers applies them.
+//!
+//! A draw is a race: each token gets an exponential time, keyed by the seed, the position and its
+//! id, and runs at the speed of its probability. The winner has exactly that distribution. Two
+//! models that nearly agree also tend to have the same winner, which is what lets a draft guess
+//! sampled tokens without changing any of them.
+
+use std::array::from_fn;
 
 use kernels::{Kernels, LANES};
 use serde::{Deserialize, Serialize};
@@ -29,6 +36,10 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    fn is_greedy(&self) -> bool {
+        self.temperature < f32::MIN_POSITIVE
+    }
+
     /// Refuses values that are out of range or NaN.
     pub fn validate(&self) -> Result<()> {
         let ranges = [
@@ -46,20 +57,40 @@ impl Sampling {
     }
 }
 
-/// A number in [0, 1) that depends on nothing but the seed and the position (SplitMix64).
-fn uniform(seed: u64, position: usize) -> f64 {
-    let mix = |mut z: u64| {
-        z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ z >> 31
-    };
-    let state = mix(seed).wrapping_add(0x9e37_79b9_7f4a_7c15_u64.wrapping_mul(position as u64 + 1));
-    (mix(state) >> 11) as f64 / (1u64 << 53) as f64
+/// What decides the draws of one answer.
+#[derive(Clone, Copy)]
+pub(crate) struct Draw {
+    pub sampling: Sampling,
+    pub seed: u64,
+}
+
+/// SplitMix64's `index`-th output from `state`.
+fn random(state: u64, index: u64) -> u64 {
+    let mut z = state.wrapping_add(0x9e37_79b9_7f4a_7c15_u64.wrapping_mul(index + 1));
+    z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ z >> 31
+}
+
+/// The first of `runners` to finish, each given with its odds.
+fn race(runners: impl Iterator<Item = (f32, u32)>, seed: u64, position: usize) -> Option<u32> {
+    let key = random(random(seed, 0), position as u64);
+    let (mut best, mut winner) = (f64::MAX, None);
+    for (odds, id) in runners {
+        let uniform = (random(key, id.into()) >> 11).cast_signed() as f64 / (1u64 << 53) as f64;
+        // The exponential is never below `uniform`, so nearly all lose without their logarithm.
+        if uniform < best * f64::from(odds) {
+            let time = -(-uniform).ln_1p() / f64::from(odds);
+            (best, winner) = if time < best { (time, Some(id)) } else { (best, winner) };
+        }
+    }
+    winner
 }
 
 /// Working memory for sampling.
 pub(crate) struct Sampler {
     kernels: Kernels,
+    vocabulary: usize,
     /// Rows of the head that no token has.
     padding: Vec<u32>,
     scores: Vec<f32>,
@@ -75,45 +106,50 @@ impl Sampler {
 
     fn with_padding(kernels: Kernels, vocabulary: usize, padding: Vec<u32>) -> Self {
         let scores = vec![0.0; vocabulary.next_multiple_of(LANES)];
-        Self { kernels, padding, scores, candidates: Vec::with_capacity(vocabulary) }
+        Self { kernels, vocabulary, padding, scores, candidates: Vec::with_capacity(vocabulary) }
     }
 
     /// The token after `seen`. `None` if the logits are not finite.
-    pub fn sample(
-        &mut self,
-        logits: &[f32],
-        seen: &[u32],
-        options: &Sampling,
-        seed: u64,
-    ) -> Option<u32> {
+    pub fn sample(&mut self, logits: &[f32], seen: &[u32], draw: &Draw) -> Option<u32> {
+        let options = &draw.sampling;
         let peak = self.score(logits, seen, options.repetition_penalty)?;
-        if options.temperature < f32::MIN_POSITIVE {
+        if options.is_greedy() {
             return self.scores.iter().position(|&score| score == peak).map(|id| id as u32);
         }
         self.kernels.exp(&mut self.scores, peak, options.temperature.recip());
+        if options.top_k == 0 && options.top_p == 1.0 && options.min_p == 0.0 {
+            return race(self.scores.iter().copied().zip(0..), draw.seed, seen.len());
+        }
         self.filter(options);
-        let mut left = uniform(seed, seen.len()) * mass(&self.candidates);
-        let drawn = self.candidates.iter().find(|&&(odds, _)| {
-            left -= f64::from(odds);
-            left < 0.0
-        });
-        drawn.or(self.candidates.last()).map(|&(_, id)| id)
+        race(self.candidates.iter().copied(), draw.seed, seen.len())
     }
 
-    /// Fills `scores` with the penalized logits, and returns the highest.
+    /// The probability of `token`, which has just been sampled, before the filters.
+    pub fn confidence(&mut self, token: u32, options: &Sampling) -> f32 {
+        if options.is_greedy() {
+            let peak = self.scores[token as usize];
+            self.kernels.exp(&mut self.scores, peak, 1.0);
+        }
+        let add = |sums: [f32; LANES], odds: &[f32; LANES]| from_fn(|i| sums[i] + odds[i]);
+        let sums = self.scores.as_chunks().0.iter().fold([0.0; LANES], add);
+        self.scores[token as usize] / sums.iter().sum::<f32>()
+    }
+
+    /// Fills `scores` with the penalized logits, and returns the highest. A draft's may be more
+    /// or fewer than the model's.
     fn score(&mut self, logits: &[f32], seen: &[u32], penalty: f32) -> Option<f32> {
+        let logits = &logits[..logits.len().min(self.vocabulary)];
         let (scores, tail) = self.scores.split_at_mut(logits.len());
         scores.copy_from_slice(logits);
         tail.fill(f32::NEG_INFINITY);
         for id in seen.iter().filter(|_| penalty != 1.0).map(|&id| id as usize) {
             scores[id] = if logits[id] > 0.0 { logits[id] / penalty } else { logits[id] * penalty };
         }
-        self.padding.iter().for_each(|&id| scores[id as usize] = f32::NEG_INFINITY);
+        self.padding.iter().for_each(|&id| self.scores[id as usize] = f32::NEG_INFINITY);
 
         let mut peaks = [f32::NEG_INFINITY; LANES];
         for scores in self.scores.as_chunks::<LANES>().0 {
-            peaks =
-                std::array::from_fn(|i| if scores[i] > peaks[i] { scores[i] } else { peaks[i] });
+            peaks = from_fn(|i| if scores[i] > peaks[i] { scores[i] } else { peaks[i] });
         }
         let peak = peaks.into_iter().fold(f32::NEG_INFINITY, f32::max);
         let any_nan = logits.iter().fold(false, |any, logit| any | logit.is_nan());
@@ -129,7 +165,6 @@ impl Sampler {
         if (1..candidates.len()).contains(&options.top_k) {
             candidates.select_nth_unstable_by(options.top_k, likelier);
             candidates.truncate(options.top_k);
-            candidates.sort_unstable_by(likelier);
         }
         if options.top_p < 1.0 {
             let (total, share) = (mass(candidates), f64::from(options.top_p));
@@ -168,7 +203,8 @@ mod tests {
         let mut sampler = Sampler::with_padding(Kernels::best(), logits.len(), vec![4]);
         let mut counts = [0.0; 4];
         for seed in 0..DRAWS {
-            counts[sampler.sample(&logits, seen, &options, seed).unwrap() as usize] += 1.0;
+            counts[sampler.sample(&logits, seen, &Draw { sampling: options, seed }).unwrap()
+                as usize] += 1.0;
         }
         for (count, expected) in counts.into_iter().zip(odds) {
             let (share, expected) = (count / DRAWS as f64, expected / odds.iter().sum::<f64>());
@@ -191,10 +227,23 @@ mod tests {
     }
 
     #[test]
+    fn models_that_nearly_agree_mostly_draw_alike() {
+        let mut sampler = Sampler::with_padding(Kernels::best(), 50, Vec::new());
+        let logits = |tilt: f32| Vec::from_iter((0..50).map(|i| tilt * (i % 2) as f32));
+        let (even, tilted) = (logits(0.0), logits(0.2));
+        let agrees = |&seed: &u64| {
+            let draw = Draw { sampling: WARM, seed };
+            sampler.sample(&even, &[], &draw) == sampler.sample(&tilted, &[], &draw)
+        };
+        // They are 0.05 apart in total variation. Independent draws would agree 2% of the time.
+        assert!((0..2000).filter(agrees).count() > 1800);
+    }
+
+    #[test]
     fn logits_that_are_not_finite_give_no_token() {
         let mut sampler = Sampler::with_padding(Kernels::best(), 2, Vec::new());
         for bad in [f32::NAN, f32::INFINITY] {
-            assert_eq!(sampler.sample(&[0.0, bad], &[], &WARM, 0), None);
+            assert_eq!(sampler.sample(&[0.0, bad], &[], &Draw { sampling: WARM, seed: 0 }), None);
         }
     }
 }

@@ -92,6 +92,8 @@ struct Product<'a> {
     rows: &'a [f16],
     /// The length of each of `rows` and of `outputs`.
     width: usize,
+    /// How far beyond each row to prefetch.
+    ahead: isize,
     outputs: &'a mut [f32],
 }
 
@@ -129,6 +131,9 @@ impl Product<'_> {
         }
         for (k, row) in (0..depth).zip(rows) {
             let row = &row[first..][..C];
+            for line in (0..C).step_by(2) {
+                isa.prefetch(&row[line], self.ahead);
+            }
             for c in 0..C {
                 let halves = isa.load_f16(&row[c]);
                 for r in 0..R {
@@ -182,6 +187,8 @@ impl RunningSoftmax {
 struct Group<'a> {
     layout: KvTile,
     tile: &'a [f16],
+    /// The distance to the next tile, which no hardware prefetcher could guess.
+    ahead: isize,
     start: usize,
     window: usize,
     queries: &'a [f32],
@@ -193,7 +200,7 @@ struct Group<'a> {
 impl Group<'_> {
     #[inline(always)]
     fn run<I: Isa, const R: usize>(self, isa: I) {
-        let Self { layout, tile, start, window, queries, visible, softmax, outputs } = self;
+        let Self { layout, tile, ahead, start, window, queries, visible, softmax, outputs } = self;
         let width = layout.value_width();
         let (keys, values) = tile.split_at(layout.head_dim * TILE_POSITIONS);
         let seen = |r: usize| (visible[r] - start).min(TILE_POSITIONS);
@@ -204,6 +211,7 @@ impl Group<'_> {
             factor_stride: width,
             rows: keys,
             width: TILE_POSITIONS,
+            ahead,
             outputs: scores.as_flattened_mut(),
         }
         .run::<I, R>(isa);
@@ -215,7 +223,8 @@ impl Group<'_> {
         // Past the last query's position the tile holds stale bytes, which may be NaN.
         let rows = &values[..seen(R - 1) * width];
         let factors = scores.as_flattened();
-        Product { factors, factor_stride: TILE_POSITIONS, rows, width, outputs }.run::<I, R>(isa);
+        Product { factors, factor_stride: TILE_POSITIONS, rows, width, ahead, outputs }
+            .run::<I, R>(isa);
     }
 }
 
@@ -233,8 +242,10 @@ pub(crate) fn attend<'a, I: Isa>(
     let mut softmax = [RunningSoftmax { peak: f32::NEG_INFINITY, total: 0.0 }; MAX_QUERIES];
     outputs.fill(0.0);
     let oldest = visible.first().map_or(0, |count| count.saturating_sub(window));
-    for run in oldest / TILE_POSITIONS..visible.last().map_or(0, |n| n.div_ceil(TILE_POSITIONS)) {
-        let (tile, start) = (tile(run), run * TILE_POSITIONS);
+    let runs = visible.last().map_or(0, |count| count.div_ceil(TILE_POSITIONS));
+    for run in oldest / TILE_POSITIONS..runs {
+        let (next, tile, start) = (tile((run + 1).min(runs - 1)), tile(run), run * TILE_POSITIONS);
+        let ahead = next.as_ptr().addr().wrapping_sub(tile.as_ptr().addr()).cast_signed();
         let finished = visible.partition_point(|&count| count <= start);
         let begun = visible.partition_point(|n| n.saturating_sub(window) < start + TILE_POSITIONS);
         for first in (finished..begun).step_by(4) {
@@ -242,6 +253,7 @@ pub(crate) fn attend<'a, I: Isa>(
             let group = Group {
                 layout,
                 tile,
+                ahead,
                 start,
                 window,
                 queries: &queries[first * width..end * width],

@@ -179,8 +179,36 @@ impl<const BIAS: i32> Unpacked<BIAS> {
             let quad = spread(&input.quads[j]);
             dots[j % 2] = _mm512_dpbusd_epi32(dots[j % 2], weights, quad);
         }
-        let dot = _mm512_cvtepi32_ps(_mm512_add_epi32(dots[0], dots[1]));
-        _mm512_fmadd_ps(dot, _mm512_mul_ps(self.scales, cast(spread(&input.scales))), sum)
+        self.add_scaled(_mm512_add_epi32(dots[0], dots[1]), input, sum)
+    }
+
+    /// The same for `T` inputs, each of which is one chain. Eight keep both multipliers busy.
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512vnni")]
+    fn accumulate_tile<const N: usize, const T: usize>(
+        &self,
+        inputs: [&Operand<N>; T],
+        sums: &mut [Sums; T],
+    ) {
+        let mut dots = [_mm512_setzero_si512(); T];
+        for t in 0..T {
+            dots[t] = _mm512_mullo_epi32(spread(&inputs[t].offsets), _mm512_set1_epi32(BIAS));
+        }
+        for (j, &weights) in self.weights.iter().enumerate() {
+            for t in 0..T {
+                dots[t] = _mm512_dpbusd_epi32(dots[t], weights, spread(&inputs[t].quads[j]));
+            }
+        }
+        for t in 0..T {
+            sums[t].0 = cast(self.add_scaled(dots[t], inputs[t], cast(sums[t].0)));
+        }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn add_scaled<const N: usize>(&self, dot: __m512i, input: &Operand<N>, sum: __m512) -> __m512 {
+        let scales = _mm512_mul_ps(self.scales, cast(spread(&input.scales)));
+        _mm512_fmadd_ps(_mm512_cvtepi32_ps(dot), scales, sum)
     }
 }
 
@@ -234,10 +262,15 @@ fn gemm<B, const BIAS: i32, const N: usize>(
     sums: &mut [Sums],
     unpack: impl Fn(&B) -> Unpacked<BIAS>,
 ) {
+    let ((tiles, rest), (tile_sums, rest_sums)) = (inputs.as_chunks::<8>(), sums.as_chunks_mut());
     for (index, block) in panel.blocks.iter().enumerate() {
         prefetch(block, panel.ahead);
         let weights = unpack(block);
-        for (input, sums) in inputs.iter().zip(&mut *sums) {
+        for (tile, sums) in tiles.iter().zip(&mut *tile_sums) {
+            // SAFETY: the safe entry checked that each input is as long as the panel.
+            weights.accumulate_tile(tile.map(|input| unsafe { input.get_unchecked(index) }), sums);
+        }
+        for (input, sums) in rest.iter().zip(&mut *rest_sums) {
             sums.0 = cast(weights.accumulate(&input[index], cast(sums.0)));
         }
     }

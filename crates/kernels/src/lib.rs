@@ -130,8 +130,14 @@ impl Kernels {
         const AHEAD: isize = 2048;
         let Matrix { encoding, bytes, .. } = weights;
         let panels = bytes.chunks_exact(encoding.bytes(LANES, weights.columns()));
-        let sink = |panel, input, sums: &[f32; LANES]| sink(input, panel * LANES, sums);
-        dispatch!(self, isa => isa::sweep(isa, encoding, panels.map(|p| (p, AHEAD)), inputs, sink))
+        dispatch!(self, isa => isa::sweep(
+            isa,
+            encoding,
+            panels.map(|panel| (panel, AHEAD)),
+            inputs,
+            #[inline(always)]
+            |panel, input, sums| sink(input, panel * LANES, sums),
+        ))
     }
 
     /// Passes `sink(row, input, product)` the dot product of each row with each input.

@@ -14,6 +14,8 @@ Choices = Mapping[str, Sequence[Any]]
 
 # Far less than any real difference, and far more than the rounding of one.
 _TIE_SECONDS = 1e-7
+# The share of a layer's experts that its router does not choose from the residual a layer earlier.
+_UNGUESSED = 0.12
 
 
 @dataclass
@@ -165,6 +167,15 @@ class Forecast:
             pauses = peak(0, head + lead) + peak(0, attention + lead * work.layers)
             flash = reading.disk + self._streaming(pauses + busy * team.crowding)
             return peak(busy, flash), flash
+
+        if work.foresight == "guessed":
+            # Guesses bridge attention as far as they last. Compute waits for what they missed.
+            lead = self._machine.cluster_read(io_core, None).disk * -work.guesses * work.layers
+            busy = head + attention + ffn
+            pauses = head + peak(0, attention + lead) + busy * team.crowding
+            flash = reading.disk + self._streaming(pauses)
+            surprises = (reading.disk + reading.idle) * _UNGUESSED
+            return peak(busy + surprises, flash), flash
 
         # Reads start once a layer has chosen. They share the disk, and so land at about the same
         # time: what they bring is computed after them, and only the rest meanwhile.

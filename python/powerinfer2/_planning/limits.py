@@ -1,6 +1,7 @@
 """What the user asks of a plan."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from .plan import BundleReads
 
@@ -16,7 +17,8 @@ class Limits:
     min_speed: float | None = None
     threads: int | None = None
     bundle_reads: BundleReads | None = None
-    exact: bool = False
+    mode: str = "auto"
+    draft: Path | None = None
     trace: bool = False
     kernels: str = "auto"
     reader: str = "auto"
@@ -28,6 +30,7 @@ class Limits:
             "memory": self.memory,
             "context": self.context,
             "threads": self.threads or min(usable_cores, allowed, 64),
-            "exact": self.exact,
+            "exact": self.mode == "exact",
+            "draft": self.draft,
             "trace": self.trace,
         }

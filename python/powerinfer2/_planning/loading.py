@@ -23,7 +23,7 @@ def plan_for(path: Path, limits: Limits) -> tuple[Plan, int]:
     survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
     device = here.profile()
     fits = limits.memory is None and survey.ceiling >= survey.memory.ample
-    key = [survey.name, survey.checksum, astuple(device), astuple(limits), fits]
+    key = [survey.name, survey.checksum, survey.draft, astuple(device), astuple(limits), fits]
     # The sizes depend on the disk too. Under a ceiling that varies, its margin covers that.
     saved = _cache.entry("plans", [*key, survey.memory if fits or limits.memory else None])
     try:
@@ -78,6 +78,9 @@ def check(plan: Plan, path: Path, limits: Limits) -> None:
     if not (ours == theirs if estimated else plan.model_checksum == survey.checksum):
         other = ours if ours != theirs else "another conversion of it"
         raise PlanError(f"the plan is for the model {theirs}, but {path} is {other}; {_REDO}")
+    if plan.draft != survey.draft:
+        wanted = f"the draft {plan.draft}" if plan.draft else "no draft"
+        raise PlanError(f"the plan is for {wanted}; load the model so, or {_REDO}")
     # An estimate cannot know whether conversion will find predictors worthwhile.
     if plan.predictors != survey.predicts and not estimated:
         mode = "auto" if plan.predictors else "exact"

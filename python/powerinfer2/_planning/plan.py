@@ -28,6 +28,8 @@ class Plan:
     """`None` if the plan is an estimate, made from the model's config alone."""
     predictors: bool
     """Whether decoding uses predictors."""
+    draft: str | None
+    """The draft that it leaves room for."""
     device: str
 
     memory: int

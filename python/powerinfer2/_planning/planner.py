@@ -130,6 +130,7 @@ class Planner:
             weights=survey.weights,
             model_checksum=survey.checksum,
             predictors=survey.predicts,
+            draft=survey.draft,
             device=self.device.name,
             memory=memory,
             context=survey.context,

@@ -17,7 +17,8 @@ from .survey import Survey
 if TYPE_CHECKING:
     from .planner import Planner
 
-MODES = ("auto", "exact")
+Mode = Literal["auto", "exact", "fast"]
+MODES = ("auto", "exact", "fast")
 BUNDLE_READS: tuple[BundleReads, ...] = ("whole", "two-phase", "blocking")
 READERS = ("auto", "io_uring", "pread")
 
@@ -29,8 +30,9 @@ def make_plan(
     cores: int | Iterable[int] | None = None,
     min_speed: float | None = None,
     context: int | None = None,
-    mode: Literal["auto", "exact"] = "auto",
+    mode: Mode = "auto",
     weights: _sources.Weights = "q4",
+    draft: _sources.Source | None = None,
     revision: str | None = None,
     device: _arguments.PathLike | None = None,
 ) -> Plan:
@@ -43,11 +45,12 @@ def make_plan(
         min_speed: The least decode speed, in tokens a second. Without `memory`, the plan gets the
             least memory that reaches it.
         device: Another device's saved profile, or the name of one that comes with the package.
-        memory, context, mode, weights, revision: As for `load`.
+        memory, context, mode, weights, draft, revision: As for `load`.
     """
     limits = checked_limits(
         memory=memory, cores=cores, min_speed=min_speed, context=context, mode=mode
     )
+    limits = with_draft(limits, draft, weights)
     return prepare(source, weights, revision, limits, device).planner.plan()
 
 
@@ -75,11 +78,24 @@ def checked_limits(
         min_speed=speed,
         threads=None if threads is None else _arguments.integer("threads", threads, 1, MAX_THREADS),
         bundle_reads=next((known for known in BUNDLE_READS if known == policy), None),
-        exact=_arguments.choice("mode", mode, MODES) == "exact",
+        mode=_arguments.choice("mode", mode, MODES),
         trace=bool(trace),
         kernels=_arguments.text("kernels", kernels),
         reader=_arguments.choice("reader", reader, READERS),
     )
+
+
+def with_draft(limits: Limits, draft: _sources.Source | None, weights: str) -> Limits:
+    """Converts the draft if need be."""
+
+    def checked(path: Path) -> Path:
+        _core.read_header(path)
+        return path
+
+    if draft is None:
+        return limits
+    _arguments.path("draft", draft)
+    return replace(limits, draft=_sources.open_model(draft, weights, None, limits.memory, checked))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ class Memory:
     minimum: int
     weights: int
     runtime: int
+    draft: int
+    """A part of `runtime`."""
     embedding: int
     scratch: tuple[tuple[int, int], ...]
     """For each prefill chunk."""
@@ -65,7 +67,8 @@ class Workload:
     """For one token. `workload.rs` describes the fields."""
 
     layers: int
-    foresight: Literal["always", "attention", "none"]
+    foresight: Literal["always", "attention", "guessed", "none"]
+    guesses: int
     projections: Mass
     attention: float
     head: Mass
@@ -90,6 +93,7 @@ class Survey:
     name: str
     weights: str
     checksum: int | None
+    draft: str | None
     parameters: int
     file_bytes: int
     ceiling: int

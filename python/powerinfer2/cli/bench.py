@@ -36,6 +36,8 @@ def main(arguments: argparse.Namespace) -> None:
     length = _arguments.integer("prompt_tokens", arguments.prompt_tokens, 2)
     tokens = _arguments.integer("max_tokens", arguments.max_tokens, 2)
     rounds = _arguments.integer("rounds", arguments.rounds, 1)
+    # The text repeats, which would flatter prompt lookup.
+    arguments.speculate &= arguments.draft is not None
     with flags.load_model(arguments) as model:
         if length + tokens > model.plan.context:
             raise ArgumentError(
@@ -104,6 +106,7 @@ def _predict(
         {name: getattr(arguments, name) for name in ("mode", "kernels", "reader")},
     )
     limits = request.checked_limits(memory=plan.memory, context=plan.context, **same)
+    limits = request.with_draft(limits, arguments.draft, arguments.weights)
     threads = max(plan.prefill_threads, plan.decode_threads)
     survey = Survey.parse(_core.survey(model.path, limits.for_survey(threads)))
     return predict(

@@ -20,6 +20,7 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--context", type=int, metavar="N", help="most tokens in a sequence")
     group.add_argument("--threads", type=int, metavar="N", help="compute threads")
     group.add_argument("--mode", choices=MODES, default="auto", help="what may be skipped")
+    group.add_argument("--draft", metavar="MODEL", help="a small model that guesses ahead")
     group.add_argument("--reader", choices=READERS, default="auto", help="how to read from flash")
     group.add_argument("--kernels", default="auto", metavar="NAME", help="instruction set")
     group.add_argument(
@@ -30,6 +31,12 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
 def add_loading(parser: argparse.ArgumentParser) -> None:
     add_limits(parser)
     parser.add_argument("--plan", metavar="FILE", help="a saved plan to follow")
+    parser.add_argument(
+        "--speculate",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="check guesses at the next tokens, where that saves time",
+    )
 
 
 def load_model(flags: argparse.Namespace, *, trace: bool = False) -> Model:
@@ -40,6 +47,8 @@ def load_model(flags: argparse.Namespace, *, trace: bool = False) -> Model:
         threads=flags.threads,
         mode=flags.mode,
         weights=flags.weights,
+        draft=flags.draft,
+        speculate=flags.speculate,
         plan=flags.plan,
         revision=flags.revision,
         reader=flags.reader,

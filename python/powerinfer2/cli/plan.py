@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from .. import Plan, _arguments
 from .._arguments import spell_cores, spell_size
 from .._planning import request
+from .._planning.limits import Limits
 from .._text_files import write_text
 from . import flags
 
@@ -37,6 +38,7 @@ def main(arguments: argparse.Namespace) -> None:
         cores=None if arguments.cores is None else _arguments.parse_cores(arguments.cores),
         **{name: getattr(arguments, name) for name in (*names, "kernels", "reader")},
     )
+    limits = request.with_draft(limits, arguments.draft, arguments.weights)
     source = (arguments.model, arguments.weights, arguments.revision)
     prepared = request.prepare(*source, limits, arguments.device, afresh=arguments.remeasure)
     planner = prepared.planner
@@ -56,7 +58,7 @@ def main(arguments: argparse.Namespace) -> None:
         f"Choices (by {planner.solver})": _choices(planner, plan),
         f"Memory ({spell_size(plan.memory)})": _memory(planner, plan),
         "Prediction": {
-            "decode": f"{plan.tokens_per_second:.3g} tok/s",
+            "decode": f"{plan.tokens_per_second:.3g} tok/s{_gains(limits)}",
             "prefill": f"{plan.prefill_tokens_per_second:.0f} tok/s",
             "bottleneck": plan.bottleneck,
         },
@@ -66,6 +68,12 @@ def main(arguments: argparse.Namespace) -> None:
         print(f"\n{title}\n" if title else "", end="")
         for name, value in rows.items():
             print(f"{'  ' * bool(title) + name:<16}{value}")
+
+
+def _gains(limits: Limits) -> str:
+    """What the prediction leaves out, because it depends on the text."""
+    gains = ["the draft"] * (limits.draft is not None) + ["fast mode"] * (limits.mode == "fast")
+    return f", before any gain from {' and '.join(gains)}" if gains else ""
 
 
 def _subject(prepared: request.Prepared, plan: Plan) -> dict[str, str]:
@@ -116,7 +124,8 @@ def _memory(planner: "Planner", plan: Plan) -> dict[str, str]:
     sizes, position = planner.survey.memory, planner.machine.turn.position
     parts = {
         "fixed weights": sizes.weights,
-        "runtime": sizes.runtime,
+        "runtime": sizes.runtime - sizes.draft,
+        "draft": sizes.draft,
         "scratch": sizes.scratch_for(plan.prefill_chunk),
         "KV cache": sizes.kv(position),
     }

@@ -64,4 +64,6 @@ def _summary(stats: Stats) -> str:
     ]
     if stats.flash_bytes:
         parts.append(f"{stats.flash_bytes >> 20} MiB from flash, {stats.cache_hit_rate:.0%} hits")
+    if stats.guessed_tokens:
+        parts.append(f"{stats.accepted_tokens} of {stats.guessed_tokens} guesses right")
     return "; ".join(parts)

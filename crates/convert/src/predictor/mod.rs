@@ -38,7 +38,7 @@ pub(crate) struct Subject<'a> {
     pub function: Function,
     pub formats: ClusterFormats,
     pub expert: &'a Expert,
-    pub column_scales: Option<&'a [f32]>,
+    pub column_scales: &'a [f32],
     pub observation: &'a Observation,
     pub firings: &'a Firings,
     pub layout: &'a Layout,
@@ -159,7 +159,7 @@ impl Subject<'_> {
     /// Works on the gate and the inputs as the engine has them, with the column scales moved over.
     fn fit(&self, rank: usize, interrupt: &mut Interrupt) -> Result<(LowRank, Vec<Activation>)> {
         let (width, cold) = (self.width(), self.layout.cold());
-        let scales = self.column_scales.map_or_else(|| vec![1.0; width], <[f32]>::to_vec);
+        let scales = self.column_scales.to_vec();
         let mut inputs = self.observation.input.clone();
         inputs
             .values

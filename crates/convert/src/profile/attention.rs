@@ -6,13 +6,20 @@ use rayon::prelude::*;
 
 use super::{Profiler, Rows};
 use crate::blueprint::Layer;
+use crate::columns::Columns;
 use crate::{Result, ranges};
 
 impl Profiler<'_> {
-    pub(super) fn attend(&mut self, layer: &Layer, interrupt: &mut Interrupt) -> Result<()> {
-        let input = self.normalized(&layer.attention_norm)?.quantized();
-        let [queries, keys, values] =
-            layer.qkv.each_ref().map(|view| self.project(view, &input, interrupt));
+    /// Returns the columns of query, key and value, and those of the output.
+    pub(super) fn attend(
+        &mut self,
+        layer: &Layer,
+        interrupt: &mut Interrupt,
+    ) -> Result<[Columns; 2]> {
+        let input = self.normalized(&layer.attention_norm)?;
+        let (mut qkv, input) = (self.columns(&input), { input }.quantized());
+        let project = |view| self.project(view, &input, &mut qkv.weights, interrupt);
+        let [queries, keys, values] = layer.qkv.each_ref().map(project);
         let (mut mixed, keys, values) = (queries?, keys?, values?);
         let windows = mixed.values.par_chunks_mut(self.window * mixed.width).enumerate();
         self.pool.install(|| {
@@ -20,10 +27,12 @@ impl Profiler<'_> {
                 self.mix(layer, rows, [&keys, &values], index * self.window)
             })
         });
-        let output = self.project(&layer.output, &mixed.quantized(), interrupt)?;
+        let mut columns = self.columns(&mixed);
+        let output =
+            self.project(&layer.output, &mixed.quantized(), &mut columns.weights, interrupt)?;
         let scale = self.blueprint.architecture.residual_scale;
         (0..self.tokens).for_each(|token| self.residual.add(token, scale, output.row(token)));
-        Ok(())
+        Ok([qkv, columns])
     }
 
     /// Replaces the queries of the window that starts at token `first` by what they attend to.

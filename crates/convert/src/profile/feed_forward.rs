@@ -1,12 +1,14 @@
 //! The profiler's FFN, which computes every neuron and notes how strongly each fired.
 
 use engine::Interrupt;
+use engine::format::rank_experts;
 use half::bf16;
 use kernels::{Activation, BLOCK, Encoding, Kernels, MAX_INPUTS, Matrix, padded};
 use rayon::prelude::*;
 
 use super::{Firings, Profiler, Rows, multiply};
 use crate::blueprint::{Expert, Ffn};
+use crate::columns::{Columns, Squares};
 use crate::{PIECE_WEIGHTS, Result, ranges};
 
 /// The tokens that go to an expert, with their weights.
@@ -24,17 +26,21 @@ impl Profiler<'_> {
         for token in 0..self.tokens {
             let score = |row| Kernels::best().dot_f16(row, input.row(token));
             let scores: Vec<_> = weights.chunks(input.width).map(score).collect();
-            router.mixing.choose(&scores, self.blueprint.architecture.active_experts, &mut chosen);
+            rank_experts(&scores, &mut chosen);
+            chosen.truncate(self.blueprint.architecture.active_experts);
+            router.mixing.weigh(&mut chosen);
             chosen.iter().for_each(|&(expert, weight)| routes[expert].push((token, weight)));
         }
         Ok(routes)
     }
 
+    /// Adds the columns of its gate and up to `squares`.
     pub(super) fn expert(
         &mut self,
         expert: &Expert,
-        input: &[Activation],
+        (input, emphasis): (&[Activation], &[f32]),
         routes: Routes,
+        squares: &mut Squares,
         interrupt: &mut Interrupt,
     ) -> Result<Firings> {
         let (shape, kernels) = (self.blueprint.architecture, Kernels::best());
@@ -44,16 +50,23 @@ impl Profiler<'_> {
         let mut outputs = Rows::zeros(routes.len(), width);
         let (mut strengths, mut gains) =
             (vec![bf16::ZERO; routes.len() * neurons], vec![0.0; neurons]);
+        let emphasis: Vec<_> =
+            routes.iter().map(|&(token, weight)| emphasis[token] * weight * weight).collect();
+        let mut columns =
+            Columns { inputs: Squares::zeros(0), weights: Squares::zeros(0), tokens: routes.len() };
 
         for slab in ranges(neurons, padded(PIECE_WEIGHTS / 2 / width)) {
             let (gate, up) = (
-                self.rounded(&expert.gate, slab.clone(), 0..width)?,
-                self.rounded(&expert.up, slab.clone(), 0..width)?,
+                self.rounded(&expert.gate, slab.clone(), 0..width, squares)?,
+                self.rounded(&expert.up, slab.clone(), 0..width, squares)?,
             );
-            let (down, size) = (self.rounded(&expert.down, 0..width, slab.clone())?, slab.len());
+            let size = slab.len();
+            let (mut outgoing, mut incoming) = (Squares::zeros(size), Squares::zeros(size));
+            let down = self.rounded(&expert.down, 0..width, slab.clone(), &mut outgoing)?;
             let down = Matrix::new(Encoding::Q8, size, &down);
-            // Returns each neuron's total |up|.
-            let tile = |inputs: &[&[Activation]], outputs: &mut [f32], strengths: &mut [bf16]| {
+            // Returns each neuron's total |up|, and the squares of its outputs.
+            let tile = |first: usize, outputs: &mut [f32], strengths: &mut [bf16]| {
+                let inputs = &inputs[first..inputs.len().min(first + MAX_INPUTS)];
                 let [mut gates, ups] = [&gate, &up].map(|bytes| {
                     let mut products = vec![0.0; inputs.len() * size];
                     multiply(Matrix::new(Encoding::Q8, width, bytes), inputs, &mut products, size);
@@ -76,34 +89,25 @@ impl Profiler<'_> {
                         totals[neuron] += ups[at].abs();
                     }
                 }
-                totals
+                (totals, Squares::of(&fired.values, size, emphasis[first..].iter().copied()))
             };
-            let tiles = inputs
-                .par_chunks(MAX_INPUTS)
-                .zip(outputs.values.par_chunks_mut(MAX_INPUTS * width));
-            let tiles = tiles.zip(strengths.par_chunks_mut(MAX_INPUTS * neurons));
-            let totals: Vec<Vec<f32>> =
-                self.pool.install(|| tiles.map(|((i, o), s)| tile(i, o, s)).collect());
-            for (neuron, (gain, norm)) in gains[slab].iter_mut().zip(column_norms(down)).enumerate()
-            {
-                *gain = norm * totals.iter().map(|totals| totals[neuron]).sum::<f32>()
-                    / routes.len().max(1) as f32;
+            let tiles = outputs.values.par_chunks_mut(MAX_INPUTS * width);
+            let tiles = tiles.zip(strengths.par_chunks_mut(MAX_INPUTS * neurons)).enumerate();
+            let results: Vec<_> =
+                self.pool.install(|| tiles.map(|(i, (o, s))| tile(i * MAX_INPUTS, o, s)).collect());
+            for (neuron, (gain, square)) in gains[slab].iter_mut().zip(&outgoing.0).enumerate() {
+                let total: f32 = results.iter().map(|(totals, _)| totals[neuron]).sum();
+                *gain = square.sqrt() * total / routes.len().max(1) as f32;
             }
+            results.iter().for_each(|(_, squares)| incoming.add(squares));
+            columns.inputs.0.extend(incoming.0);
+            columns.weights.0.extend(outgoing.0);
             interrupt()?;
         }
         for (index, &(token, weight)) in routes.iter().enumerate() {
             self.residual.add(token, weight * shape.residual_scale, outputs.row(index));
         }
         let visits = routes.iter().map(|&(token, _)| self.visits[token]).collect();
-        Ok(Firings { visits, strengths, gains, thresholds: None })
+        Ok(Firings { visits, strengths, gains, thresholds: None, down: columns.scaling() })
     }
-}
-
-fn column_norms(matrix: Matrix) -> impl Iterator<Item = f32> {
-    let (mut squares, mut row) = (vec![0.0f32; matrix.columns()], vec![0.0; matrix.columns()]);
-    for index in 0..matrix.height() {
-        matrix.dequantize_row(index, &mut row);
-        squares.iter_mut().zip(&row).for_each(|(total, weight)| *total += weight * weight);
-    }
-    squares.into_iter().map(f32::sqrt)
 }

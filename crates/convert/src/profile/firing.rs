@@ -3,6 +3,8 @@
 use half::bf16;
 use kernels::{BLOCK, MAX_ROWS};
 
+use crate::columns::Scaling;
+
 /// A neuron that fires more often than this is cheaper in a dense cluster, which streams from
 /// memory about twice as fast as scattered rows do, and from flash in one read.
 const HOT_RATE: f32 = 0.45;
@@ -31,6 +33,8 @@ pub(crate) struct Firings {
     pub(super) gains: Vec<f32>,
     /// The strength up to which each neuron counts as silent, if that is not 0.
     pub thresholds: Option<Vec<f32>>,
+    /// For the columns of down.
+    pub down: Scaling,
 }
 
 /// The order in which an expert's neurons are stored.

@@ -1,4 +1,5 @@
-//! Runs calibration text through the checkpoint, one layer at a time, and sees what fires.
+//! Runs calibration text through the checkpoint, one layer at a time, and sees what fires
+//! and how large each matrix's inputs are.
 //!
 //! Weights are read in pieces and rounded to 8 bits on the way, so the memory depends on the
 //! number of tokens and on one layer's widths, and not on the size of the model.
@@ -20,6 +21,7 @@ pub(crate) use self::firing::{Firings, Layout, Visit};
 pub(crate) use self::miss_curve::MissCurve;
 use crate::blueprint::{Blueprint, Layer, View};
 use crate::checkpoint::Checkpoint;
+use crate::columns::{Columns, Squares};
 use crate::quantize::quantize;
 use crate::{PIECE_WEIGHTS, Result, ranges};
 
@@ -69,8 +71,10 @@ pub(crate) fn multiply(
     });
 }
 
-/// What one layer's FFN did.
+/// What one layer did.
 pub(crate) struct Observation {
+    /// Of query, key and value, of attention's output, and of every expert's gate and up.
+    pub columns: [Columns; 3],
     /// The residual stream before the FFN's norm, and after it.
     pub residual: Rows,
     pub input: Rows,
@@ -127,14 +131,30 @@ impl<'a> Profiler<'a> {
     pub fn run(&mut self, layer: &Layer, interrupt: &mut Interrupt) -> Result<Observation> {
         let early = layer.ffn.router.as_ref().is_some_and(|router| router.early);
         let early_routes = early.then(|| self.route(&layer.ffn, &self.residual)).transpose()?;
-        self.attend(layer, interrupt)?;
+        let [qkv, output] = self.attend(layer, interrupt)?;
         let (residual, input) = (self.residual.clone(), self.normalized(&layer.ffn_norm)?);
         let routes = early_routes.map_or_else(|| self.route(&layer.ffn, &input), Ok)?;
-        let blocks = input.quantized();
-        let experts = layer.ffn.experts.iter().zip(routes);
-        let experts =
-            experts.map(|(expert, routes)| self.expert(expert, &blocks, routes, interrupt));
-        Ok(Observation { experts: experts.collect::<Result<_>>()?, residual, input })
+        let (blocks, emphasis) = (input.quantized(), self.emphasis());
+        let mut ffn = self.columns(&input);
+        let experts = layer.ffn.experts.iter().zip(routes).map(|(expert, routes)| {
+            self.expert(expert, (&blocks, &emphasis), routes, &mut ffn.weights, interrupt)
+        });
+        let experts = experts.collect::<Result<_>>()?;
+        Ok(Observation { experts, residual, input, columns: [qkv, output, ffn] })
+    }
+
+    /// How much an error counts in each token: the next norm divides it by the residual's size.
+    /// This also keeps the huge activations of a window's first token from drowning the others.
+    fn emphasis(&self) -> Vec<f32> {
+        let energy = |row: &[f32]| row.iter().map(|value| value * value).sum::<f32>();
+        let rows = self.residual.values.chunks(self.residual.width);
+        rows.map(|row| energy(row).max(1e-12).recip()).collect()
+    }
+
+    /// The weights are yet to be added.
+    fn columns(&self, input: &Rows) -> Columns {
+        let inputs = Squares::of(&input.values, input.width, self.emphasis());
+        Columns { inputs, weights: Squares::zeros(input.width), tokens: self.tokens }
     }
 
     fn normalized(&self, gains: &View) -> Result<Rows> {
@@ -153,33 +173,44 @@ impl<'a> Profiler<'a> {
         Ok(rows)
     }
 
-    /// Part of a view, in 8 bits.
-    fn rounded(&self, view: &View, rows: Range<usize>, columns: Range<usize>) -> Result<Vec<u8>> {
+    /// Part of a view, in 8 bits. Its columns are added to `squares`.
+    fn rounded(
+        &self,
+        view: &View,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        squares: &mut Squares,
+    ) -> Result<Vec<u8>> {
         let round = |part: Range<usize>| {
-            let values = self.checkpoint.read(
-                view,
-                rows.start + part.start..rows.start + part.end,
-                columns.clone(),
-            )?;
-            Ok(quantize(Encoding::Q8, &values, columns.len()))
+            let part = rows.start + part.start..rows.start + part.end;
+            let values = self.checkpoint.read(view, part, columns.clone())?;
+            let squares = Squares::of(&values, columns.len(), std::iter::repeat(1.0));
+            Ok((quantize(Encoding::Q8, &values, columns.len()), squares))
         };
         let parts: Vec<_> = ranges(rows.len(), 4 * BLOCK).collect();
         let parts: Result<Vec<_>> =
             self.pool.install(|| parts.into_par_iter().map(round).collect());
-        Ok(parts?.concat())
+        let mut bytes = Vec::with_capacity(Encoding::Q8.bytes(rows.len(), columns.len()));
+        for (part, part_squares) in parts? {
+            bytes.extend(part);
+            squares.add(&part_squares);
+        }
+        Ok(bytes)
     }
 
+    /// Adds the view's columns to `squares`, where each matrix counts alike.
     fn project(
         &self,
         view: &View,
         inputs: &[Activation],
+        squares: &mut Squares,
         interrupt: &mut Interrupt,
     ) -> Result<Rows> {
         let (height, width) = (padded(view.rows.len()), padded(view.columns()));
         let inputs: Vec<_> = inputs.chunks(width / BLOCK).collect();
-        let mut outputs = Rows::zeros(self.tokens, height);
+        let (mut outputs, mut own) = (Rows::zeros(self.tokens, height), Squares::zeros(width));
         for rows in ranges(height, padded(PIECE_WEIGHTS / width)) {
-            let bytes = self.rounded(view, rows.clone(), 0..width)?;
+            let bytes = self.rounded(view, rows.clone(), 0..width, &mut own)?;
             let weights = Matrix::new(Encoding::Q8, width, &bytes);
             let tiles = outputs
                 .values
@@ -192,6 +223,7 @@ impl<'a> Profiler<'a> {
             });
             interrupt()?;
         }
+        squares.add(&own.relative(0.0));
         Ok(outputs)
     }
 }

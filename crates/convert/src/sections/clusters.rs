@@ -1,12 +1,12 @@
 //! The bytes of an expert's clusters, dense and bundled.
 
 use engine::format::ClusterFormats;
-use kernels::{LANES, MAX_ROWS, SPAN, fold_row, padded};
+use kernels::{BLOCK, LANES, MAX_ROWS, SPAN, fold_row, padded};
 
-use super::read_scaled;
 use crate::blueprint::Expert;
 use crate::checkpoint::Checkpoint;
-use crate::quantize::quantize;
+use crate::columns::Scaling;
+use crate::quantize::quantize_weighted;
 use crate::{Result, ranges};
 
 /// The neurons in a full cluster, of an FFN whose tokens use `active` neurons.
@@ -33,6 +33,8 @@ pub(super) struct Piece<'a> {
     /// Their indices in the checkpoint.
     pub neurons: &'a [usize],
     pub bundled: bool,
+    /// For all of the expert's down columns. A bundle's has scales of its own, and needs none.
+    pub down: Option<&'a Scaling>,
 }
 
 impl Piece<'_> {
@@ -42,37 +44,46 @@ impl Piece<'_> {
         checkpoint: &Checkpoint,
         size: usize,
         formats: ClusterFormats,
-        scales: Option<&[f32]>,
+        scaling: &Scaling,
     ) -> Result<Vec<Vec<u8>>> {
         let (width, encodings) =
             (padded(self.expert.gate.columns()), formats.0.map(|format| format.0));
         let columns = checkpoint.gather_columns(&self.expert.down, self.neurons)?;
+        let (even, folded) = ([1.0; BLOCK], fold_row(&scaling.importance));
         let cluster = |own: std::ops::Range<usize>| {
-            let read = |view| read_scaled(checkpoint, view, &self.neurons[own.clone()], scales);
-            let (gate, up) = (read(&self.expert.gate)?, read(&self.expert.up)?);
-            let down: Vec<_> = columns
-                .chunks(self.neurons.len())
-                .flat_map(|row| &row[own.clone()])
-                .copied()
-                .collect();
+            let neurons = &self.neurons[own.clone()];
+            let mut gate = checkpoint.gather_rows(&self.expert.gate, neurons)?;
+            let mut up = checkpoint.gather_rows(&self.expert.up, neurons)?;
+            scaling.divide(&mut gate);
+            scaling.divide(&mut up);
+            let rows = columns.chunks(self.neurons.len());
+            let mut down: Vec<_> = rows.flat_map(|row| &row[own.clone()]).copied().collect();
             if !self.bundled {
-                let matrices =
-                    [(&gate, width), (&up, width), (&down, own.len())].into_iter().zip(encodings);
-                return Ok(matrices
-                    .flat_map(|((values, columns), encoding)| quantize(encoding, values, columns))
-                    .collect());
+                let outgoing = self.down.map(|all| all.gather(neurons));
+                // A neuron's output is proportional to its up row, which can so carry its scale.
+                if let Some(outgoing) = &outgoing {
+                    outgoing.divide(&mut down);
+                    for (row, scale) in up.chunks_mut(width).zip(&outgoing.scales) {
+                        row.iter_mut().for_each(|weight| *weight *= scale);
+                    }
+                }
+                let importance = outgoing.as_ref().map_or(&even[..], |all| &all.importance);
+                let matrices = [
+                    quantize_weighted(encodings[0], &gate, width, &scaling.importance),
+                    quantize_weighted(encodings[1], &up, width, &scaling.importance),
+                    quantize_weighted(encodings[2], &down, own.len(), importance),
+                ];
+                return Ok(matrices.concat());
             }
             let mut bytes = Vec::new();
             for neuron in 0..own.len() {
                 let column: Vec<_> = down[neuron..].iter().step_by(own.len()).copied().collect();
                 let rows =
                     [&gate[neuron * width..][..width], &up[neuron * width..][..width], &column];
-                for (row, encoding) in rows.into_iter().zip(encodings) {
-                    bytes.extend(quantize(
-                        encoding,
-                        &fold_row(row),
-                        width.next_multiple_of(SPAN) / LANES,
-                    ));
+                let columns = width.next_multiple_of(SPAN) / LANES;
+                for (i, importance) in [&folded[..], &folded, &even].into_iter().enumerate() {
+                    let row = fold_row(rows[i]);
+                    bytes.extend(quantize_weighted(encodings[i], &row, columns, importance));
                 }
             }
             Ok(bytes)

@@ -10,6 +10,7 @@ use kernels::padded;
 use super::Writer;
 use super::clusters::{Piece, cluster_neurons};
 use crate::blueprint::{Ffn, Router};
+use crate::columns::Scaling;
 use crate::predictor::{Candidate, Picks, Predictor, Subject};
 use crate::profile::{Firings, Layout, Observation};
 use crate::{PIECE_WEIGHTS, Result, ranges};
@@ -26,13 +27,13 @@ impl Writer<'_, '_> {
     pub(super) fn ffn(
         &mut self,
         ffn: &Ffn,
-        scales: Option<&[f32]>,
+        scaling: &Scaling,
         mut observation: Option<Observation>,
     ) -> Result<format::Ffn> {
         let router = ffn.router.as_ref().map(|router| self.router(router)).transpose()?;
-        let column_scales = scales.map(|scales| self.floats(scales)).transpose()?;
+        let column_scales = Some(self.floats(&scaling.scales)?);
         let (shape, formats) =
-            (self.blueprint.architecture, ClusterFormats([Format(self.bulk); 3]));
+            (self.blueprint.architecture, ClusterFormats([Format(self.weights.bulk()); 3]));
         let sparse = shape.activation != Activation::Swiglu || self.sparsity.is_some();
         if let (Some(observation), Some(share)) = (&mut observation, self.sparsity) {
             Firings::silence(&mut observation.experts, share);
@@ -43,7 +44,8 @@ impl Writer<'_, '_> {
             None => ffn.experts.iter().map(|_| Layout::dense(neurons)).collect(),
         };
         let size = cluster_neurons(formats, shape.width(), neurons * shape.active_experts, sparse);
-        let written = self.clusters(ffn, &layouts, size, formats, scales)?;
+        let firings = observation.as_ref().map_or(&[][..], |seen| &seen.experts);
+        let written = self.clusters(ffn, (&layouts, firings), size, formats, scaling)?;
         let Some(observation) = observation else {
             let expert = |written: Written| format::Expert {
                 usage: 1.0,
@@ -65,7 +67,7 @@ impl Writer<'_, '_> {
                 function: shape.activation,
                 formats,
                 expert: &ffn.experts[index],
-                column_scales: scales,
+                column_scales: &scaling.scales,
                 observation: &observation,
                 firings,
                 layout,
@@ -115,17 +117,18 @@ impl Writer<'_, '_> {
     fn clusters(
         &mut self,
         ffn: &Ffn,
-        layouts: &[Layout],
+        (layouts, firings): (&[Layout], &[Firings]),
         size: usize,
         formats: ClusterFormats,
-        scales: Option<&[f32]>,
+        scaling: &Scaling,
     ) -> Result<Vec<Written>> {
         let (checkpoint, shape) = (self.checkpoint, self.blueprint.architecture);
         let (step, mut pieces) =
             ((PIECE_WEIGHTS / shape.width()).next_multiple_of(size), Vec::new());
         for (index, (expert, layout)) in ffn.experts.iter().zip(layouts).enumerate() {
             for (part, bundled) in [(&layout.order[..layout.hot], false), (layout.cold(), true)] {
-                let piece = |own| Piece { index, expert, neurons: &part[own], bundled };
+                let down = firings.get(index).map(|firings| &firings.down);
+                let piece = |own| Piece { index, expert, neurons: &part[own], bundled, down };
                 pieces.extend(ranges(part.len(), step).map(piece));
             }
         }
@@ -133,7 +136,7 @@ impl Writer<'_, '_> {
         let mut written = vec![Written::default(); ffn.experts.len()];
         let make = |piece: &Piece| {
             Ok((
-                piece.clusters(checkpoint, size, formats, scales)?,
+                piece.clusters(checkpoint, size, formats, scaling)?,
                 3 * piece.neurons.len() * shape.hidden,
             ))
         };

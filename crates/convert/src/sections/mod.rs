@@ -12,11 +12,12 @@ use rayon::prelude::*;
 pub(crate) use self::clusters::cluster_neurons;
 use crate::blueprint::{Blueprint, Layer, View};
 use crate::checkpoint::Checkpoint;
+use crate::columns::{Columns, Scaling};
 use crate::output::Output;
 use crate::profile::{MissCurve, Profiler};
-use crate::quantize::quantize;
+use crate::quantize::quantize_weighted;
 use crate::text::TextFiles;
-use crate::{Job, PIECE_WEIGHTS, Progress, Result, ranges};
+use crate::{Job, PIECE_WEIGHTS, Progress, Result, Weights, ranges};
 
 /// What a thread needs for a piece: the raw weights, their floats, and two pieces' results.
 const THREAD_BYTES: usize = 32 << 20;
@@ -26,12 +27,11 @@ struct Writer<'a, 'p> {
     blueprint: &'a Blueprint,
     output: &'a mut Output,
     pool: &'a rayon::ThreadPool,
-    /// `None` where calibration has nothing to tell: a dense model with every neuron kept.
+    /// `None` where calibration has little to tell: a dense model in 8 bits with every neuron kept.
     profiler: Option<Profiler<'a>>,
     miss_curve: MissCurve,
     sparsity: Option<f32>,
-    /// The encoding of all but the head and the embeddings.
-    bulk: Encoding,
+    weights: Weights,
     progress: &'a mut Progress<'p>,
     done: u64,
     total: u64,
@@ -52,7 +52,7 @@ pub(crate) fn write(
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(|error| {
         engine::Error::Resource { what: "threads", source: std::io::Error::other(error) }
     })?;
-    let (bulk, total) = (job.weights.bulk(), source.parameters);
+    let (weights, total) = (job.weights, source.parameters);
     let calibration = text.calibration.as_deref().map(|ids| (ids, text.text.bos));
     let profiler =
         calibration.map(|text| Profiler::new(checkpoint, blueprint, &pool, text)).transpose()?;
@@ -65,7 +65,7 @@ pub(crate) fn write(
         profiler,
         miss_curve,
         sparsity,
-        bulk,
+        weights,
         progress,
         done: 0,
         total,
@@ -83,10 +83,7 @@ pub(crate) fn write(
         layers: blueprint.layers.iter().map(|layer| writer.layer(layer)).collect::<Result<_>>()?,
         head_norm: writer.vector(&blueprint.head_norm)?,
         // Each logit is one row of the head, so its errors are not averaged away.
-        head: Projection {
-            column_scales: None,
-            matrices: [writer.matrix(&blueprint.head, Encoding::Q8, None, |_| {})?],
-        },
+        head: writer.projection([&blueprint.head], [Encoding::Q8], None)?,
         miss_rates: writer
             .profiler
             .as_ref()
@@ -96,22 +93,6 @@ pub(crate) fn write(
     checkpoint.evict();
     (writer.progress)(total, total)?;
     Ok(header)
-}
-
-/// Reads rows of `view`, and divides their columns by `scales`.
-fn read_scaled(
-    checkpoint: &Checkpoint,
-    view: &View,
-    rows: &[usize],
-    scales: Option<&[f32]>,
-) -> Result<Vec<f32>> {
-    let mut values = checkpoint.gather_rows(view, rows)?;
-    if let Some(scales) = scales {
-        for row in values.chunks_exact_mut(scales.len()) {
-            row.iter_mut().zip(scales).for_each(|(weight, scale)| *weight /= scale);
-        }
-    }
-    Ok(values)
 }
 
 impl Writer<'_, '_> {
@@ -139,7 +120,7 @@ impl Writer<'_, '_> {
     }
 
     fn vector(&mut self, view: &View) -> Result<Extent> {
-        self.floats(&read_scaled(self.checkpoint, view, &[0], None)?)
+        self.floats(&self.checkpoint.gather_rows(view, &[0])?)
     }
 
     /// `inspect` sees the stored bytes, in whole panels.
@@ -147,7 +128,7 @@ impl Writer<'_, '_> {
         &mut self,
         view: &View,
         encoding: Encoding,
-        scales: Option<&[f32]>,
+        scaling: Option<&Scaling>,
         mut inspect: impl FnMut(&[u8]),
     ) -> Result<Tensor> {
         let (checkpoint, rows, columns) =
@@ -155,8 +136,10 @@ impl Writer<'_, '_> {
         let shared = rows.div_ceil(self.pool.current_num_threads());
         let step = (PIECE_WEIGHTS / columns).min(shared).next_multiple_of(BLOCK);
         let make = |rows: &Range<usize>| {
-            let values = read_scaled(checkpoint, view, &Vec::from_iter(rows.clone()), scales)?;
-            Ok((quantize(encoding, &values, columns), values.len()))
+            let mut values = checkpoint.read(view, rows.clone(), 0..columns)?;
+            scaling.inspect(|scaling| scaling.divide(&mut values));
+            let importance = scaling.map_or(&[1.0; BLOCK][..], |scaling| &scaling.importance);
+            Ok((quantize_weighted(encoding, &values, columns, importance), values.len()))
         };
         self.pieces(&ranges(rows, step).collect::<Vec<_>>(), make, |output, _, bytes| {
             inspect(&bytes);
@@ -172,24 +155,14 @@ impl Writer<'_, '_> {
         Ok(Embedding { table, panel_crcs: self.output.section(bytemuck::cast_slice(&crcs))? })
     }
 
-    /// Shrinks the inputs that are likely to be large, and so enlarges their weights, which then
-    /// round more finely. With no calibration, the preceding norm's gains are the best guess at
-    /// the inputs. They are a rough one, so only their fourth root is used.
-    fn column_scales(&self, norm: &View) -> Result<Option<Vec<f32>>> {
-        let gains = read_scaled(self.checkpoint, norm, &[0], None)?;
-        let squares: f32 = gains.iter().map(|gain| gain * gain).sum();
-        let typical = (squares / norm.columns() as f32).sqrt();
-        let scale = |gain: &f32| (typical / gain.abs()).clamp(1.0 / 16.0, 16.0).sqrt().sqrt();
-        Ok((typical > 0.0).then(|| gains.iter().map(scale).collect()))
-    }
-
     fn projection<const N: usize>(
         &mut self,
         views: [&View; N],
-        scales: Option<&[f32]>,
+        encodings: [Encoding; N],
+        scaling: Option<&Scaling>,
     ) -> Result<Projection<N>> {
-        let column_scales = scales.map(|scales| self.floats(scales)).transpose()?;
-        let matrices = views.iter().map(|view| self.matrix(view, self.bulk, scales, |_| {}));
+        let column_scales = scaling.map(|scaling| self.floats(&scaling.scales)).transpose()?;
+        let matrices = (0..N).map(|i| self.matrix(views[i], encodings[i], scaling, |_| {}));
         let matrices = matrices.collect::<Result<Vec<_>>>()?;
         Ok(Projection { column_scales, matrices: std::array::from_fn(|index| matrices[index]) })
     }
@@ -202,16 +175,22 @@ impl Writer<'_, '_> {
             .as_mut()
             .map(|p| p.run(layer, &mut || progress(done, total)))
             .transpose()?;
-        let attention_scales = self.column_scales(&layer.attention_norm)?;
-        let ffn_scales = self.column_scales(&layer.ffn_norm)?;
+        let guess = |norm| -> Result<_> {
+            Ok(Columns::guessed(&self.checkpoint.gather_rows(norm, &[0])?).scaling())
+        };
+        let (qkv, mixed, ffn) = match observation.as_ref().map(|seen| &seen.columns) {
+            Some([qkv, mixed, ffn]) => (qkv.scaling(), Some(mixed.scaling()), ffn.scaling()),
+            None => (guess(&layer.attention_norm)?, None, guess(&layer.ffn_norm)?),
+        };
+        let [query, key, value, output] = self.weights.attention(layer);
         Ok(format::Layer {
             attention_norm: self.vector(&layer.attention_norm)?,
-            qkv: self.projection(layer.qkv.each_ref(), attention_scales.as_deref())?,
+            qkv: self.projection(layer.qkv.each_ref(), [query, key, value], Some(&qkv))?,
             rope: layer.rope,
             window: layer.window,
-            output: self.projection([&layer.output], None)?,
+            output: self.projection([&layer.output], [output], mixed.as_ref())?,
             ffn_norm: self.vector(&layer.ffn_norm)?,
-            ffn: self.ffn(&layer.ffn, ffn_scales.as_deref(), observation)?,
+            ffn: self.ffn(&layer.ffn, &ffn, observation)?,
         })
     }
 }

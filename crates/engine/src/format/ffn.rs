@@ -75,13 +75,16 @@ pub enum Mixing {
     Sigmoid,
 }
 
+/// Fills `ranked` with every expert and its score, the best first.
+pub fn rank_experts(scores: &[f32], ranked: &mut Vec<(usize, f32)>) {
+    ranked.clear();
+    ranked.extend(scores.iter().copied().enumerate());
+    ranked.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+}
+
 impl Mixing {
-    /// Fills `chosen` with the `count` best experts and their weights.
-    pub fn choose(self, scores: &[f32], count: usize, chosen: &mut Vec<(usize, f32)>) {
-        chosen.clear();
-        chosen.extend(scores.iter().copied().enumerate());
-        chosen.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-        chosen.truncate(count);
+    /// Replaces the scores of the chosen experts, of which the best is first, by their weights.
+    pub fn weigh(self, chosen: &mut [(usize, f32)]) {
         let logarithm = |score: f32| match self {
             Self::Softmax => score,
             Self::Sigmoid => score.min(0.0) - (-score.abs()).exp().ln_1p(),

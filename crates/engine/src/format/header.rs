@@ -129,6 +129,8 @@ impl Architecture {
 pub struct Text {
     /// A `tokenizer.json`.
     pub tokenizer: Extent,
+    /// Covers the id and the bytes of every token but the added ones. A draft's must be the same.
+    pub vocabulary_crc: u32,
     /// The token that plain text starts with, if any.
     pub bos: Option<u32>,
     /// The tokens that end an answer.

@@ -1,16 +1,18 @@
-//! The FFN for one token. A cluster is one task, with no barrier between gate, up and down, and
-//! resident clusters compute while the missing ones load.
+//! The FFN for one token, or a few. A cluster is one task, with no barrier between gate, up and
+//! down, and resident clusters compute while the missing ones load.
 
+use std::array::from_fn;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLockWriteGuard};
 
-use kernels::{BLOCK, MAX_ROWS};
+use kernels::{BLOCK, LANES};
 use platform::lock;
 
-use super::neurons::{Neurons, Values, all_of, nonzero};
-use super::projection::gemv;
+use super::neurons::{Neurons, all_of, nonzero};
+use super::projection::multiply;
+use super::routing::Route;
 use super::scratch::{Partial, Worker};
-use super::{Pass, Predictors, Scratch, Step, add_weighted, predictor};
+use super::{FEW, Pass, Predictors, Scratch, Step, add_weighted, predictor};
 use crate::Result;
 use crate::format::Ffn;
 use crate::pipeline::{BundlePipeline, Entry, Flight, Job, Lease, Mask, Progress, Sources};
@@ -30,9 +32,15 @@ pub(super) fn feed_forward(
     scratch: &mut Scratch,
 ) -> Result<()> {
     let singles = sources.bundles.as_ref().filter(|_| !scratch.needs.scattered.is_empty());
-    if !matches!(step.predictors, Predictors::Unused) {
+    if !matches!(step.shortcuts.predictors, Predictors::Unused) {
         predictor::narrow(step, ffn, scratch);
     }
+    let Scratch { partial_bounds, needs, routes, .. } = scratch;
+    partial_bounds.truncate(1);
+    partial_bounds.extend(needs.all.iter().scan(0, |end, &id| {
+        *end += routes.to(sources.clusters.entry(id).expert).len();
+        Some(*end)
+    }));
     singles.inspect(|singles| singles.begin(&scratch.needs.scattered, &sources.clusters));
     let unclaimed = AtomicUsize::new(scratch.needs.whole.len());
     let layer = Layer { pass: step.pass, ffn, sources, scratch };
@@ -72,104 +80,130 @@ impl<'a> Layer<'a> {
         }
     }
 
-    /// The place for a cluster's output.
-    fn partial(self, id: usize, entry: Entry) -> RwLockWriteGuard<'a, Partial> {
-        let index = self.scratch.needs.all.partition_point(|&other| other < id);
-        let mut partial =
-            self.scratch.partials[index].write().unwrap_or_else(PoisonError::into_inner);
-        partial.weight = self.scratch.routes.to(entry.expert)[0].weight;
-        partial
+    /// The places for a cluster's outputs, one for each route to it.
+    fn partials(self, id: usize) -> impl Iterator<Item = RwLockWriteGuard<'a, Partial>> {
+        let Scratch { needs, partials, partial_bounds, routes, .. } = self.scratch;
+        let first = partial_bounds[needs.all.partition_point(|&other| other < id)];
+        let routes = routes.to(self.sources.clusters.entry(id).expert);
+        routes.iter().zip(&partials[first..]).map(|(&route, partial)| {
+            let mut partial = partial.write().unwrap_or_else(PoisonError::into_inner);
+            partial.route = route;
+            partial
+        })
     }
 
     fn dense(self, cluster: &Lease, worker: usize) {
         let _span = self.pass.span("dense cluster", worker);
         let (kernels, activation) = (self.pass.kernels, self.pass.header.architecture.activation);
-        let ([gate, up, down], input) = (cluster.matrices(), self.scratch.input.row(0));
+        let ([gate, up, down], entry) = (cluster.matrices(), cluster.entry());
+        let (routes, neurons) = (self.scratch.routes.to(entry.expert), down.columns());
         let Worker { row, blocks } = &mut *lock(&self.scratch.workers[worker]);
-        let (gates, ups) = row[..2 * down.columns()].split_at_mut(down.columns());
-        let fired = &mut blocks[..down.columns() / BLOCK];
-        gemv(kernels, gate, input, gates);
-        gemv(kernels, up, input, ups);
+        let (gates, ups) = row[..2 * routes.len() * neurons].split_at_mut(routes.len() * neurons);
+        for (weights, outputs) in [(gate, &mut *gates), (up, &mut *ups)] {
+            let input = |i: usize| self.scratch.input.row(routes[i].token);
+            multiply(kernels, weights, routes.len(), input, |i, row, sums| {
+                outputs[i * neurons + row..][..LANES].copy_from_slice(sums);
+            });
+        }
         activation.open(kernels, gates);
         activation.combine(gates, ups);
-        kernels.quantize(gates, fired);
-        if let Predictors::Audited(audit) = self.pass.predictors {
+        kernels.quantize(gates, &mut blocks[..gates.len() / BLOCK]);
+        if let Predictors::Audited(audit) = self.pass.shortcuts.predictors {
             let fired = gates.iter().filter(|&&output| output != 0.0).count() as u32;
-            audit.count(cluster.entry(), gates.len() as u32, fired, fired);
+            audit.count(entry, gates.len() as u32, fired, fired);
         }
-        let mut partial = self.partial(cluster.id, cluster.entry());
-        gemv(kernels, down, fired, &mut partial.values);
-        partial.filled = true;
+
+        let mut partials = self.partials(cluster.id);
+        let mut partials: [_; FEW] = from_fn(|_| partials.next());
+        partials.iter_mut().flatten().for_each(|partial| partial.filled = true);
+        let outputs = &mut partials.each_mut().map(|partial| match partial {
+            Some(partial) => &mut partial.values[..],
+            None => &mut [],
+        });
+        let fired = |i: usize| &blocks[i * neurons / BLOCK..][..neurons / BLOCK];
+        multiply(kernels, down, routes.len(), fired, |i, row, sums| {
+            outputs[i][row..][..LANES].copy_from_slice(sums);
+        });
+    }
+
+    fn pick(self, entry: Entry, route: Route) -> Mask {
+        predictor::pick(self.pass, self.ffn, entry, self.scratch.middles.row(route.index))
     }
 
     /// A cluster of bundles that is in memory whole.
     fn bundled(self, cluster: &Lease, worker: usize) {
         let _span = self.pass.span("resident bundles", worker);
-        let (entry, mut mask) = (cluster.entry(), all_of(cluster.entry()));
-        let pick =
-            || predictor::pick(self.pass, self.ffn, entry, self.scratch.middles.row(entry.expert));
-        if self.pass.predicts() && entry.predicted {
-            mask = pick();
-            self.sources.clusters.count_hits(mask.count_ones());
-        }
+        let (entry, mut used) = (cluster.entry(), 0);
         let neurons = Neurons::new(self.pass, self.ffn, entry, cluster.bundles());
-        let mut gates = [[0.0; MAX_ROWS]];
-        neurons.gates(mask, &[self.scratch.interleaved.row(0)], &mut gates);
-        let fired = self.finish(cluster.id, entry, &neurons, gates[0]);
-        if let Predictors::Audited(audit) = self.pass.predictors {
-            let picked = if entry.predicted { pick() } else { all_of(entry) };
-            audit.count(
-                entry,
-                picked.count_ones(),
-                fired.count_ones(),
-                (picked & fired).count_ones(),
-            );
+        for mut partial in self.partials(cluster.id) {
+            partial.picked = all_of(entry);
+            if self.pass.predicts() && entry.predicted {
+                partial.picked = self.pick(entry, partial.route);
+                used |= partial.picked;
+            }
+            self.open(&neurons, &mut partial);
+            let fired = self.finish(&neurons, &mut partial);
+            if let Predictors::Audited(audit) = self.pass.shortcuts.predictors {
+                let picked =
+                    if entry.predicted { self.pick(entry, partial.route) } else { all_of(entry) };
+                let [picked, fired, caught] = [picked, fired, picked & fired].map(Mask::count_ones);
+                audit.count(entry, picked, fired, caught);
+            }
+        }
+        if used != 0 {
+            self.sources.clusters.count_hits(used.count_ones());
         }
     }
 
-    /// One stage of a cluster whose bundles come singly.
+    /// One stage of a cluster whose bundles come singly. It fetches those that any token needs.
     fn advance(self, singles: &BundlePipeline, job: Job, worker: usize) {
         match job {
             Job::Predict { flight, id } => {
-                let (_span, entry) =
-                    (self.pass.span("predict", worker), self.sources.clusters.entry(id));
-                let middle = self.scratch.middles.row(entry.expert);
-                singles.pick(flight, predictor::pick(self.pass, self.ffn, entry, middle));
+                let _span = self.pass.span("predict", worker);
+                let (entry, mut wanted) = (self.sources.clusters.entry(id), 0);
+                for mut partial in self.partials(id) {
+                    partial.picked = self.pick(entry, partial.route);
+                    wanted |= partial.picked;
+                }
+                singles.pick(flight, wanted);
             }
-            Job::Compute(mut flight) => {
+            Job::Compute(flight) => {
                 let _span = self.pass.span("fetched bundles", worker);
-                let lacking = self.compute(singles, &mut flight);
+                let lacking = self.compute(singles, &flight);
                 singles.release(&flight, lacking);
             }
         }
     }
 
     /// Goes as far as the bundles in memory allow, and returns those that are still lacking.
-    fn compute(self, singles: &BundlePipeline, flight: &mut Flight) -> Mask {
+    fn compute(self, singles: &BundlePipeline, flight: &Flight) -> Mask {
         let (entry, slots) = (self.sources.clusters.entry(flight.id), singles.borrow(flight));
         let neurons =
             Neurons::new(self.pass, self.ffn, entry, |i| slots[i].as_deref().unwrap_or_default());
-        let gates = *flight.gates.get_or_insert_with(|| {
-            let mut gates = [[0.0; MAX_ROWS]];
-            neurons.gates(flight.picked, &[self.scratch.interleaved.row(0)], &mut gates);
-            gates[0]
-        });
-        let lacking = flight.partial & nonzero(&gates);
-        if lacking == 0 {
-            self.finish(flight.id, entry, &neurons, gates);
+        let mut lacking = 0;
+        for mut partial in self.partials(flight.id).filter(|_| !flight.has_gates) {
+            self.open(&neurons, &mut partial);
+            lacking |= flight.partial & nonzero(&partial.gates);
+        }
+        for mut partial in self.partials(flight.id).filter(|_| lacking == 0) {
+            self.finish(&neurons, &mut partial);
         }
         lacking
     }
 
+    fn open<'b>(self, neurons: &Neurons<'b, impl Fn(usize) -> &'b [u8]>, partial: &mut Partial) {
+        let input = self.scratch.interleaved.row(partial.route.token);
+        neurons.gates(partial.picked, &[input], std::slice::from_mut(&mut partial.gates));
+    }
+
+    /// Returns the neurons that fired.
     fn finish<'b>(
         self,
-        id: usize,
-        entry: Entry,
         neurons: &Neurons<'b, impl Fn(usize) -> &'b [u8]>,
-        gates: Values,
+        partial: &mut Partial,
     ) -> Mask {
-        let partial = &mut *self.partial(id, entry);
-        let fired = neurons.finish(gates, self.scratch.interleaved.row(0), &mut partial.values);
+        let input = self.scratch.interleaved.row(partial.route.token);
+        let fired = neurons.finish(partial.gates, input, &mut partial.values);
         partial.filled = fired != 0;
         fired
     }
@@ -177,13 +211,14 @@ impl<'a> Layer<'a> {
 
 /// The clusters finished in any order. Adding them in the stored order makes that invisible.
 fn add_partials(step: Step, scratch: &mut Scratch) {
-    let Scratch { residual, partials, needs, .. } = scratch;
+    let Scratch { residual, partials, partial_bounds, needs, .. } = scratch;
     step.team.share(residual.stripes(residual.width(), 512), |mut stripe, _| {
         let start = stripe.columns().start;
-        for partial in &partials[..needs.all.len()] {
-            let partial = partial.read().unwrap_or_else(PoisonError::into_inner);
-            if partial.filled {
-                add_weighted(stripe.row(0), partial.weight, &partial.values[start..]);
+        for partial in &partials[..partial_bounds[needs.all.len()]] {
+            let Partial { values, route, filled, .. } =
+                &*partial.read().unwrap_or_else(PoisonError::into_inner);
+            if *filled {
+                add_weighted(stripe.row(route.token), route.weight, &values[start..]);
             }
         }
     });

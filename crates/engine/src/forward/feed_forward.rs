@@ -1,8 +1,9 @@
 //! A layer's FFN: routing its tokens, asking for its clusters, and choosing prefill or decode.
 
 use kernels::interleave;
+use platform::lock;
 
-use super::{Interrupt, Pass, Scratch, Step, decode, prefill, score_experts};
+use super::{FEW, Interrupt, Pass, Scratch, Step, decode, prefill, score_experts};
 use crate::Result;
 use crate::format::Layer;
 use crate::pipeline::{ReadAhead, Sources};
@@ -26,9 +27,11 @@ impl Step<'_> {
 
     fn route(self, index: usize, sources: &Sources, scratch: &mut Scratch) {
         let (Pass { header, tokens, .. }, predicting) = (self.pass, self.predicts());
-        let Scratch { routes, expert_scores, needs, .. } = scratch;
+        let Scratch { routes, expert_scores, needs, residence, .. } = scratch;
         let ffn = &header.layers[index].ffn;
-        routes.choose(&header.architecture, ffn, expert_scores, tokens);
+        let residence = (self.shortcuts.favours_residents && ffn.router.is_some())
+            .then(|| sources.clusters.residence(index, &mut residence[..ffn.experts.len()]));
+        routes.choose((&header.architecture, ffn), expert_scores, tokens, residence);
 
         let is_read_whole =
             |layer: &Layer| matches!(&layer.ffn.experts[..], [one] if one.predictor().is_none());
@@ -45,6 +48,25 @@ impl Step<'_> {
         let uses = |expert| routes.to(expert).len();
         sources.clusters.begin(index, (tokens, predicting), uses, read_ahead, needs);
         sources.clusters.pump();
+    }
+
+    /// Has the next layer's router choose from this layer's residual, which differs little from
+    /// its own. The pipeline reads those experts if the disk falls idle.
+    fn guess(self, next: usize, sources: &Sources, scratch: &mut Scratch) {
+        let Pass { kernels, fixed, header, .. } = self.pass;
+        let Some(Layer { ffn, ffn_norm, .. }) = header.layers.get(next) else { return };
+        let Some(router) = ffn.router else { return };
+        let Scratch { residual, workers, guessed_scores, routes, .. } = scratch;
+        let (shape, mut input) = (&header.architecture, residual.row(0));
+        let normed = &mut lock(&workers[0]).row[..shape.width()];
+        if !router.early {
+            let gains = fixed.values(*ffn_norm);
+            kernels.rms_norm(input, gains, shape.hidden, shape.norm_epsilon, normed);
+            input = normed;
+        }
+        let scores = &mut guessed_scores[..ffn.experts.len()];
+        score_experts(kernels, fixed.values(router.weights), input, scores);
+        sources.clusters.guess(next, routes.favourites(scores, shape.active_experts));
     }
 
     pub(super) fn feed_forward(
@@ -65,7 +87,11 @@ impl Step<'_> {
             self.team
                 .share(spans.enumerate(), |(token, spans), _| interleave(input.row(token), spans));
         }
-        if self.tokens == 1 {
+        // With predictors, an expert's reads are not known until they have run.
+        if self.tokens == 1 && !self.predicts() && sources.clusters.streams() {
+            self.guess(index + 1, sources, scratch);
+        }
+        if self.tokens <= FEW {
             decode::feed_forward(self, ffn, sources, scratch)?;
         } else {
             prefill::feed_forward(self, ffn, &sources.clusters, scratch, interrupt)?;

@@ -23,7 +23,6 @@ use platform::{Team, lock};
 pub(crate) use self::embedding::Embedder;
 pub use self::predictor::Recall;
 pub(crate) use self::predictor::{Audit, Predictors};
-use self::scratch::LOGIT_ROWS;
 pub(crate) use self::scratch::Scratch;
 use crate::Result;
 use crate::format::{Extent, Header, Router};
@@ -32,13 +31,26 @@ use crate::pipeline::Sources;
 use crate::trace::{Span, Trace};
 use crate::weights::Fixed;
 
+/// The most tokens that decode takes together, and whose logits come from one sweep of the head.
+pub(crate) const FEW: usize = 8;
+
 /// Called on the caller's thread every few milliseconds of work. An error ends the work.
 pub type Interrupt<'a> = dyn FnMut() -> Result<()> + 'a;
 
+/// What a step may do that can change its logits. Only a step of up to [`FEW`] tokens may do any of it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Shortcuts<'a> {
+    pub predictors: Predictors<'a>,
+    /// Whether routing prefers the experts that are in memory.
+    pub favours_residents: bool,
+}
+
 /// Which tokens of a step get logits.
 pub(crate) enum Logits<'a> {
-    /// The last, for [`Transformer::last_logits`].
+    /// The last, for [`Transformer::logits`].
     Last,
+    /// All of up to [`FEW`], for the same.
+    All,
     /// Each in turn.
     Each(&'a mut dyn FnMut(&[f32])),
 }
@@ -65,13 +77,13 @@ struct Pass<'a> {
     /// The position of the first token.
     start: usize,
     tokens: usize,
-    predictors: Predictors<'a>,
+    shortcuts: Shortcuts<'a>,
 }
 
 impl<'a> Pass<'a> {
     /// Whether predictors choose the cold neurons.
     fn predicts(self) -> bool {
-        matches!(self.predictors, Predictors::Obeyed)
+        matches!(self.shortcuts.predictors, Predictors::Obeyed)
     }
 
     fn span(self, name: &'static str, worker: usize) -> Option<Span<'a>> {
@@ -95,13 +107,12 @@ impl<'a> Deref for Step<'a> {
 }
 
 impl Transformer {
-    /// Runs at most a chunk of `tokens`, from position `start`. The KV cache must have room, and
-    /// `predictors` can be used only on a single token.
+    /// Runs at most a chunk of `tokens`, from position `start`. The KV cache must have room.
     pub fn step(
         &mut self,
         team: &Team,
         tokens: &[u32],
-        (start, predictors): (usize, Predictors),
+        (start, shortcuts): (usize, Shortcuts),
         mut logits: Logits,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
@@ -109,7 +120,7 @@ impl Transformer {
         embedder.embed(header, fixed, tokens, &mut scratch.residual)?;
         let (kernels, trace, threads, tokens) =
             (*kernels, trace.as_ref(), team.threads(), tokens.len());
-        let pass = Pass { kernels, header, fixed, trace, threads, start, tokens, predictors };
+        let pass = Pass { kernels, header, fixed, trace, threads, start, tokens, shortcuts };
         let mut step = Step { team, pass };
         attention::prepare_rope(step, scratch);
 
@@ -131,6 +142,7 @@ impl Transformer {
                 step.pass = Pass { start: start + tokens - 1, tokens: 1, ..pass };
                 step.route_early(index, sources, scratch);
             }
+            sources.clusters.pump();
             attention::attend(step, index, kv, scratch);
             let scale = header.architecture.residual_scale;
             step.project(&layer.output, &scratch.mixed, &mut scratch.residual, |x, p| {
@@ -142,10 +154,9 @@ impl Transformer {
 
         let _span = pass.span("head", 0);
         let scale = header.architecture.logit_scale;
-        for first in (0..step.tokens).step_by(LOGIT_ROWS) {
+        for first in (0..step.tokens).step_by(FEW) {
             interrupt()?;
-            let rows =
-                Step { team, pass: Pass { tokens: LOGIT_ROWS.min(step.tokens - first), ..pass } };
+            let rows = Step { team, pass: Pass { tokens: FEW.min(step.tokens - first), ..pass } };
             let range = first..first + rows.tokens;
             rows.normalize(scratch, range, header.head_norm, header.head.column_scales, None);
             rows.project(&header.head, &scratch.input, &mut scratch.logits, |_, p| scale * p);
@@ -157,8 +168,9 @@ impl Transformer {
         Ok(())
     }
 
-    pub fn last_logits(&self) -> &[f32] {
-        &self.scratch.logits.row(0)[..self.header.architecture.vocabulary]
+    /// The logits of one of the last step's tokens. With [`Logits::Last`], row 0 has them.
+    pub fn logits(&self, row: usize) -> &[f32] {
+        &self.scratch.logits.row(row)[..self.header.architecture.vocabulary]
     }
 }
 

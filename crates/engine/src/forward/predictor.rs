@@ -9,14 +9,15 @@ use kernels::{Activation, BLOCK, LANES, MAX_ROWS};
 use platform::lock;
 
 use super::neurons::nonzero;
-use super::projection::{gemv, stripe_width};
+use super::projection::{multiply, stripe_width};
 use super::{Pass, Scratch, Step};
 use crate::format::{Ffn, Predictor};
 use crate::pipeline::{Entry, Mask};
 
 /// The part that predictors play in a step.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) enum Predictors<'a> {
+    #[default]
     Unused,
     /// They choose the cold neurons.
     Obeyed,
@@ -77,28 +78,34 @@ impl Audit {
     }
 }
 
-/// Fills `scratch.middles` with the middle layer of each chosen expert's predictor.
+/// Fills `scratch.middles` with the middle layer of the predictor at the end of each route.
 pub(super) fn narrow(step: Step, ffn: &Ffn, scratch: &mut Scratch) {
-    let Step { team, pass: Pass { kernels, fixed, .. } } = step;
+    let Step { team, pass: Pass { kernels, fixed, tokens, .. } } = step;
     let Scratch { residual, input, raw_input, routes, middle, middles, .. } = scratch;
     let _span = step.span("predict", 0);
-    let chosen =
-        ffn.experts.iter().enumerate().filter(|(expert, _)| !routes.to(*expert).is_empty());
-    for (index, expert) in chosen {
-        let Some(&Predictor { shipped, rank, narrow, .. }) = expert.predictor() else { continue };
-        if shipped {
-            kernels.quantize(residual.row(0), raw_input);
+    for (token, blocks) in raw_input.rows_mut(0..tokens).enumerate() {
+        kernels.quantize(residual.row(token), blocks);
+    }
+    for (index, expert) in ffn.experts.iter().enumerate() {
+        let (predictor, routes) = (expert.predictor(), routes.to(index));
+        let Some(&Predictor { shipped, rank, narrow, .. }) = predictor else { continue };
+        if routes.is_empty() {
+            continue;
         }
-        let (input, middle) =
-            (if shipped { &raw_input[..] } else { input.row(0) }, &mut middle[..rank]);
-        let (weights, width) =
-            (fixed.matrix(narrow, input.len() * BLOCK), stripe_width(rank, team.threads(), 1));
-        team.share(middle.chunks_mut(width).enumerate(), |(stripe, out), _| {
-            gemv(kernels, weights.rows(stripe * width..stripe * width + out.len()), input, out);
-            out.iter_mut().filter(|_| shipped).for_each(|value| *value = value.max(0.0));
+        let (inputs, floor) = if shipped { (&*raw_input, 0.0) } else { (&*input, f32::MIN) };
+        let weights = fixed.matrix(narrow, inputs.width() * BLOCK);
+        let width = stripe_width(rank, team.threads(), routes.len());
+        team.share(middle.stripes(rank, width), |mut stripe, _| {
+            let (weights, input) =
+                (weights.rows(stripe.columns()), |i: usize| inputs.row(routes[i].token));
+            multiply(kernels, weights, routes.len(), input, |i, row, sums| {
+                stripe.row(i)[row..][..LANES].copy_from_slice(&sums.map(|sum| sum.max(floor)));
+            });
         });
-        for blocks in middles.rows_mut(index..index + 1) {
-            kernels.quantize(middle, &mut blocks[..rank / BLOCK]);
+        for (i, route) in routes.iter().enumerate() {
+            for blocks in middles.rows_mut(route.index..route.index + 1) {
+                kernels.quantize(&middle.row(i)[..rank], &mut blocks[..rank / BLOCK]);
+            }
         }
     }
 }

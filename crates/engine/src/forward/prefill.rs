@@ -97,13 +97,20 @@ fn project_down(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
         for (slot, cluster) in wave.iter().enumerate().filter_map(|(i, c)| Some((i, c.as_ref()?))) {
             let ([.., down], routes) = (cluster.matrices(), routes.to(cluster.entry().expert));
             let input = |i| &fired.row(i)[slot * per_cluster..][..down.columns() / BLOCK];
-            multiply(kernels, down.rows(stripe.columns()), routes.len(), input, |i, row, sums| {
-                add_weighted(
-                    &mut stripe.row(routes[i].token)[row..][..LANES],
-                    routes[i].weight,
-                    sums,
-                );
-            });
+            multiply(
+                kernels,
+                down.rows(stripe.columns()),
+                routes.len(),
+                input,
+                #[inline(always)]
+                |i, row, sums| {
+                    add_weighted(
+                        &mut stripe.row(routes[i].token)[row..][..LANES],
+                        routes[i].weight,
+                        sums,
+                    );
+                },
+            );
         }
     });
 }

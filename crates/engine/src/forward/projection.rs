@@ -26,12 +26,13 @@ pub(super) fn multiply<'a>(
     for first in (0..count).step_by(size) {
         let tile = &mut tile[..size.min(count - first)];
         tile.iter_mut().zip(first..).for_each(|(slot, index)| *slot = input(index));
-        kernels.multiply(weights, tile, |index, row, sums| sink(first + index, row, sums));
+        kernels.multiply(
+            weights,
+            tile,
+            #[inline(always)]
+            |index, row, sums| sink(first + index, row, sums),
+        );
     }
-}
-
-pub(super) fn gemv(kernels: Kernels, weights: Matrix, input: &[Activation], out: &mut [f32]) {
-    kernels.multiply(weights, &[input], |_, row, sums| out[row..][..LANES].copy_from_slice(sums));
 }
 
 impl Step<'_> {
@@ -59,6 +60,7 @@ impl Step<'_> {
                         weights,
                         tokens,
                         |token| inputs.row(token),
+                        #[inline(always)]
                         |token, row, sums| {
                             let outputs = &mut stripe.row(token)[offset + row..][..LANES];
                             outputs

@@ -2,7 +2,7 @@
 
 use kernels::Grid;
 
-use crate::format::{Architecture, Ffn, Mixing};
+use crate::format::{Architecture, Ffn, Mixing, rank_experts};
 
 /// One token's visit to an expert.
 #[derive(Clone, Copy, Default)]
@@ -10,7 +10,13 @@ pub(super) struct Route {
     pub token: usize,
     /// Multiplies the expert's output on its way into the residual stream.
     pub weight: f32,
+    /// Its number among the step's routes.
+    pub index: usize,
 }
+
+/// In fast mode a resident expert's score counts for this much more, as a share of the range of
+/// the token's scores.
+const BONUS: f32 = 0.24;
 
 pub(super) struct Routes {
     by_expert: Vec<Vec<Route>>,
@@ -23,19 +29,42 @@ impl Routes {
         Self { chosen: Vec::with_capacity(by_expert.len()), by_expert }
     }
 
-    /// Sends each of the first `tokens` to its best experts.
-    pub fn choose(&mut self, shape: &Architecture, ffn: &Ffn, scores: &Grid<f32>, tokens: usize) {
+    /// Sends each of the first `tokens` to its best experts. Given the `residence` of each, all but
+    /// the best quarter of them are chosen with an eye to that. Their weights ignore it.
+    pub fn choose(
+        &mut self,
+        (shape, ffn): (&Architecture, &Ffn),
+        scores: &Grid<f32>,
+        tokens: usize,
+        residence: Option<&[f32]>,
+    ) {
         let Self { by_expert, chosen } = self;
         by_expert.iter_mut().for_each(Vec::clear);
-        let mixing = ffn.router.map_or(Mixing::Softmax, |router| router.mixing);
+        let (mixing, count) =
+            (ffn.router.map_or(Mixing::Softmax, |router| router.mixing), shape.active_experts);
         for token in 0..tokens {
             let scores =
                 if ffn.router.is_some() { &scores.row(token)[..ffn.experts.len()] } else { &[0.0] };
-            mixing.choose(scores, shape.active_experts, chosen);
-            for &(expert, weight) in &*chosen {
-                by_expert[expert].push(Route { token, weight: weight * shape.residual_scale });
+            rank_experts(scores, chosen);
+            if let Some(residence) = residence {
+                let bonus = BONUS * (chosen[0].1 - chosen[chosen.len() - 1].1);
+                let appeal = |&(expert, score): &(usize, f32)| score + bonus * residence[expert];
+                chosen[count.div_ceil(4)..]
+                    .sort_unstable_by(|a, b| appeal(b).total_cmp(&appeal(a)).then(a.0.cmp(&b.0)));
+            }
+            chosen.truncate(count);
+            mixing.weigh(chosen);
+            for (&(expert, weight), index) in chosen.iter().zip(token * count..) {
+                let weight = weight * shape.residual_scale;
+                by_expert[expert].push(Route { token, weight, index });
             }
         }
+    }
+
+    /// The `count` experts that these scores would choose, the best first.
+    pub fn favourites(&mut self, scores: &[f32], count: usize) -> impl Iterator<Item = usize> {
+        rank_experts(scores, &mut self.chosen);
+        self.chosen[..count.min(scores.len())].iter().map(|&(expert, _)| expert)
     }
 
     pub fn to(&self, expert: usize) -> &[Route] {

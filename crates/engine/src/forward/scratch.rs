@@ -2,15 +2,14 @@
 
 use std::sync::{Mutex, RwLock};
 
-use kernels::{Activation, BLOCK, Grid, Interleaved, KvTile, MAX_QUERIES, SPAN, padded};
+use kernels::{Activation, BLOCK, Grid, Interleaved, KvTile, MAX_QUERIES, MAX_ROWS, SPAN, padded};
 
+use super::FEW;
+use super::neurons::Values;
 use super::prefill::WAVE;
-use super::routing::Routes;
+use super::routing::{Route, Routes};
 use crate::format::{Expert, Header};
-use crate::pipeline::Needs;
-
-/// Tokens whose logits are computed together when all are wanted.
-pub(super) const LOGIT_ROWS: usize = 8;
+use crate::pipeline::{Mask, Needs};
 
 /// The grids have one row per token.
 pub(crate) struct Scratch {
@@ -25,34 +24,42 @@ pub(crate) struct Scratch {
     /// The same by token.
     pub(super) mixed: Grid<Activation>,
     pub(super) expert_scores: Grid<f32>,
+    /// Those of the next layer, if it had this layer's input.
+    pub(super) guessed_scores: Vec<f32>,
+    /// The share of each expert that is in memory.
+    pub(super) residence: Vec<f32>,
     pub(super) routes: Routes,
     pub(super) needs: Needs,
     /// `input` in the order that bundles read it. It is empty without them.
     pub(super) interleaved: Grid<Interleaved>,
-    /// Predicting: the residual, one predictor's middle, and that of each expert's.
-    pub(super) raw_input: Vec<Activation>,
-    pub(super) middle: Vec<f32>,
+    /// Predicting: the residual, one predictor's middle, and that of each route's.
+    pub(super) raw_input: Grid<Activation>,
+    pub(super) middle: Grid<f32>,
     pub(super) middles: Grid<Activation>,
     /// Prefill: the outputs of a wave's neurons, with an equal range of columns for each cluster.
     pub(super) fired: Grid<Activation>,
-    /// Decode: the output of each cluster that is needed.
+    /// Decode: one for each route to each cluster that is needed, and where each cluster's start.
     pub(super) partials: Vec<RwLock<Partial>>,
+    pub(super) partial_bounds: Vec<usize>,
     pub(super) logits: Grid<f32>,
     pub(super) workers: Vec<Mutex<Worker>>,
 }
 
-#[derive(Default)]
+/// What one cluster gives one token.
 pub(super) struct Partial {
     pub values: Vec<f32>,
-    pub weight: f32,
+    pub route: Route,
     /// Whether any neuron fired. If not, `values` is stale.
     pub filled: bool,
+    /// For bundles that come singly: those that the token's predictor picked, and their gates.
+    pub picked: Mask,
+    pub gates: Values,
 }
 
 /// One thread's own memory.
 #[repr(align(128))]
 pub(super) struct Worker {
-    /// Room for any one vector, or for one task's queries, or for a cluster's gate and up.
+    /// Room for any one vector, or for one task's queries, or for a cluster's gates and ups.
     pub row: Vec<f32>,
     pub blocks: Vec<Activation>,
 }
@@ -105,10 +112,12 @@ impl Scratch {
         let spans = if bundled { width.div_ceil(SPAN) } else { 0 };
         let rank = header.experts().filter_map(|e| Some(e.predictor()?.rank)).max().unwrap_or(0);
         let output = width.max(spans * SPAN);
-        let row = output.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * neurons);
-        let worker = |_| Worker { row: memory.vec(row), blocks: memory.vec(neurons / BLOCK) };
+        let row = output.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * FEW * neurons);
+        let worker = |_| Worker { row: memory.vec(row), blocks: memory.vec(FEW * neurons / BLOCK) };
+        let workers = (0..threads).map(worker).map(Mutex::new).collect();
+        memory.bytes += FEW * per_token * size_of::<RwLock<Partial>>();
         Self {
-            workers: (0..threads).map(worker).map(Mutex::new).collect(),
+            workers,
             residual: memory.grid(chunk, width),
             input: memory.grid(chunk, width / BLOCK),
             qkv: memory.grid(chunk, heights.iter().sum()),
@@ -116,6 +125,8 @@ impl Scratch {
             attended: memory.vec((chunk * shape.heads + MAX_QUERIES * shape.kv_heads) * head_width),
             mixed: memory.grid(chunk, heights[0] / BLOCK),
             expert_scores: memory.grid(chunk, experts),
+            guessed_scores: memory.vec(experts),
+            residence: memory.vec(experts),
             routes: Routes::new((0..experts).map(|_| memory.vec(chunk)).collect()),
             needs: Needs {
                 all: memory.vec(clusters),
@@ -123,15 +134,22 @@ impl Scratch {
                 scattered: memory.vec(clusters),
             },
             interleaved: memory.grid(chunk, spans),
-            raw_input: memory.vec(width / BLOCK),
-            middle: memory.vec(rank),
-            middles: memory.grid(experts, rank / BLOCK),
+            raw_input: memory.grid(FEW, width / BLOCK),
+            middle: memory.grid(FEW, rank),
+            middles: memory.grid(FEW * shape.active_experts, rank / BLOCK),
             fired: memory.grid(chunk, WAVE * neurons / BLOCK),
-            partials: (0..per_token)
-                .map(|_| Partial { values: memory.vec(output), ..Partial::default() })
+            partials: (0..FEW * per_token)
+                .map(|_| Partial {
+                    values: memory.vec(output),
+                    route: Route::default(),
+                    filled: false,
+                    picked: 0,
+                    gates: [0.0; MAX_ROWS],
+                })
                 .map(RwLock::new)
                 .collect(),
-            logits: memory.grid(LOGIT_ROWS, padded(shape.vocabulary)),
+            partial_bounds: memory.vec(clusters + 1),
+            logits: memory.grid(FEW, padded(shape.vocabulary)),
         }
     }
 

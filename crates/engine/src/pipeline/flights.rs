@@ -93,8 +93,8 @@ pub(crate) struct Flight {
     pub(super) slots: [u32; MAX_ROWS],
     /// Those whose slots hold no more than their gate, or will once the reads in flight land.
     pub partial: Mask,
-    /// The gates' outputs, once they are computed.
-    pub gates: Option<[f32; MAX_ROWS]>,
+    /// Whether the gates have been computed.
+    pub has_gates: bool,
     reads: usize,
 }
 
@@ -146,7 +146,7 @@ impl Flights {
             picked: 0,
             slots: [0; MAX_ROWS],
             partial: 0,
-            gates: None,
+            has_gates: false,
             reads: 0,
         }));
         self.unplaced.clear();
@@ -245,9 +245,10 @@ impl Flights {
         }
     }
 
-    /// Keeps the gates of `flight`, and queues reads of the rest of the `wanted` bundles.
+    /// Notes that `flight` has its gates, and queues reads of the rest of the `wanted` bundles.
     pub fn complete(&mut self, flight: &Flight, wanted: Mask) {
-        self.flights[flight.index] = Flight { partial: flight.partial & !wanted, ..*flight };
+        self.flights[flight.index] =
+            Flight { partial: flight.partial & !wanted, has_gates: true, ..*flight };
         self.request(flight.index, wanted, Part::Rest);
     }
 

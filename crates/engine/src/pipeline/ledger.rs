@@ -16,6 +16,9 @@ use crate::cache::HotSegment;
 /// With fewer staging pages, reads and compute could not overlap.
 pub(crate) const MIN_STAGING: usize = 4;
 
+/// With fewer reads than this in flight, the disk is about to fall idle, and a guess may start.
+pub(crate) const IDLE_DEPTH: usize = 3;
+
 enum Place {
     Flash,
     Reading,
@@ -45,6 +48,8 @@ pub(super) struct Ledger {
     ready: VecDeque<usize>,
     /// Clusters to read while nothing is missing. It wraps around into the next token.
     ahead: Range<usize>,
+    /// Clusters that the next layer may need, the likeliest first.
+    pub guesses: VecDeque<usize>,
     pub failure: Option<Error>,
     pub traffic: Traffic,
 }
@@ -62,6 +67,7 @@ impl Ledger {
             missing: VecDeque::with_capacity(clusters),
             ready: VecDeque::with_capacity(clusters),
             ahead: 0..0,
+            guesses: VecDeque::with_capacity(clusters),
             failure: None,
             traffic: Traffic::default(),
         }
@@ -80,6 +86,7 @@ impl Ledger {
     /// Starts a layer that needs those of its `clusters` that are in `wanted`, which is sorted.
     pub fn begin(&mut self, clusters: Range<usize>, wanted: &[usize], ahead: Range<usize>) {
         self.ahead = ahead;
+        self.guesses.clear();
         for cluster in clusters {
             if wanted.binary_search(&cluster).is_err() {
                 self.discard_if_staged(cluster);
@@ -106,15 +113,17 @@ impl Ledger {
     ///
     /// Reading ahead always leaves one staging page alone. Missing clusters are read in order, so
     /// the one that compute needs next can always get a page, and nothing deadlocks.
-    pub fn next_read(&mut self) -> Option<(usize, Buffer)> {
+    pub fn next_read(&mut self, in_flight: usize) -> Option<(usize, Buffer)> {
         self.free.last()?;
         let count = self.records.len();
         let cluster = match self.missing.pop_front() {
             Some(cluster) => cluster,
             None if self.in_transit + 1 >= self.staging => return None,
             None => {
-                let mut ahead = self.ahead.by_ref().map(|index| index % count);
-                ahead.find(|&cluster| matches!(self.records[cluster].place, Place::Flash))?
+                let ahead = self.ahead.by_ref().map(|index| index % count);
+                let guess = || (in_flight < IDLE_DEPTH).then(|| self.guesses.pop_front()).flatten();
+                let mut candidates = ahead.chain(std::iter::from_fn(guess));
+                candidates.find(|&cluster| matches!(self.records[cluster].place, Place::Flash))?
             }
         };
         self.records[cluster].place = Place::Reading;
@@ -209,6 +218,7 @@ impl Ledger {
     pub fn abandon(&mut self) {
         self.missing.clear();
         self.ready.clear();
+        self.guesses.clear();
         (self.ahead, self.failure) = (0..0, None);
         for cluster in 0..self.records.len() {
             self.records[cluster].wanted = false;

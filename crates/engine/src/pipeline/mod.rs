@@ -20,7 +20,7 @@ pub use self::bundles::BundleReads;
 pub(crate) use self::bundles::{BundlePipeline, ColdShape, Job, Progress};
 pub(crate) use self::flights::{Flight, Mask, members};
 use self::ledger::Ledger;
-pub(crate) use self::ledger::MIN_STAGING;
+pub(crate) use self::ledger::{IDLE_DEPTH, MIN_STAGING};
 pub(crate) use self::sources::Sources;
 use crate::cache::HotSegment;
 use crate::format::{Cluster, ClusterFormats, Header, ModelFile};
@@ -96,6 +96,7 @@ pub(crate) struct Pipeline {
     file: ModelFile,
     entries: Vec<Entry>,
     width: usize,
+    streams: bool,
     /// Taken before `ledger`, which is never held across a system call that can block.
     reads: Mutex<Reads>,
     ledger: Mutex<Ledger>,
@@ -151,6 +152,7 @@ impl Pipeline {
             file: file.clone(),
             entries,
             width: header.architecture.width(),
+            streams: budget.staging_pages > 0,
             reads: Mutex::new(Reads { reader, upcoming: 0..0 }),
             ledger: Mutex::new(ledger),
         })
@@ -198,6 +200,35 @@ impl Pipeline {
         ledger.begin(clusters, &needs.whole, reads.upcoming.clone());
     }
 
+    /// Names the experts that `layer`, which is next, will probably need, the likeliest first.
+    pub fn guess(&self, layer: usize, experts: impl Iterator<Item = usize>) {
+        let mut reads = lock(&self.reads);
+        let mut ledger = lock(&self.ledger);
+        let clusters = ledger.segment.layer(layer);
+        reads.upcoming.end = reads.upcoming.end.max(clusters.end);
+        let before = |expert| self.entries[clusters.clone()].partition_point(|e| e.expert < expert);
+        for expert in experts {
+            ledger.guesses.extend((before(expert)..before(expert + 1)).map(|i| clusters.start + i));
+        }
+    }
+
+    /// Fills `shares` with how much of each of `layer`'s experts is resident.
+    pub fn residence<'a>(&self, layer: usize, shares: &'a mut [f32]) -> &'a [f32] {
+        let segment = &lock(&self.ledger).segment;
+        let mut clusters = segment.layer(layer);
+        let experts = self.entries[clusters.clone()].chunk_by(|a, b| a.expert == b.expert);
+        for (share, own) in shares.iter_mut().zip(experts) {
+            let resident = clusters.by_ref().take(own.len()).filter(|&id| segment.contains(id));
+            *share = resident.count() as f32 / own.len() as f32;
+        }
+        shares
+    }
+
+    /// Whether any cluster can be missing.
+    pub fn streams(&self) -> bool {
+        self.streams
+    }
+
     /// Counts the neurons that a predictor picked from a resident cluster.
     pub fn count_hits(&self, neurons: u32) {
         let traffic = &mut lock(&self.ledger).traffic;
@@ -207,7 +238,9 @@ impl Pipeline {
 
     /// Starts and reaps reads, unless another thread is doing that.
     pub fn pump(&self) {
-        if let Ok(mut reads) = self.reads.try_lock() {
+        if self.streams
+            && let Ok(mut reads) = self.reads.try_lock()
+        {
             self.exchange(&mut reads, Duration::ZERO);
         }
     }
@@ -217,7 +250,7 @@ impl Pipeline {
         let mut ledger = lock(&self.ledger);
         loop {
             while reader.in_flight() < QUEUE_DEPTH
-                && let Some((id, page)) = ledger.next_read()
+                && let Some((id, page)) = ledger.next_read(reader.in_flight())
             {
                 reader.start(id, self.entries[id].cluster.data.span(), page);
             }

@@ -3,7 +3,7 @@
 use platform::flash::QUEUE_DEPTH;
 
 use super::Demands;
-use super::demands::MIN_COLD;
+use super::demands::{DRAFT_CHUNK, MIN_COLD};
 use crate::pipeline::MIN_STAGING;
 use crate::{Error, LoadOptions, Result};
 
@@ -46,6 +46,26 @@ impl Budget {
         room.max(MIN_COLD).min(self.most_cold_pages)
     }
 
+    /// That of the draft in `demands`, for which [`Self::divide`] has left room.
+    pub(crate) fn for_draft(&self, demands: &Demands) -> Option<Self> {
+        let (draft, context) = demands.draft(self.context)?;
+        Some(Self::whole(draft, demands.draft_bytes(self.context), context, DRAFT_CHUNK))
+    }
+
+    fn whole(demands: &Demands, ceiling: usize, context: usize, chunk: usize) -> Self {
+        Self {
+            ceiling,
+            context,
+            chunk: chunk.min(context),
+            page_bytes: demands.page_bytes,
+            pages: demands.clusters + demands.kv_pages(context),
+            staging_pages: 0,
+            most_cold_pages: 0,
+            holds_embedding: false,
+            predicts: demands.cold.is_some(),
+        }
+    }
+
     pub(crate) fn divide(demands: &Demands, options: &LoadOptions, ceiling: usize) -> Result<Self> {
         let (schedule, page_bytes) = (&options.schedule, demands.page_bytes);
         let (context, _) = demands.contexts(options.context)?;
@@ -56,15 +76,8 @@ impl Budget {
         }
         let whole = demands.whole(context, schedule.chunk);
         let held_whole = Self {
-            ceiling,
-            context,
-            chunk: schedule.chunk.min(context),
-            page_bytes,
-            pages: demands.clusters + demands.kv_pages(context),
-            staging_pages: 0,
-            most_cold_pages: 0,
             holds_embedding: demands.embedding > 0 && whole + demands.embedding <= ceiling,
-            predicts: demands.cold.is_some(),
+            ..Self::whole(demands, ceiling, context, schedule.chunk)
         };
         if whole <= ceiling {
             return Ok(held_whole);

@@ -19,6 +19,8 @@ const DEFAULT_CONTEXT: usize = 4096;
 const LEAST_CONTEXT: usize = 256;
 /// The cold segment has at least this many pages, so that several clusters can be in flight.
 pub(super) const MIN_COLD: usize = 4;
+/// A draft is in memory, so a larger prefill chunk would save it no reads.
+pub(super) const DRAFT_CHUNK: usize = 32;
 /// This library's code as it is paged in, the planner, the template engine and allocator slack.
 const RUNTIME_BYTES: usize = 12 * MIB;
 
@@ -57,6 +59,7 @@ pub(crate) struct Demands<'a> {
     parsing: usize,
     /// An untied table, which can stay on flash.
     pub(super) embedding: usize,
+    pub(super) draft: Option<Box<Self>>,
 }
 
 impl<'a> Demands<'a> {
@@ -92,11 +95,34 @@ impl<'a> Demands<'a> {
                 + if trace { Trace::BYTES } else { 0 },
             parsing: bookkeeping + tokenizer.parsing,
             embedding: embedding.map_or(0, |table| table.buffer_bytes(alignment)),
+            draft: None,
         }
     }
 
+    /// A draft shares the tokenizer and the threads, and uses no predictors.
+    pub fn with_draft(self, draft: Option<&'a (&ModelFile, Header)>) -> Self {
+        let (none, threads) = (Footprint { resident: 0, parsing: 0 }, self.threads);
+        let of = |(file, header): &'a (&ModelFile, Header)| {
+            Box::new(Self::new(header, Storage::of(file), none, threads, (true, false)))
+        };
+        Self { draft: draft.map(of), ..self }
+    }
+
+    /// The draft, and its share of `context`.
+    pub(super) fn draft(&self, context: usize) -> Option<(&Self, usize)> {
+        let draft = self.draft.as_deref()?;
+        Some((draft, context.min(draft.header.architecture.context_limit)))
+    }
+
+    pub(super) fn draft_bytes(&self, context: usize) -> usize {
+        self.draft(context).map_or(0, |(draft, context)| {
+            draft.whole(context, DRAFT_CHUNK) - draft.runtime(context) + MIB
+        })
+    }
+
+    /// It includes the draft.
     pub(super) fn runtime(&self, context: usize) -> usize {
-        self.runtime + context * Tokenizer::BYTES_PER_PROMPT_TOKEN
+        self.runtime + context * Tokenizer::BYTES_PER_PROMPT_TOKEN + self.draft_bytes(context)
     }
 
     pub(super) fn scratch(&self, context: usize, chunk: usize) -> usize {
@@ -155,7 +181,7 @@ impl<'a> Demands<'a> {
         if fits(wanted, CHUNKS[0]) {
             return wanted;
         }
-        let spare = ceiling.saturating_sub(self.weights + self.runtime);
+        let spare = ceiling.saturating_sub(self.weights + self.runtime + self.draft_bytes(least));
         let modest =
             |&chunk: &usize| self.scratch(wanted, chunk) <= spare / 12 && fits(least, chunk);
         let chunk = CHUNKS.into_iter().rev().find(modest).unwrap_or(CHUNKS[0]);

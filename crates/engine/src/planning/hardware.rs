@@ -20,7 +20,7 @@ use crate::{Error, Interrupt, Result};
 /// The width of a typical layer, and the rows in a typical task.
 const WIDTH: usize = 2048;
 const TASK_ROWS: usize = 128;
-const TRIAL: Duration = Duration::from_millis(60);
+const TRIAL: Duration = Duration::from_millis(20);
 /// The time for flash, which the classes share.
 const FLASH_TIME: Duration = Duration::from_millis(2100);
 /// The numbers of threads to try, besides those that end a class.
@@ -66,13 +66,18 @@ struct Set {
 }
 
 /// Units a second, stalls included, once the caches are warm. `work` says how many units it did.
+/// It is the median of a few trials, so that a burst of other work does not count.
 fn rate(mut work: impl FnMut() -> usize) -> f64 {
     work();
-    let (start, mut units) = (Instant::now(), 0);
-    while units == 0 || start.elapsed() < TRIAL {
-        units += work();
-    }
-    units as f64 / start.elapsed().as_secs_f64()
+    let mut rates = [0.0; 5].map(|_| {
+        let (start, mut units) = (Instant::now(), 0);
+        while units == 0 || start.elapsed() < TRIAL {
+            units += work();
+        }
+        units as f64 / start.elapsed().as_secs_f64()
+    });
+    rates.sort_by(f64::total_cmp);
+    rates[rates.len() / 2]
 }
 
 /// Made-up weights and inputs.

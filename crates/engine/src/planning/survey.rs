@@ -1,5 +1,7 @@
 //! All that a planner needs to know of a model. It reads no weights.
 
+use std::path::PathBuf;
+
 use kernels::TILE_POSITIONS;
 use platform::flash::QUEUE_DEPTH;
 use serde::Serialize;
@@ -10,11 +12,12 @@ use super::{Demands, Storage, automatic_ceiling};
 use crate::format::{Header, ModelFile};
 use crate::kv::KvShape;
 use crate::pipeline::MIN_STAGING;
+use crate::speculation::draft_header;
 use crate::text::Footprint;
 use crate::{Error, Result};
 
 /// The arguments of a load that its memory depends on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct SurveyOptions {
     /// The ceiling, or `None` for what the system can spare.
     pub memory: Option<usize>,
@@ -26,6 +29,8 @@ pub struct SurveyOptions {
     pub exact: bool,
     /// Leave room for a trace.
     pub trace: bool,
+    /// Leave room for this draft.
+    pub draft: Option<PathBuf>,
 }
 
 /// Sizes are in bytes.
@@ -35,6 +40,8 @@ pub struct Survey {
     weights: String,
     /// Identifies the converted weights. A projection has none.
     checksum: Option<u32>,
+    /// The draft's name and weights.
+    draft: Option<String>,
     parameters: u64,
     file_bytes: u64,
     ceiling: usize,
@@ -51,6 +58,8 @@ struct Memory {
     minimum: usize,
     weights: usize,
     runtime: usize,
+    /// The part of that which is the draft's.
+    draft: usize,
     embedding: usize,
     /// For each prefill chunk.
     scratch: Vec<(usize, usize)>,
@@ -98,7 +107,11 @@ impl Survey {
     ) -> Result<Self> {
         let SurveyOptions { threads, exact, trace, .. } = options;
         within("threads", threads, 1, MAX_THREADS)?;
-        let demands = Demands::new(header, storage, tokenizer, threads, (exact, trace));
+        let draft = options.draft.as_deref().map(ModelFile::open).transpose()?;
+        let draft =
+            draft.as_ref().map(|file| Ok((file, draft_header(file, header)?))).transpose()?;
+        let demands = Demands::new(header, storage, tokenizer, threads, (exact, trace))
+            .with_draft(draft.as_ref());
         let contexts = demands.contexts(options.context)?;
         let context = demands.longest_context(contexts, ceiling);
         let minimum = demands.minimum(context, CHUNKS[0], BUNDLE_REQUESTS[0]);
@@ -113,6 +126,9 @@ impl Survey {
             name: header.source.name.clone(),
             weights: header.source.weights.clone(),
             checksum: None,
+            draft: draft
+                .as_ref()
+                .map(|(_, Header { source, .. })| format!("{} in {}", source.name, source.weights)),
             parameters: header.source.parameters,
             file_bytes: 0,
             ceiling,
@@ -122,6 +138,7 @@ impl Survey {
                 minimum,
                 weights: demands.weights,
                 runtime: demands.runtime(context),
+                draft: demands.draft_bytes(context),
                 embedding: demands.embedding,
                 scratch: chunks.map(|c| (c.min(context), demands.scratch(context, c))).collect(),
                 cold_overhead: requests.map(|size| (size, demands.cold_overhead(size))).collect(),

@@ -4,6 +4,7 @@ use kernels::Encoding;
 use serde::Serialize;
 
 use crate::format::{Ffn, Header, Tensor};
+use crate::pipeline::IDLE_DEPTH;
 
 /// Calibration records the share of hot neurons, but not their rate. This is mid-range.
 const HOT_RATE: f64 = 0.7;
@@ -34,7 +35,9 @@ enum Foresight {
     Always,
     /// Before the layer's attention.
     Attention,
-    /// After it.
+    /// After it, or on a guess while the layer before runs.
+    Guessed,
+    /// Only after it.
     #[default]
     None,
 }
@@ -43,6 +46,8 @@ enum Foresight {
 pub(super) struct Workload {
     layers: usize,
     foresight: Foresight,
+    /// The most guessed reads in flight.
+    guesses: usize,
     /// Attention's matrices.
     projections: Mass,
     /// The multiply-adds for each position that is attended to.
@@ -81,11 +86,12 @@ impl Workload {
             () if predicts => Foresight::None,
             () if ffns().all(|ffn| ffn.router.is_none()) => Foresight::Always,
             () if ffns().all(|ffn| ffn.router.is_some_and(|r| r.early)) => Foresight::Attention,
-            () => Foresight::None,
+            () => Foresight::Guessed,
         };
         let mut this = Self {
             layers,
             foresight,
+            guesses: IDLE_DEPTH,
             attention: (2 * layers * shape.heads * shape.head_dim) as f64,
             expert_share: (layers * shape.active_experts) as f64 / header.experts().count() as f64,
             ..Self::default()

@@ -29,6 +29,7 @@ pub struct Tokenizer {
 }
 
 /// Upper estimates of a tokenizer's memory, which are known before it is parsed.
+#[derive(Clone, Copy)]
 pub(crate) struct Footprint {
     /// Two hash maps of the tokens, and one of the merges.
     pub resident: usize,
@@ -74,6 +75,18 @@ impl Tokenizer {
     /// Its tokens.
     pub fn vocabulary(&self) -> &Vocabulary {
         &self.vocabulary
+    }
+
+    /// A checksum of its tokens, but for the added ones, in which related models often differ.
+    pub fn vocabulary_crc(&self) -> u32 {
+        let added = self.stages.get_added_vocabulary().get_added_tokens_decoder();
+        let mut hasher = crc32fast::Hasher::new();
+        let is_own = |id: &u32| self.vocabulary.has(*id) && !added.contains_key(id);
+        for id in (0..self.vocabulary.count() as u32).filter(is_own) {
+            hasher.update(&id.to_le_bytes());
+            hasher.update(self.vocabulary.bytes(id));
+        }
+        hasher.finalize()
     }
 
     /// The id of the token that is spelled so.

@@ -1,0 +1,147 @@
+//! Loading: dividing the memory, and reading all that stays in it.
+
+use std::sync::Arc;
+
+use kernels::Kernels;
+use platform::flash::{Device, Reader, ReaderKind, ReaderOptions};
+
+use crate::format::{Header, ModelFile};
+use crate::forward::{Embedder, Scratch, Transformer};
+use crate::kv::{KvCache, KvShape};
+use crate::pipeline::{BundlePipeline, Pipeline, Sources};
+use crate::planning::{Demands, Schedule, Storage, automatic_ceiling};
+use crate::runner::{Pools, Runner};
+use crate::sampling::Sampler;
+use crate::speculation::{Speculator, draft_header};
+use crate::text::{Footprint, Tokenizer};
+use crate::trace::Trace;
+use crate::weights::Fixed;
+use crate::{Budget, Interrupt, Model, Result};
+
+/// What decoding may skip.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// Nothing.
+    Exact,
+    /// The neurons that predictors do not pick.
+    #[default]
+    Auto,
+    /// Also a lesser expert that is on flash, for one that is nearly as good and in memory.
+    Fast,
+}
+
+/// How to load a model. Only `mode` can change its logits.
+#[derive(Clone, Default)]
+pub struct LoadOptions {
+    /// A ceiling on all that the model and its draft add to the process.
+    pub memory: Option<usize>,
+    /// The most tokens in one sequence.
+    pub context: Option<usize>,
+    /// The threads, the reads and the segments.
+    pub schedule: Schedule,
+    /// How to read from flash.
+    pub reader: ReaderKind,
+    /// The instruction set.
+    pub kernels: Option<Kernels>,
+    /// What decoding may skip.
+    pub mode: Mode,
+    /// Whether a decode step may also check guesses at the following tokens.
+    pub speculate: bool,
+    /// A small model to guess with. It is held whole.
+    pub draft: Option<ModelFile>,
+    /// Record events for [`Model::take_trace`].
+    pub trace: bool,
+}
+
+impl Model {
+    /// Divides the memory, and reads all that stays in it.
+    pub fn load(file: ModelFile, options: &LoadOptions, interrupt: &mut Interrupt) -> Result<Self> {
+        Self::load_through(file, options, |device| device, interrupt)
+    }
+
+    /// [`Self::load`], with the weights read through a device that `wrap` puts before the real one.
+    pub fn load_through(
+        file: ModelFile,
+        options: &LoadOptions,
+        wrap: impl Fn(Box<dyn Device>) -> Box<dyn Device>,
+        interrupt: &mut Interrupt,
+    ) -> Result<Self> {
+        let (schedule, threads) = (&options.schedule, options.schedule.threads());
+        schedule.validate()?;
+        let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
+        let header = file.header()?;
+        let draft = options.draft.as_ref().map(|own| Ok((own, draft_header(own, &header)?)));
+        let draft = draft.transpose()?;
+        let json = file.section(header.text.tokenizer)?;
+        let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
+        let modes = (options.mode == Mode::Exact, options.trace);
+        let demands = Demands::new(&header, Storage::of(&file), footprint, threads, modes)
+            .with_draft(draft.as_ref());
+        let budget = Budget::divide(&demands, options, ceiling)?;
+        let (cold, draft_budget) = (demands.cold, budget.for_draft(&demands));
+        let tokenizer =
+            Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
+        drop(json);
+        platform::trim_heap();
+
+        let trace = options.trace.then(Trace::new);
+        let shared_cores = &[&schedule.prefill.cores[..], &schedule.decode.cores].concat();
+        let open_reader = |index, request_bytes| {
+            let (kind, core) = (options.reader, schedule.io_core);
+            let watch =
+                |device| trace.iter().fold(device, |device, trace| trace.watch(device, index));
+            let reader = file.reader(ReaderOptions { kind, core, shared_cores, request_bytes });
+            reader.map(|reader| reader.through(&wrap).through(watch))
+        };
+        let bundles = cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {
+            BundlePipeline::new(&file, &header, shape, open_reader(1, None)?, schedule, &budget)
+        });
+        let (bundles, reader) = (bundles.transpose()?, open_reader(0, schedule.cluster_request)?);
+        let (reader_name, kernels) = (reader.name(), options.kernels.unwrap_or_else(Kernels::best));
+        let sampler = Sampler::new(kernels, header.architecture.vocabulary, &tokenizer);
+        let compute = (kernels, threads);
+        let mut runner = fill(&file, header, budget, reader, compute, interrupt)?;
+        (runner.transformer.sources.bundles, runner.transformer.trace) = (bundles, trace);
+        let draft = draft.zip(draft_budget).map(|((file, header), budget)| {
+            fill(file, header, budget, Reader::inline(&file.flash), compute, interrupt)
+        });
+        let draft = draft.transpose()?;
+        Ok(Self {
+            runner,
+            pools: Pools::new(schedule)?,
+            speculator: options.speculate.then(|| Speculator::new(draft)),
+            tokenizer: Arc::new(tokenizer),
+            sampler,
+            mode: options.mode,
+            reader: reader_name,
+        })
+    }
+}
+
+/// Reads the fixed and the hot segment, and allocates the rest.
+fn fill(
+    file: &ModelFile,
+    header: Header,
+    budget: Budget,
+    mut reader: Reader,
+    (kernels, threads): (Kernels, usize),
+    interrupt: &mut Interrupt,
+) -> Result<Runner> {
+    let mut sections = Fixed::sections(&header, budget.predicts);
+    let embedding = header.embedding.as_ref().filter(|_| budget.holds_embedding);
+    sections.extend(embedding.map(|embedding| embedding.table.data));
+    let transformer = Transformer {
+        kernels,
+        fixed: Fixed::load(file, &mut reader, &sections, interrupt)?,
+        embedder: Embedder::new(file),
+        sources: Sources {
+            clusters: Pipeline::load(file, &header, reader, &budget, interrupt)?,
+            bundles: None,
+        },
+        kv: KvCache::new(KvShape::of(&header), budget.context, budget.page_bytes),
+        scratch: Scratch::new(&header, budget.chunk, threads),
+        header,
+        trace: None,
+    };
+    Ok(Runner::new(transformer, file.clone(), budget))
+}
