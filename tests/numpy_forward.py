@@ -3,6 +3,7 @@
 import numpy as np
 
 LAYOUTS = {
+    "mixtral": ("num_experts_per_tok", "gate", ("w1", "w3", "w2")),
     "turbosparsemixtral": ("num_experts_per_tok", "gate", ("w1", "w3", "w2")),
     "smallthinker": ("moe_num_active_primary_experts", "primary_router", ("gate", "up", "down")),
 }

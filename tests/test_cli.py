@@ -56,3 +56,29 @@ def test_a_mistake_gets_one_line(tiny_file, arguments, complaint):
     out, err = cli(arguments[0], tiny_file, *arguments[1:], status=1)
     assert (out, err.count("\n")) == ("", 1)
     assert complaint in err
+
+
+def test_list_verify_and_rm(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("POWERINFER2_CACHE", str(tmp_path / "cache"))
+    assert cli("list")[0] == ""
+    q4, q8 = (Path(cli("convert", folder, "--weights", own)[0].strip()) for own in ("q4", "q8"))
+    outside = Path(cli("convert", folder, "--output", tmp_path / "own.pi2")[0].strip())
+    (q4.parent / "big-q4.pi2.partial").write_bytes(b"0" * 5000)
+    listed = {row["weights"]: row["bytes"] for row in json.loads(cli("list", "--json")[0])}
+    assert listed == {"q4": q4.stat().st_size, "q8": q8.stat().st_size, "unfinished": 5000}
+
+    assert all("intact" in cli("verify", name)[0] for name in (folder, q8, q8.stem))
+    with q8.open("r+b") as file:
+        file.seek(
+            json.loads(cli("show", q8, "--json")[0])["embedding"]["table"]["data"]["offset"] + 999
+        )
+        file.write(b"spoiled")
+    assert "checksum" in cli("verify", q8, status=1)[1]
+
+    assert "has no model" in cli("rm", q4.stem, outside, status=1)[1]
+    cli("rm", folder, "--weights", "q8")
+    assert [line.split()[-1] for line in cli("list")[0].splitlines()] == ["big-q4", q4.stem]
+    cli("rm", "big-q4", q4.stem)
+    assert not list(q4.parent.iterdir())
+    assert outside.exists()
+    assert (folder / "model.safetensors").exists()

@@ -1,7 +1,9 @@
 """Checkpoints as they come, and conversions that go wrong."""
 
+import contextlib
 import json
 import os
+import random
 import shutil
 import signal
 import struct
@@ -11,6 +13,7 @@ import checkpoints
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from test_damaged_files import leaves
 
 import powerinfer2
 
@@ -57,7 +60,9 @@ def test_only_the_shards_in_the_index_are_read(folder, tiny_file):
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        (checkpoints.OPT | {"do_layer_norm_before": False}, "OPT-350m"),
+        (checkpoints.FALCON | {"alibi": True}, "alibi"),
         ({"hidden_size": "72"}, "hidden_size"),
         ({"hidden_size": 2**40}, "hidden size"),
         ({"num_hidden_layers": 10**9}, "layers"),
@@ -90,6 +95,46 @@ def test_a_damaged_checkpoint_leaves_nothing_behind(folder, tmp_path, name, dama
     with pytest.raises(powerinfer2.CheckpointError, match=f"{name}.*{complaint}"):
         powerinfer2.convert(folder, tmp_path / "out" / "model.pi2")
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_small_files_as_editors_save_them(folder, tiny_file, encoding):
+    for file in folder.glob("*.json"):
+        text = json.dumps(json.loads(file.read_text()), indent=1, ensure_ascii=False)
+        file.write_text(text, encoding, newline="\r\n")
+    assert logits(folder) == logits(tiny_file)
+    (folder / "config.json").write_text(
+        json.dumps(checkpoints.LLAMA)[:-1] + ', "by": "é"}', "cp1252"
+    )
+    with pytest.raises(powerinfer2.CheckpointError, match=r"config\.json is not UTF-8"):
+        powerinfer2.load(folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-yarn-tuned", "qwen2", "qwen3_moe-mixed", "opt", "falcon-grouped-relu"]
+)
+def test_any_value_in_a_config_converts_or_is_refused(tmp_path, name):
+    config, draw = checkpoints.RECORDED[name], random.Random(0)
+    folder = checkpoints.write(tmp_path / "checkpoint", config)
+    values = [0, 1, 3, -1, 2**31, 2**63, 1e30, 0.5, None, True, "", [], [9], {}]
+    for _ in range(60):
+        changed = json.loads(json.dumps(config))
+        node, key = draw.choice(list(leaves(changed)))
+        node[key] = draw.choice(values)
+        (folder / "config.json").write_text(json.dumps(changed))
+        with contextlib.suppress(powerinfer2.CheckpointError):
+            powerinfer2.convert(
+                folder, tmp_path / "model.pi2", weights="q8", calibration="a\n" * 70
+            )
+
+
+def test_opts_older_tokenizer_files(tmp_path):
+    folder, text = checkpoints.write(tmp_path, checkpoints.OPT), "the sky</s> is blue, é"
+    expected = powerinfer2.load(folder).tokenize(text)
+    checkpoints.tokenizer("bytes").model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    model = powerinfer2.load(folder)
+    assert (model.tokenize(text), model.detokenize(expected)) == (expected, text)
 
 
 def test_pickles_are_never_loaded(folder):
@@ -134,6 +179,48 @@ def test_a_killed_conversion_keeps_the_old_file_and_can_be_run_again(folder, tmp
         powerinfer2.load(f"{output}.partial")
     assert powerinfer2.convert(folder, output).read_bytes() == good
     assert list(output.parent.iterdir()) == [output]
+
+
+SLOW_THEN_KILLED = """
+    import time
+    def report(self, done, total):
+        if done > total / 4 and not hasattr(self, "slept"):
+            self.slept = time.sleep(2.1)  # Its work is saved only every so often.
+        if done > 0.8 * total:
+            os.kill(os.getpid(), 9)
+    powerinfer2._progress.ProgressBar.__call__ = report
+    powerinfer2.convert(*sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("spoiled", [None, "journal", "partial", "source"])
+def test_a_killed_conversion_resumes(tmp_path, python, monkeypatch, spoiled):
+    config = checkpoints.RECORDED["qwen3_moe"] | {"num_hidden_layers": 8}
+    folder, output = (
+        checkpoints.write(tmp_path / "checkpoint", config),
+        tmp_path / "out" / "model.pi2",
+    )
+    python(SLOW_THEN_KILLED, folder, output, status=-signal.SIGKILL)
+    if spoiled == "source":
+        (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 900.0}))
+    elif spoiled:
+        os.truncate(f"{output}.{spoiled}", 9000)
+    reports = []
+    monkeypatch.setattr(
+        powerinfer2._progress.ProgressBar, "__call__", lambda _, *own: reports.append(own)
+    )
+    resumed = powerinfer2.convert(folder, output).read_bytes()
+    assert (reports[0][0] > reports[0][1] / 4) == (spoiled is None)
+    assert list(output.parent.iterdir()) == [output]
+    assert resumed == powerinfer2.convert(folder, output).read_bytes()
+
+
+def test_a_disk_that_is_too_full_is_found_beforehand(folder, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(powerinfer2.StorageError, match=r"needs about .* has 98 KiB free"):
+        powerinfer2.convert(folder, tmp_path / "out" / "model.pi2")
+    assert not list((tmp_path / "out").iterdir())
 
 
 def test_a_disk_that_fills(folder, tmp_path, python):

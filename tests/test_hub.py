@@ -4,10 +4,12 @@ import fnmatch
 import json
 import re
 import shutil
+from pathlib import Path
 
 import checkpoints
 import huggingface_hub
 import pytest
+from safetensors.numpy import save_file
 
 import powerinfer2
 from powerinfer2 import _arguments
@@ -61,6 +63,48 @@ def test_pickles_are_not_downloaded(folder, fetched):
     with pytest.raises(powerinfer2.CheckpointError, match="pickles"):
         powerinfer2.load("owner/name")
     assert "pytorch_model.bin" not in fetched
+
+
+def test_the_disk_is_checked_before_the_weights_come(fetched, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=400_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(powerinfer2.StorageError, match="free some space"):
+        powerinfer2.load("owner/name")
+    assert "model.safetensors" not in fetched
+
+
+def test_dropping_shards(folder, fetched, tmp_path, monkeypatch):
+    config = checkpoints.LLAMA | {"num_hidden_layers": 6, "tie_word_embeddings": True}
+    tensors = checkpoints.weights(config)
+    # Layers lie across shards, as they do in published checkpoints.
+    places = {name: f"{index // 7}.safetensors" for index, name in enumerate(tensors)}
+    checkpoints.write(folder, config)
+    for shard in set(places.values()):
+        save_file({name: tensors[name] for name in places if places[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    users_own = shutil.copy(folder / "3.safetensors", tmp_path / "0123abc")
+    downloads, most = [], 0
+
+    def download(repository, name, *, revision, local_dir):
+        nonlocal most
+        downloads.append(name)
+        if downloads.count("5.safetensors") == 1 == (name == "5.safetensors"):
+            raise ConnectionError("the line dropped")
+        local_dir.mkdir(parents=True, exist_ok=True)
+        most = max(most, 1 + len(list(local_dir.iterdir())))
+        return shutil.copy(folder / name, local_dir)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(powerinfer2.DownloadError, match="the line dropped"):
+        powerinfer2.convert("owner/name", drop_shards=True)
+    model = powerinfer2.load("owner/name")
+    assert sorted(downloads) == [f"{index}.safetensors" for index in (0, 1, 2, 4, 5, 5, 6, 7)]
+    assert most <= 3
+    assert list(model.path.parent.glob("owner*")) == [model.path]
+    assert Path(users_own).exists()
+    expected = powerinfer2.load(powerinfer2.convert(folder, drop_shards=True))
+    assert model.logits([5, 6]).tobytes() == expected.logits([5, 6]).tobytes()
+    assert all((folder / shard).exists() for shard in places.values())
 
 
 def test_offline_with_nothing_cached(python, tmp_path):

@@ -10,8 +10,12 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from powerinfer2 import Model
 
 WINDOW = 512
 KINDS = ("prose", "code", "chat")
@@ -51,6 +55,34 @@ def divergence(exact: np.ndarray, rough: np.ndarray) -> float:
     return float(np.mean([np.exp(p) @ (p - q) for p, q in pairs]))
 
 
+def in_peer(function: str, path: Path, ids: list[int]) -> np.ndarray:
+    """One of the first two functions here, in the peer's Python. Its result is kept."""
+    from models import HOME
+    from peer import Peer
+
+    saved = HOME / f"logits-{zlib.crc32(repr([str(path), ids]).encode()):08x}.npy"
+    if not saved.exists():
+        command = [Peer(HOME).python, __file__, "--peer", function, path, json.dumps(ids), saved]
+        subprocess.run(command, check=True, capture_output=True)
+    return np.load(saved)
+
+
+def ours(model: "Model", ids: list[int], *, stepwise: bool = False) -> np.ndarray:
+    windows = np.reshape(ids, (-1, WINDOW))
+    return np.concatenate([model.logits(window, stepwise=stepwise) for window in windows])
+
+
+def evaluation_ids(model: "Model", prose: Path, windows: int) -> list[int]:
+    """So many windows of each of `KINDS`."""
+    length = WINDOW * windows
+    texts = [prose.read_text(encoding="utf-8"), Path(shlex.__file__).read_text()]
+    messages = json.loads(Path(__file__).with_name("chat.json").read_text())
+    parts = map(model.tokenize, [*(text[: 16 * length] for text in texts), messages])
+    if len(ids := [token for part in parts for token in part[:length]]) < 3 * length:
+        sys.exit("A text is too short; lower --windows.")
+    return ids
+
+
 def main() -> None:
     import publish
     from models import HOME, REAL, SUBJECTS
@@ -65,19 +97,8 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=2, help=f"of {WINDOW} tokens each")
     parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
     arguments = parser.parse_args()
-    peer, length = Peer(HOME), WINDOW * arguments.windows
+    peer = Peer(HOME)
     peer.install()
-
-    def in_peer(function: str, path: Path, ids: list[int]) -> np.ndarray:
-        saved = HOME / f"logits-{zlib.crc32(repr([str(path), ids]).encode()):08x}.npy"
-        if not saved.exists():
-            command = [peer.python, __file__, "--peer", function, path, json.dumps(ids), saved]
-            subprocess.run(command, check=True, capture_output=True)
-        return np.load(saved)
-
-    def ours(model: powerinfer2.Model, ids: list[int], *, stepwise: bool = False) -> np.ndarray:
-        windows = np.reshape(ids, (-1, WINDOW))
-        return np.concatenate([model.logits(window, stepwise=stepwise) for window in windows])
 
     def row(name: str, label: str, file: Path, logits: np.ndarray, exact: np.ndarray) -> None:
         scores = map(divergence, np.split(exact, 3), np.split(logits, 3))
@@ -91,12 +112,7 @@ def main() -> None:
         subject = SUBJECTS[name]
         path = subject.converted(reuse=arguments.reuse, weights=arguments.weights)
         with powerinfer2.load(path) as model:
-            messages = json.loads(Path(__file__).with_name("chat.json").read_text())
-            texts = [arguments.prose.read_text(encoding="utf-8"), Path(shlex.__file__).read_text()]
-            parts = [model.tokenize(text[: 16 * length]) for text in texts]
-            parts.append(model._open_text()[1].encode(messages, model.runtime.context))
-            if len(ids := [token for part in parts for token in part[:length]]) < 3 * length:
-                sys.exit("A text is too short; lower --windows.")
+            ids = evaluation_ids(model, arguments.prose, arguments.windows)
             exact = in_peer("reference", subject.checkpoint(), ids)
             row(name, arguments.weights, path, ours(model, ids), exact)
         if name == "moe" and arguments.weights == "q4":

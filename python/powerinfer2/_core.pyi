@@ -2,6 +2,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self, TypedDict, final, type_check_only
 
+from ._origins import Origin
+
 __all__ = [
     "Answer",
     "Engine",
@@ -9,14 +11,15 @@ __all__ = [
     "__version__",
     "automatic_ceiling",
     "available_memory",
-    "check_config",
-    "convert_folder",
+    "is_converted",
     "measure_hardware",
     "read_header",
+    "run_conversion",
     "survey",
     "survey_config",
     "text_files",
     "topology",
+    "verify",
     "weight_files",
 ]
 
@@ -65,20 +68,17 @@ class Engine:
 
 def text_files() -> list[str]: ...
 def available_memory() -> int | None: ...
-def check_config(folder: Path) -> None: ...
 def weight_files(folder: Path) -> list[str]: ...
-def convert_folder(
-    folder: Path,
-    output: Path,
-    name: str,
-    recipe: Mapping[str, object],
-    progress: Callable[[int, int], object],
+def is_converted(origin: Origin, recipe: Mapping[str, object]) -> bool: ...
+def run_conversion(
+    origin: Origin, recipe: Mapping[str, object], progress: Callable[[int, int], object]
 ) -> None: ...
+def verify(path: Path, progress: Callable[[int, int], object]) -> None: ...
 def read_header(path: Path) -> str: ...
 def automatic_ceiling() -> int: ...
 def survey(path: Path, options: Mapping[str, object]) -> str: ...
 def survey_config(
-    folder: Path, name: str, weights: str, options: Mapping[str, object]
+    origin: Origin, name: str, weights: str, options: Mapping[str, object]
 ) -> tuple[str, int]: ...
 def topology(kernels: str) -> tuple[list[tuple[str, list[int]]], int, str]: ...
 def measure_hardware(path: Path, kernels: str, reader: str, sweep_bytes: int) -> str: ...

@@ -40,7 +40,7 @@ def load(
     bundle_reads: Literal["auto"] | BundleReads = "auto",
     trace: bool = False,
 ) -> "Model":
-    """Loads a hub id, a checkpoint folder or a `.pi2` file. The first two are converted once.
+    """Loads a `.pi2` file, or a hub id, checkpoint folder or GGUF file, which is converted once.
 
     Args:
         memory: A ceiling on all that the model adds to the process, in bytes or as `"400MiB"`.

@@ -1,5 +1,6 @@
 """From what the user names to a `.pi2` file, converting it once if need be."""
 
+import contextlib
 import os
 import re
 import zlib
@@ -8,8 +9,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from . import _arguments, _cache, _core
+from . import _arguments, _cache, _core, _hub
+from ._gguf import parts
 from ._hub import Repository
+from ._origins import Download, GgufFile, Origin, downloads, open_file, remove_downloads
 from ._progress import ProgressBar
 from ._text_files import read_text
 from .errors import (
@@ -17,7 +20,6 @@ from .errors import (
     CheckpointError,
     ModelFileError,
     StorageError,
-    UnsupportedModelError,
 )
 
 Source = _arguments.PathLike
@@ -32,6 +34,7 @@ class _Recipe:
     sparsity: float | None = None
     calibration: str | None = None
     memory: int | None = None
+    drop_shards: bool = False
 
 
 def convert(
@@ -42,22 +45,29 @@ def convert(
     sparsity: float | None = None,
     calibration: Source | None = None,
     revision: str | None = None,
+    drop_shards: bool = False,
 ) -> Path:
-    """Converts a hub id or a checkpoint folder to one self-contained `.pi2` file.
+    """Converts a hub id, a checkpoint folder or a GGUF file to one self-contained `.pi2` file.
+
+    A conversion that was stopped goes on from where it was.
 
     Args:
         output: By default the cache folder, where `load` will find it unless it is lossy.
         sparsity: For a SwiGLU model, the share of gates to treat as closed. This is lossy.
         calibration: A text file, or the text itself, to profile the model with.
+        drop_shards: Download each shard only when it is needed, and delete it once it is converted.
     """
     recipe = _Recipe(
         weights=_arguments.choice("weights", weights, WEIGHTS),
         sparsity=None if sparsity is None else _arguments.real("sparsity", sparsity) or None,
         calibration=None if calibration is None else _calibration(calibration),
+        drop_shards=bool(drop_shards),
     )
     origin = _locate(source, revision)
-    if isinstance(origin, Path) and not origin.is_dir():
-        raise ArgumentError(f"{origin} is a file; `convert` takes a checkpoint folder or a hub id")
+    if _is_converted(origin):
+        raise ArgumentError(
+            f"{origin} is a file; `convert` takes a folder, a GGUF file or a hub id"
+        )
     target = _cached_path(origin, recipe) if output is None else _arguments.path("output", output)
     if target.suffix.lower() != ".pi2":
         raise ArgumentError(f"`output` is {output}, but must name a file that ends in .pi2")
@@ -75,7 +85,7 @@ def open_model(
     """Opens the `.pi2` file for `source`. A hub model that is converted needs no network."""
     recipe = _Recipe(_arguments.choice("weights", weights, WEIGHTS), memory=memory)
     origin = _locate(source, revision)
-    if isinstance(origin, Path) and not origin.is_dir():
+    if isinstance(origin, Path) and _is_converted(origin):
         return opener(origin)
     target = _cached_path(origin, recipe)
     if isinstance(origin, Path) or not os.path.lexists(target):
@@ -87,13 +97,33 @@ def open_model(
         return opener(target)
 
 
-def unconverted(source: Source, weights: str, revision: str | None) -> Repository | None:
-    """The hub model that `source` names, if loading it would start a download."""
-    recipe = _Recipe(_arguments.choice("weights", weights, WEIGHTS))
+def converted_path(source: Source, weights: str, revision: str | None) -> Path:
+    """Where `load` would look for it. Nothing is converted."""
     origin = _locate(source, revision)
-    if isinstance(origin, Path) or os.path.lexists(_cached_path(origin, recipe)):
+    if isinstance(origin, Path) and _is_converted(origin):
+        return origin
+    return _cached_path(origin, _Recipe(_arguments.choice("weights", weights, WEIGHTS)))
+
+
+def unconverted(source: Source, weights: str, revision: str | None) -> Origin | None:
+    """The hub model that `source` names, without its weights, if loading would download those."""
+    origin, target = _locate(source, revision), converted_path(source, weights, revision)
+    if isinstance(origin, Path) or os.path.lexists(target):
         return None
-    return origin
+    if origin.file:
+        return Download(origin, target, weights, drop=False)
+    config = Origin(origin.download_config(), target)
+    config.name = origin.name
+    return config
+
+
+def _is_converted(origin: Path | Repository) -> bool:
+    """A GGUF file is known by its start too, as some tools store them without a suffix."""
+    if not isinstance(origin, Path) or origin.is_dir() or origin.suffix.lower() == ".gguf":
+        return False
+    with contextlib.suppress(CheckpointError), open_file(origin) as (file, _):
+        return file.read(4) not in (b"GGUF", b"PWRI")
+    return True
 
 
 def _calibration(value: Source) -> str:
@@ -109,8 +139,6 @@ def _locate(source: Source, revision: str | None) -> Path | Repository:
         _arguments.text("revision", revision)
     suffix = path.suffix.lower()
     exists = os.path.exists(path)  # noqa: PTH110 - `Path`'s raises on a name that is too long.
-    if suffix == ".gguf" and not (exists and path.is_dir()):
-        raise UnsupportedModelError(f"{source} is a GGUF file; name the original checkpoint")
     if suffix in (".safetensors", ".json") and exists and path.is_file():
         raise CheckpointError(f"{source} is only part of a checkpoint; name its folder")
     if exists:
@@ -128,10 +156,14 @@ def _locate(source: Source, revision: str | None) -> Path | Repository:
 
 def _cached_path(origin: Path | Repository, recipe: _Recipe) -> Path:
     if isinstance(origin, Path):
-        folder = origin.resolve()
-        name = f"{folder.name[:48]}-{zlib.crc32(os.fsencode(folder)):08x}"
+        first = parts(origin.name)[0] if origin.suffix.lower() == ".gguf" else ""
+        place = (origin.with_name(first) if first and origin.is_file() else origin).resolve()
+        name = f"{(first or place.name)[:48]}-{zlib.crc32(os.fsencode(place)):08x}"
     else:
         name = origin.id.replace("/", "--")
+        if origin.file:
+            first = parts(origin.file)[0]
+            name = f"{name[:96]}--{Path(first).stem[-64:]}-{zlib.crc32(first.encode()):08x}"
         if origin.revision:
             name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
     safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
@@ -147,9 +179,19 @@ def _convert(origin: Path | Repository, target: Path, recipe: _Recipe, *, reuse:
             f"cannot create {target.parent}: {error.strerror}; choose another `output`, "
             "or set POWERINFER2_CACHE"
         ) from error
-    if isinstance(origin, Path):
-        folder, name = origin, os.fsencode(origin.resolve().name).decode(errors="replace")
+    if isinstance(origin, Repository):
+        _hub.spare_memory(recipe.memory)
+        # A conversion that was dropping its shards goes on doing so, even if `load` resumes it.
+        drop = recipe.drop_shards or bool(downloads(target))
+        source: Origin = Download(origin, target, recipe.weights, drop=drop)
     else:
-        folder, name = origin.download(recipe.memory), origin.id
+        source = (
+            Origin(origin, target) if origin.is_dir() else GgufFile(origin, target, recipe.weights)
+        )
+    job = asdict(recipe) | {"name": source.name, "output": target, "reuse": reuse}
+    if reuse and _core.is_converted(source, job):
+        return
     with ProgressBar(f"Converting to {recipe.weights}") as progress:
-        _core.convert_folder(folder, target, name, asdict(recipe) | {"reuse": reuse}, progress)
+        _core.run_conversion(source, job, progress)
+    if source.streamed:
+        remove_downloads(target)

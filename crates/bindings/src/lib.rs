@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod boundary;
+mod conversion;
 mod model;
 mod planning;
 mod tokenizer;
@@ -19,6 +20,8 @@ mod _core {
 
     use crate::boundary::detached;
     #[pymodule_export]
+    use crate::conversion::{is_converted, run_conversion};
+    #[pymodule_export]
     use crate::model::{Answer, Engine};
     use crate::planning::to_json;
     #[pymodule_export]
@@ -32,7 +35,7 @@ mod _core {
 
     /// The files of a checkpoint, besides its config and weights, that conversion reads.
     #[pyfunction]
-    fn text_files() -> [&'static str; 5] {
+    fn text_files() -> [&'static str; 7] {
         convert::TEXT_FILES
     }
 
@@ -48,50 +51,17 @@ mod _core {
     }
 
     #[pyfunction]
-    fn check_config(py: Python, folder: PathBuf) -> PyResult<()> {
-        detached(py, |_| Ok(convert::check_config(&folder)?))
-    }
-
-    #[pyfunction]
     fn weight_files(py: Python, folder: PathBuf) -> PyResult<Vec<String>> {
         detached(py, |_| Ok(convert::weight_files(&folder)?))
     }
 
-    #[derive(FromPyObject)]
-    #[pyo3(from_item_all)]
-    struct Recipe {
-        weights: String,
-        sparsity: Option<f32>,
-        calibration: Option<String>,
-        reuse: bool,
-        memory: Option<usize>,
-    }
-
+    /// Checks all of a model file against its checksums.
     #[pyfunction]
-    fn convert_folder(
-        py: Python,
-        folder: PathBuf,
-        output: PathBuf,
-        name: &str,
-        recipe: Recipe,
-        progress: Py<PyAny>,
-    ) -> PyResult<()> {
+    fn verify(py: Python, path: PathBuf, progress: Py<PyAny>) -> PyResult<()> {
         detached(py, |caller| {
-            let Recipe { sparsity, reuse, memory, .. } = recipe;
-            let (weights, calibration) = (recipe.weights.parse()?, recipe.calibration.as_deref());
-            let job = convert::Job {
-                folder: &folder,
-                output: &output,
-                name,
-                weights,
-                sparsity,
-                calibration,
-                reuse,
-                memory,
-            };
             let mut report =
                 |done, total| caller.call(|py| progress.call1(py, (done, total)).map(drop));
-            Ok(convert::convert(job, &mut report)?)
+            Ok(ModelFile::open(&path)?.verify_all(&mut report)?)
         })
     }
 

@@ -11,6 +11,7 @@ use platform::flash::ReaderKind;
 use pyo3::prelude::*;
 
 use crate::boundary::{Failure, detached};
+use crate::conversion::PyOrigin;
 
 pub fn reader_named(name: &str) -> engine::Result<ReaderKind> {
     match name {
@@ -96,14 +97,13 @@ pub fn survey(py: Python, path: PathBuf, options: Surveying) -> PyResult<String>
 /// The same from a checkpoint's config, and the size of its download.
 #[pyfunction]
 pub fn survey_config(
-    py: Python,
-    folder: PathBuf,
+    origin: &Bound<PyAny>,
     name: &str,
     weights: &str,
     options: Surveying,
 ) -> PyResult<(String, u64)> {
-    detached(py, |_| {
-        let projection = convert::project(&folder, name, weights.parse()?)?;
+    PyOrigin::with(origin, true, |origin, _| {
+        let projection = convert::project(&origin, name, weights.parse()?)?;
         let survey = Survey::projected(&projection.header, projection.file_bytes, options.into())?;
         Ok((to_json(&survey)?, projection.download_bytes))
     })

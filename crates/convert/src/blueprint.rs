@@ -10,13 +10,17 @@ pub(crate) struct View {
     pub tensor: String,
     /// The shape that the whole tensor must have.
     pub shape: Vec<usize>,
+    /// Its first row, and its height.
     pub rows: Range<usize>,
+    /// It has runs of so many rows, which start so far apart.
+    runs: (usize, usize),
 }
 
 impl View {
+    /// A vector has a row for each value.
     pub fn whole(tensor: impl Into<String>, shape: &[usize]) -> Self {
-        let rows = 0..shape[..shape.len() - 1].iter().product();
-        Self { tensor: tensor.into(), shape: shape.into(), rows }
+        let rows = 0..shape[..(shape.len() - 1).max(1)].iter().product();
+        Self { tensor: tensor.into(), shape: shape.into(), rows, runs: (1, 1) }
     }
 
     /// The `index`-th of `count` equal ranges of its rows.
@@ -26,8 +30,19 @@ impl View {
         Self { rows: start..start + height, ..self.clone() }
     }
 
+    /// Cuts a whole tensor into `groups` equal parts, and takes `rows` of each.
+    pub fn of_each(&self, groups: usize, rows: Range<usize>) -> Self {
+        let runs = (rows.len(), self.rows.len() / groups);
+        Self { rows: rows.start..rows.start + groups * rows.len(), runs, ..self.clone() }
+    }
+
+    /// Where its `index`-th row is in the tensor.
+    pub fn row(&self, index: usize) -> usize {
+        self.rows.start + index / self.runs.0 * self.runs.1 + index % self.runs.0
+    }
+
     pub fn columns(&self) -> usize {
-        self.shape[self.shape.len() - 1]
+        if let [_, .., columns] = self.shape[..] { columns } else { 1 }
     }
 
     pub fn weights(&self) -> u64 {
@@ -35,10 +50,31 @@ impl View {
     }
 }
 
+/// A matrix or a norm's gains, and the biases that go with it.
+#[derive(Clone)]
+pub(crate) struct Affine {
+    pub weights: View,
+    pub biases: Option<View>,
+}
+
+impl Affine {
+    /// The tensors of a PyTorch module.
+    pub fn module(name: &str, shape: &[usize], biased: bool) -> Self {
+        let biases = biased.then(|| View::whole(format!("{name}.bias"), &shape[..1]));
+        Self { weights: View::whole(format!("{name}.weight"), shape), biases }
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        [&self.weights].into_iter().chain(&self.biases)
+    }
+}
+
 pub(crate) struct Expert {
     pub gate: View,
-    pub up: View,
+    pub up: Option<View>,
     pub down: View,
+    /// For the gate.
+    pub biases: Option<View>,
     /// What the names of its predictor's tensors would start with, if it ships one.
     pub predictor: String,
 }
@@ -52,16 +88,20 @@ pub(crate) struct Router {
 pub(crate) struct Ffn {
     pub router: Option<Router>,
     pub experts: Vec<Expert>,
+    pub output_biases: Option<View>,
 }
 
+/// [`engine::format::Layer`] explains the fields.
 pub(crate) struct Layer {
-    pub attention_norm: View,
-    pub qkv: [View; 3],
+    pub attention_norm: Affine,
+    pub qkv: [Affine; 3],
+    pub head_norms: Option<[View; 2]>,
     pub rope: bool,
     pub window: Option<usize>,
-    pub output: View,
-    pub ffn_norm: View,
+    pub output: Affine,
+    pub ffn_norm: Affine,
     pub ffn: Ffn,
+    pub parallel: bool,
 }
 
 pub(crate) struct Blueprint {
@@ -69,25 +109,39 @@ pub(crate) struct Blueprint {
     pub rope: Vec<f32>,
     /// `None` if the head serves as the embedding table.
     pub embedding: Option<View>,
+    pub positions: Option<View>,
     pub layers: Vec<Layer>,
-    pub head_norm: View,
-    pub head: View,
+    pub head_norm: Affine,
+    pub head: Affine,
+    /// A shipped predictor picks the neurons whose score exceeds this.
+    pub predictor_threshold: f32,
 }
 
 impl Layer {
     pub fn views(&self) -> impl Iterator<Item = &View> {
-        let experts = self.ffn.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]);
-        [&self.attention_norm, &self.output, &self.ffn_norm]
-            .into_iter()
-            .chain(&self.qkv)
-            .chain(self.ffn.router.iter().map(|router| &router.weights))
-            .chain(experts)
+        let Self { attention_norm, qkv, head_norms, output, ffn_norm, ffn, .. } = self;
+        let experts = ffn.experts.iter().flat_map(|Expert { gate, up, down, biases, .. }| {
+            [gate, down].into_iter().chain(up).chain(biases)
+        });
+        let modules = [attention_norm, output, ffn_norm].into_iter().chain(qkv);
+        let router = ffn.router.iter().map(|router| &router.weights);
+        let rest = head_norms.iter().flatten().chain(router).chain(&ffn.output_biases);
+        modules.flat_map(Affine::views).chain(rest).chain(experts)
     }
 }
 
 impl Blueprint {
+    /// Those that belong to no layer.
+    pub fn outer_views(&self) -> impl Iterator<Item = &View> {
+        let tables = self.embedding.iter().chain(&self.positions);
+        tables.chain(self.head_norm.views()).chain(self.head.views())
+    }
+
     pub fn views(&self) -> impl Iterator<Item = &View> {
-        let layers = self.layers.iter().flat_map(Layer::views);
-        self.embedding.iter().chain(layers).chain([&self.head_norm, &self.head])
+        self.outer_views().chain(self.layers.iter().flat_map(Layer::views))
+    }
+
+    pub fn parameters(&self) -> u64 {
+        self.views().map(View::weights).sum()
     }
 }

@@ -69,6 +69,7 @@ impl Columns {
 }
 
 /// How to round a matrix's columns.
+#[derive(Clone)]
 pub(crate) struct Scaling {
     /// The input is multiplied by these, and the weights are divided by them.
     pub scales: Vec<f32>,
@@ -77,6 +78,12 @@ pub(crate) struct Scaling {
 }
 
 impl Scaling {
+    /// The same importances for weights that cannot be scaled.
+    pub fn unscaled(&self) -> Self {
+        let importance = self.importance.iter().zip(&self.scales).map(|(own, s)| own / (s * s));
+        Self { scales: vec![1.0; self.scales.len()], importance: importance.collect() }
+    }
+
     /// That of the columns that `ids` name.
     pub fn gather(&self, ids: &[usize]) -> Self {
         let pick = |all: &[f32]| ids.iter().map(|&id| all[id]).collect();

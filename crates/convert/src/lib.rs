@@ -1,4 +1,4 @@
-//! Turns a folder of safetensors into one `.pi2` file, piece by piece, in little memory.
+//! Turns a checkpoint into one `.pi2` file, piece by piece, in little memory.
 //!
 //! A family's mapping reads the config and gives a blueprint: the architecture, and which rows of
 //! which tensors fill each place in it. Everything after that is the same for all families.
@@ -10,12 +10,13 @@ mod checkpoint;
 mod columns;
 mod error;
 mod families;
+mod journal;
+mod origin;
 mod output;
 mod predictor;
 mod profile;
 mod projection;
 mod quantize;
-mod rope;
 mod sections;
 mod settings;
 mod text;
@@ -28,8 +29,10 @@ use std::str::FromStr;
 use engine::format::{Activation, Header, ModelFile, Source};
 use kernels::Encoding;
 
-use crate::checkpoint::Checkpoint;
+use crate::blueprint::Blueprint;
+use crate::checkpoint::{Checkpoint, safetensors};
 pub use crate::error::{Error, Result};
+pub use crate::origin::{Host, Listing, Origin};
 use crate::output::Output;
 use crate::settings::Settings;
 pub use crate::text::FILES as TEXT_FILES;
@@ -68,7 +71,7 @@ impl Weights {
     fn attention(self, layer: &blueprint::Layer) -> [Encoding; 4] {
         const SHARE: f64 = 0.04;
         let allowance = SHARE * layer.views().map(|view| view.weights()).sum::<u64>() as f64;
-        let (values, output) = (layer.qkv[2].weights(), layer.output.weights());
+        let (values, output) = (layer.qkv[2].weights.weights(), layer.output.weights.weights());
         let up_to = |total: u64| if total as f64 <= allowance { Encoding::Q8 } else { self.bulk() };
         [self.bulk(), self.bulk(), up_to(values), up_to(values + output)]
     }
@@ -94,7 +97,7 @@ impl fmt::Display for Weights {
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     /// The checkpoint.
-    pub folder: &'a Path,
+    pub origin: Origin<'a>,
     /// What to call the model.
     pub name: &'a str,
     /// The file to write.
@@ -114,11 +117,6 @@ pub struct Job<'a> {
 /// Told how many weights are done, and of how many. An error ends the conversion.
 pub type Progress<'a> = dyn FnMut(u64, u64) -> engine::Result<()> + 'a;
 
-/// Checks that the model whose `config.json` is in `folder` is one that can be converted.
-pub fn check_config(folder: &Path) -> Result<()> {
-    families::blueprint(&Settings::required(folder, "config.json")?).map(drop)
-}
-
 /// What converting a checkpoint is expected to take and to give.
 pub struct Projection {
     /// Its extents have sizes, but no contents.
@@ -129,93 +127,127 @@ pub struct Projection {
     pub file_bytes: u64,
 }
 
-/// Projects a conversion from the `config.json` in `folder`, with no weights at hand.
-pub fn project(folder: &Path, name: &str, weights: Weights) -> Result<Projection> {
-    let config = Settings::required(folder, "config.json")?;
-    let blueprint = families::blueprint(&config)?;
-    let parameters = blueprint.views().map(|view| view.weights()).sum();
-    let source = Source {
+/// Projects a conversion from the config, with no weights at hand. It fails if it is unsupported.
+pub fn project(origin: &Origin, name: &str, weights: Weights) -> Result<Projection> {
+    let config = Settings::required(origin, "config.json")?;
+    let blueprint = families::blueprint(&config, &|_| false)?;
+    let source = source(&config, &blueprint, name, weights)?;
+    let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
+    let download_bytes =
+        source.parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 };
+    let (header, file_bytes) = projection::header(&blueprint, source, weights)?;
+    Ok(Projection { header, download_bytes, file_bytes })
+}
+
+fn source(
+    config: &Settings,
+    blueprint: &Blueprint,
+    name: &str,
+    weights: Weights,
+) -> Result<Source> {
+    Ok(Source {
         name: name.into(),
         family: config.get("model_type")?,
         weights: weights.to_string(),
         fingerprint: String::new(),
-        parameters,
-    };
-    let (header, file_bytes) = projection::header(&blueprint, source, weights)?;
-    let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
-    let download_bytes = parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 };
-    Ok(Projection { header, download_bytes, file_bytes })
+        parameters: blueprint.parameters(),
+    })
 }
 
 /// The files of weights that the index in `folder` names, or the single one if there is no index.
 pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
-    checkpoint::Index::read(folder).map(|index| index.files())
+    safetensors::shards(&Origin::folder(folder)).map(Vec::from_iter)
 }
 
-/// Converts, unless `job.reuse` finds that done. The output appears whole or not at all.
+/// Whether `job.output` was made in this way from the checkpoint as it is now.
+pub fn is_done(job: &Job) -> Result<bool> {
+    let (fingerprint, header) =
+        (fingerprint(job)?, ModelFile::open(job.output).and_then(|f| f.header()));
+    Ok(header.is_ok_and(|header| header.source.fingerprint == fingerprint))
+}
+
+/// Converts, unless `job.reuse` finds that done. The output appears whole or not at all, and a
+/// conversion that was stopped goes on from the last layer that it saved.
 pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
-    let config = Settings::required(job.folder, "config.json")?;
-    let blueprint = families::blueprint(&config)?;
-    let checkpoint = Checkpoint::open(job.folder)?;
-    checkpoint.check(&blueprint)?;
-    let smooth = blueprint.architecture.activation == Activation::Swiglu;
-    if let Some(share) = job.sparsity.filter(|&share| !(smooth && share > 0.0 && share < 1.0)) {
-        let why = if smooth {
-            "must be between 0 and 1"
-        } else {
-            "this model is sparse already; leave it out"
+    let projection = project(&job.origin, job.name, job.weights)?;
+    let activation = projection.header.architecture.activation;
+    let is_valid = |&share: &f32| activation == Activation::Swiglu && share > 0.0 && share < 1.0;
+    if let Some(share) = job.sparsity.filter(|share| !is_valid(share)) {
+        let why = match activation {
+            Activation::Swiglu => "must be between 0 and 1",
+            Activation::Gelu => "it is only for SwiGLU models; leave it out",
+            _ => "this model is sparse already; leave it out",
         };
         return Err(engine::Error::Argument(format!("`sparsity` is {share}, but {why}")).into());
     }
-    let fingerprint = fingerprint(&job, &checkpoint);
-    let is_done = || {
-        let header = || ModelFile::open(job.output)?.header();
-        job.reuse && header().is_ok_and(|header| header.source.fingerprint == fingerprint)
-    };
-    if is_done() {
+    if job.reuse && is_done(&job)? {
         return Ok(());
     }
 
-    let total = blueprint.views().map(|view| view.weights()).sum();
-    let mut output = Output::create(job.output, &mut || progress(0, total))?;
+    let calibration = crc32fast::hash(job.calibration.unwrap_or_default().as_bytes());
+    let key = format!("{} {} {calibration}", job.name, fingerprint(&job)?);
+    let total = projection.header.source.parameters;
+    let mut output = Output::create(job.output, key, &mut || progress(0, total))?;
     // Another process may have done the work while this one waited for its turn.
-    if is_done() {
+    if job.reuse && is_done(&job)? {
         return Ok(());
     }
-    let is_plain = smooth && job.sparsity.is_none() && blueprint.layers[0].ffn.router.is_none();
-    let profiled = !is_plain || job.weights == Weights::Q4 || job.calibration.is_some();
-    let calibration = profiled.then(|| job.calibration.unwrap_or(profile::DEFAULT_TEXT));
-    let text =
-        TextFiles::read(job.folder, &config, blueprint.architecture.vocabulary, calibration)?;
+    let outcome = write(&job, projection, &mut output, progress);
     platform::trim_heap();
-    let source = Source {
-        name: job.name.into(),
-        family: config.get("model_type")?,
-        weights: job.weights.to_string(),
-        fingerprint: fingerprint.clone(),
-        parameters: total,
-    };
-    let header =
-        sections::write(&job, &checkpoint, &blueprint, source, text, &mut output, progress)?;
-    if self::fingerprint(&job, &checkpoint) != fingerprint {
-        return Err(Error::checkpoint(job.folder, "changed during the conversion; try again"));
-    }
-    output.finish(&header)?;
-    platform::trim_heap();
-    Ok(())
+    outcome
 }
 
-/// Covers the size and the time of every file that a conversion reads.
-fn fingerprint(job: &Job, checkpoint: &Checkpoint) -> String {
-    let mut hasher = crc32fast::Hasher::new();
-    let settings = ["config.json", checkpoint::INDEX].into_iter().chain(text::FILES);
-    for path in settings.map(|name| job.folder.join(name)).chain(checkpoint.paths()) {
-        // Unlike the time of modification, the time of change cannot be set back.
-        let stamp = path
-            .metadata()
-            .map(|file| [file.size().cast_signed(), file.ctime(), file.ctime_nsec()]);
-        hasher.update(bytemuck::cast_slice(&stamp.unwrap_or_default()));
+fn write(
+    job: &Job,
+    projection: Projection,
+    output: &mut Output,
+    progress: &mut Progress,
+) -> Result<()> {
+    let (origin, fingerprint, saved) = (job.origin, fingerprint(job)?, output.resume()?);
+    let Projection { header: outline, file_bytes, download_bytes } = projection;
+    let is_plain = outline.architecture.activation.threshold().is_none()
+        && job.sparsity.is_none()
+        && outline.layers.iter().all(|layer| layer.ffn.router.is_none());
+    let profiled = !is_plain || job.weights == Weights::Q4 || job.calibration.is_some();
+    let calibration = profiled.then(|| job.calibration.unwrap_or(profile::DEFAULT_TEXT));
+    let config = Settings::required(&origin, "config.json")?;
+    let text = TextFiles::read(&origin, &config, { outline }.architecture.vocabulary, calibration)?;
+    platform::trim_heap();
+    let unwritten = file_bytes.saturating_sub(saved.as_ref().map_or(0, |entry| entry.length));
+    origin.host.map_or(Ok(()), |host| host.reserve(unwritten, download_bytes))?;
+
+    // With an index, no weights are fetched until their names are known to be right.
+    let checkpoint = Checkpoint::open(origin)?;
+    let blueprint = families::blueprint(&config, &|name| checkpoint.has(name))?;
+    checkpoint.check_names(&blueprint)?;
+    let done = saved.as_ref().map_or(0, |entry| entry.state.header.layers.len());
+    for layer in blueprint.layers.iter().skip(done).filter(|_| !origin.streamed) {
+        checkpoint.check_layer(layer)?;
     }
-    hasher.update(&job.sparsity.unwrap_or(0.0).to_le_bytes());
-    format!("{RECIPE}-{}-{:08x}", job.weights, hasher.finalize())
+    let source = Source { fingerprint, ..source(&config, &blueprint, job.name, job.weights)? };
+    let header =
+        sections::write(job, (&checkpoint, &blueprint), (source, text, saved), output, progress)?;
+    if self::fingerprint(job)? != header.source.fingerprint {
+        return Err(Error::checkpoint(origin.path, "changed during the conversion; try again"));
+    }
+    output.finish(&header)
+}
+
+/// Covers the origin's version, or else the size and the time of every file that is read.
+fn fingerprint(Job { origin, sparsity, weights, .. }: &Job) -> Result<String> {
+    let mut hasher = crc32fast::Hasher::new();
+    if let Some(version) = origin.version {
+        hasher.update(version.as_bytes());
+    } else {
+        let settings = ["config.json", safetensors::INDEX].into_iter().chain(text::FILES);
+        for name in settings.map(String::from).chain(safetensors::shards(origin)?) {
+            // Unlike the time of modification, the time of change cannot be set back.
+            let file = origin.path.join(name).metadata();
+            let stamp =
+                file.map(|file| [file.size().cast_signed(), file.ctime(), file.ctime_nsec()]);
+            hasher.update(bytemuck::cast_slice(&stamp.unwrap_or_default()));
+        }
+    }
+    hasher.update(&sparsity.unwrap_or(0.0).to_le_bytes());
+    Ok(format!("{RECIPE}-{weights}-{:08x}", hasher.finalize()))
 }

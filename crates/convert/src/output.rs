@@ -11,6 +11,7 @@ use engine::format::{Extent, Header, MAX_HEADER_BYTES, Preamble, SECTION_ALIGNME
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
+use crate::journal::{Entry, Journal, State};
 use crate::{Error, Result};
 
 /// Dirty pages count against a memory limit and cannot be dropped, so few are left to pile up.
@@ -21,6 +22,7 @@ pub(crate) struct Output {
     /// `None` once renamed.
     partial: Option<PathBuf>,
     file: File,
+    journal: Journal,
     length: u64,
     synced: u64,
     /// The start and the checksum of the open section.
@@ -30,8 +32,8 @@ pub(crate) struct Output {
 impl Output {
     /// Takes the lock on `path`'s partial file, waiting for any other conversion that holds it.
     ///
-    /// The lock dies with its process, so what a killed conversion left is simply overwritten.
-    pub fn create(path: &Path, waiting: &mut Interrupt) -> Result<Self> {
+    /// The lock dies with its process. `key` tells whether what that left can be used.
+    pub fn create(path: &Path, key: String, waiting: &mut Interrupt) -> Result<Self> {
         let failed = |source| Error::Write { path: path.into(), source };
         if path.is_dir() {
             return Err(failed(io::ErrorKind::IsADirectory.into()));
@@ -44,9 +46,29 @@ impl Output {
             }
             std::thread::sleep(Duration::from_millis(100));
         };
-        file.set_len(0).map_err(failed)?;
-        let (length, section) = (SECTION_ALIGNMENT, (SECTION_ALIGNMENT, Default::default()));
-        Ok(Self { path: path.into(), partial: Some(partial), file, length, synced: 0, section })
+        let (journal, path, partial) = (Journal::beside(path, key), path.into(), Some(partial));
+        Ok(Self { path, partial, file, journal, length: 0, synced: 0, section: Default::default() })
+    }
+
+    /// Goes to where the same conversion last stopped, or else to the start.
+    pub fn resume(&mut self) -> Result<Option<Entry>> {
+        let written = self.file.metadata().map_err(|error| self.failed(error))?.len();
+        let entry = self.journal.read().filter(|entry| entry.length <= written);
+        if entry.is_none() {
+            self.journal.remove();
+        }
+        let kept = entry.as_ref().map_or(0, |entry| entry.length);
+        self.file.set_len(kept).map_err(|error| self.failed(error))?;
+        (self.length, self.synced) = (kept.max(SECTION_ALIGNMENT), kept);
+        self.section.0 = self.length;
+        Ok(entry)
+    }
+
+    /// Makes this a place to resume from. No section may be open.
+    pub fn save(&mut self, state: &State, residual: &[f32]) -> Result<()> {
+        self.file.set_len(self.length).map_err(|error| self.failed(error))?;
+        self.sync()?;
+        self.journal.write(self.length, state, residual).map_err(|error| self.failed(error))
     }
 
     /// Adds to the open section.
@@ -70,7 +92,7 @@ impl Output {
         Ok(self.close_section())
     }
 
-    pub fn finish(mut self, header: &Header) -> Result<()> {
+    pub fn finish(&mut self, header: &Header) -> Result<()> {
         header.validate(self.length).map_err(Error::Unsupported)?;
         let json = serde_json::to_vec(header).map_err(|error| self.failed(error.into()))?;
         if json.len() > MAX_HEADER_BYTES {
@@ -80,6 +102,7 @@ impl Output {
         self.file.write_all_at(&preamble, 0).map_err(|error| self.failed(error))?;
         self.sync()?;
         let partial = self.partial.as_ref().expect("it is finished only once");
+        self.journal.remove();
         fs::rename(partial, &self.path).map_err(|error| self.failed(error))?;
         self.partial = None;
         Ok(())
@@ -99,7 +122,8 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
-        if let Some(partial) = &self.partial {
+        if let Some(partial) = self.partial.as_ref().filter(|_| !self.journal.exists()) {
+            self.journal.remove();
             let _ = fs::remove_file(partial);
         }
     }

@@ -4,12 +4,12 @@
 //! alike, and a ReLU model has the sparsity that the PowerInfer papers report for such models.
 
 use engine::format::{
-    self, Activation, Cluster, ClusterFormats, Cold, Embedding, Extent, Format, Header, Predictor,
-    Profile, Projection, SECTION_ALIGNMENT, Source, Tensor, Text,
+    self, Cluster, ClusterFormats, Cold, Embedding, Extent, Format, Header, Predictor, Profile,
+    Projection, SECTION_ALIGNMENT, Source, Tensor, Text,
 };
 use kernels::{Encoding, LANES, MAX_ROWS, padded};
 
-use crate::blueprint::{Blueprint, Ffn, View};
+use crate::blueprint::{Affine, Blueprint, Ffn};
 use crate::predictor::Candidate;
 use crate::sections::cluster_neurons;
 use crate::{Error, Result, Weights, ranges};
@@ -37,13 +37,15 @@ pub(crate) fn header(
         return Err(Error::Unsupported("it has more clusters than a header can list".into()));
     }
     let (shape, mut sizer) = (blueprint.architecture, Sizer { bulk: weights.bulk(), length: 0 });
-    let (floats, tokens) = (4 * shape.width(), padded(shape.vocabulary));
+    let (floats, tokens) = (4 * shape.norm_values(), padded(shape.vocabulary));
     let layers = blueprint.layers.iter().map(|layer| {
         let [query, key, value, output] = weights.attention(layer);
         format::Layer {
             attention_norm: sizer.section(floats),
             qkv: sizer.projection(layer.qkv.each_ref(), [query, key, value]),
+            head_norms: layer.head_norms.as_ref().map(|_| sizer.section(8 * shape.head_dim)),
             rope: layer.rope,
+            parallel: layer.parallel,
             window: layer.window,
             output: sizer.projection([&layer.output], [output]),
             ffn_norm: sizer.section(floats),
@@ -69,6 +71,10 @@ pub(crate) fn header(
             table: sizer.tensor(Encoding::Q8, tokens, shape.width()),
             panel_crcs: sizer.section(tokens / LANES * 4),
         }),
+        positions: blueprint
+            .positions
+            .as_ref()
+            .map(|view| sizer.tensor(Encoding::Q8, padded(view.rows.len()), shape.width())),
         head_norm: sizer.section(floats),
         head: sizer.projection([&blueprint.head], [Encoding::Q8]),
         miss_rates: Vec::new(),
@@ -89,10 +95,13 @@ impl Sizer {
 
     fn projection<const N: usize>(
         &mut self,
-        views: [&View; N],
+        modules: [&Affine; N],
         encodings: [Encoding; N],
     ) -> Projection<N> {
+        let views = modules.map(|module| &module.weights);
+        let heights = views.iter().map(|view| padded(view.rows.len())).sum::<usize>();
         Projection {
+            biases: modules[0].biases.as_ref().map(|_| self.section(4 * heights)),
             column_scales: Some(self.section(4 * padded(views[0].columns()))),
             matrices: std::array::from_fn(|i| {
                 self.tensor(encodings[i], padded(views[i].rows.len()), padded(views[i].columns()))
@@ -101,12 +110,14 @@ impl Sizer {
     }
 
     fn ffn(&mut self, blueprint: &Blueprint, ffn: &Ffn) -> format::Ffn {
-        let (shape, formats) = (blueprint.architecture, ClusterFormats([Format(self.bulk); 3]));
+        let (shape, bulk) = (blueprint.architecture, Format(self.bulk));
+        let formats = ClusterFormats(bulk, shape.activation.has_up().then_some(bulk), bulk);
+        let active = shape.active_experts.min(ffn.experts.len());
         let (width, neurons) = (shape.width(), padded(ffn.experts[0].gate.rows.len()));
-        let sparse = shape.activation != Activation::Swiglu;
-        let size = cluster_neurons(formats, width, neurons * shape.active_experts, sparse);
-        let usage = shape.active_experts as f32 / ffn.experts.len() as f32;
-        let expert = |_| {
+        let sparse = shape.activation.threshold().is_some();
+        let size = cluster_neurons(formats, width, neurons * active, sparse);
+        let usage = active as f32 / ffn.experts.len() as f32;
+        let expert = |expert: &crate::blueprint::Expert| {
             let mut clusters = ranges(neurons, size).map(|own| {
                 let (bytes, density) = match sparse {
                     // A curve that falls from 1 to 0, and whose mean is the profile's density.
@@ -122,7 +133,8 @@ impl Sizer {
             let hot = clusters.by_ref().take(if sparse { 0 } else { usize::MAX }).collect();
             let bundled = clusters.collect();
             let cold = sparse.then(|| self.cold(bundled, neurons, width));
-            format::Expert { usage, clusters: hot, cold }
+            let biases = expert.biases.as_ref().map(|_| self.section(4 * neurons));
+            format::Expert { usage, clusters: hot, cold, biases }
         };
         format::Ffn {
             experts: ffn.experts.iter().map(expert).collect(),
@@ -132,6 +144,7 @@ impl Sizer {
                 mixing: router.mixing,
             }),
             column_scales: Some(self.section(4 * width)),
+            output_biases: ffn.output_biases.as_ref().map(|_| self.section(4 * width)),
             formats,
             profile: sparse.then_some(SPARSE),
         }

@@ -10,6 +10,11 @@ pub(crate) fn table() -> Table {
     Table::new(values).expect("the entries are within the limit")
 }
 
+/// GGUF's Q4_0. Weights that come in it keep their exact values.
+pub(crate) fn even_table() -> Table {
+    Table::new(std::array::from_fn(|code| code as i8 - 8)).expect("the entries are small")
+}
+
 /// Quantizes a row-major matrix whose shape is already padded.
 pub(crate) fn quantize(encoding: Encoding, values: &[f32], columns: usize) -> Vec<u8> {
     quantize_weighted(encoding, values, columns, &[1.0; BLOCK])
@@ -69,6 +74,7 @@ fn round_q8(block: &[f32; BLOCK]) -> (f16, [i8; BLOCK]) {
 /// The index is `floor(2 * value)` as a byte: midpoints between entries are multiples of a half.
 struct Codebook {
     first: f32,
+    reaches: &'static [f32],
     codes: [i8; 256],
     values: [f32; 256],
 }
@@ -78,14 +84,18 @@ impl Codebook {
     /// that weight but gives the others finer steps. A negative share puts it at the other end.
     const REACHES: [f32; 9] = [0.84, 0.91, 0.96, 1.0, 1.04, 1.09, 1.16, -0.88, -0.95];
 
+    /// For weights that already lie on the even table's steps: each end that it can be at.
+    const STEPS: [f32; 6] = [1.0, 0.875, -0.875, 0.75, -0.75, 0.625];
+
     fn new(table: Table) -> Self {
+        let reaches = if table == even_table() { &Self::STEPS[..] } else { &Self::REACHES };
         let entries = table.values().map(f32::from);
         let codes: [i8; 256] = std::array::from_fn(|index| {
             let value = (f32::from(index as i8) + 0.5) / 2.0;
             let distance = |&code: &i8| (entries[code as usize] - value).abs();
             (0..16).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or_default()
         });
-        Self { first: entries[0], codes, values: codes.map(|code| entries[code as usize]) }
+        Self { first: entries[0], reaches, codes, values: codes.map(|code| entries[code as usize]) }
     }
 
     /// Tries each reach, and keeps the codes that err least under their least-squares scale.
@@ -93,7 +103,7 @@ impl Codebook {
         let peak = extreme(block);
         let mut best = (0.0, 0.0, [0; BLOCK]);
         // No f16 scale is small enough for such a block.
-        for reach in Self::REACHES.into_iter().filter(|_| peak.abs() > 1e-10) {
+        for reach in self.reaches.iter().filter(|_| peak.abs() > 1e-10) {
             let factor = 2.0 * reach * self.first / peak;
             let steps = block.map(|w| round_within(w * factor - 0.5, 127.0).cast_unsigned());
             let values = steps.map(|step| self.values[usize::from(step)]);

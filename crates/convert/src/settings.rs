@@ -8,7 +8,7 @@ use engine::format::MAX_TOKENIZER_BYTES;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Error, Result};
+use crate::{Error, Origin, Result};
 
 /// Opens a file of a checkpoint, refusing pipes and the stubs that Git leaves without LFS.
 pub(crate) fn open(path: &Path) -> Result<File> {
@@ -26,7 +26,7 @@ pub(crate) fn open(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// A UTF-8 file without its BOM, or `None` if it does not exist.
+/// A file in UTF-8, or in UTF-16 with a BOM, without that BOM. `None` if it does not exist.
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
     if path.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         return Ok(None);
@@ -37,11 +37,21 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
     if bytes.len() > most {
         return Err(Error::checkpoint(path, format_args!("is over the limit of {most} bytes")));
     }
-    if bytes.starts_with("\u{feff}".as_bytes()) {
-        bytes.drain(..3);
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => from_utf16(&bytes, u16::from_le_bytes),
+        [0xfe, 0xff, ..] => from_utf16(&bytes, u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let mut text = text.ok_or_else(|| Error::checkpoint(path, "is not UTF-8; save it as that"))?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
     }
-    let not_utf8 = |_| Error::checkpoint(path, "is not UTF-8; save it as that");
-    String::from_utf8(bytes).map(Some).map_err(not_utf8)
+    Ok(Some(text))
+}
+
+fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
+    let (pairs, []) = bytes.as_chunks() else { return None };
+    char::decode_utf16(pairs.iter().copied().map(unit)).map(|letter| letter.ok()).collect()
 }
 
 /// A JSON object. A key that is `null` counts as absent.
@@ -52,15 +62,15 @@ pub(crate) struct Settings {
 
 impl Settings {
     /// Empty if the file does not exist.
-    pub fn optional(folder: &Path, name: &str) -> Result<Self> {
-        let path = folder.join(name);
-        let values = read_text(&path)?.map_or(Ok(Value::Null), |text| serde_json::from_str(&text));
+    pub fn optional(origin: &Origin, name: &str) -> Result<Self> {
+        let path = origin.file(name);
+        let values = origin.text(name)?.map_or(Ok(Value::Null), |text| serde_json::from_str(&text));
         let invalid = |error| Error::checkpoint(&path, format_args!("is not valid JSON: {error}"));
         Ok(Self { values: values.map_err(invalid)?, path })
     }
 
-    pub fn required(folder: &Path, name: &str) -> Result<Self> {
-        let this = Self::optional(folder, name)?;
+    pub fn required(origin: &Origin, name: &str) -> Result<Self> {
+        let this = Self::optional(origin, name)?;
         if this.is_empty() {
             return Err(this.error("is missing or empty; a checkpoint folder needs it"));
         }
@@ -74,6 +84,27 @@ impl Settings {
     /// The object under `key`.
     pub fn section(&self, key: &str) -> Self {
         Self { path: self.path.clone(), values: self.values[key].clone() }
+    }
+
+    /// Whether it has `key`, even as `null`.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.values.get(key).is_some()
+    }
+
+    /// A copy with a family's own default for `key`. It must not be empty.
+    pub fn with_default(&self, key: &str, default: impl Into<Value>) -> Self {
+        let mut values = self.values.clone();
+        if values[key].is_null() {
+            values[key] = default.into();
+        }
+        Self { path: self.path.clone(), values }
+    }
+
+    /// A list that is as long as its default.
+    pub fn list<T: DeserializeOwned>(&self, key: &str, default: Vec<T>) -> Result<Vec<T>> {
+        let length = default.len();
+        let list = Some(self.or(key, default)?).filter(|list| list.len() == length);
+        list.ok_or_else(|| self.error(format_args!("needs {length} entries in `{key}`")))
     }
 
     pub fn find<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {

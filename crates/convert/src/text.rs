@@ -1,28 +1,29 @@
 //! Gathers the tokenizer, the chat template, the special tokens and the sampling defaults.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use engine::Sampling;
 use engine::format::{Extent, Text};
 use engine::text::{Framing, Tokenizer};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::profile::{MAX_TOKENS, MIN_TOKENS};
-use crate::settings::{Settings, read_text};
-use crate::{Error, Result};
+use crate::settings::Settings;
+use crate::{Error, Origin, Result};
 
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const VOCABULARY: &str = "vocab.json";
+const MERGES: &str = "merges.txt";
 const TEMPLATE: &str = "chat_template.jinja";
 const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// Every file that is read here.
-pub const FILES: [&str; 5] =
-    [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, GENERATION_CONFIG];
+pub const FILES: [&str; 7] =
+    [TOKENIZER, VOCABULARY, MERGES, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, GENERATION_CONFIG];
 
 const MAX_TEMPLATE_BYTES: usize = 1 << 20;
 
@@ -65,21 +66,25 @@ pub(crate) struct TextFiles {
 
 impl TextFiles {
     pub fn read(
-        folder: &Path,
+        origin: &Origin,
         config: &Settings,
         vocabulary: usize,
         calibration: Option<&str>,
     ) -> Result<Self> {
-        let path = folder.join(TOKENIZER);
+        let path = origin.file(TOKENIZER);
+        let settings = Settings::optional(origin, TOKENIZER_CONFIG)?;
+        let named_tokens = named_tokens(&settings, &Settings::optional(origin, SPECIAL_TOKENS)?)?;
+        let tokenizer_json = match origin.text(TOKENIZER)? {
+            None if config.get::<String>("model_type")? == "opt" => gpt2(origin, &named_tokens)?,
+            json => json,
+        };
         let missing = "is missing; transformers' `save_pretrained` writes it from other tokenizers";
-        let tokenizer_json = read_text(&path)?.ok_or_else(|| Error::checkpoint(&path, missing))?;
-        let settings = Settings::optional(folder, TOKENIZER_CONFIG)?;
+        let tokenizer_json = tokenizer_json.ok_or_else(|| Error::checkpoint(&path, missing))?;
         let tokenizer_json = with_declared_tokens(tokenizer_json, &settings)?;
         let tokenizer = Tokenizer::parse(tokenizer_json.as_bytes(), None)
             .map_err(|why| Error::checkpoint(&path, format_args!("cannot be used: {why}")))?;
-        let generation = Settings::optional(folder, GENERATION_CONFIG)?;
+        let generation = Settings::optional(origin, GENERATION_CONFIG)?;
 
-        let named_tokens = named_tokens(&settings, &Settings::optional(folder, SPECIAL_TOKENS)?)?;
         let named =
             |name: &str| named_tokens.get(name).and_then(|spelling| tokenizer.id_of(spelling));
         let exists = |id: &u32| (*id as usize) < vocabulary;
@@ -104,7 +109,7 @@ impl TextFiles {
             vocabulary_crc: tokenizer.vocabulary_crc(),
             bos: bos.filter(exists),
             eos,
-            chat_template: chat_template(folder, &settings)?,
+            chat_template: chat_template(origin, &settings)?,
             named_tokens,
         };
         let (sampling, max_tokens) = (sampling(&generation)?, generation.find("max_new_tokens")?);
@@ -112,6 +117,30 @@ impl TextFiles {
             calibration.map(|text| calibration_tokens(&tokenizer, text, vocabulary)).transpose()?;
         Ok(Self { tokenizer_json, text, sampling, max_tokens, calibration })
     }
+}
+
+/// GPT-2's tokenizer from its two older files, which are all that OPT comes with.
+fn gpt2(origin: &Origin, named: &BTreeMap<String, String>) -> Result<Option<String>> {
+    let (Some(ids), Some(merges)) = (origin.text(VOCABULARY)?, origin.text(MERGES)?) else {
+        return Ok(None);
+    };
+    let invalid =
+        |error| Error::checkpoint(&origin.file(VOCABULARY), format_args!("is wrong: {error}"));
+    let ids: BTreeMap<String, u32> = serde_json::from_str(&ids).map_err(invalid)?;
+    let merges = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
+    let controls = ids.iter().filter(|(token, _)| named.values().any(|own| own == *token));
+    let control = |(token, id)| {
+        json!({
+            "id": id, "content": token, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    };
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    let model = json!({"type": "BPE", "vocab": ids, "merges": Vec::from_iter(merges)});
+    let added = Vec::from_iter(controls.map(control));
+    let stages =
+        json!({"added_tokens": added, "pre_tokenizer": bytes, "model": model, "decoder": bytes});
+    Ok(Some(stages.to_string()))
 }
 
 /// Up to the profiler's limit of tokens. From a longer text they are taken in evenly spread parts.
@@ -175,19 +204,23 @@ fn named_tokens(settings: &Settings, fallback: &Settings) -> Result<BTreeMap<Str
 }
 
 /// A file of its own wins over the tokenizer's config, as in transformers.
-fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<String>> {
-    let template = match read_text(&folder.join(TEMPLATE))? {
+fn chat_template(origin: &Origin, settings: &Settings) -> Result<Option<String>> {
+    let template = match origin.text(TEMPLATE)? {
         Some(template) => Some(template),
         None => settings.find("chat_template")?.and_then(|templates| match templates {
             Templates::One(template) => Some(template),
             Templates::Named(all) => {
-                all.into_iter().find(|t| t.name == "default").map(|t| t.template)
+                let named = |name| all.iter().find(|own| own.name == name).map(|own| &own.template);
+                let (plain, tools) = (named("default")?, named("tool_use"));
+                let either =
+                    |tools| format!("{{% if tools %}}\n{tools}{{% else %}}\n{plain}{{% endif %}}");
+                Some(tools.map_or_else(|| plain.clone(), either))
             }
         }),
     };
     if template.as_ref().is_some_and(|template| template.len() > MAX_TEMPLATE_BYTES) {
         let why = format!("has a chat template over the limit of {MAX_TEMPLATE_BYTES} bytes");
-        return Err(Error::checkpoint(folder, why));
+        return Err(Error::checkpoint(origin.path, why));
     }
     Ok(template)
 }

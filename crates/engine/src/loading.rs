@@ -127,7 +127,7 @@ fn fill(
     (kernels, threads): (Kernels, usize),
     interrupt: &mut Interrupt,
 ) -> Result<Runner> {
-    let mut sections = Fixed::sections(&header, budget.predicts);
+    let mut sections = header.fixed_sections(budget.predicts);
     let embedding = header.embedding.as_ref().filter(|_| budget.holds_embedding);
     sections.extend(embedding.map(|embedding| embedding.table.data));
     let transformer = Transformer {

@@ -7,41 +7,13 @@ use kernels::Matrix;
 use platform::Buffer;
 use platform::flash::{Completion, QUEUE_DEPTH, Reader};
 
-use crate::format::{Extent, Header, ModelFile, Projection, Tensor};
+use crate::format::{Extent, ModelFile, Tensor};
 use crate::{Interrupt, Result};
 
 /// The sections in memory, found by the extents that the header gives for them.
 pub(crate) struct Fixed(BTreeMap<(u64, usize), Buffer>);
 
-fn sections_of<const N: usize>(projection: &Projection<N>) -> impl Iterator<Item = Extent> {
-    projection.matrices.iter().map(|matrix| matrix.data).chain(projection.column_scales)
-}
-
 impl Fixed {
-    /// Everything but the tokenizer, the clusters and an untied embedding table.
-    pub fn sections(header: &Header, predicts: bool) -> Vec<Extent> {
-        let mut sections = vec![header.rope, header.head_norm];
-        sections.extend(sections_of(&header.head));
-        sections.extend(header.embedding.iter().map(|embedding| embedding.panel_crcs));
-        for layer in &header.layers {
-            sections.extend([layer.attention_norm, layer.ffn_norm]);
-            sections.extend(sections_of(&layer.qkv).chain(sections_of(&layer.output)));
-            sections.extend(layer.ffn.router.map(|router| router.weights));
-            sections.extend(layer.ffn.column_scales);
-        }
-        for cold in header.experts().filter_map(|expert| expert.cold.as_ref()) {
-            sections.extend(cold.thresholds);
-            for predictor in cold.predictor.iter().filter(|_| predicts) {
-                sections.extend([
-                    predictor.narrow.data,
-                    predictor.widen.data,
-                    predictor.thresholds,
-                ]);
-            }
-        }
-        sections
-    }
-
     pub fn bytes(sections: &[Extent], alignment: usize) -> usize {
         sections.iter().map(|extent| extent.buffer_bytes(alignment)).sum()
     }

@@ -70,6 +70,18 @@ pub fn rotate(head: &[f32], angles: &[f32], scale: f32, out: &mut [f32]) {
     }
 }
 
+/// RMS normalization of each of `heads`, which are as wide as `gains`.
+pub fn normalize_heads(heads: &mut [f32], gains: &[f32], epsilon: f32) {
+    for head in heads.chunks_exact_mut(gains.len()) {
+        let mut squares = [0.0; LANES];
+        for values in head.chunks(LANES) {
+            squares.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * value);
+        }
+        let scale = 1.0 / (reduce(squares, |a, b| a + b) / gains.len() as f32 + epsilon).sqrt();
+        head.iter_mut().zip(gains).for_each(|(value, gain)| *value *= scale * gain);
+    }
+}
+
 fn to_halves(values: &[f32]) -> [f16; LANES] {
     let mut clamped = [0.0; LANES];
     for (clamped, value) in clamped.iter_mut().zip(values) {

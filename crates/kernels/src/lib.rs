@@ -20,7 +20,7 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 
-pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS, rotate};
+pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS, normalize_heads, rotate};
 pub use blocks::{Activation, BLOCK, Encoding, LANES, Matrix, MatrixMut, Operand, Table, padded};
 pub use grid::{Grid, Stripe};
 pub use half::f16;
@@ -188,6 +188,25 @@ impl Kernels {
     pub fn rms_norm(self, x: &[f32], gains: &[f32], width: usize, epsilon: f32, out: &mut [f32]) {
         assert!(x.len().is_multiple_of(LANES) && gains.len() == x.len() && out.len() == x.len());
         dispatch!(self, isa => vector::rms_norm(isa, x, gains, width, epsilon, out))
+    }
+
+    /// The same about the vector's mean, and with biases.
+    pub fn layer_norm(
+        self,
+        x: &[f32],
+        [gains, biases]: [&[f32]; 2],
+        (width, epsilon): (usize, f32),
+        out: &mut [f32],
+    ) {
+        assert!(x.len().is_multiple_of(LANES) && out.len() == x.len());
+        assert!(gains.len() == x.len() && biases.len() == x.len());
+        dispatch!(self, isa => vector::layer_norm(isa, x, [gains, biases], (width, epsilon), out))
+    }
+
+    /// Replaces each value `x` by `x` times the chance that a standard normal is below it.
+    pub fn gelu(self, values: &mut [f32]) {
+        assert!(values.len().is_multiple_of(LANES));
+        dispatch!(self, isa => vector::gelu(isa, values))
     }
 
     /// Replaces each value `x` by `x / (1 + exp(-x))`.

@@ -82,6 +82,54 @@ pub(crate) fn rms_norm(
 }
 
 #[inline(always)]
+pub(crate) fn layer_norm(
+    isa: impl Isa,
+    x: &[f32],
+    [gains, biases]: [&[f32]; 2],
+    (width, epsilon): (usize, f32),
+    out: &mut [f32],
+) {
+    let (mut total, mut squares) = (isa.splat(0.0), isa.splat(0.0));
+    for x in x.as_chunks().0 {
+        total = isa.add(total, isa.load(x));
+    }
+    let mean = isa.splat(sum(isa, total) / width as f32);
+    for (out, x) in out.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0) {
+        *out = isa.unload(isa.sub(isa.load(x), mean));
+    }
+    out[width..].fill(0.0);
+    let out = out.as_chunks_mut().0;
+    for centred in &*out {
+        squares = isa.fma(isa.load(centred), isa.load(centred), squares);
+    }
+    let scale = isa.splat(1.0 / (sum(isa, squares) / width as f32 + epsilon).sqrt());
+    for ((out, gains), biases) in out.iter_mut().zip(gains.as_chunks().0).zip(biases.as_chunks().0)
+    {
+        *out =
+            isa.unload(isa.fma(isa.mul(isa.load(out), scale), isa.load(gains), isa.load(biases)));
+    }
+}
+
+#[inline(always)]
+pub(crate) fn gelu(isa: impl Isa, values: &mut [f32]) {
+    // The normal distribution's tail, from formula 26.2.17 of Abramowitz and Stegun.
+    const SERIES: [f32; 5] = [1.330_274_5, -1.821_256, 1.781_477_9, -0.356_563_78, 0.319_381_53];
+    const DENSITY_AT_ZERO: f32 = 0.398_942_3;
+    let (zero, one) = (isa.splat(0.0), isa.splat(1.0));
+    for values in values.as_chunks_mut().0 {
+        let x = isa.load(values);
+        let size = isa.max(isa.sub(zero, x), x);
+        let t = isa.div(one, isa.fma(size, isa.splat(0.231_641_9), one));
+        let mut tail = zero;
+        for coefficient in SERIES {
+            tail = isa.mul(isa.add(tail, isa.splat(DENSITY_AT_ZERO * coefficient)), t);
+        }
+        let tail = isa.mul(tail, exp(isa, isa.mul(isa.mul(x, x), isa.splat(-0.5))));
+        *values = isa.unload(isa.sub(isa.max(zero, x), isa.mul(size, tail)));
+    }
+}
+
+#[inline(always)]
 pub(crate) fn dot_f16(isa: impl Isa, weights: &[f16], x: &[f32]) -> f32 {
     let weights = weights.as_chunks().0.as_chunks::<2>().0;
     let mut sums = [isa.splat(0.0); 2];

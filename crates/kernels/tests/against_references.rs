@@ -356,6 +356,20 @@ proptest! {
             prop_assert!(close(raised[i], ((x - 1.0) * 0.5).exp()));
         }
 
+        let biases = noise.floats(x.len(), 1.0);
+        let centred = in_place(&|kernels, out| kernels.layer_norm(&x, [&other, &biases], (width, 0.1), out));
+        let mean = x.iter().map(|&x| f64::from(x)).sum::<f64>() / width as f64;
+        let deviation = (dot(&x, &x) / width as f64 - mean * mean + 0.1).sqrt();
+        let smoothed = in_place(&|kernels, out| kernels.gelu(out));
+        for i in 0..width {
+            let (x, other, bias) = (f64::from(x[i]), f64::from(other[i]), f64::from(biases[i]));
+            prop_assert!((f64::from(centred[i]) - (x - mean) / deviation * other - bias).abs() < 1e-4);
+            let (step, density) = (x.clamp(-8.0, 8.0) / 500.0, |t: f64| (-t * t / 2.0).exp());
+            let area: f64 = (0..500).map(|k| step * density((f64::from(k) + 0.5) * step)).sum();
+            let below = 0.5 + area / std::f64::consts::TAU.sqrt();
+            prop_assert!((f64::from(smoothed[i]) - x * below).abs() < 1e-5);
+        }
+
         let halves: Vec<_> = other.iter().map(|&v| f16::from_f32(v)).collect();
         let rounded: Vec<_> = halves.iter().map(|v| v.to_f32()).collect();
         let got = agreed(|kernels| vec![kernels.dot_f16(&halves, &x)])[0];

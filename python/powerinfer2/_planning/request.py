@@ -129,7 +129,8 @@ def prepare(
 
     path, download = None, None
     if remote := _sources.unconverted(source, weights, revision):
-        text, download = _core.survey_config(remote.download_config(), remote.id, weights, options)
+        text, download = _core.survey_config(remote, remote.name, weights, options)
+        download = remote.download_bytes(download)
     else:
         path, text = _sources.open_model(source, weights, revision, None, read)
     device = other or Host(path, limits).profile(afresh=afresh)

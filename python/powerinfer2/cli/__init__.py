@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import PowerInferError, __version__
-from . import bench, convert, perplexity, plan, run, show
+from . import bench, convert, models, perplexity, plan, rm, run, show, verify
 
 _COMMANDS = {
     "run": run,
@@ -18,6 +18,9 @@ _COMMANDS = {
     "show": show,
     "bench": bench,
     "perplexity": perplexity,
+    "list": models,
+    "rm": rm,
+    "verify": verify,
 }
 
 

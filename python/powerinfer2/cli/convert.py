@@ -13,8 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sparsity", type=float, metavar="S", help="share of gates to skip (lossy)"
     )
     parser.add_argument("--calibration", metavar="FILE", help="text to profile the model with")
+    parser.add_argument(
+        "--drop-shards", action="store_true", help="delete each download once it is converted"
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:
-    names = ("weights", "sparsity", "calibration", "revision")
+    names = ("weights", "sparsity", "calibration", "revision", "drop_shards")
     print(convert(arguments.model, arguments.output, **{n: getattr(arguments, n) for n in names}))

@@ -33,7 +33,7 @@ pub(crate) struct Predictor {
 
 /// One expert, and what calibration saw of it.
 pub(crate) struct Subject<'a> {
-    pub checkpoint: &'a Checkpoint,
+    pub checkpoint: &'a Checkpoint<'a>,
     pub pool: &'a rayon::ThreadPool,
     pub function: Function,
     pub formats: ClusterFormats,
@@ -44,6 +44,8 @@ pub(crate) struct Subject<'a> {
     pub layout: &'a Layout,
     /// The layer's firing rate and skew.
     pub profile: Profile,
+    /// The cut-off of a predictor that the checkpoint ships.
+    pub shipped_cut: f32,
 }
 
 impl Subject<'_> {
@@ -52,13 +54,12 @@ impl Subject<'_> {
         if self.layout.cold().is_empty() {
             return Ok(None);
         }
-        let shipped = self.checkpoint.predictor(self.expert).map(|views| self.adopt(views));
-        match (shipped.transpose()?.flatten(), self.function) {
+        let shipped = self.checkpoint.predictor(self.expert)?.map(|views| self.adopt(views));
+        match (shipped.transpose()?.flatten(), self.function.threshold()) {
             (Some(shipped), _) => Ok(Some(shipped)),
             // A SiLU gate matters on both sides of zero, which one linear score cannot tell.
-            (None, Function::Swiglu) => Ok(None),
-            (None, Function::Reglu(threshold)) => self.train(threshold, interrupt),
-            (None, Function::Drelu) => self.train(0.0, interrupt),
+            (None, None) => Ok(None),
+            (None, Some(threshold)) => self.train(threshold, interrupt),
         }
     }
 
@@ -81,7 +82,7 @@ impl Subject<'_> {
         self.pool.install(|| Trial::run(candidate, &inputs, self.firings, self.layout, unseen))
     }
 
-    /// Keeps the checkpoint's cut-off of 0, unless rounding to 4 bits has cost too much recall.
+    /// Keeps the checkpoint's cut-off, unless rounding to 4 bits has cost too much recall.
     fn adopt(&self, [narrow, widen]: [View; 2]) -> Result<Option<Predictor>> {
         let narrow =
             self.checkpoint.read(&narrow, 0..padded(narrow.rows.len()), 0..self.width())?;
@@ -91,7 +92,7 @@ impl Subject<'_> {
             &self.checkpoint.gather_rows(&widen, self.layout.cold())?,
             self.width(),
         );
-        let (inputs, mut cut) = (self.observation.residual.quantized(), Cut::of(0.0));
+        let (inputs, mut cut) = (self.observation.residual.quantized(), Cut::of(self.shipped_cut));
         if self.firings.visits.len() >= LEAST_TOKENS {
             let trial = self.trial(&weights, &inputs, false);
             cut = cut.min(trial.strictest(|tally| tally.recall() >= RECALL));
@@ -176,7 +177,12 @@ impl Subject<'_> {
         let gate = |slab| {
             Ok(matrix(self.checkpoint.gather_rows(&self.expert.gate, &cold[slab])?) / &scales)
         };
-        Ok((low_rank::fit(self.pool, training, &gate, (cold.len(), rank), interrupt)?, inputs))
+        let mut fit = low_rank::fit(self.pool, training, &gate, (cold.len(), rank), interrupt)?;
+        let biases = self.checkpoint.vectors(&self.expert.biases)?;
+        for (offset, &neuron) in fit.offsets.iter_mut().zip(cold) {
+            *offset += biases.get(neuron).unwrap_or(&0.0);
+        }
+        Ok((fit, inputs))
     }
 
     fn truncate(&self, fit: &LowRank, rank: usize, threshold: f32) -> Candidate {

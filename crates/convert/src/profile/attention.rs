@@ -1,7 +1,7 @@
 //! The profiler's attention, over one window of the text at a time.
 
 use engine::Interrupt;
-use kernels::{Kernels, KvTile, MAX_QUERIES, TILE_POSITIONS, f16, rotate};
+use kernels::{Kernels, KvTile, MAX_QUERIES, TILE_POSITIONS, f16, normalize_heads, rotate};
 use rayon::prelude::*;
 
 use super::{Profiler, Rows};
@@ -16,11 +16,21 @@ impl Profiler<'_> {
         layer: &Layer,
         interrupt: &mut Interrupt,
     ) -> Result<[Columns; 2]> {
-        let input = self.normalized(&layer.attention_norm)?;
+        let input = self.normalized(&self.residual, &layer.attention_norm)?;
         let (mut qkv, input) = (self.columns(&input), { input }.quantized());
         let project = |view| self.project(view, &input, &mut qkv.weights, interrupt);
         let [queries, keys, values] = layer.qkv.each_ref().map(project);
-        let (mut mixed, keys, values) = (queries?, keys?, values?);
+        let (mut mixed, mut keys, values) = (queries?, keys?, values?);
+        if let Some(views) = &layer.head_norms {
+            let (shape, gains) = (self.blueprint.architecture, self.checkpoint.head_norms(views)?);
+            for (rows, gains) in
+                [&mut mixed, &mut keys].into_iter().zip(gains.chunks(shape.head_dim))
+            {
+                for row in rows.values.chunks_mut(rows.width) {
+                    normalize_heads(row, gains, shape.norm_epsilon);
+                }
+            }
+        }
         let windows = mixed.values.par_chunks_mut(self.window * mixed.width).enumerate();
         self.pool.install(|| {
             windows.for_each(|(index, rows)| {

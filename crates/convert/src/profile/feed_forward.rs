@@ -27,8 +27,7 @@ impl Profiler<'_> {
             let score = |row| Kernels::best().dot_f16(row, input.row(token));
             let scores: Vec<_> = weights.chunks(input.width).map(score).collect();
             rank_experts(&scores, &mut chosen);
-            chosen.truncate(self.blueprint.architecture.active_experts);
-            router.mixing.weigh(&mut chosen);
+            router.mixing.weigh(&mut chosen, self.blueprint.architecture.active_experts);
             chosen.iter().for_each(|&(expert, weight)| routes[expert].push((token, weight)));
         }
         Ok(routes)
@@ -55,11 +54,11 @@ impl Profiler<'_> {
         let mut columns =
             Columns { inputs: Squares::zeros(0), weights: Squares::zeros(0), tokens: routes.len() };
 
+        let biases = self.checkpoint.vectors(&expert.biases)?;
         for slab in ranges(neurons, padded(PIECE_WEIGHTS / 2 / width)) {
-            let (gate, up) = (
-                self.rounded(&expert.gate, slab.clone(), 0..width, squares)?,
-                self.rounded(&expert.up, slab.clone(), 0..width, squares)?,
-            );
+            let mut rounded = |view| self.rounded(view, slab.clone(), 0..width, squares);
+            let gate = rounded(&expert.gate)?;
+            let up = expert.up.as_ref().map(rounded).transpose()?.unwrap_or_default();
             let size = slab.len();
             let (mut outgoing, mut incoming) = (Squares::zeros(size), Squares::zeros(size));
             let down = self.rounded(&expert.down, 0..width, slab.clone(), &mut outgoing)?;
@@ -72,6 +71,8 @@ impl Profiler<'_> {
                     multiply(Matrix::new(Encoding::Q8, width, bytes), inputs, &mut products, size);
                     products
                 });
+                let biases = biases.get(slab.clone()).unwrap_or_default().iter().cycle();
+                gates.iter_mut().zip(biases).for_each(|(gate, bias)| *gate += bias);
                 shape.activation.open(kernels, &mut gates);
                 let mut fired = Rows { values: gates.clone(), width: size };
                 shape.activation.combine(&mut fired.values, &ups);

@@ -8,6 +8,7 @@ const STEPS: usize = 20;
 ///
 /// Neurons are ranked on one part of the text and counted on the other. Doing both on the same
 /// tokens would mistake luck for skew.
+#[derive(serde::Serialize, serde::Deserialize)]
 pub(crate) struct MissCurve {
     /// The number of neurons, and their uses.
     bins: Vec<(f64, f64)>,

@@ -19,7 +19,7 @@ use rayon::prelude::*;
 
 pub(crate) use self::firing::{Firings, Layout, Visit};
 pub(crate) use self::miss_curve::MissCurve;
-use crate::blueprint::{Blueprint, Layer, View};
+use crate::blueprint::{Affine, Blueprint, Layer, View};
 use crate::checkpoint::Checkpoint;
 use crate::columns::{Columns, Squares};
 use crate::quantize::quantize;
@@ -82,7 +82,7 @@ pub(crate) struct Observation {
 }
 
 pub(crate) struct Profiler<'a> {
-    checkpoint: &'a Checkpoint,
+    checkpoint: &'a Checkpoint<'a>,
     blueprint: &'a Blueprint,
     pool: &'a rayon::ThreadPool,
     residual: Rows,
@@ -107,32 +107,54 @@ fn visits(ids: &[usize], window: usize) -> Vec<Visit> {
     ids.iter().enumerate().map(visit).collect()
 }
 
+fn embed(
+    checkpoint: &Checkpoint,
+    blueprint: &Blueprint,
+    ids: &[usize],
+    window: usize,
+) -> Result<Vec<f32>> {
+    let table = blueprint.embedding.as_ref().unwrap_or(&blueprint.head.weights);
+    let mut values = checkpoint.gather_rows(table, ids)?;
+    values.iter_mut().for_each(|value| *value *= blueprint.architecture.embedding_scale);
+    if let Some(positions) = &blueprint.positions {
+        let learned = checkpoint.gather_rows(positions, &Vec::from_iter(0..window))?;
+        values.iter_mut().zip(learned.iter().cycle()).for_each(|(value, own)| *value += own);
+    }
+    Ok(values)
+}
+
 impl<'a> Profiler<'a> {
+    /// Starts from the embeddings, or from a residual stream that was `saved`.
     pub fn new(
-        checkpoint: &'a Checkpoint,
+        checkpoint: &'a Checkpoint<'a>,
         blueprint: &'a Blueprint,
         pool: &'a rayon::ThreadPool,
         (text, bos): (&[u32], Option<u32>),
+        saved: Option<Vec<f32>>,
     ) -> Result<Self> {
         let shape = blueprint.architecture;
         let window = (text.len() / 16).clamp(2, 128).min(shape.context_limit.max(2));
         let lead = Vec::from_iter(bos);
         let windows = text.chunks(window - lead.len()).flat_map(|part| lead.iter().chain(part));
         let ids: Vec<_> = windows.map(|&id| id as usize).collect();
-        let table = blueprint.embedding.as_ref().unwrap_or(&blueprint.head);
-        let mut values = checkpoint.gather_rows(table, &ids)?;
-        values.iter_mut().for_each(|value| *value *= shape.embedding_scale);
+        let values = saved.map_or_else(|| embed(checkpoint, blueprint, &ids, window), Ok)?;
         let residual = Rows { values, width: shape.width() };
         let visits = visits(&ids, window);
         Ok(Self { checkpoint, blueprint, pool, residual, tokens: ids.len(), visits, window })
+    }
+
+    pub fn residual(&self) -> &[f32] {
+        &self.residual.values
     }
 
     /// Takes the text through the next layer.
     pub fn run(&mut self, layer: &Layer, interrupt: &mut Interrupt) -> Result<Observation> {
         let early = layer.ffn.router.as_ref().is_some_and(|router| router.early);
         let early_routes = early.then(|| self.route(&layer.ffn, &self.residual)).transpose()?;
+        let before = layer.parallel.then(|| self.residual.clone());
         let [qkv, output] = self.attend(layer, interrupt)?;
-        let (residual, input) = (self.residual.clone(), self.normalized(&layer.ffn_norm)?);
+        let residual = before.unwrap_or_else(|| self.residual.clone());
+        let input = self.normalized(&residual, &layer.ffn_norm)?;
         let routes = early_routes.map_or_else(|| self.route(&layer.ffn, &input), Ok)?;
         let (blocks, emphasis) = (input.quantized(), self.emphasis());
         let mut ffn = self.columns(&input);
@@ -140,6 +162,9 @@ impl<'a> Profiler<'a> {
             self.expert(expert, (&blocks, &emphasis), routes, &mut ffn.weights, interrupt)
         });
         let experts = experts.collect::<Result<_>>()?;
+        let biases = self.checkpoint.vectors(&layer.ffn.output_biases)?;
+        let scale = self.blueprint.architecture.residual_scale;
+        (0..self.tokens).for_each(|token| self.residual.add(token, scale, &biases));
         Ok(Observation { experts, residual, input, columns: [qkv, output, ffn] })
     }
 
@@ -157,18 +182,11 @@ impl<'a> Profiler<'a> {
         Columns { inputs, weights: Squares::zeros(input.width), tokens: self.tokens }
     }
 
-    fn normalized(&self, gains: &View) -> Result<Rows> {
-        let (shape, gains) =
-            (self.blueprint.architecture, self.checkpoint.gather_rows(gains, &[0])?);
+    fn normalized(&self, residual: &Rows, norm: &Affine) -> Result<Rows> {
+        let (shape, values) = (self.blueprint.architecture, self.checkpoint.norm(norm)?);
         let mut rows = Rows::zeros(self.tokens, shape.width());
         for (token, out) in rows.values.chunks_mut(shape.width()).enumerate() {
-            Kernels::best().rms_norm(
-                self.residual.row(token),
-                &gains,
-                shape.hidden,
-                shape.norm_epsilon,
-                out,
-            );
+            shape.normalize(Kernels::best(), residual.row(token), &values, out);
         }
         Ok(rows)
     }
@@ -201,7 +219,7 @@ impl<'a> Profiler<'a> {
     /// Adds the view's columns to `squares`, where each matrix counts alike.
     fn project(
         &self,
-        view: &View,
+        Affine { weights: view, biases }: &Affine,
         inputs: &[Activation],
         squares: &mut Squares,
         interrupt: &mut Interrupt,
@@ -224,6 +242,8 @@ impl<'a> Profiler<'a> {
             interrupt()?;
         }
         squares.add(&own.relative(0.0));
+        let biases = self.checkpoint.vectors(biases)?;
+        (0..self.tokens).for_each(|token| outputs.add(token, 1.0, &biases));
         Ok(outputs)
     }
 }

@@ -46,14 +46,14 @@ impl Piece<'_> {
         formats: ClusterFormats,
         scaling: &Scaling,
     ) -> Result<Vec<Vec<u8>>> {
-        let (width, encodings) =
-            (padded(self.expert.gate.columns()), formats.0.map(|format| format.0));
+        let (width, encodings) = (padded(self.expert.gate.columns()), formats.encodings());
         let columns = checkpoint.gather_columns(&self.expert.down, self.neurons)?;
         let (even, folded) = ([1.0; BLOCK], fold_row(&scaling.importance));
         let cluster = |own: std::ops::Range<usize>| {
             let neurons = &self.neurons[own.clone()];
             let mut gate = checkpoint.gather_rows(&self.expert.gate, neurons)?;
-            let mut up = checkpoint.gather_rows(&self.expert.up, neurons)?;
+            let up = self.expert.up.as_ref().map(|view| checkpoint.gather_rows(view, neurons));
+            let mut up = up.transpose()?.unwrap_or_default();
             scaling.divide(&mut gate);
             scaling.divide(&mut up);
             let rows = columns.chunks(self.neurons.len());
@@ -78,8 +78,8 @@ impl Piece<'_> {
             let mut bytes = Vec::new();
             for neuron in 0..own.len() {
                 let column: Vec<_> = down[neuron..].iter().step_by(own.len()).copied().collect();
-                let rows =
-                    [&gate[neuron * width..][..width], &up[neuron * width..][..width], &column];
+                let row = neuron * width..(neuron + 1) * width;
+                let rows = [&gate[row.clone()], up.get(row).unwrap_or_default(), &column];
                 let columns = width.next_multiple_of(SPAN) / LANES;
                 for (i, importance) in [&folded[..], &folded, &even].into_iter().enumerate() {
                     let row = fold_row(rows[i]);

@@ -1,9 +1,7 @@
 //! Writes a layer's FFN, with its neurons in the order and the form that calibration suggests.
 
 use engine::Recall;
-use engine::format::{
-    self, Activation, Cluster, ClusterFormats, Cold, Extent, Format, Profile, Tensor,
-};
+use engine::format::{self, Cluster, ClusterFormats, Cold, Extent, Format, Profile, Tensor};
 use half::f16;
 use kernels::padded;
 
@@ -12,7 +10,7 @@ use super::clusters::{Piece, cluster_neurons};
 use crate::blueprint::{Ffn, Router};
 use crate::columns::Scaling;
 use crate::predictor::{Candidate, Picks, Predictor, Subject};
-use crate::profile::{Firings, Layout, Observation};
+use crate::profile::{Firings, Layout, MissCurve, Observation};
 use crate::{PIECE_WEIGHTS, Result, ranges};
 
 /// The clusters of one expert as they are written, and the checksums of its bundles.
@@ -27,38 +25,62 @@ impl Writer<'_, '_> {
     pub(super) fn ffn(
         &mut self,
         ffn: &Ffn,
-        scaling: &Scaling,
+        mut scaling: Scaling,
         mut observation: Option<Observation>,
+        miss_curve: &mut MissCurve,
     ) -> Result<format::Ffn> {
-        let router = ffn.router.as_ref().map(|router| self.router(router)).transpose()?;
-        let column_scales = Some(self.floats(&scaling.scales)?);
-        let (shape, formats) =
-            (self.blueprint.architecture, ClusterFormats([Format(self.weights.bulk()); 3]));
-        let sparse = shape.activation != Activation::Swiglu || self.sparsity.is_some();
-        if let (Some(observation), Some(share)) = (&mut observation, self.sparsity) {
-            Firings::silence(&mut observation.experts, share);
+        let (shape, first) = (self.blueprint.architecture, &ffn.experts[0]);
+        let sparse = shape.activation.threshold().is_some() || self.sparsity.is_some();
+        let choose = |view, by_column| self.encoding(view, self.weights.bulk(), by_column);
+        let (gate, down) = (choose(&first.gate, false)?, choose(&first.down, sparse)?);
+        let up = first.up.as_ref().map(|view| choose(view, false)).transpose()?;
+        let formats = ClusterFormats(Format(gate.0), up.map(|up| Format(up.0)), Format(down.0));
+        if gate.1 || up.is_some_and(|up| up.1) {
+            scaling = scaling.unscaled();
         }
-        let neurons = padded(ffn.experts[0].gate.rows.len());
+        if let Some(Observation { experts, .. }) = &mut observation {
+            self.sparsity.inspect(|&share| Firings::silence(experts, share));
+            // Down's scales are carried by the up rows.
+            for firings in experts.iter_mut().filter(|_| down.1 || up.is_none_or(|up| up.1)) {
+                firings.down = firings.down.unscaled();
+            }
+        }
+
+        let (neurons, active) =
+            (padded(first.gate.rows.len()), shape.active_experts.min(ffn.experts.len()));
         let layouts: Vec<_> = match observation.as_ref().filter(|_| sparse) {
             Some(observation) => observation.experts.iter().map(Firings::layout).collect(),
             None => ffn.experts.iter().map(|_| Layout::dense(neurons)).collect(),
         };
-        let size = cluster_neurons(formats, shape.width(), neurons * shape.active_experts, sparse);
+        let size = cluster_neurons(formats, shape.width(), neurons * active, sparse);
         let firings = observation.as_ref().map_or(&[][..], |seen| &seen.experts);
-        let written = self.clusters(ffn, (&layouts, firings), size, formats, scaling)?;
-        let Some(observation) = observation else {
-            let expert = |written: Written| format::Expert {
+        let written = self.clusters(ffn, (&layouts, firings), size, formats, &scaling)?;
+        let mut experts = Vec::new();
+        for ((expert, layout), written) in ffn.experts.iter().zip(&layouts).zip(&written) {
+            let biases = expert.biases.as_ref().map(|view| self.checkpoint.vectors([view]));
+            let biases =
+                biases.transpose()?.map(|all| Vec::from_iter(layout.order.iter().map(|&n| all[n])));
+            let biases = self.optional(&biases.unwrap_or_default())?;
+            experts.push(format::Expert {
                 usage: 1.0,
-                clusters: written.dense,
+                clusters: written.dense.clone(),
                 cold: None,
-            };
-            let experts = written.into_iter().map(expert).collect();
-            return Ok(format::Ffn { router, column_scales, formats, experts, profile: None });
+                biases,
+            });
+        }
+        let mut stored = format::Ffn {
+            router: ffn.router.as_ref().map(|router| self.router(router)).transpose()?,
+            column_scales: Some(self.floats(&scaling.scales)?),
+            formats,
+            experts,
+            output_biases: self.optional(&self.checkpoint.vectors(&ffn.output_biases)?)?,
+            profile: None,
         };
+        let Some(observation) = observation else { return Ok(stored) };
 
         let mut profile = sparsity(&observation, &layouts, ffn.experts[0].gate.rows.len());
-        let (tokens, mut tally, mut experts) =
-            (observation.input.values.len() / shape.width(), Recall::default(), Vec::new());
+        let (tokens, mut tally) =
+            (observation.input.values.len() / shape.width(), Recall::default());
         for (index, (written, layout)) in written.into_iter().zip(&layouts).enumerate() {
             let firings = &observation.experts[index];
             let subject = Subject {
@@ -72,32 +94,23 @@ impl Writer<'_, '_> {
                 firings,
                 layout,
                 profile,
+                shipped_cut: self.blueprint.predictor_threshold,
             };
-            let (done, total) = (self.done.min(self.total), self.total);
+            let (done, total) = (self.done.min(self.total - 1), self.total);
             let predictor = subject.predictor(&mut || (self.progress)(done, total))?;
             let (picks, visits) = (predictor.as_ref().map(|p| &p.picks), firings.visits.len());
-            self.tally_misses(firings, layout, picks, tokens);
+            tally_misses(miss_curve, firings, layout, picks, tokens);
             tally = tally + picks.map_or_else(|| unpredicted(firings), |picks| picks.recall);
-            let share = visits as f32 / (tokens * shape.active_experts) as f32;
+            let share = visits as f32 / (tokens * active) as f32;
             profile.persistence += share * picks.map_or(0.0, |picks| picks.persistence(visits));
             let cold = (!written.bundled.is_empty())
                 .then(|| self.cold(&written, firings, layout, predictor));
-            let usage = firings.visits.len() as f32 / tokens as f32;
-            experts.push(format::Expert {
-                usage,
-                cold: cold.transpose()?,
-                clusters: written.dense,
-            });
+            let expert = &mut stored.experts[index];
+            (expert.usage, expert.cold) = (visits as f32 / tokens as f32, cold.transpose()?);
         }
         profile.persistence = profile.persistence.min(1.0);
         (profile.recall, profile.density) = (tally.recall(), tally.density());
-        Ok(format::Ffn {
-            router,
-            column_scales,
-            formats,
-            experts,
-            profile: sparse.then_some(profile),
-        })
+        Ok(format::Ffn { profile: sparse.then_some(profile), ..stored })
     }
 
     fn router(
@@ -137,7 +150,7 @@ impl Writer<'_, '_> {
         let make = |piece: &Piece| {
             Ok((
                 piece.clusters(checkpoint, size, formats, scaling)?,
-                3 * piece.neurons.len() * shape.hidden,
+                (2 + usize::from(formats.1.is_some())) * piece.neurons.len() * shape.hidden,
             ))
         };
         self.pieces(&pieces, make, |output, piece, clusters| {
@@ -200,22 +213,22 @@ impl Writer<'_, '_> {
         let checksums = self.output.section(bytemuck::cast_slice(&written.checksums))?;
         Ok(Cold { clusters, checksums, thresholds, predictor })
     }
+}
 
-    /// A predicted neuron is needed when it is picked, and any other whenever its expert is.
-    fn tally_misses(
-        &mut self,
-        firings: &Firings,
-        layout: &Layout,
-        picks: Option<&Picks>,
-        tokens: usize,
-    ) {
-        let held_out = firings.visits.iter().filter(|visit| visit.held_out).count();
-        let predicted = picks.map_or(&[][..], |picks| &picks.counts);
-        let rate = (firings.visits.len() - held_out) as f32 / tokens as f32;
-        self.miss_curve.add(layout.order.len() - predicted.len(), rate, held_out);
-        for &[ranked, counted] in predicted {
-            self.miss_curve.add(1, ranked as f32 / tokens as f32, counted as usize);
-        }
+/// A predicted neuron is needed when it is picked, and any other whenever its expert is.
+fn tally_misses(
+    curve: &mut MissCurve,
+    firings: &Firings,
+    layout: &Layout,
+    picks: Option<&Picks>,
+    tokens: usize,
+) {
+    let held_out = firings.visits.iter().filter(|visit| visit.held_out).count();
+    let predicted = picks.map_or(&[][..], |picks| &picks.counts);
+    let rate = (firings.visits.len() - held_out) as f32 / tokens as f32;
+    curve.add(layout.order.len() - predicted.len(), rate, held_out);
+    for &[ranked, counted] in predicted {
+        curve.add(1, ranked as f32 / tokens as f32, counted as usize);
     }
 }
 

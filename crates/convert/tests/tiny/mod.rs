@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use engine::format::ModelFile;
 use engine::planning::{Placement, Schedule};
 use engine::{Error, LoadOptions, Model};
-use pi2_convert::{Job, Weights};
+use pi2_convert::{Job, Origin, Weights};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
@@ -95,7 +95,7 @@ impl Tiny {
 
         let path = folder.path().join("model.pi2");
         let job = Job {
-            folder: folder.path(),
+            origin: Origin::folder(folder.path()),
             name: family,
             output: &path,
             weights: Weights::Q4,

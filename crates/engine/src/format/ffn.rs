@@ -1,6 +1,6 @@
 //! The header's description of a feed-forward network: experts, clusters, bundles and predictors.
 
-use kernels::Kernels;
+use kernels::{Encoding, Kernels};
 use serde::{Deserialize, Serialize};
 
 use super::{Extent, Format, Tensor};
@@ -15,21 +15,41 @@ pub enum Activation {
     Reglu(f32),
     /// `relu(gate) * relu(up)`.
     Drelu,
+    /// `relu(gate)`, with no up row.
+    Relu,
+    /// `gelu(gate)`, with no up row.
+    Gelu,
 }
 
 impl Activation {
-    /// Replaces each gate's input by its output, which is 0 if the gate is closed.
-    pub fn open(self, kernels: Kernels, gates: &mut [f32]) {
-        let threshold = match self {
-            Self::Swiglu => return kernels.silu(gates),
-            Self::Reglu(threshold) => threshold,
-            Self::Drelu => 0.0,
-        };
-        gates.iter_mut().for_each(|gate| *gate = if *gate <= threshold { 0.0 } else { *gate });
+    /// Whether a neuron has an up row.
+    pub fn has_up(self) -> bool {
+        !matches!(self, Self::Relu | Self::Gelu)
     }
 
-    /// Multiplies the gates' outputs by their up rows'.
+    /// The input up to which a gate is closed, if it ever is.
+    pub fn threshold(self) -> Option<f32> {
+        match self {
+            Self::Swiglu | Self::Gelu => None,
+            Self::Reglu(threshold) => Some(threshold),
+            Self::Drelu | Self::Relu => Some(0.0),
+        }
+    }
+
+    /// Replaces each gate's input by its output, which is 0 if the gate is closed.
+    pub fn open(self, kernels: Kernels, gates: &mut [f32]) {
+        match (self.threshold(), self) {
+            (Some(threshold), _) => {
+                gates.iter_mut().for_each(|x| *x = if *x <= threshold { 0.0 } else { *x });
+            }
+            (None, Self::Gelu) => kernels.gelu(gates),
+            (None, _) => kernels.silu(gates),
+        }
+    }
+
+    /// Multiplies the gates' outputs by their up rows', if they have any.
     pub fn combine(self, gates: &mut [f32], ups: &[f32]) {
+        let ups = if self.has_up() { ups } else { &[] };
         let floor = if self == Self::Drelu { 0.0 } else { f32::NEG_INFINITY };
         for (gate, &up) in gates.iter_mut().zip(ups) {
             *gate *= if up < floor { floor } else { up };
@@ -49,6 +69,9 @@ pub struct Ffn {
     pub formats: ClusterFormats,
     /// The experts.
     pub experts: Vec<Expert>,
+    /// f32: added to its output.
+    #[serde(default)]
+    pub output_biases: Option<Extent>,
     /// What calibration saw, if the neurons are sparse. It informs plans, never results.
     pub profile: Option<Profile>,
 }
@@ -65,14 +88,16 @@ pub struct Router {
     pub mixing: Mixing,
 }
 
-/// The function of a chosen expert's score that gives its weight, before they are scaled to sum to 1.
+/// How scores give the chosen experts their weights.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mixing {
-    /// The exponential.
+    /// Their exponentials, scaled to sum to 1.
     Softmax,
-    /// The logistic function.
+    /// Their logistic functions, scaled to sum to 1.
     Sigmoid,
+    /// Their shares of a softmax over all the experts.
+    SoftmaxOfAll,
 }
 
 /// Fills `ranked` with every expert and its score, the best first.
@@ -83,16 +108,20 @@ pub fn rank_experts(scores: &[f32], ranked: &mut Vec<(usize, f32)>) {
 }
 
 impl Mixing {
-    /// Replaces the scores of the chosen experts, of which the best is first, by their weights.
-    pub fn weigh(self, chosen: &mut [(usize, f32)]) {
+    /// Keeps the first `count` experts, the best among them, and turns their scores into weights.
+    pub fn weigh(self, ranked: &mut Vec<(usize, f32)>, count: usize) {
+        if !matches!(self, Self::SoftmaxOfAll) {
+            ranked.truncate(count);
+        }
         let logarithm = |score: f32| match self {
-            Self::Softmax => score,
+            Self::Softmax | Self::SoftmaxOfAll => score,
             Self::Sigmoid => score.min(0.0) - (-score.abs()).exp().ln_1p(),
         };
-        let best = logarithm(chosen[0].1);
-        chosen.iter_mut().for_each(|(_, score)| *score = (logarithm(*score) - best).exp());
-        let total: f32 = chosen.iter().map(|(_, odds)| odds).sum();
-        chosen.iter_mut().for_each(|(_, odds)| *odds /= total);
+        let best = logarithm(ranked[0].1);
+        ranked.iter_mut().for_each(|(_, score)| *score = (logarithm(*score) - best).exp());
+        let total: f32 = ranked.iter().map(|(_, odds)| odds).sum();
+        ranked.truncate(count);
+        ranked.iter_mut().for_each(|(_, odds)| *odds /= total);
     }
 }
 
@@ -115,17 +144,26 @@ pub struct Profile {
 
 /// The formats of gate, up and down, which clusters and bundles store in that order.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct ClusterFormats(pub [Format; 3]);
+pub struct ClusterFormats(pub Format, pub Option<Format>, pub Format);
 
 impl ClusterFormats {
+    /// Where there is no up, it has the gate's encoding and no bytes.
+    pub fn encodings(self) -> [Encoding; 3] {
+        [self.0, self.1.unwrap_or(self.0), self.2].map(|format| format.0)
+    }
+
+    fn sizes(self, size: impl Fn(Encoding) -> usize) -> [usize; 3] {
+        [Some(self.0), self.1, Some(self.2)].map(|format| format.map_or(0, |format| size(format.0)))
+    }
+
     /// The sizes of the three matrices in a dense cluster.
     pub fn bytes(self, neurons: usize, width: usize) -> [usize; 3] {
-        self.0.map(|format| format.0.bytes(neurons, width))
+        self.sizes(|encoding| encoding.bytes(neurons, width))
     }
 
     /// Where a bundle's gate, up and down rows start, and where it ends.
     pub fn bundle(self, width: usize) -> [usize; 4] {
-        let [gate, up, down] = self.0.map(|format| format.0.row_bytes(width));
+        let [gate, up, down] = self.sizes(|encoding| encoding.row_bytes(width));
         [0, gate, gate + up, gate + up + down]
     }
 }
@@ -140,6 +178,9 @@ pub struct Expert {
     pub clusters: Vec<Cluster>,
     /// The rest.
     pub cold: Option<Cold>,
+    /// f32: added to the input of each gate, in the stored order.
+    #[serde(default)]
+    pub biases: Option<Extent>,
 }
 
 impl Expert {

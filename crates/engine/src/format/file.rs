@@ -43,6 +43,32 @@ impl ModelFile {
         Ok(header)
     }
 
+    /// Checks every section against its checksum. `progress` is told the bytes done, and of how many.
+    pub fn verify_all(&self, progress: &mut dyn FnMut(u64, u64) -> Result<()>) -> Result<()> {
+        const PIECE: usize = 4 << 20;
+        let sections = self.header()?.sections();
+        let total = sections.iter().map(|extent| extent.bytes as u64).sum();
+        let room = PIECE + 2 * self.flash.alignment();
+        let (mut reader, mut buffer) = (Reader::inline(&self.flash), self.arena(room)?.take(room));
+        let mut done = 0;
+        for extent in sections {
+            let mut hasher = crc32fast::Hasher::new();
+            for start in (0..extent.bytes).step_by(PIECE) {
+                let (offset, bytes) =
+                    (extent.offset + start as u64, PIECE.min(extent.bytes - start));
+                reader.start(0, Span { offset, bytes }, buffer);
+                let completion = self.wait(&mut reader)?;
+                completion.result.map_err(|error| self.unreadable(error))?;
+                buffer = completion.buffer;
+                hasher.update(buffer.filled());
+                done += bytes as u64;
+                progress(done, total)?;
+            }
+            self.compare(extent, hasher.finalize())?;
+        }
+        Ok(())
+    }
+
     /// Reads one section into memory of its own.
     pub(crate) fn section(&self, extent: Extent) -> Result<Buffer> {
         let buffer = self.read(extent.span())?;
@@ -85,9 +111,12 @@ impl ModelFile {
     }
 
     pub(crate) fn verify(&self, extent: Extent, contents: &[u8]) -> Result<()> {
-        let Extent { offset, bytes, crc } = extent;
+        self.compare(extent, crc32fast::hash(contents))
+    }
+
+    fn compare(&self, Extent { offset, bytes, crc }: Extent, found: u32) -> Result<()> {
         let complaint = || format!("the {bytes} bytes at offset {offset} fail their checksum");
-        (crc32fast::hash(contents) == crc).then_some(()).ok_or_else(|| self.damaged(complaint()))
+        (found == crc).then_some(()).ok_or_else(|| self.damaged(complaint()))
     }
 
     pub(crate) fn damaged(&self, why: impl Into<String>) -> Error {

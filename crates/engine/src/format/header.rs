@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use kernels::{Encoding, Table, padded};
+use kernels::{Encoding, Kernels, Table, padded};
 use platform::flash::Span;
 use serde::{Deserialize, Serialize};
 
@@ -30,9 +30,12 @@ pub struct Header {
     pub rope: Extent,
     /// `None` if the head's rows are the embeddings too.
     pub embedding: Option<Embedding>,
+    /// A row for each position, which is added to its token's embedding.
+    #[serde(default)]
+    pub positions: Option<Tensor>,
     /// The decoder layers.
     pub layers: Vec<Layer>,
-    /// f32 gains.
+    /// A [`Norm`]'s values.
     pub head_norm: Extent,
     /// Turns the last hidden state into logits.
     pub head: Projection<1>,
@@ -99,6 +102,9 @@ pub struct Architecture {
     pub active_experts: usize,
     /// What a neuron computes.
     pub activation: Activation,
+    /// The kind of each norm of the residual stream.
+    #[serde(default)]
+    pub norm: Norm,
     /// Added to the mean square in each norm.
     pub norm_epsilon: f32,
     /// Multiplies embeddings.
@@ -111,7 +117,34 @@ pub struct Architecture {
     pub logit_scale: f32,
 }
 
+/// A kind of normalization, and the f32 values that it has for each unit of width.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Norm {
+    /// Gains.
+    #[default]
+    Rms,
+    /// All the gains, and then the biases.
+    Layer,
+}
+
 impl Architecture {
+    /// The number of a norm's values.
+    pub fn norm_values(&self) -> usize {
+        self.width() * if self.norm == Norm::Layer { 2 } else { 1 }
+    }
+
+    /// Applies the norm that has `values` to a row of the residual stream.
+    pub fn normalize(&self, kernels: Kernels, row: &[f32], values: &[f32], out: &mut [f32]) {
+        let Self { hidden, norm_epsilon: epsilon, .. } = *self;
+        match self.norm {
+            Norm::Rms => kernels.rms_norm(row, values, hidden, epsilon, out),
+            Norm::Layer => {
+                kernels.layer_norm(row, values.split_at(row.len()).into(), (hidden, epsilon), out);
+            }
+        }
+    }
+
     /// The stored width of the residual stream.
     pub fn width(&self) -> usize {
         padded(self.hidden)
@@ -192,6 +225,9 @@ pub struct Projection<const N: usize> {
     pub column_scales: Option<Extent>,
     /// Their outputs follow one another.
     pub matrices: [Tensor; N],
+    /// f32: added to those outputs.
+    #[serde(default)]
+    pub biases: Option<Extent>,
 }
 
 /// An embedding table that can stay on flash, because each panel has its own checksum.
@@ -208,23 +244,71 @@ pub struct Embedding {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Layer {
-    /// f32 gains.
+    /// A [`Norm`]'s values.
     pub attention_norm: Extent,
     /// Query, key and value.
     pub qkv: Projection<3>,
+    /// f32: the gains of an RMS norm of each query head, and then those for each key head.
+    #[serde(default)]
+    pub head_norms: Option<Extent>,
     /// Whether queries and keys are rotated by position.
     pub rope: bool,
     /// How many positions a token sees, its own included, if not all.
     pub window: Option<usize>,
     /// Attention's output.
     pub output: Projection<1>,
-    /// f32 gains.
+    /// A [`Norm`]'s values.
     pub ffn_norm: Extent,
     /// The feed-forward network.
     pub ffn: Ffn,
+    /// Whether it reads the layer's input, without what attention adds.
+    #[serde(default)]
+    pub parallel: bool,
+}
+
+impl<const N: usize> Projection<N> {
+    fn extents(&self) -> impl Iterator<Item = Extent> {
+        self.matrices.iter().map(|matrix| matrix.data).chain(self.column_scales).chain(self.biases)
+    }
 }
 
 impl Header {
+    /// The sections that every token needs, with or without the predictors.
+    pub fn fixed_sections(&self, predictors: bool) -> Vec<Extent> {
+        let mut sections = vec![self.rope, self.head_norm];
+        sections.extend(self.head.extents().chain(self.positions.map(|table| table.data)));
+        sections.extend(self.embedding.iter().map(|embedding| embedding.panel_crcs));
+        for Layer { attention_norm, qkv, head_norms, output, ffn_norm, ffn, .. } in &self.layers {
+            sections.extend([attention_norm, ffn_norm]);
+            sections.extend(qkv.extents().chain(output.extents()).chain(*head_norms));
+            sections.extend(ffn.router.map(|router| router.weights));
+            sections.extend(ffn.column_scales.into_iter().chain(ffn.output_biases));
+        }
+        for expert in self.experts() {
+            sections.extend(expert.biases);
+            sections.extend(expert.cold.as_ref().and_then(|cold| cold.thresholds));
+            if let Some(predictor) = expert.predictor().filter(|_| predictors) {
+                sections.extend([
+                    predictor.narrow.data,
+                    predictor.widen.data,
+                    predictor.thresholds,
+                ]);
+            }
+        }
+        sections
+    }
+
+    /// Every section, in the order of the file.
+    pub fn sections(&self) -> Vec<Extent> {
+        let mut sections = self.fixed_sections(true);
+        sections.push(self.text.tokenizer);
+        sections.extend(self.embedding.iter().map(|embedding| embedding.table.data));
+        sections.extend(self.clusters().map(|cluster| cluster.data));
+        sections.extend(self.experts().filter_map(|expert| Some(expert.cold.as_ref()?.checksums)));
+        sections.sort_unstable_by_key(|extent| extent.offset);
+        sections
+    }
+
     /// The experts of every layer.
     pub fn experts(&self) -> impl Iterator<Item = &Expert> {
         self.layers.iter().flat_map(|layer| &layer.ffn.experts)

@@ -89,6 +89,7 @@ impl Sections {
         for (matrix, rows) in projection.matrices.iter().zip(heights) {
             self.check("a matrix", matrix.data, matrix.format.0.bytes(rows, columns))?;
         }
+        self.floats("a vector of biases", projection.biases, heights.iter().sum())?;
         self.floats("a vector of column scales", projection.column_scales, columns)
     }
 
@@ -110,7 +111,11 @@ impl Sections {
         self.floats("a vector of thresholds", Some(thresholds), neurons)
     }
 
-    fn ffn(&mut self, ffn: &Ffn, width: usize) -> Checked {
+    fn ffn(&mut self, ffn: &Ffn, shape: &Architecture) -> Checked {
+        let width = shape.width();
+        if ffn.formats.1.is_some() != shape.activation.has_up() {
+            return Err("an FFN's matrices do not suit its activation".into());
+        }
         let most = if ffn.router.is_some() { usize::MAX } else { 1 };
         within("the number of experts in a layer", ffn.experts.len(), 1..=most)?;
         if let Some(router) = ffn.router {
@@ -130,7 +135,10 @@ impl Sections {
             if let Some(cold) = &expert.cold {
                 self.cold(cold, ffn.formats.bundle(width)[3], width)?;
             }
+            let neurons = expert.all_clusters().map(|cluster| cluster.neurons).sum();
+            self.floats("a vector of biases", expert.biases, neurons)?;
         }
+        self.floats("a vector of biases", ffn.output_biases, width)?;
         self.floats("a vector of column scales", ffn.column_scales, width)
     }
 }
@@ -163,15 +171,20 @@ impl Header {
             )?;
             sections.check("a list of checksums", embedding.panel_crcs, tokens / LANES * 4)?;
         }
+        if let Some(table) = self.positions {
+            let bytes = table.format.0.bytes(padded(shape.context_limit), width);
+            sections.check("the table of positions", table.data, bytes)?;
+        }
         for layer in &self.layers {
             within("an attention window", layer.window.unwrap_or(1), 1..=usize::MAX)?;
-            sections.floats("a norm", Some(layer.attention_norm), width)?;
+            sections.floats("a norm", Some(layer.attention_norm), shape.norm_values())?;
             sections.projection(&layer.qkv, heights, width)?;
             sections.projection(&layer.output, [width], heights[0])?;
-            sections.floats("a norm", Some(layer.ffn_norm), width)?;
-            sections.ffn(&layer.ffn, width)?;
+            sections.floats("a norm", Some(layer.ffn_norm), shape.norm_values())?;
+            sections.floats("a norm", layer.head_norms, 2 * shape.head_dim)?;
+            sections.ffn(&layer.ffn, shape)?;
         }
-        sections.floats("a norm", Some(self.head_norm), width)?;
+        sections.floats("a norm", Some(self.head_norm), shape.norm_values())?;
         sections.projection(&self.head, [tokens], width)
     }
 }

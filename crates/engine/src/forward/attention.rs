@@ -1,6 +1,6 @@
 //! Attention: rotating, caching, and sharing out the heads.
 
-use kernels::{MAX_QUERIES, TILE_POSITIONS, rotate};
+use kernels::{MAX_QUERIES, TILE_POSITIONS, normalize_heads, rotate};
 use platform::lock;
 
 use super::{Pass, Scratch, Step, quantize_input};
@@ -19,6 +19,18 @@ pub(super) fn prepare_rope(step: Step, scratch: &mut Scratch) {
 /// How much of a token's row of angles applies in `layer`: all of it, or none.
 fn turned(step: Step, layer: usize) -> usize {
     if step.header.layers[layer].rope { step.header.architecture.head_dim } else { 0 }
+}
+
+/// Normalizes each head of the queries and of the keys, in a layer that does.
+pub(super) fn normalize(step: Step, layer: usize, scratch: &mut Scratch) {
+    let Some(gains) = step.fixed.scales(step.header.layers[layer].head_norms) else { return };
+    let shape = &step.header.architecture;
+    let (dim, [queries, ..]) = (shape.head_dim, shape.qkv_heights());
+    step.team.share(scratch.qkv.rows_mut(0..step.tokens), |row, _| {
+        normalize_heads(&mut row[..shape.heads * dim], &gains[..dim], shape.norm_epsilon);
+        let keys = &mut row[queries..][..shape.kv_heads * dim];
+        normalize_heads(keys, &gains[dim..], shape.norm_epsilon);
+    });
 }
 
 /// Adds the step's keys and values to the cache.

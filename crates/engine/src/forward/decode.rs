@@ -105,6 +105,7 @@ impl<'a> Layer<'a> {
                 outputs[i * neurons + row..][..LANES].copy_from_slice(sums);
             });
         }
+        gates.chunks_mut(neurons).for_each(|own| add_weighted(own, 1.0, self.pass.biases(entry)));
         activation.open(kernels, gates);
         activation.combine(gates, ups);
         kernels.quantize(gates, &mut blocks[..gates.len() / BLOCK]);

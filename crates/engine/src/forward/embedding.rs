@@ -1,9 +1,10 @@
 //! Looking up embeddings: in the head if they are tied, else in a table that may stay on flash.
 
-use kernels::{Grid, LANES, Matrix};
-use platform::Buffer;
+use kernels::{LANES, Matrix};
 use platform::flash::{Completion, Reader};
+use platform::{Buffer, lock};
 
+use super::{Scratch, add_weighted};
 use crate::Result;
 use crate::format::{Embedding, Extent, Header, ModelFile};
 use crate::weights::Fixed;
@@ -30,11 +31,12 @@ impl Embedder {
         &mut self,
         header: &Header,
         fixed: &Fixed,
-        tokens: &[u32],
-        residual: &mut Grid<f32>,
+        (tokens, start): (&[u32], usize),
+        Scratch { residual, workers, .. }: &mut Scratch,
     ) -> Result<()> {
         let shape = &header.architecture;
-        for (row, &token) in residual.rows_mut(0..tokens.len()).zip(tokens) {
+        for ((row, &token), position) in residual.rows_mut(0..tokens.len()).zip(tokens).zip(start..)
+        {
             let token = token as usize;
             match &header.embedding {
                 Some(Embedding { table, .. }) if fixed.holds(table.data) => {
@@ -48,6 +50,11 @@ impl Embedder {
                 }
             }
             row.iter_mut().for_each(|value| *value *= shape.embedding_scale);
+            if let Some(table) = header.positions {
+                let learned = &mut lock(&workers[0]).row[..row.len()];
+                fixed.matrix(table, row.len()).dequantize_row(position, learned);
+                add_weighted(row, 1.0, learned);
+            }
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use kernels::interleave;
 use platform::lock;
 
-use super::{FEW, Interrupt, Pass, Scratch, Step, decode, prefill, score_experts};
+use super::{FEW, Interrupt, Pass, Scratch, Step, add_weighted, decode, prefill, score_experts};
 use crate::Result;
 use crate::format::Layer;
 use crate::pipeline::{ReadAhead, Sources};
@@ -35,11 +35,14 @@ impl Step<'_> {
 
         let is_read_whole =
             |layer: &Layer| matches!(&layer.ffn.experts[..], [one] if one.predictor().is_none());
+        // Reading far ahead from a dense layer would fetch every expert of the mixtures after it.
+        let wary = predicting
+            || ffn.router.is_none() && header.layers.iter().any(|layer| layer.ffn.router.is_some());
         let read_ahead = match ffn.experts.len() {
-            _ if predicting && header.layers.get(index + 1).is_some_and(is_read_whole) => {
+            _ if wary && header.layers.get(index + 1).is_some_and(is_read_whole) => {
                 ReadAhead::NextLayer
             }
-            _ if predicting => ReadAhead::Nothing,
+            _ if wary => ReadAhead::Nothing,
             1 => ReadAhead::Onwards,
             // The next layer's experts are unknown, but a batch that used most here will there too.
             experts if 4 * routes.experts_used() >= 3 * experts => ReadAhead::ThisStep,
@@ -60,8 +63,7 @@ impl Step<'_> {
         let (shape, mut input) = (&header.architecture, residual.row(0));
         let normed = &mut lock(&workers[0]).row[..shape.width()];
         if !router.early {
-            let gains = fixed.values(*ffn_norm);
-            kernels.rms_norm(input, gains, shape.hidden, shape.norm_epsilon, normed);
+            shape.normalize(kernels, input, fixed.values(*ffn_norm), normed);
             input = normed;
         }
         let scores = &mut guessed_scores[..ffn.experts.len()];
@@ -97,6 +99,13 @@ impl Step<'_> {
             prefill::feed_forward(self, ffn, &sources.clusters, scratch, interrupt)?;
         }
         sources.clusters.pump();
+        if let Some(biases) = self.fixed.scales(ffn.output_biases) {
+            let scale = self.header.architecture.residual_scale;
+            scratch
+                .residual
+                .rows_mut(0..self.tokens)
+                .for_each(|row| add_weighted(row, scale, biases));
+        }
         Ok(())
     }
 }

@@ -27,7 +27,7 @@ pub(crate) use self::scratch::Scratch;
 use crate::Result;
 use crate::format::{Extent, Header, Router};
 use crate::kv::KvCache;
-use crate::pipeline::Sources;
+use crate::pipeline::{Entry, Sources};
 use crate::trace::{Span, Trace};
 use crate::weights::Fixed;
 
@@ -86,6 +86,11 @@ impl<'a> Pass<'a> {
         matches!(self.shortcuts.predictors, Predictors::Obeyed)
     }
 
+    /// Those of a cluster's gates, and of the gates after it. It is empty if there are none.
+    fn biases(self, entry: Entry) -> &'a [f32] {
+        entry.biases.map_or(&[], |(all, first)| &self.fixed.values(all)[first..])
+    }
+
     fn span(self, name: &'static str, worker: usize) -> Option<Span<'a>> {
         self.trace.map(|trace| trace.span(name, worker))
     }
@@ -117,7 +122,7 @@ impl Transformer {
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         let Self { header, kernels, fixed, embedder, sources, kv, scratch, trace } = self;
-        embedder.embed(header, fixed, tokens, &mut scratch.residual)?;
+        embedder.embed(header, fixed, (tokens, start), scratch)?;
         let (kernels, trace, threads, tokens) =
             (*kernels, trace.as_ref(), team.threads(), tokens.len());
         let pass = Pass { kernels, header, fixed, trace, threads, start, tokens, shortcuts };
@@ -132,10 +137,11 @@ impl Transformer {
             if !narrows {
                 step.route_early(index, sources, scratch);
             }
-            let span = pass.span("attention", 0);
+            let mut span = pass.span("attention", 0);
             let column_scales = layer.qkv.column_scales;
             step.normalize(scratch, 0..tokens, layer.attention_norm, column_scales, None);
             step.project(&layer.qkv, &scratch.input, &mut scratch.qkv, |_, product| product);
+            attention::normalize(step, index, scratch);
             attention::store(step, index, kv, scratch);
             if narrows {
                 scratch.keep_only(tokens - 1);
@@ -144,12 +150,18 @@ impl Transformer {
             }
             sources.clusters.pump();
             attention::attend(step, index, kv, scratch);
+            if layer.parallel {
+                drop(span.take());
+                step.feed_forward(index, sources, scratch, interrupt)?;
+            }
             let scale = header.architecture.residual_scale;
             step.project(&layer.output, &scratch.mixed, &mut scratch.residual, |x, p| {
                 x + scale * p
             });
             drop(span);
-            step.feed_forward(index, sources, scratch, interrupt)?;
+            if !layer.parallel {
+                step.feed_forward(index, sources, scratch, interrupt)?;
+            }
         }
 
         let _span = pass.span("head", 0);
@@ -181,19 +193,19 @@ impl Step<'_> {
         self,
         scratch: &mut Scratch,
         rows: Range<usize>,
-        gains: Extent,
+        norm: Extent,
         column_scales: Option<Extent>,
         router: Option<Router>,
     ) {
         let Pass { kernels, fixed, header, .. } = self.pass;
         let Scratch { residual, input, expert_scores, workers, .. } = scratch;
         let shape = &header.architecture;
-        let (gains, column_scales) = (fixed.values(gains), fixed.scales(column_scales));
+        let (norm, column_scales) = (fixed.values(norm), fixed.scales(column_scales));
         let router = router.map_or(&[][..], |router| fixed.values(router.weights));
         let outputs = input.rows_mut(0..rows.len()).zip(expert_scores.rows_mut(0..rows.len()));
         self.team.share(rows.zip(outputs), |(row, (input, scores)), worker| {
             let normed = &mut lock(&workers[worker]).row[..shape.width()];
-            kernels.rms_norm(residual.row(row), gains, shape.hidden, shape.norm_epsilon, normed);
+            shape.normalize(kernels, residual.row(row), norm, normed);
             score_experts(kernels, router, normed, scores);
             quantize_input(kernels, normed, column_scales, input);
         });

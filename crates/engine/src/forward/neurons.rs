@@ -58,7 +58,7 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
         self.with_rows(which, mask, |rows, indices| {
             let store =
                 |row: usize, input: usize, dot| outputs[input][usize::from(indices[row])] = dot;
-            self.pass.kernels.dot_rows(self.entry.formats.0[which].0, rows, inputs, store);
+            self.pass.kernels.dot_rows(self.entry.formats.encodings()[which], rows, inputs, store);
         });
     }
 
@@ -66,6 +66,10 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
     pub fn gates(&self, mask: Mask, inputs: &[&[Interleaved]], outputs: &mut [Values]) {
         outputs.as_flattened_mut().fill(0.0);
         self.dot(0, mask, inputs, outputs);
+        let biases = self.pass.biases(self.entry);
+        for gates in outputs.iter_mut().filter(|_| !biases.is_empty()) {
+            members(mask).for_each(|bundle| gates[bundle] += biases[bundle]);
+        }
         self.pass
             .header
             .architecture
@@ -81,7 +85,9 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
     /// Up and down. It returns the neurons that fired and, if there are any, sets `output`.
     pub fn finish(&self, mut gates: Values, input: &[Interleaved], output: &mut [f32]) -> Mask {
         let mut ups = [[0.0; MAX_ROWS]];
-        self.dot(1, nonzero(&gates), &[input], &mut ups);
+        if self.entry.formats.1.is_some() {
+            self.dot(1, nonzero(&gates), &[input], &mut ups);
+        }
         self.pass.header.architecture.activation.combine(&mut gates, &ups[0]);
         let fired = nonzero(&gates);
         self.with_rows(2, fired, |rows, indices| {
@@ -92,7 +98,7 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
                 .for_each(|(factor, &i)| *factor = gates[usize::from(i)]);
             let sums = &mut output[..input.len() * SPAN];
             sums.fill(0.0);
-            self.pass.kernels.add_rows(self.entry.formats.0[2].0, rows, factors, sums);
+            self.pass.kernels.add_rows(self.entry.formats.2.0, rows, factors, sums);
         });
         fired
     }

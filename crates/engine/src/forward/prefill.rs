@@ -58,7 +58,7 @@ pub(super) fn feed_forward(
 
 /// Gate, up and the activation. A task is one block of neurons, for all of its expert's tokens.
 fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
-    let Step { team, pass: Pass { kernels, header, .. } } = step;
+    let Step { team, pass: pass @ Pass { kernels, header, .. } } = step;
     let Scratch { input, routes, fired, .. } = scratch;
     let per_cluster = fired.width() / WAVE;
     team.share(fired.stripes(wave.len() * per_cluster, 1), |mut stripe, _| {
@@ -68,9 +68,11 @@ fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
         if first >= down.columns() {
             return;
         }
+        let biases = pass.biases(cluster.entry()).get(first..).unwrap_or_default();
+        let matrices = 1 + usize::from(header.architecture.activation.has_up());
         let mut outputs = [[[0.0; BLOCK]; MAX_INPUTS]; 2];
         for (tile, routes) in routes.to(cluster.entry().expert).chunks(MAX_INPUTS).enumerate() {
-            for (weights, outputs) in [gate, up].into_iter().zip(&mut outputs) {
+            for (weights, outputs) in [gate, up].into_iter().zip(&mut outputs[..matrices]) {
                 let (weights, input) =
                     (weights.rows(first..first + BLOCK), |i: usize| input.row(routes[i].token));
                 multiply(kernels, weights, routes.len(), input, |i, row, sums| {
@@ -78,6 +80,7 @@ fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
                 });
             }
             let [gates, ups] = outputs.each_mut().map(|outputs| &mut outputs[..routes.len()]);
+            gates.iter_mut().for_each(|own| add_weighted(own, 1.0, biases));
             header.architecture.activation.open(kernels, gates.as_flattened_mut());
             header.architecture.activation.combine(gates.as_flattened_mut(), ups.as_flattened());
             for (gates, row) in gates.iter().zip(tile * MAX_INPUTS..) {

@@ -2,7 +2,7 @@
 
 use kernels::{Activation, BLOCK, Grid, Kernels, LANES, MAX_INPUTS, Matrix};
 
-use super::{Pass, Step};
+use super::{Pass, Step, add_weighted};
 use crate::format::Projection;
 
 /// The rows in one task: enough tasks to even out unequal cores, each a long sequential read.
@@ -46,6 +46,7 @@ impl Step<'_> {
     ) {
         let Pass { kernels, tokens, .. } = self.pass;
         let matrices = projection.matrices.map(|m| self.fixed.matrix(m, inputs.width() * BLOCK));
+        let biases = self.fixed.scales(projection.biases);
         let width = stripe_width(outputs.width(), self.team.threads(), tokens);
         self.team.share(outputs.stripes(outputs.width(), width), |mut stripe, _| {
             let (columns, mut top) = (stripe.columns(), 0);
@@ -62,11 +63,12 @@ impl Step<'_> {
                         |token| inputs.row(token),
                         #[inline(always)]
                         |token, row, sums| {
+                            let mut sums = *sums;
+                            if let Some(biases) = biases {
+                                add_weighted(&mut sums, 1.0, &biases[from + row..][..LANES]);
+                            }
                             let outputs = &mut stripe.row(token)[offset + row..][..LANES];
-                            outputs
-                                .iter_mut()
-                                .zip(sums)
-                                .for_each(|(x, &sum)| *x = combine(*x, sum));
+                            outputs.iter_mut().zip(sums).for_each(|(x, sum)| *x = combine(*x, sum));
                         },
                     );
                 }

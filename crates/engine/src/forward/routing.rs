@@ -52,8 +52,7 @@ impl Routes {
                 chosen[count.div_ceil(4)..]
                     .sort_unstable_by(|a, b| appeal(b).total_cmp(&appeal(a)).then(a.0.cmp(&b.0)));
             }
-            chosen.truncate(count);
-            mixing.weigh(chosen);
+            mixing.weigh(chosen, count);
             for (&(expert, weight), index) in chosen.iter().zip(token * count..) {
                 let weight = weight * shape.residual_scale;
                 by_expert[expert].push(Route { token, weight, index });

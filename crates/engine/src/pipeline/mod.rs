@@ -23,7 +23,7 @@ use self::ledger::Ledger;
 pub(crate) use self::ledger::{IDLE_DEPTH, MIN_STAGING};
 pub(crate) use self::sources::Sources;
 use crate::cache::HotSegment;
-use crate::format::{Cluster, ClusterFormats, Header, ModelFile};
+use crate::format::{Cluster, ClusterFormats, Extent, Header, ModelFile};
 use crate::weights::read_all;
 use crate::{Budget, Error, Interrupt, Result};
 
@@ -71,6 +71,8 @@ pub(crate) struct Entry {
     pub cluster: Cluster,
     pub expert: usize,
     pub formats: ClusterFormats,
+    /// The biases of its expert's gates, and where its own start.
+    pub biases: Option<(Extent, usize)>,
     /// For a cluster of bundles: its first neuron's index among its expert's cold ones.
     pub first_bundle: Option<usize>,
     /// Whether decoding computes only those of its bundles that a predictor picks.
@@ -115,7 +117,7 @@ impl Pipeline {
         for ffn in header.layers.iter().map(|layer| &layer.ffn) {
             let mut layer = Vec::new();
             for (expert, stored) in ffn.experts.iter().enumerate() {
-                let mut bundles = 0;
+                let (mut neurons, mut bundles) = (0, 0);
                 for (index, &cluster) in stored.all_clusters().enumerate() {
                     let first_bundle = (index >= stored.clusters.len()).then_some(bundles);
                     bundles += first_bundle.map_or(0, |_| cluster.neurons);
@@ -125,9 +127,11 @@ impl Pipeline {
                         cluster,
                         expert,
                         formats: ffn.formats,
+                        biases: stored.biases.map(|biases| (biases, neurons)),
                         first_bundle,
                         predicted,
                     });
+                    neurons += cluster.neurons;
                     layer.push((stored.usage, if predicted { cluster.density } else { 1.0 }));
                 }
             }
@@ -385,7 +389,7 @@ impl Lease<'_> {
         let mut bytes = self.bytes();
         std::array::from_fn(|i| {
             let stored = bytes.split_off(..sizes[i]).expect("the header was validated");
-            Matrix::new(formats.0[i].0, columns[i], stored)
+            Matrix::new(formats.encodings()[i], columns[i], stored)
         })
     }
 }

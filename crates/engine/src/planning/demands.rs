@@ -88,7 +88,7 @@ impl<'a> Demands<'a> {
             cold,
             page_bytes: page_bytes.next_multiple_of(alignment),
             clusters,
-            weights: Fixed::bytes(&Fixed::sections(header, cold.is_some()), alignment),
+            weights: Fixed::bytes(&header.fixed_sections(cold.is_some()), alignment),
             runtime: bookkeeping
                 + tokenizer.resident
                 + page_cache

@@ -113,8 +113,8 @@ impl Workload {
     }
 
     fn add_ffn(&mut self, ffn: &Ffn, width: usize, predicts: bool) {
-        let ([gate, up, _], [_, gate_bytes, _, bundle_bytes]) =
-            (ffn.formats.0.map(|format| format.0), ffn.formats.bundle(width));
+        let ([gate, _, down], [_, gate_bytes, _, bundle_bytes]) =
+            (ffn.formats.encodings(), ffn.formats.bundle(width));
         (self.gate_bytes, self.bundle_bytes) = (gate_bytes, bundle_bytes);
         self.persistence += ffn.profile.map_or(0.0, |profile| profile.persistence.into());
         for expert in &ffn.experts {
@@ -141,7 +141,7 @@ impl Workload {
             let fired = (firings - HOT_RATE * hot).max(firings / 10.0).min(picked);
             self.picked_gates.add(gate, usage * picked * gate_bytes as f64);
             self.all_gates.add(gate, usage * bundles * gate_bytes as f64);
-            self.fired.add(up, usage * fired * (bundle_bytes - gate_bytes) as f64);
+            self.fired.add(down, usage * fired * (bundle_bytes - gate_bytes) as f64);
             self.needed_bytes += usage * picked * bundle_bytes as f64;
         }
     }

@@ -1,0 +1,176 @@
+"""Parses the start of a GGUF file: its metadata, and where its tensors are.
+
+The `gguf` package's reader maps the whole file and makes an array of each token. This one reads
+forwards only, so it also works on a download that has just begun.
+"""
+
+import math
+import struct
+import sys
+from array import array
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar
+
+from ..errors import CheckpointError, UnsupportedModelError
+
+MAX_BYTES = 96 << 20
+MAX_ITEMS = 1 << 22
+MAX_ENTRIES = 1 << 16
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "B",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING, _ARRAY = 8, 9
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    shape: tuple[int, ...]
+    """The outermost dimension first."""
+    kind: str
+    block: tuple[int, int]
+    """The weights in a block, and its bytes."""
+    offset: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) // self.block[0] * self.block[1]
+
+
+@dataclass(frozen=True)
+class Header:
+    label: str
+    powerinfer: bool
+    """Whether it has PowerInfer's magic, which is the only sign that its activation is ReLU."""
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    def error(self, why: str) -> CheckpointError:
+        return CheckpointError(f"{self.label} {why}; download it again")
+
+    def find(self, key: str, kind: type[_Value]) -> _Value | None:
+        value = self.metadata.get(key)
+        value = float(value) if kind is float and type(value) is int else value
+        if value is None or (type(value) is kind and (kind is not float or math.isfinite(value))):
+            return value
+        if isinstance(value, array | list) and kind in (int, float):
+            raise UnsupportedModelError(f"{self.label} has a `{key}` that differs between layers")
+        raise self.error(f"has a wrong `{key}`")
+
+    def get(self, key: str, kind: type[_Value]) -> _Value:
+        if (value := self.find(key, kind)) is None:
+            raise self.error(f"lacks `{key}`")
+        return value
+
+
+class _Reader:
+    def __init__(self, file: IO[bytes], label: str) -> None:
+        self._file, self._label, self.position = file, label, 0
+
+    def error(self, why: str) -> CheckpointError:
+        return CheckpointError(f"{self._label} {why}; download it again")
+
+    def take(self, count: int) -> bytes:
+        if self.position + count > MAX_BYTES:
+            raise self.error(f"claims a header of over {MAX_BYTES >> 20} MiB")
+        if len(data := self._file.read(count)) < count:
+            raise self.error("ends in the middle of its header")
+        self.position += count
+        return data
+
+    def number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
+
+    def count(self, what: str, most: int, code: str = "Q") -> int:
+        if (count := self.number(code)) > most:
+            raise self.error(f"claims {count} {what}, but the limit is {most}")
+        return int(count)
+
+    def string(self) -> str:
+        return self.take(self.number("Q")).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind in _NUMBERS:
+            return self.number(_NUMBERS[kind])
+        if kind == _ARRAY:
+            kind, count = self.number("I"), self.count("items in a list", MAX_ITEMS)
+            if kind == _STRING:
+                return [sys.intern(self.string()) for _ in range(count)]
+            if code := _NUMBERS.get(kind):
+                return array(code, self.take(count * struct.calcsize("<" + code)))
+        raise self.error(f"has metadata of the unknown type {kind}")
+
+
+def parse(file: IO[bytes], label: str, size: int) -> Header:
+    """Checks that all the tensors lie within the file's `size`."""
+    reader = _Reader(file, label)
+    if (magic := reader.take(4)) not in (b"GGUF", b"PWRI"):
+        if magic + file.read(19) == b"version https://git-lfs":
+            raise CheckpointError(f"{label} is only a Git LFS pointer; run `git lfs pull`")
+        raise reader.error("is not a GGUF file")
+    if (version := reader.number("I")) not in (2, 3):
+        which = "big-endian" if version in (2 << 24, 3 << 24) else f"of version {version}"
+        raise UnsupportedModelError(
+            f"{label} is {which}; use a little-endian one of version 2 or 3"
+        )
+    count, keys = reader.count("tensors", MAX_ENTRIES), reader.count("keys", MAX_ENTRIES)
+    header = Header(label, magic == b"PWRI", {}, {})
+    for _ in range(keys):
+        key = reader.string()
+        header.metadata[key] = reader.value(reader.number("I"))
+
+    entries = []
+    for _ in range(count):
+        name, rank = reader.string(), reader.count("dimensions", 4, "I")
+        shape = [reader.count("weights in a dimension", 1 << 24) for _ in range(rank)]
+        entries.append((name, tuple(reversed(shape)), reader.number("I"), reader.number("Q")))
+    alignment = header.find("general.alignment", int) or 32
+    start = reader.position + -reader.position % abs(alignment)
+    for name, shape, kind, offset in entries:
+        spelled, block = _kind(kind, f"{name} in {label}")
+        tensor = header.tensors[name] = Tensor(shape, spelled, block, start + offset)
+        if not shape or 0 in shape or shape[-1] % block[0]:
+            raise header.error(f"has {name} in the impossible shape {list(shape)}")
+        if (end := tensor.offset + tensor.bytes) > size:
+            raise header.error(f"has {size} bytes, but its tensors need at least {end}")
+    return header
+
+
+def _kind(number: int, where: str) -> tuple[str, tuple[int, int]]:
+    import gguf
+
+    kinds = {kind.value: kind for kind in gguf.GGML_QUANT_SIZES}
+    spelled = kinds[number].name if number in kinds else f"type {number}"
+    try:
+        block = gguf.GGML_QUANT_SIZES[kinds[number]]
+        dequantize(spelled, bytes(block[1]))
+    except (KeyError, NotImplementedError):
+        raise UnsupportedModelError(
+            f"{where} is in {spelled}, which the gguf package cannot read; "
+            "upgrade that, or use another quantization"
+        ) from None
+    return spelled, block
+
+
+def dequantize(kind: str, blocks: bytes) -> bytes:
+    """As float32."""
+    import gguf
+    import numpy as np
+
+    own = gguf.GGMLQuantizationType[kind]
+    # The package works on 16 rows at a time, and needs them long to be quick.
+    row = np.frombuffer(blocks, np.uint8).reshape(1, -1)
+    with np.errstate(all="ignore"):  # The converter refuses what is not finite.
+        return bytes(gguf.dequantize(row, own).astype(np.float32, copy=False).tobytes())

@@ -1,0 +1,31 @@
+"""Remove converted models from the cache folder. Their sources stay."""
+
+import argparse
+import contextlib
+import sys
+
+from .. import ArgumentError, CheckpointError, _library, _sources
+from .._arguments import spell_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", help="a name from `list`, or what it was made from")
+    parser.add_argument("--weights", choices=_sources.WEIGHTS, help="by default, both")
+    parser.add_argument("--revision", help="branch, tag or commit on the hub")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    stored, chosen = _library.stored(), set()
+    for name in arguments.models:
+        paths = set()
+        for weights in [arguments.weights] if arguments.weights else _sources.WEIGHTS:
+            with contextlib.suppress(CheckpointError):
+                paths.add(_sources.converted_path(name, weights, arguments.revision).absolute())
+        found = {own for own in stored if own.path.absolute() in paths or own.path.stem == name}
+        if not found:
+            raise ArgumentError(f"the cache has no model {name}; `powerinfer2 list` names them")
+        chosen |= found
+    for own in (own for own in stored if own in chosen):
+        size = spell_size(own.size())
+        own.remove()
+        print(f"removed {own.path.stem} ({size})", file=sys.stderr)
