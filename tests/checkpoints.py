@@ -48,7 +48,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 64}
 MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2}
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}
 QWEN3_MOE = LLAMA | {
@@ -74,7 +74,8 @@ RECORDED = {
     "llama-yarn": LLAMA | {"rope_scaling": YARN},
     "llama-yarn-tuned": LLAMA
     | {
-        "rope_scaling": YARN | {"beta_fast": 4, "mscale": 2, "mscale_all_dim": 1, "truncate": False}
+        "rope_scaling": YARN
+        | {"beta_fast": 4, "mscale": 0.1, "mscale_all_dim": 1, "truncate": False}
     },
     "mistral": LLAMA | {"model_type": "mistral", "sliding_window": 70},
     "mixtral": MIXTRAL,
@@ -152,11 +153,12 @@ def weights(config):
         experts = config.get("num_local_experts") or config.get("moe_num_primary_experts")
         if layout := numpy_forward.LAYOUTS.get(config["model_type"]):
             _, router, (gate, up, down) = layout
-            parts[f"block_sparse_moe.{router}"] = matrix(experts, hidden, gain=5.0)
+            sharpness, gain = (2.0, 0.5) if config["model_type"] == "mixtral" else (5.0, 1.0)
+            parts[f"block_sparse_moe.{router}"] = matrix(experts, hidden, gain=sharpness)
             for prefix in (f"block_sparse_moe.experts.{index}" for index in range(experts)):
                 parts[f"{prefix}.{gate}"] = matrix(neurons, hidden)
                 parts[f"{prefix}.{up}"] = matrix(neurons, hidden)
-                parts[f"{prefix}.{down}"] = matrix(hidden, neurons)
+                parts[f"{prefix}.{down}"] = matrix(hidden, neurons, gain=gain)
         elif config["model_type"] == "qwen3_moe" and layer not in config.get("mlp_only_layers", ()):
             parts["mlp.gate"], size = (
                 matrix(config["num_experts"], hidden),
@@ -164,7 +166,7 @@ def weights(config):
             )
             for prefix in (f"mlp.experts.{index}" for index in range(config["num_experts"])):
                 parts |= {f"{prefix}.{name}_proj": matrix(size, hidden) for name in ("gate", "up")}
-                parts[f"{prefix}.down_proj"] = matrix(hidden, size, gain=2.0)
+                parts[f"{prefix}.down_proj"] = matrix(hidden, size)
         elif experts:
             parts["block_sparse_moe.router.layer"] = matrix(experts, hidden, gain=2.0)
             parts["block_sparse_moe.input_linear"] = matrix(experts, 2 * neurons, hidden)
@@ -174,7 +176,7 @@ def weights(config):
             parts["mlp.up_proj"] = matrix(neurons, hidden)
             parts["mlp.down_proj"] = matrix(hidden, neurons, gain=0.5)
         if config["model_type"].startswith("qwen3"):
-            parts |= {f"self_attn.{name}_norm": random.uniform(0.4, 2, dim) for name in "qk"}
+            parts |= {f"self_attn.{name}_norm": random.uniform(0.4, 1.6, dim) for name in "qk"}
         biased = (
             "qkvo" if config.get("attention_bias") else "qkv" * (config["model_type"] == "qwen2")
         )

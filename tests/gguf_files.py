@@ -94,7 +94,7 @@ def vocabulary(kind):
         "tokenizer.ggml.model": "gpt2" if kind == "bytes" else "llama",
         "tokenizer.ggml.tokens": tokens + [f"[PAD{i}]" for i in range(len(tokens), 350)],
         "tokenizer.ggml.token_type": types + [5] * (350 - len(tokens)),
-        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.bos_token_id": 0 if kind == "spaces" else None,
         "tokenizer.ggml.eos_token_id": 1,
         "tokenizer.chat_template": checkpoints.TEMPLATE,
     }

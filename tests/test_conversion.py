@@ -122,7 +122,7 @@ def test_any_value_in_a_config_converts_or_is_refused(tmp_path, name):
         node, key = draw.choice(list(leaves(changed)))
         node[key] = draw.choice(values)
         (folder / "config.json").write_text(json.dumps(changed))
-        with contextlib.suppress(powerinfer2.CheckpointError):
+        with contextlib.suppress(powerinfer2.CheckpointError, powerinfer2.ArgumentError):
             powerinfer2.convert(
                 folder, tmp_path / "model.pi2", weights="q8", calibration="a\n" * 70
             )

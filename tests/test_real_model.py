@@ -1,12 +1,16 @@
 """SmolLM2-135M-Instruct, which is downloaded from the hub (270 MB) on the first run."""
 
+import json
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
+import serving
 from huggingface_hub import hf_hub_download
+from test_cli import cli
 from test_text import AWKWARD
 from tokenizers import Tokenizer
 
@@ -41,9 +45,33 @@ def test_its_ids_are_the_reference_tokenizers(small):
     assert small.detokenize(small.tokenize(README)) == README
 
 
-def test_the_readme_example_runs_offline(small, python):
-    [example] = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-    assert len(python(example, HF_HUB_OFFLINE="1").split()) > 20
+def test_the_readmes_python_runs_offline(small, python):
+    examples = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    *text, city = python("\n".join(examples), HF_HUB_OFFLINE="1").splitlines()
+    assert len(" ".join(text).split()) > 20
+    assert json.loads(city).keys() == {"city", "country"}
+
+
+def test_the_readmes_commands_run(small):
+    """On the small model, whichever they name."""
+    commands = re.findall(
+        r"powerinfer2 ((?:run|plan|serve) .*)",
+        "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)),
+    )
+    assert len(commands) >= 4
+    for name, _, *rest in (shlex.split(command, comments=True) for command in commands):
+        if name == "serve":
+            with serving.serve(small.path, *rest) as server:
+                assert (
+                    "Paris"
+                    in server.ask("What is the capital of France?").choices[0].message.content
+                )
+        else:
+            limit = ("--max-tokens", 24) if name == "run" else ()
+            assert (
+                len(cli(name, small.path, *rest, *limit, stdin=b"Why is the sky blue?")[0].split())
+                > 10
+            )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -108,6 +108,7 @@ def test_relu_models_with_no_up_take_the_sparse_path(tmp_path, least_memory, nam
         ("llama-yarn", {"rope_scaling": checkpoints.YARN | {"attention_factor": 1.0}}),
         ("llama-yarn", {"rope_scaling": checkpoints.YARN | {"beta_slow": 0.3}}),
         ("mistral", {"sliding_window": 40}),
+        ("mixtral", {"num_experts_per_tok": 3}),
         ("qwen2", {"max_window_layers": 2}),
         ("qwen2", {"model_type": "llama"}),
         ("qwen3", {"model_type": "llama"}),

@@ -32,7 +32,7 @@ def run(command: Sequence[str | Path], request: str, mib: int | None) -> str:
         try:
             group.mkdir()
         except OSError as error:
-            sys.exit(f"Cannot create a cgroup ({error}); run as root, or pass --no-cap.")
+            sys.exit(f"Cannot create a cgroup ({error}); run as root, or pass --only ram.")
         for name in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):
             if (group / name).exists():
                 (group / name).write_text(str(mib << 20))

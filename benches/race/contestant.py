@@ -20,8 +20,8 @@ def powerinfer2(job: dict[str, Any]) -> dict[str, Any]:
     # Greedy text falls into loops, and those would flatter the cache of experts.
     options = {"temperature": job.get("temperature", 1.0), "max_tokens": job["tokens"]}
     for seed in range(job["seed"], job["seed"] + 5000, 100):
-        chunks = list(model.stream(job["prompt"], seed=seed, **options))
-        if chunks[-1].finish_reason == "length":
+        chunks = list(model.stream(job["prompt"], n=job.get("samples", 1), seed=seed, **options))
+        if all(chunk.finish_reason != "stop" for chunk in chunks):
             break
     first, last = chunks[0].stats, chunks[-1].stats
     return {
@@ -30,7 +30,7 @@ def powerinfer2(job: dict[str, Any]) -> dict[str, Any]:
         "accepted": last.accepted_tokens / last.generated_tokens,
         "flash_per_token": (last.flash_bytes - first.flash_bytes) / (len(chunks) - 1),
         "hit_rate": last.cache_hit_rate,
-        "answer": [token for chunk in chunks for token in chunk.tokens],
+        "answer": [token for chunk in chunks if chunk.index == 0 for token in chunk.tokens],
     }
 
 

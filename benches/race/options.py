@@ -25,6 +25,7 @@ TRIALS: dict[str, tuple[str, int | None, dict[str, Any]]] = {
     "fast": ("moe", 500, {"mode": "fast"}),
     "draft": ("dense", 768, {"draft": "small", "speculate": True}),
     "draft-ram": ("dense", None, {"draft": "small", "speculate": True}),
+    "4-samples": ("dense", 768, {}),
     "lookup": ("dense", 768, {"speculate": True}),
     "lookup-rewriting": ("dense", 768, {"speculate": True}),
     "lookup-moe": ("moe", 400, {"speculate": True}),
@@ -39,14 +40,15 @@ def compare(name: str, file: Callable[[str], Path], rounds: int, tokens: int) ->
     job = {"path": str(file(subject)), "context": CONTEXT, "threads": 2, "tokens": tokens}
     job["prompt"] = QUOTE.format(prompt) if "rewriting" in name else prompt
     job["temperature"] = 0.7 if "speculate" in loading else 1.0
+    change = {"samples": 4} if name == "4-samples" else {"loading": loading}
     pairs = [
         [
-            cap.contest(sys.executable, "powerinfer2", job | {"seed": seed, "loading": own}, mib)
-            for own in ({}, loading)
+            cap.contest(sys.executable, "powerinfer2", job | own | {"seed": seed}, mib)
+            for own in ({}, change)
         ]
         for seed in range(rounds)
     ]
-    if "mode" not in loading:
+    if loading and "mode" not in loading:
         assert all(plain["answer"] == other["answer"] for plain, other in pairs)
     plain, other = (median(pair[side]["decode"] for pair in pairs) for side in (0, 1))
     return {

@@ -16,7 +16,12 @@ def table(rows: list[Row]) -> list[str]:
     return [titles, "|---" * len(rows[0]) + "|", *rest]
 
 
-def tables(rows: list[Row]) -> None:
+def tables(measured: list[Row]) -> None:
+    """Rows that were not measured again stay."""
+    old = (ROOT / "docs/benchmarks.md").read_text().partition("<!-- race -->\n")[2]
+    titles, _, *lines = (line[2:-2].split(" | ") for line in old.partition("\n<!--")[0].split("\n"))
+    rows = [dict(zip(titles, line, strict=True)) for line in lines] + measured
+    rows = list({(row["model"], row["cap"], row["prompt"]): row for row in rows}.values())
     short = [row for row in rows if row["prompt"] == rows[0]["prompt"]]
     headline = [
         {

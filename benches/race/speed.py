@@ -35,12 +35,14 @@ class Race:
     context: int = 512
     peer_seconds: int = 8
 
-    def round(self, seed: int) -> Result:
+    def round(self, seed: int, *, with_peer: bool = True) -> Result:
         prompt, ids = models.prompt(self.ours, self.prompt_tokens)
         job = {"prompt": prompt, "prompt_ids": ids, "tokens": ANSWER_TOKENS, "seed": seed}
         job |= {"context": self.context, "threads": self.threads, "seconds": self.peer_seconds}
         job["path"] = str(self.ours)
         ours = cap.contest(sys.executable, "powerinfer2", job, self.cap_mib)
+        if not with_peer:
+            return {"ours": ours}
         # Which of llama.cpp's two kinds of attention is faster varies, so it gets the better.
         job |= {"answer": ours["answer"], "path": str(self.theirs)}
         tries = [
@@ -50,6 +52,11 @@ class Race:
         theirs = {phase: max(result[phase] for result in tries) for phase in ("prefill", "decode")}
         theirs["peak"] = min(result["peak"] for result in tries)
         return {"ours": ours, "theirs": theirs}
+
+    def speeds(self, count: int) -> list[float]:
+        """Of decoding. llama.cpp is slow under a cap, and runs in the first round only."""
+        rounds = [self.round(seed, with_peer=seed == 0) for seed in range(count)]
+        return [median(own["ours"]["decode"] for own in rounds), rounds[0]["theirs"]["decode"]]
 
     def limit(self, medium: str) -> float:
         tool = ["cargo", "run", "--quiet", "--release", "--package", "pi2-benches"]
@@ -111,9 +118,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt-tokens", type=int, default=256, help="up to 384")
-    parser.add_argument("--publish", action="store_true", help="rewrite the docs' table and chart")
+    parser.add_argument("--publish", action="store_true", help="rewrite the docs' rows and chart")
     parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
-    parser.add_argument("--no-cap", action="store_true", help="race in RAM only")
+    parser.add_argument("--only", choices=("ram", "capped", "chart"), help="do one part only")
     arguments = parser.parse_args()
 
     peer = Peer(HOME)
@@ -123,7 +130,7 @@ def main() -> None:
         subject = SUBJECTS[name]
         ours = subject.converted(reuse=arguments.reuse)
         theirs = peer.gguf(name, subject.for_peer, "Q4_0")
-        caps = [None] if arguments.no_cap else dict.fromkeys([None, subject.cap_mib])
+        caps = dict.fromkeys([None, subject.cap_mib])
         races += [
             Race(name, mib, ours, theirs, peer, arguments.threads, arguments.prompt_tokens)
             for mib in caps
@@ -133,15 +140,20 @@ def main() -> None:
 
     print("Pairs are powerinfer2 / llama.cpp.\n")
     rows: list[dict[str, str]] = []
-    for race in races:
+    for race in (
+        own for own in races if arguments.only in (None, "capped" if own.cap_mib else "ram")
+    ):
         rows.append(race.run(arguments.rounds))
         print(*publish.table(rows)[-1 if rows[1:] else 0 :], sep="\n", flush=True)
     if arguments.publish:
         publish.tables(rows)
+    if arguments.publish and arguments.only in (None, "chart"):
         for race in (race for race in races if race.name == "moe" and race.cap_mib):
-            short = replace(race, prompt_tokens=32, peer_seconds=5)
-            runs = {mib: replace(short, cap_mib=mib).round(0) for mib in (*CHART_CAPS, None)}
-            publish.chart({mib: [run[side]["decode"] for side in run] for mib, run in runs.items()})
+            short = replace(race, prompt_tokens=32, peer_seconds=4)
+            caps = (*CHART_CAPS, None)
+            publish.chart(
+                {mib: replace(short, cap_mib=mib).speeds(arguments.rounds) for mib in caps}
+            )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from ._model import Model, load
 from ._options import Options
 from ._planning.plan import Plan
 from ._planning.request import make_plan
-from ._results import Chunk, Generation, PredictorAudit, Runtime, Stats
+from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats
 from ._sources import convert
 from .errors import (
     ArgumentError,
@@ -39,6 +39,7 @@ __all__ = [
     "DownloadError",
     "Generation",
     "InternalError",
+    "Logprob",
     "Message",
     "Model",
     "ModelFileError",

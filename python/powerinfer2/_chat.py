@@ -19,6 +19,13 @@ _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 _MAX_DEPTH = 64
 
 
+class Opened(str):
+    """A message's text, before which go more text and then markup that is to be taken as such."""
+
+    before: str
+    opening: str
+
+
 def _checked(messages: object) -> list[Message]:
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
         raise _arguments.wrong_type("messages", "a list of messages", messages)
@@ -111,16 +118,18 @@ class ChatFormat:
         reply = "\U000f0000"
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
         try:
-            rendered = self._template.render(turns, add_generation_prompt=False)
+            rendered = self._template.render(turns, {}, add_generation_prompt=False)
         except TemplateError:
             return []
         after = rendered.partition(reply)[2].lstrip()
         return [id_ for id_, text, control in self._added if control and after.startswith(text)]
 
-    def encode(self, messages: object, context: int) -> list[int]:
-        """The prompt that asks for the next reply."""
+    def encode(
+        self, messages: object, variables: Mapping[str, Any], context: int | None, opening: str = ""
+    ) -> list[int]:
+        """The prompt that asks for the next reply, and the `opening` that it must have."""
         checked, template = _checked(messages), self._template
-        disguise = _Disguise(template.render(checked, add_generation_prompt=True))
+        disguise = _Disguise(template.render(checked, variables, add_generation_prompt=True))
         # The assistant's own turns may hold markup that the model generated.
         disguised = [
             disguise.apply(
@@ -128,7 +137,12 @@ class ChatFormat:
             )
             for message in checked
         ]
-        rendered = template.render(disguised, add_generation_prompt=True)
+        for message, own in zip(checked, disguised, strict=True):
+            if isinstance(content := message.get("content"), Opened):
+                before = disguise.apply(content.before, self._controls)
+                own["content"] = before + content.opening + own["content"]
+        variables = disguise.apply(variables, self._markup)
+        rendered = template.render(disguised, variables, add_generation_prompt=True) + opening
         swaps = [(stand_in, original) for original, stand_in in disguise.stand_ins.items()]
         for stand_in, _ in swaps:  # `tojson(ensure_ascii=true)` spells it as an escape.
             rendered = rendered.replace(json.dumps(stand_in)[1:-1], stand_in)

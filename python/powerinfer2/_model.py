@@ -6,8 +6,9 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from . import _arguments, _core, _options, _sources
 from ._chat import ChatFormat, Message
@@ -15,7 +16,7 @@ from ._options import Options
 from ._planning import loading
 from ._planning.plan import BundleReads, Plan
 from ._planning.request import Mode, checked_limits, with_draft
-from ._results import Chunk, Generation, PredictorAudit, Runtime, Stats
+from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats
 from .errors import ArgumentError, PowerInferWarning, StateError
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def load(
         weights: The precision to convert to. A `.pi2` file keeps its own.
         draft: A small model with the same tokens, which guesses ahead. It comes out of `memory`.
         speculate: Whether to check guesses, from the draft or from the text so far, where that
-            saves time. It never changes an answer.
+            saves time. Outside fast mode, it never changes an answer.
         plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads` and
             `bundle_reads`. By default, the fastest within those is made once and remembered.
         revision: A branch, tag or commit on the hub.
@@ -132,30 +133,39 @@ class Model:
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Generation:
         """Continues `prompt`."""
-        return self._finish(self.stream(_arguments.text("prompt", prompt), **options))
+        return self.sample(_arguments.text("prompt", prompt), 1, **options)[0]
 
     def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Generation:
         """Replies to `messages`, through the model's chat template."""
         if isinstance(messages, str):
             raise _arguments.wrong_type("messages", "a list of messages", messages)
-        return self._finish(self.stream(messages, **options))
+        return self.sample(messages, 1, **options)[0]
+
+    def sample(
+        self, prompt_or_messages: str | Sequence[Message], n: int, **options: Unpack[Options]
+    ) -> list[Generation]:
+        """`n` answers, which share the prompt and each read of the weights.
+
+        Outside fast mode, each is what one call would give with `seed` plus its index.
+        """
+        stream = self.stream(prompt_or_messages, n=n, **options)
+        with self._turn():
+            chunks = sorted(stream, key=lambda chunk: chunk.index)
+        return [_join(list(own)) for _, own in groupby(chunks, lambda chunk: chunk.index)]
 
     def stream(
-        self, prompt_or_messages: str | Sequence[Message], **options: Unpack[Options]
+        self, prompt_or_messages: str | Sequence[Message], *, n: int = 1, **options: Unpack[Options]
     ) -> Iterator[Chunk]:
-        """Yields a chunk for each token. Arguments are checked before the first."""
-        tokenizer, chat = self._open_text()
-        checked, context = _options.checked(options), self.runtime.context
-        if plain := isinstance(prompt_or_messages, str):
-            ids = tokenizer.encode(_arguments.text("prompt", prompt_or_messages), None, context)
-        else:
-            ids = chat.encode(prompt_or_messages, context)
-        with self._turn():
-            return self._steps(self._engine.start(ids, not plain, chat.turn_ends, checked))
+        """Yields a chunk for each token of `n` answers. Arguments are checked before the first."""
+        checked = _options.checked(options)
+        ids = self._encode(prompt_or_messages, checked, self.runtime.context)
+        return self._start(ids, checked, n, is_reply=not isinstance(prompt_or_messages, str))
 
-    def tokenize(self, text: str) -> list[int]:
-        """The ids that `generate` would use, BOS included if the model has one."""
-        return self._open_text()[0].encode(_arguments.text("text", text), None, None)
+    def tokenize(self, text: str | Sequence[Message]) -> list[int]:
+        """The ids that `generate` would use, BOS included, or those that `chat` would."""
+        if not isinstance(text, list | tuple):
+            _arguments.text("text", text)
+        return self._encode(text, _options.checked({}), None)
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included."""
@@ -229,24 +239,57 @@ class Model:
             raise StateError("a model does not survive fork; load it in the child")
         return self._lock
 
-    def _steps(self, answer: _core.Answer) -> Iterator[Chunk]:
-        # The lock is never held across a yield, so a stream that is left unread blocks nobody.
-        reason = None
-        while reason is None:
-            with self._turn():
-                text, token, reason = self._engine.step(answer)
-            yield Chunk(text, [] if token is None else [token], reason, Stats(*answer.stats()))
+    def _encode(
+        self,
+        prompt: str | Sequence[Message],
+        options: dict[str, Any],
+        context: int | None,
+        opening: str = "",
+    ) -> list[int]:
+        tokenizer, chat = self._open_text()
+        variables = options["chat_template_kwargs"] or {}
+        variables = variables | ({"tools": options["tools"]} if options["tools"] else {})
+        if not isinstance(prompt, str):
+            return chat.encode(prompt, variables, context, opening)
+        if variables:
+            raise ArgumentError("`tools` and `chat_template_kwargs` need messages, not a prompt")
+        return tokenizer.encode(_arguments.text("prompt", prompt), None, context)
 
-    def _finish(self, chunks: Iterator[Chunk]) -> Generation:
-        texts: list[str] = []
-        tokens: list[int] = []
+    def _start(
+        self,
+        ids: list[int],
+        options: dict[str, Any],
+        n: int,
+        *,
+        is_reply: bool,
+        cancellation: _core.Cancellation | None = None,
+    ) -> Iterator[Chunk]:
+        request = {"prompt": ids, "n": _arguments.integer("n", n, 1), "cancellation": cancellation}
+        request |= {"starts_text": is_reply, "stop_tokens": self._open_text()[1].turn_ends}
         with self._turn():
-            while True:
-                chunk = next(chunks)
-                texts.append(chunk.text)
-                tokens += chunk.tokens
-                if chunk.finish_reason:
-                    return Generation("".join(texts), tokens, chunk.finish_reason, chunk.stats)
+            return self._steps(self._engine.start(options | request), n)
+
+    def _steps(self, answer: _core.Answer, unfinished: int) -> Iterator[Chunk]:
+        # The lock is never held across a yield, so a stream that is left unread blocks nobody.
+        while unfinished:
+            with self._turn():
+                if (step := self._engine.step(answer)) is None:
+                    return
+            tokens = [] if step["token"] is None else [step["token"]]
+            scores = [Logprob(tokens[0], *step["likelihood"])] if step["likelihood"] else []
+            reason, stats = step["finish_reason"], Stats(*step["stats"])
+            unfinished -= reason is not None
+            yield Chunk(step["text"], tokens, reason, stats, step["index"], scores)
+
+
+def _join(chunks: list[Chunk]) -> Generation:
+    return Generation(
+        text="".join(chunk.text for chunk in chunks),
+        tokens=[token for chunk in chunks for token in chunk.tokens],
+        finish_reason=chunks[-1].finish_reason or "length",
+        stats=chunks[-1].stats,
+        logprobs=[score for chunk in chunks for score in chunk.logprobs],
+    )
 
 
 def _notify(message: str) -> None:

@@ -1,10 +1,12 @@
 """The options of `generate`, `chat` and `stream`."""
 
+import json
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypedDict
 
 from . import _arguments
+from .errors import ArgumentError
 
 
 class Options(TypedDict, total=False):
@@ -18,6 +20,10 @@ class Options(TypedDict, total=False):
     repetition_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    json_schema: Mapping[str, Any] | str | None
+    logprobs: int | None
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 def _seed(name: str, value: object) -> int:
@@ -30,6 +36,33 @@ def _stop(name: str, value: object) -> list[str]:
     return [_arguments.text(name, stop) for stop in value]
 
 
+def _json_schema(name: str, value: object) -> str:
+    if not isinstance(value, str | Mapping):
+        raise _arguments.wrong_type(name, "a dict, or JSON text", value)
+    try:
+        schema = json.loads(value.removeprefix("\ufeff")) if isinstance(value, str) else dict(value)
+        text = json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"`{name}` is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ArgumentError(f'`{name}` must be an object, such as {{"type": "string"}}')
+    return text
+
+
+def _tools(name: str, value: object) -> list[Mapping[str, Any]]:
+    if not isinstance(value, list | tuple) or not all(isinstance(tool, Mapping) for tool in value):
+        raise _arguments.wrong_type(name, "a list of dicts", value)
+    return list(value)
+
+
+def _variables(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise _arguments.wrong_type(name, "a dict", value)
+    if taken := {"messages", "add_generation_prompt", "tools"} & value.keys():
+        raise ArgumentError(f"`{name}` cannot set {min(taken)!r}; leave that out")
+    return {_arguments.text(name, key): own for key, own in value.items()}
+
+
 _CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_tokens": _arguments.integer,
     "temperature": _arguments.real,
@@ -39,12 +72,16 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "repetition_penalty": _arguments.real,
     "seed": _seed,
     "stop": _stop,
+    "json_schema": _json_schema,
+    "logprobs": _arguments.integer,
+    "tools": _tools,
+    "chat_template_kwargs": _variables,
 }
 
 
-def checked(options: Options) -> dict[str, object]:
+def checked(options: Options) -> dict[str, Any]:
     """Every option, in the form that the engine takes. The engine checks the ranges."""
-    result: dict[str, object] = dict.fromkeys(_CHECKS)
+    result: dict[str, Any] = dict.fromkeys(_CHECKS)
     result |= {"seed": int.from_bytes(os.urandom(8)), "stop": []}
     for name, value in options.items():
         if name not in _CHECKS:

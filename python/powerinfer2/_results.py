@@ -8,7 +8,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """What an answer has cost."""
+    """What an answer has cost. But for `generated_tokens`, several samples count together."""
 
     prompt_tokens: int
     reused_tokens: int
@@ -29,6 +29,16 @@ class Stats:
 
 
 @dataclass(frozen=True, slots=True)
+class Logprob:
+    """The model's own log-probabilities at one position, before any temperature or filter."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens and theirs, in order."""
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """One token. Its text is empty while a character or a stop string is undecided."""
 
@@ -38,6 +48,10 @@ class Chunk:
     """Set on the last chunk only."""
     stats: Stats
     """For the whole answer so far."""
+    index: int
+    """Which of several samples it belongs to."""
+    logprobs: list[Logprob]
+    """One for each token, if they were asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +62,8 @@ class Generation:
     tokens: list[int]
     finish_reason: FinishReason
     stats: Stats
+    logprobs: list[Logprob]
+    """One for each token, if they were asked for."""
 
     def __str__(self) -> str:
         return self.text

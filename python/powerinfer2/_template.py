@@ -59,10 +59,18 @@ class Template:
                 f"the model's chat template is broken ({error}); use `generate` instead"
             ) from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool,
+    ) -> str:
         try:
             return self._template.render(
-                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
+                self._variables | dict(variables),
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise TemplateError(

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod answer;
 mod boundary;
 mod conversion;
 mod model;
@@ -18,11 +19,13 @@ mod _core {
     use engine::format::ModelFile;
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::answer::{Answer, Cancellation};
     use crate::boundary::detached;
     #[pymodule_export]
     use crate::conversion::{is_converted, run_conversion};
     #[pymodule_export]
-    use crate::model::{Answer, Engine};
+    use crate::model::Engine;
     use crate::planning::to_json;
     #[pymodule_export]
     use crate::planning::{measure_hardware, survey, survey_config, topology};

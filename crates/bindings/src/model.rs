@@ -1,13 +1,14 @@
-//! A loaded model, and an answer in progress.
+//! A loaded model.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, TryLockError};
 
 use engine::format::ModelFile;
-use engine::{FinishReason, Generation, Interrupt, LoadOptions, Mode, Model, Request, Sampling};
+use engine::{Interrupt, LoadOptions, Mode, Model};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict};
 
+use crate::answer::{Answer, AnswerRequest, AnswerStep};
 use crate::boundary::{Failure, detached};
 use crate::planning::{Plan, kernels_named, reader_named};
 use crate::tokenizer::Tokenizer;
@@ -23,20 +24,6 @@ struct Loading {
     reader: String,
     kernels: String,
     trace: bool,
-}
-
-/// The options that the caller gave. The model has defaults for the others.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct Options {
-    max_tokens: Option<usize>,
-    temperature: Option<f32>,
-    top_k: Option<usize>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    repetition_penalty: Option<f32>,
-    seed: u64,
-    stop: Vec<String>,
 }
 
 /// Python serializes the calls on one engine. The mutex only makes that safe to get wrong.
@@ -135,44 +122,13 @@ impl Engine {
         self.run(py, |model, _| Ok(Tokenizer(Arc::clone(model.tokenizer()))))
     }
 
-    fn start(
-        &self,
-        py: Python,
-        prompt: Vec<u32>,
-        starts_text: bool,
-        stop_tokens: Vec<u32>,
-        options: Options,
-    ) -> PyResult<Answer> {
-        self.run(py, |model, _| {
-            let defaults = model.header().sampling;
-            let sampling = Sampling {
-                temperature: options.temperature.unwrap_or(defaults.temperature),
-                top_k: options.top_k.unwrap_or(defaults.top_k),
-                top_p: options.top_p.unwrap_or(defaults.top_p),
-                min_p: options.min_p.unwrap_or(defaults.min_p),
-                repetition_penalty: options
-                    .repetition_penalty
-                    .unwrap_or(defaults.repetition_penalty),
-            };
-            let (max_tokens, seed, stop) =
-                (options.max_tokens.or(model.header().max_tokens), options.seed, options.stop);
-            let request =
-                Request { prompt, starts_text, max_tokens, sampling, seed, stop, stop_tokens };
-            Generation::new(model, request).map(Answer)
-        })
+    fn start(&self, py: Python, request: AnswerRequest) -> PyResult<Answer> {
+        self.run(py, |model, _| request.start(model))
     }
 
-    /// The new text, the new token, and why the answer ended if it did.
-    fn step(
-        &self,
-        py: Python,
-        answer: &mut Answer,
-    ) -> PyResult<(String, Option<u32>, Option<&'static str>)> {
-        self.run(py, |model, interrupt| {
-            let (text, token) = answer.0.step(model, interrupt)?;
-            let name = |reason| if reason == FinishReason::Stop { "stop" } else { "length" };
-            Ok((text.to_owned(), token, answer.0.finish_reason().map(name)))
-        })
+    /// `None` once every answer has ended, or if they were cancelled.
+    fn step(&self, py: Python, answer: &mut Answer) -> PyResult<Option<AnswerStep>> {
+        self.run(py, |model, interrupt| answer.step(model, interrupt))
     }
 
     /// f32 rows, one for each token.
@@ -236,28 +192,5 @@ impl Drop for Engine {
         if self.process != std::process::id() {
             std::mem::forget(std::mem::take(&mut self.model));
         }
-    }
-}
-
-#[pyclass(module = "powerinfer2._core")]
-pub struct Answer(Generation);
-
-#[pymethods]
-impl Answer {
-    /// The fields of `powerinfer2.Stats`, in order.
-    fn stats(&self) -> (usize, usize, usize, f64, f64, u64, f64, f64, usize, usize) {
-        let stats = self.0.stats();
-        (
-            stats.prompt_tokens,
-            stats.reused_tokens,
-            stats.generated_tokens,
-            stats.prefill_speed(),
-            stats.decode_speed(),
-            stats.flash_bytes,
-            stats.hit_rate(),
-            stats.io_wait.as_secs_f64(),
-            stats.guessed_tokens,
-            stats.accepted_tokens,
-        )
     }
 }

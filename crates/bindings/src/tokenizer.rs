@@ -31,6 +31,11 @@ impl Tokenizer {
         detached(py, |_| Ok(self.0.vocabulary().decode(&ids)))
     }
 
+    /// They can be part of a character.
+    fn token_bytes(&self, id: u32) -> &[u8] {
+        self.0.vocabulary().bytes(id)
+    }
+
     /// The id and the spelling of each added token, and whether it is a control token.
     fn added_tokens(&self) -> Vec<(u32, &str, bool)> {
         let is_control = |id| self.0.vocabulary().is_control(id);

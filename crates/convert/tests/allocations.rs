@@ -16,8 +16,9 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 #[test]
 fn a_step_allocates_nothing() {
     for tiny in Tiny::all() {
-        for reader in [ReaderKind::Auto, ReaderKind::Pread] {
-            let options = LoadOptions { reader, ..scarce(&tiny.open(), 1, 100_000) };
+        for (reader, extra_samples) in [(ReaderKind::Auto, 0), (ReaderKind::Pread, 2)] {
+            let options =
+                LoadOptions { reader, speculate: true, ..scarce(&tiny.open(), 1, 100_000) };
             let mut model = Model::load(tiny.open(), &options, &mut || Ok(())).unwrap();
             let sampling = Sampling {
                 temperature: 1.0,
@@ -29,19 +30,21 @@ fn a_step_allocates_nothing() {
             let request = Request {
                 prompt: vec![1; 20],
                 sampling,
+                extra_samples,
+                logprobs: Some(3),
                 stop: vec!["a!".into()],
                 ..Default::default()
             };
-            let mut generation = Generation::new(&model, request).unwrap();
+            let mut generation = Generation::new(&mut model, request).unwrap();
             generation.step(&mut model, &mut || Ok(())).unwrap();
 
             let region = Region::new(ALLOCATOR);
-            while generation.finish_reason().is_none() {
-                generation.step(&mut model, &mut || Ok(())).unwrap();
+            let mut stats = engine::Stats::default();
+            while let Some(step) = generation.step(&mut model, &mut || Ok(())).unwrap() {
+                stats = step.stats;
             }
             let change = region.change();
             assert_eq!((change.allocations, change.reallocations), (0, 0));
-            let stats = generation.stats();
             assert!(
                 stats.generated_tokens == CONTEXT - 20 && stats.neuron_hits < stats.neuron_uses
             );

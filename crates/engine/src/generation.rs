@@ -1,10 +1,17 @@
-//! One answer, produced a token at a time.
+//! The answers to one request, handed out a token at a time.
 
 use std::time::{Duration, Instant};
 
-use crate::sampling::Draw;
+use crate::decoding::Guesses;
+use crate::planning::within;
+use crate::runner::Fork;
+use crate::sampling::{Draw, Likelihood, MAX_ALTERNATIVES};
+use crate::sequence::{Rules, Sequence};
 use crate::text::TextStream;
 use crate::{Error, Interrupt, Model, Result, Sampling};
+
+/// The most answers to one request.
+const MAX_SAMPLES: usize = 128;
 
 /// What to generate.
 #[derive(Clone, Debug, Default)]
@@ -17,24 +24,30 @@ pub struct Request {
     pub max_tokens: Option<usize>,
     /// How to draw them.
     pub sampling: Sampling,
-    /// Keys the draws.
+    /// The number of answers besides the first.
+    pub extra_samples: usize,
+    /// Keys the draws of the first answer. Each further one has the next seed.
     pub seed: u64,
     /// Texts that end the answer, and are left out of it.
     pub stop: Vec<String>,
     /// Tokens that end the answer, besides the model's own.
     pub stop_tokens: Vec<u32>,
+    /// The text of a JSON schema that the answers must match.
+    pub json_schema: Option<String>,
+    /// Report each token's likelihood, and so many of the likeliest tokens.
+    pub logprobs: Option<usize>,
 }
 
 /// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
-    /// An end-of-sequence token or a stop string.
+    /// An end-of-sequence token, a stop string, or the end of a schema.
     Stop,
     /// `max_tokens`, or a full context.
     Length,
 }
 
-/// The cost of an answer so far.
+/// The cost so far. But for `generated_tokens`, it is that of all the answers together.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     /// The length of the prompt.
@@ -84,112 +97,162 @@ fn per_second(count: usize, time: Duration) -> f64 {
     if time.is_zero() { 0.0 } else { count as f64 / time.as_secs_f64() }
 }
 
-/// An answer in progress. It does not borrow the model, and can be dropped at any point.
-pub struct Generation {
-    /// The prompt, then the answer, of which the last few tokens may not have been handed out yet.
-    tokens: Vec<u32>,
-    /// The length at which `tokens` is full.
-    limit: usize,
-    draw: Draw,
-    stop_tokens: Vec<u32>,
+/// What one answer has gained.
+pub struct Step<'a> {
+    /// Which answer it is.
+    pub sample: usize,
+    /// The text that is now certain.
+    pub text: &'a str,
+    /// The new token, unless that ends the sequence.
+    pub token: Option<u32>,
+    /// Its likelihood, if those were asked for.
+    pub likelihood: Option<Likelihood>,
+    /// Why the answer ended, if it has.
+    pub finish: Option<FinishReason>,
+    /// The cost so far.
+    pub stats: Stats,
+}
+
+/// What has been handed out of a sequence.
+struct Output {
     text: TextStream,
-    finish: Option<FinishReason>,
+    /// With the prompt's tokens.
+    length: usize,
+    finished: bool,
+}
+
+/// Answers in progress. They do not borrow the model, and can be dropped at any point.
+pub struct Generation {
+    rules: Rules,
+    sequences: Vec<Sequence>,
+    outputs: Vec<Output>,
+    /// The first of the sequences that are decoded together, and their branches.
+    batch: Option<(usize, Fork)>,
     stats: Stats,
 }
 
 impl Generation {
     /// Checks the request. No work is done before the first [`Self::step`].
-    pub fn new(model: &Model, request: Request) -> Result<Self> {
-        let Request { prompt: mut tokens, max_tokens, sampling, seed, mut stop_tokens, .. } =
+    pub fn new(model: &mut Model, request: Request) -> Result<Self> {
+        let Request { prompt, max_tokens, sampling, seed, stop_tokens: mut ends, logprobs, .. } =
             request;
-        if tokens.is_empty() {
+        if prompt.is_empty() {
             let complaint = "the prompt is empty, and this model has no token to start from";
             return Err(Error::Argument(format!("{complaint}; give it some text")));
         }
+        let count = request.extra_samples.saturating_add(1);
+        within("n", count, 1, MAX_SAMPLES)?;
+        within("logprobs", logprobs.unwrap_or(0), 0, MAX_ALTERNATIVES)?;
         sampling.validate()?;
-        model.check(&tokens)?;
-        let wanted = tokens.len().saturating_add(max_tokens.unwrap_or(usize::MAX));
-        let limit = wanted.min(model.budget().context);
-        let stats = Stats { prompt_tokens: tokens.len(), ..Stats::default() };
-        tokens.reserve_exact(limit - tokens.len());
+        if request.json_schema.is_some() && !request.stop.is_empty() {
+            let complaint = "`stop` could cut the JSON short; with `json_schema`, leave it out";
+            return Err(Error::Argument(complaint.into()));
+        }
+        model.check(&prompt)?;
+        let constraint = request.json_schema.map(|schema| model.constraint(&schema)).transpose()?;
+
         let vocabulary = model.tokenizer().vocabulary();
-        let starts_text = request.starts_text || tokens.iter().all(|&id| vocabulary.is_control(id));
+        let starts_text = request.starts_text || prompt.iter().all(|&id| vocabulary.is_control(id));
         // A control token adds no text, so a stop string that spells one has to match its id.
         let spelled = request.stop.iter().filter_map(|stop| model.tokenizer().id_of(stop));
-        stop_tokens.extend(spelled.filter(|&id| vocabulary.is_control(id)));
-        let text = TextStream::new(request.stop, starts_text && vocabulary.marks_first_space())?;
-        stop_tokens.extend(&model.header().text.eos);
+        ends.extend(spelled.filter(|&id| vocabulary.is_control(id)));
+        ends.extend(&model.header().text.eos);
+        let wanted = prompt.len().saturating_add(max_tokens.unwrap_or(usize::MAX));
+        let limit = wanted.min(model.budget().context);
+        let rules = Rules { prompt_tokens: prompt.len(), limit, ends, logprobs };
+
+        let sequence = |index| {
+            let draw = Draw { sampling, seed: seed.wrapping_add(index) };
+            Sequence::new(&prompt, &rules, draw, constraint.clone())
+        };
+        let output = |_| {
+            let text = TextStream::new(
+                request.stop.clone(),
+                starts_text && vocabulary.marks_first_space(),
+            )?;
+            Ok(Output { text, length: prompt.len(), finished: false })
+        };
         Ok(Self {
-            tokens,
-            limit,
-            draw: Draw { sampling, seed },
-            stop_tokens,
-            text,
-            finish: None,
-            stats,
+            sequences: (0..count as u64).map(sequence).collect(),
+            outputs: (0..count).map(output).collect::<Result<_>>()?,
+            batch: None,
+            stats: Stats { prompt_tokens: prompt.len(), ..Stats::default() },
+            rules,
         })
     }
 
-    /// Draws one token, and returns the text that is now certain and the token, unless that ends
-    /// the sequence. After an error the step can be tried again.
+    /// Hands out one token of one answer, or `None` once all have ended. After an error the step
+    /// can be tried again.
     pub fn step(
         &mut self,
         model: &mut Model,
         interrupt: &mut Interrupt,
-    ) -> Result<(&str, Option<u32>)> {
-        self.text.discard_released();
-        let mut kept = None;
-        if self.finish.is_none() && self.length() < self.limit {
-            if self.length() == self.tokens.len() {
-                self.advance(model, interrupt)?;
+    ) -> Result<Option<Step<'_>>> {
+        let has_news = |(sequence, output): (&Sequence, &Output)| {
+            !output.finished && (output.length < sequence.tokens.len() || sequence.end.is_some())
+        };
+        loop {
+            if let Some(sample) = self.sequences.iter().zip(&self.outputs).position(has_news) {
+                return Ok(Some(self.hand_out(sample, model)));
             }
-            let token = self.tokens[self.length()];
-            self.stats.decoded_tokens = self.stats.generated_tokens;
-            if self.stop_tokens.contains(&token) {
-                self.finish = Some(FinishReason::Stop);
-            } else {
-                kept = Some(token);
-                self.stats.generated_tokens += 1;
-                let vocabulary = model.tokenizer().vocabulary();
-                if !vocabulary.is_control(token) {
-                    self.text.push(vocabulary.bytes(token));
-                }
+            match self.sequences.iter().position(|sequence| sequence.end.is_none()) {
+                Some(first) => self.advance(first, model, interrupt)?,
+                None => return Ok(None),
             }
         }
-        if self.text.has_stopped() {
-            self.finish = Some(FinishReason::Stop);
-        } else if self.finish.is_some() || self.length() == self.limit {
-            self.finish.get_or_insert(FinishReason::Length);
-            self.text.close();
-        }
-        // How far the guesses ran past the end is a matter of timing, which must leave no trace.
-        let drawn = self.length() + usize::from(kept.is_none());
-        if self.finish.is_some() && drawn < self.tokens.len() {
-            self.tokens.truncate(drawn);
-            model.runner.truncate(drawn - 1);
-        }
-        Ok((self.text.released(), kept))
     }
 
-    /// The tokens of the prompt, and those that have been handed out.
-    fn length(&self) -> usize {
-        self.stats.prompt_tokens + self.stats.generated_tokens
+    fn hand_out(&mut self, sample: usize, model: &mut Model) -> Step<'_> {
+        let (sequence, output) = (&mut self.sequences[sample], &mut self.outputs[sample]);
+        output.text.discard_released();
+        let drawn = sequence.tokens.get(output.length).copied();
+        self.stats.decoded_tokens += usize::from(output.length > self.rules.prompt_tokens);
+        let token = drawn.filter(|token| !self.rules.ends.contains(token));
+        let likelihood = sequence.likelihoods.pop_front().filter(|_| token.is_some());
+        let generated_tokens =
+            output.length + usize::from(token.is_some()) - self.rules.prompt_tokens;
+        output.length += usize::from(drawn.is_some());
+
+        let vocabulary = model.tokenizer().vocabulary();
+        if let Some(token) = token.filter(|&token| !vocabulary.is_control(token)) {
+            output.text.push(vocabulary.bytes(token));
+        }
+        if output.text.has_stopped() {
+            // How far the guesses ran past the end is a matter of timing, which must leave no trace.
+            if output.length < sequence.tokens.len() {
+                sequence.tokens.truncate(output.length);
+                model.runner.truncate(output.length - 1);
+            }
+            sequence.end = Some(FinishReason::Stop);
+        }
+        let finish = sequence.end.filter(|_| output.length == sequence.tokens.len());
+        output.finished = finish.is_some();
+        if output.finished && !output.text.has_stopped() {
+            output.text.close();
+        }
+        let stats = Stats { generated_tokens, ..self.stats };
+        Step { sample, text: output.text.released(), token, likelihood, finish, stats }
     }
 
-    fn advance(&mut self, model: &mut Model, interrupt: &mut Interrupt) -> Result<()> {
-        let (before, start) = (model.traffic(), Instant::now());
-        let decoding = self.stats.generated_tokens > 0;
-        let step =
-            model.advance(&mut self.tokens, (self.limit, decoding), &self.draw, interrupt)?;
-        let (after, stats) = (model.traffic(), &mut self.stats);
-        if decoding {
-            stats.decode_time += start.elapsed();
+    /// Draws more tokens. `first` is the first sequence that goes on.
+    fn advance(
+        &mut self,
+        first: usize,
+        model: &mut Model,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        let (before, start, prompt) = (model.traffic(), Instant::now(), self.rules.prompt_tokens);
+        if self.sequences.iter().any(|sequence| sequence.tokens.len() == prompt) {
+            let computed = model.begin(&mut self.sequences, &self.rules, interrupt)?;
+            (self.stats.reused_tokens, self.stats.prefill_time) =
+                (prompt - computed, start.elapsed());
         } else {
-            stats.reused_tokens = stats.prompt_tokens - step.computed;
-            stats.prefill_time = start.elapsed();
+            let guesses = self.decode(first, model, interrupt)?;
+            self.stats.decode_time += start.elapsed();
+            self.stats.guessed_tokens += guesses.checked;
+            self.stats.accepted_tokens += guesses.right;
         }
-        stats.guessed_tokens += step.guessed;
-        stats.accepted_tokens += step.accepted;
+        let (after, stats) = (model.traffic(), &mut self.stats);
         stats.flash_bytes += after.flash_bytes - before.flash_bytes;
         stats.neuron_uses += after.uses - before.uses;
         stats.neuron_hits += after.hits - before.hits;
@@ -197,13 +260,30 @@ impl Generation {
         Ok(())
     }
 
-    /// Why it ended, once it has.
-    pub fn finish_reason(&self) -> Option<FinishReason> {
-        self.finish
-    }
-
-    /// Its cost so far.
-    pub fn stats(&self) -> Stats {
-        self.stats
+    /// Sequences go in batches, each to its end. One that has lost its batch goes on alone.
+    fn decode(
+        &mut self,
+        first: usize,
+        model: &mut Model,
+        interrupt: &mut Interrupt,
+    ) -> Result<Guesses> {
+        let Self { rules, sequences, batch, .. } = self;
+        *batch = batch.filter(|(start, fork)| first < start + fork.count);
+        let is_new = |sequence: &Sequence| sequence.tokens.len() == rules.prompt_tokens + 1;
+        if batch.is_none() && sequences[first..].iter().all(is_new) {
+            *batch = model.fork(&sequences[first..], rules, interrupt)?.map(|fork| (first, fork));
+        }
+        if let Some((start, fork)) = *batch
+            && model.decode_together(
+                fork,
+                &mut sequences[start..][..fork.count],
+                rules,
+                interrupt,
+            )?
+        {
+            return Ok(Guesses::default());
+        }
+        *batch = None;
+        model.decode(&mut sequences[first], rules, interrupt)
     }
 }

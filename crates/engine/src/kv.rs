@@ -2,6 +2,7 @@
 //!
 //! Reserving a whole context up front would starve the weights of memory that most conversations
 //! never use. Tiles are numbered by position first, so the cache grows and shrinks at its end.
+//! Several answers to one prompt share its full tiles, and their own then alternate.
 
 use kernels::{KvTile, TILE_POSITIONS, f16};
 use platform::Buffer;
@@ -44,15 +45,60 @@ impl KvShape {
     }
 }
 
+/// How many sequences the cache holds, and the runs of positions that they have in common.
+#[derive(Clone, Copy)]
+pub(crate) struct Branching {
+    shared: usize,
+    pub count: usize,
+}
+
+impl Branching {
+    pub const NONE: Self = Self { shared: 0, count: 1 };
+
+    pub fn after(positions: usize, count: usize) -> Self {
+        Self { shared: positions / TILE_POSITIONS, count }
+    }
+
+    /// Where a branch has one of its runs.
+    pub fn place(self, run: usize, branch: usize) -> usize {
+        run.checked_sub(self.shared).map_or(run, |own| self.shared + own * self.count + branch)
+    }
+
+    /// The positions that hold every branch up to `length`, which is beyond what they share.
+    pub fn span(self, length: usize) -> usize {
+        self.place(length.div_ceil(TILE_POSITIONS), 0) * TILE_POSITIONS
+    }
+}
+
 pub(crate) struct KvCache {
     pub shape: KvShape,
+    pub branching: Branching,
     page_bytes: usize,
     pages: Vec<Buffer>,
 }
 
 impl KvCache {
-    pub fn new(shape: KvShape, context: usize, page_bytes: usize) -> Self {
-        Self { shape, page_bytes, pages: Vec::with_capacity(shape.pages(context, page_bytes)) }
+    pub fn new(shape: KvShape, most_pages: usize, page_bytes: usize) -> Self {
+        Self {
+            shape,
+            branching: Branching::NONE,
+            page_bytes,
+            pages: Vec::with_capacity(most_pages),
+        }
+    }
+
+    /// Gives every branch its own copy of the run in which they part. There must be room.
+    pub fn copy_to_branches(&mut self) {
+        let (Branching { shared, count }, bytes) = (self.branching, self.shape.tile_bytes());
+        let (tiles, per_page) = (self.shape.index(1, 0, 0), self.page_bytes / bytes);
+        for copy in (shared + 1) * tiles..(shared + count) * tiles {
+            let [(from, source), (to, target)] = [shared * tiles + copy % tiles, copy]
+                .map(|tile| (tile / per_page, tile % per_page * bytes));
+            match self.pages.get_disjoint_mut([from, to]) {
+                Ok([from, to]) => to[target..][..bytes].copy_from_slice(&from[source..][..bytes]),
+                Err(_) => self.pages[to].copy_within(source..source + bytes, target),
+            }
+        }
     }
 
     /// Takes or returns pages so as to hold just `positions`, keeping what those hold.

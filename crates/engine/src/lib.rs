@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+mod decoding;
 mod error;
 pub mod format;
 mod forward;
@@ -19,6 +20,7 @@ mod pipeline;
 pub mod planning;
 mod runner;
 mod sampling;
+mod sequence;
 mod speculation;
 pub mod text;
 mod trace;
@@ -26,12 +28,12 @@ mod weights;
 
 pub use error::{Error, Result};
 pub use forward::{Interrupt, Recall};
-pub use generation::{FinishReason, Generation, Request, Stats};
+pub use generation::{FinishReason, Generation, Request, Stats, Step};
 pub use loading::{LoadOptions, Mode};
 pub use model::Model;
 pub use pipeline::BundleReads;
 use planning::Budget;
-pub use sampling::Sampling;
+pub use sampling::{Likelihood, Sampling};
 
 /// Seeded, so that a failure can be repeated.
 #[cfg(test)]

@@ -112,6 +112,7 @@ impl Model {
             speculator: options.speculate.then(|| Speculator::new(draft)),
             tokenizer: Arc::new(tokenizer),
             sampler,
+            schemas: None,
             mode: options.mode,
             reader: reader_name,
         })
@@ -138,7 +139,7 @@ fn fill(
             clusters: Pipeline::load(file, &header, reader, &budget, interrupt)?,
             bundles: None,
         },
-        kv: KvCache::new(KvShape::of(&header), budget.context, budget.page_bytes),
+        kv: KvCache::new(KvShape::of(&header), budget.most_kv_pages(), budget.page_bytes),
         scratch: Scratch::new(&header, budget.chunk, threads),
         header,
         trace: None,

@@ -1,17 +1,16 @@
-//! A loaded model: its logits, and its next tokens.
+//! A loaded model: what it is, and its logits.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use kernels::Kernels;
 
 use crate::format::Header;
-use crate::forward::{Audit, FEW, Logits, Predictors, Recall, Shortcuts};
+use crate::forward::{Audit, Logits, Predictors, Recall, Shortcuts};
 use crate::pipeline::Traffic;
 use crate::runner::{Pools, Runner};
-use crate::sampling::{Draw, Sampler};
+use crate::sampling::Sampler;
 use crate::speculation::Speculator;
-use crate::text::Tokenizer;
+use crate::text::{Constraint, Schemas, Tokenizer};
 use crate::trace::Trace;
 use crate::{Budget, Error, Interrupt, Mode, Result};
 
@@ -22,18 +21,9 @@ pub struct Model {
     pub(crate) speculator: Option<Speculator>,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) sampler: Sampler,
+    pub(crate) schemas: Option<Schemas>,
     pub(crate) mode: Mode,
     pub(crate) reader: &'static str,
-}
-
-/// What one step did.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Advance {
-    /// The tokens that were known, and had to be computed.
-    pub computed: usize,
-    /// The guesses that were checked, and those that were right.
-    pub guessed: usize,
-    pub accepted: usize,
 }
 
 impl Model {
@@ -143,68 +133,7 @@ impl Model {
         }
     }
 
-    /// Adds the next token to `tokens` and, if guesses are right, more of them, up to `limit` in all.
-    ///
-    /// It needs no particular state, so generations can take turns on one model. `decoding` says
-    /// that the last token was generated: a prompt takes no shortcuts.
-    pub(crate) fn advance(
-        &mut self,
-        tokens: &mut Vec<u32>,
-        (limit, decoding): (usize, bool),
-        draw: &Draw,
-        interrupt: &mut Interrupt,
-    ) -> Result<Advance> {
-        let (known, new) = (tokens.len(), self.runner.rewind(tokens));
-        if decoding && new.len() == 1 {
-            let most = (limit - known).min(FEW).min(self.runner.budget.chunk) - 1;
-            return self
-                .decode(tokens, most, draw, interrupt)
-                .inspect_err(|_| tokens.truncate(known));
-        }
-        let (computed, logits) = (new.len(), self.runner.prefill(&mut self.pools, new, interrupt)?);
-        let token = self.sampler.sample(logits, tokens, draw);
-        tokens.push(token.ok_or_else(|| self.not_finite())?);
-        Ok(Advance { computed, ..Advance::default() })
-    }
-
-    /// Runs the last token with up to `most` guesses after it. Each position gets the token that it
-    /// would have got alone, so a guess only saves the time of a step.
-    fn decode(
-        &mut self,
-        tokens: &mut Vec<u32>,
-        most: usize,
-        draw: &Draw,
-        interrupt: &mut Interrupt,
-    ) -> Result<Advance> {
-        let (known, shortcuts, began) = (tokens.len(), self.shortcuts(), Instant::now());
-        if let Some(speculator) = &mut self.speculator {
-            let tools = (&mut self.pools, &mut self.sampler);
-            speculator.guess(tokens, most, draw, tools, interrupt)?;
-        }
-        let (guessed, checking) = (tokens.len() - known, Instant::now());
-        let batch = &tokens[known - 1..];
-        self.runner.extend(&mut self.pools, batch, shortcuts, Logits::All, interrupt)?;
-        let pass = checking.elapsed();
-
-        let mut accepted = 0;
-        let token = loop {
-            let (logits, seen) = (self.runner.transformer.logits(accepted), known + accepted);
-            let token = self.sampler.sample(logits, &tokens[..seen], draw);
-            match token.ok_or_else(|| self.not_finite())? {
-                token if tokens.get(seen) == Some(&token) => accepted += 1,
-                token => break token,
-            }
-        };
-        tokens.truncate(known + accepted);
-        self.runner.truncate(tokens.len());
-        tokens.push(token);
-        if let Some(speculator) = &mut self.speculator {
-            speculator.learn(&tokens[known..], (guessed, pass), began.elapsed());
-        }
-        Ok(Advance { computed: 1, guessed, accepted })
-    }
-
-    fn shortcuts(&self) -> Shortcuts<'static> {
+    pub(crate) fn shortcuts(&self) -> Shortcuts<'static> {
         let predicts = self.runner.budget.predicts;
         Shortcuts {
             predictors: if predicts { Predictors::Obeyed } else { Predictors::Unused },
@@ -212,8 +141,12 @@ impl Model {
         }
     }
 
-    fn not_finite(&self) -> Error {
-        self.runner.file.damaged("its logits are not finite")
+    /// The first call indexes the vocabulary.
+    pub(crate) fn constraint(&mut self, schema: &str) -> Result<Constraint> {
+        match &self.schemas {
+            Some(schemas) => schemas.compile(schema),
+            None => self.schemas.insert(Schemas::new(self.tokenizer.vocabulary())?).compile(schema),
+        }
     }
 
     pub(crate) fn traffic(&self) -> Traffic {

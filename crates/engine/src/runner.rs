@@ -3,7 +3,8 @@
 use platform::{Pool, Team};
 
 use crate::format::ModelFile;
-use crate::forward::{FEW, Logits, Shortcuts, Transformer};
+use crate::forward::{FEW, Logits, Place, Shortcuts, Transformer};
+use crate::kv::Branching;
 use crate::planning::Schedule;
 use crate::{Budget, Interrupt, Result};
 
@@ -25,12 +26,22 @@ impl Pools {
     }
 }
 
+/// A claim on branches of the KV cache, which any other use of the runner ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Fork {
+    serial: u64,
+    pub count: usize,
+}
+
 pub(crate) struct Runner {
     pub transformer: Transformer,
     pub file: ModelFile,
     pub budget: Budget,
     /// The tokens whose keys and values are cached.
     history: Vec<u32>,
+    /// The forks so far. If the latest still holds, the length of its branches.
+    forks: u64,
+    branch_length: Option<usize>,
     /// A step ended early, and left the pipeline in the middle of a layer.
     unfinished: bool,
 }
@@ -38,11 +49,20 @@ pub(crate) struct Runner {
 impl Runner {
     pub fn new(transformer: Transformer, file: ModelFile, budget: Budget) -> Self {
         let history = Vec::with_capacity(budget.context);
-        Self { transformer, file, budget, history, unfinished: false }
+        Self {
+            transformer,
+            file,
+            budget,
+            history,
+            forks: 0,
+            branch_length: None,
+            unfinished: false,
+        }
     }
 
     /// Forgets all but the first `count` tokens.
     pub fn truncate(&mut self, count: usize) {
+        self.branch_length = self.branch_length.filter(|_| count >= self.history.len());
         self.history.truncate(count);
     }
 
@@ -50,7 +70,7 @@ impl Runner {
     /// it is cached, because its logits are not.
     pub fn rewind<'a>(&mut self, tokens: &'a [u32]) -> &'a [u32] {
         let shared = self.history.iter().zip(tokens).take_while(|(a, b)| a == b).count();
-        self.history.truncate(shared.min(tokens.len() - 1));
+        self.truncate(shared.min(tokens.len() - 1));
         &tokens[self.history.len()..]
     }
 
@@ -77,15 +97,71 @@ impl Runner {
         logits: Logits,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
-        let (transformer, start) = (&mut self.transformer, self.history.len());
-        if std::mem::replace(&mut self.unfinished, true) {
-            transformer.sources.abandon()?;
-        }
-        transformer.sources.make_room(&mut transformer.kv, start + tokens.len(), &self.budget)?;
-        let place = (start, shortcuts);
-        pools
-            .enter(tokens.len(), |team| transformer.step(team, tokens, place, logits, interrupt))?;
+        (self.branch_length, self.transformer.kv.branching) = (None, Branching::NONE);
+        let place = Place { start: self.history.len(), branches: &[] };
+        self.run(pools, tokens, (place, shortcuts), logits, interrupt)?;
         self.history.extend(tokens);
+        Ok(())
+    }
+
+    /// Whether `count` branches that part after `shared` tokens can each have `length`.
+    pub fn has_room(&self, shared: usize, count: usize, length: usize) -> bool {
+        let positions = Branching::after(shared, count).span(length);
+        self.transformer.kv.shape.pages(positions, self.budget.page_bytes)
+            <= self.budget.most_kv_pages()
+    }
+
+    /// Continues what it holds in `count` branches, for which it must have room.
+    pub fn fork(&mut self, count: usize) -> Result<Fork> {
+        let length = self.history.len();
+        self.transformer.kv.branching = Branching::after(length, count);
+        (self.forks, self.branch_length) = (self.forks + 1, Some(length));
+        self.make_room(length + 1)?;
+        self.transformer.kv.copy_to_branches();
+        self.unfinished = false;
+        Ok(Fork { serial: self.forks, count })
+    }
+
+    /// Whether `fork` still holds, with `length` tokens in each branch and room for another.
+    pub fn can_extend(&self, fork: Fork, length: usize) -> bool {
+        (fork.serial, Some(length)) == (self.forks, self.branch_length)
+            && self.has_room(self.history.len(), fork.count, length + 1)
+    }
+
+    /// Adds one token to each of some branches.
+    pub fn extend_branches(
+        &mut self,
+        pools: &mut Pools,
+        (tokens, branches): (&[u32], &[usize]),
+        shortcuts: Shortcuts,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        let start = self.branch_length.expect("the fork holds");
+        self.run(pools, tokens, (Place { start, branches }, shortcuts), Logits::All, interrupt)?;
+        self.branch_length = Some(start + 1);
+        Ok(())
+    }
+
+    fn make_room(&mut self, length: usize) -> Result<()> {
+        let Transformer { sources, kv, .. } = &mut self.transformer;
+        if std::mem::replace(&mut self.unfinished, true) {
+            sources.abandon()?;
+        }
+        sources.make_room(kv, kv.branching.span(length), &self.budget)
+    }
+
+    fn run(
+        &mut self,
+        pools: &mut Pools,
+        tokens: &[u32],
+        how: (Place, Shortcuts),
+        logits: Logits,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        self.make_room(how.0.position(tokens.len() - 1) + 1)?;
+        pools.enter(tokens.len(), |team| {
+            self.transformer.step(team, tokens, how, logits, interrupt)
+        })?;
         self.unfinished = false;
         Ok(())
     }

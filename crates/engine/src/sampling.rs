@@ -57,6 +57,25 @@ impl Sampling {
     }
 }
 
+/// The most tokens that a [`Likelihood`] can name.
+pub(crate) const MAX_ALTERNATIVES: usize = 20;
+
+/// The logarithms of a position's probabilities, before any temperature, penalty or filter.
+#[derive(Clone, Copy, Debug)]
+pub struct Likelihood {
+    /// That of the token which was drawn.
+    pub own: f32,
+    best: [(u32, f32); MAX_ALTERNATIVES],
+    count: usize,
+}
+
+impl Likelihood {
+    /// The likeliest tokens and theirs, in order.
+    pub fn best(&self) -> &[(u32, f32)] {
+        &self.best[..self.count]
+    }
+}
+
 /// What decides the draws of one answer.
 #[derive(Clone, Copy)]
 pub(crate) struct Draw {
@@ -111,8 +130,19 @@ impl Sampler {
 
     /// The token after `seen`. `None` if the logits are not finite.
     pub fn sample(&mut self, logits: &[f32], seen: &[u32], draw: &Draw) -> Option<u32> {
+        self.sample_among(logits, seen, draw, |_| {})
+    }
+
+    /// The same, after `restrict` has set the scores of some tokens to minus infinity.
+    pub fn sample_among(
+        &mut self,
+        logits: &[f32],
+        seen: &[u32],
+        draw: &Draw,
+        restrict: impl FnOnce(&mut [f32]),
+    ) -> Option<u32> {
         let options = &draw.sampling;
-        let peak = self.score(logits, seen, options.repetition_penalty)?;
+        let peak = self.score(logits, seen, options.repetition_penalty, restrict)?;
         if options.is_greedy() {
             return self.scores.iter().position(|&score| score == peak).map(|id| id as u32);
         }
@@ -130,14 +160,42 @@ impl Sampler {
             let peak = self.scores[token as usize];
             self.kernels.exp(&mut self.scores, peak, 1.0);
         }
+        self.scores[token as usize] / self.total()
+    }
+
+    /// How likely the model itself finds `token`, and the `count` likeliest.
+    pub fn likelihood(&mut self, logits: &[f32], token: u32, count: usize) -> Likelihood {
+        let peak = self.score(logits, &[], 1.0, |_| {}).unwrap_or_default();
+        let mut best = [(0, f32::NEG_INFINITY); MAX_ALTERNATIVES];
+        let kept = &mut best[..count];
+        for (id, &logit) in (0..).zip(&self.scores) {
+            if kept.last().is_some_and(|worst| logit > worst.1) {
+                let place = kept.partition_point(|other| other.1 >= logit);
+                kept[place..].rotate_right(1);
+                kept[place] = (id, logit);
+            }
+        }
+        let count = kept.partition_point(|(_, logit)| logit.is_finite());
+        self.kernels.exp(&mut self.scores, peak, 1.0);
+        let total = peak + self.total().ln();
+        let best = best.map(|(id, logit)| (id, logit - total));
+        Likelihood { own: logits[token as usize] - total, best, count }
+    }
+
+    fn total(&self) -> f32 {
         let add = |sums: [f32; LANES], odds: &[f32; LANES]| from_fn(|i| sums[i] + odds[i]);
-        let sums = self.scores.as_chunks().0.iter().fold([0.0; LANES], add);
-        self.scores[token as usize] / sums.iter().sum::<f32>()
+        self.scores.as_chunks().0.iter().fold([0.0; LANES], add).iter().sum()
     }
 
     /// Fills `scores` with the penalized logits, and returns the highest. A draft's may be more
     /// or fewer than the model's.
-    fn score(&mut self, logits: &[f32], seen: &[u32], penalty: f32) -> Option<f32> {
+    fn score(
+        &mut self,
+        logits: &[f32],
+        seen: &[u32],
+        penalty: f32,
+        restrict: impl FnOnce(&mut [f32]),
+    ) -> Option<f32> {
         let logits = &logits[..logits.len().min(self.vocabulary)];
         let (scores, tail) = self.scores.split_at_mut(logits.len());
         scores.copy_from_slice(logits);
@@ -146,6 +204,7 @@ impl Sampler {
             scores[id] = if logits[id] > 0.0 { logits[id] / penalty } else { logits[id] * penalty };
         }
         self.padding.iter().for_each(|&id| self.scores[id as usize] = f32::NEG_INFINITY);
+        restrict(&mut self.scores);
 
         let mut peaks = [f32::NEG_INFINITY; LANES];
         for scores in self.scores.as_chunks::<LANES>().0 {

@@ -61,7 +61,8 @@ class Header:
     def find(self, key: str, kind: type[_Value]) -> _Value | None:
         value = self.metadata.get(key)
         value = float(value) if kind is float and type(value) is int else value
-        if value is None or (type(value) is kind and (kind is not float or math.isfinite(value))):
+        is_finite = not isinstance(value, float) or math.isfinite(value)
+        if value is None or (type(value) is kind and is_finite):
             return value
         if isinstance(value, array | list) and kind in (int, float):
             raise UnsupportedModelError(f"{self.label} has a `{key}` that differs between layers")
@@ -134,8 +135,8 @@ def parse(file: IO[bytes], label: str, size: int) -> Header:
     entries = []
     for _ in range(count):
         name, rank = reader.string(), reader.count("dimensions", 4, "I")
-        shape = [reader.count("weights in a dimension", 1 << 24) for _ in range(rank)]
-        entries.append((name, tuple(reversed(shape)), reader.number("I"), reader.number("Q")))
+        sizes = [reader.count("weights in a dimension", 1 << 24) for _ in range(rank)]
+        entries.append((name, tuple(reversed(sizes)), reader.number("I"), reader.number("Q")))
     alignment = header.find("general.alignment", int) or 32
     start = reader.position + -reader.position % abs(alignment)
     for name, shape, kind, offset in entries:

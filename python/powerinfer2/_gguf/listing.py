@@ -52,7 +52,8 @@ def describe(name: str, opener: Opener) -> Listing:
         )
     tensors = {key: tensor for header in found.values() for key, tensor in header.tensors.items()}
     settings = config(first, tensors, divisors)
-    translator, entries = Translator(first, settings, name), {}
+    translator = Translator(first, settings, name)
+    entries: dict[str, object] = {}
     for part, header in found.items():
         for key, tensor in header.tensors.items():
             entries.update(translator.entries(key, tensor, part))

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import PowerInferError, __version__
-from . import bench, convert, models, perplexity, plan, rm, run, show, verify
+from . import bench, convert, models, perplexity, plan, rm, run, serve, show, verify
+from .screen import notify
 
 _COMMANDS = {
     "run": run,
+    "serve": serve,
     "convert": convert,
     "plan": plan,
     "show": show,
@@ -42,7 +44,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"powerinfer2: {message}", file=sys.stderr)
+    notify(str(message))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parsed.main(parsed)
         sys.stdout.flush()
     except PowerInferError as error:
-        print(f"powerinfer2: error: {error}", file=sys.stderr)
+        notify(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -68,6 +70,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return 141
-        print(f"powerinfer2: error: {error}", file=sys.stderr)
+        notify(f"error: {error}")
         return 1
     return 0

@@ -1,4 +1,4 @@
-"""Answer a prompt."""
+"""Answer a prompt, or chat."""
 
 import argparse
 import sys
@@ -7,11 +7,24 @@ from typing import cast
 from .. import ArgumentError, Message, Options, Stats
 from .._text_files import read_text
 from . import flags
+from .chat import Chat
+from .screen import notify, say, write
+
+_OPTIONS = (
+    "max_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+    "stop",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_loading(parser)
-    parser.add_argument("prompt", nargs="?", help="read from a pipe if left out")
+    parser.add_argument("prompt", nargs="?", help="if left out: piped input, or else a chat")
     framing = parser.add_mutually_exclusive_group()
     framing.add_argument("--system", metavar="TEXT", help="a system message")
     framing.add_argument("--raw", action="store_true", help="continue the text, with no template")
@@ -26,15 +39,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--stop", action="append", metavar="TEXT", help="ends the answer; repeatable"
     )
+    group.add_argument(
+        "--json-schema", metavar="JSON|FILE", help="a schema that answers must match"
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:
+    options = cast(Options, {name: getattr(arguments, name) for name in _OPTIONS})
+    if (schema := arguments.json_schema) is not None:
+        options["json_schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
     text = arguments.prompt
-    if text in (None, "-"):
-        text = "" if text is None and sys.stdin.isatty() else read_text("-")
-        if not text:
-            raise ArgumentError("give a prompt after the model, or pipe one in")
-    options = cast(Options, {name: getattr(arguments, name) for name in Options.__annotations__})
+    if text is None and sys.stdin.isatty():
+        with flags.load_model(arguments) as model:
+            Chat(model, arguments.system, options, raw=arguments.raw).run()
+        return
+    if text in (None, "-") and not (text := read_text("-")):
+        raise ArgumentError("give a prompt after the model, or pipe one in")
 
     with flags.load_model(arguments) as model:
         prompt: str | list[Message] = text
@@ -43,14 +63,14 @@ def main(arguments: argparse.Namespace) -> None:
         elif model.chat_template and not arguments.raw:
             prompt = [_user(text)]
         for chunk in model.stream(prompt, **options):
-            print(chunk.text, end="\n" if chunk.finish_reason else "", flush=True)
+            write(chunk.text + "\n" * bool(chunk.finish_reason))
         stats, context = chunk.stats, model.runtime.context
         if (
             chunk.finish_reason == "length"
             and stats.prompt_tokens + stats.generated_tokens == context
         ):
-            print(f"powerinfer2: the context of {context} tokens is full", file=sys.stderr)
-        print(_summary(stats), file=sys.stderr)
+            notify(f"the context of {context} tokens is full")
+        say(_summary(stats))
 
 
 def _user(text: str) -> Message:

@@ -8,7 +8,8 @@ use crate::kv::KvCache;
 
 pub(super) fn prepare_rope(step: Step, scratch: &mut Scratch) {
     let frequencies: &[f32] = step.fixed.values(step.header.rope);
-    for (row, position) in scratch.rope.rows_mut(0..step.tokens).zip(step.start..) {
+    for (token, row) in scratch.rope.rows_mut(0..step.tokens).enumerate() {
+        let position = step.place.position(token);
         let (cosines, sines) = row.split_at_mut(frequencies.len());
         for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
             (*sin, *cos) = (position as f32 * frequency).sin_cos();
@@ -37,23 +38,34 @@ pub(super) fn normalize(step: Step, layer: usize, scratch: &mut Scratch) {
 pub(super) fn store(step: Step, layer: usize, kv: &mut KvCache, scratch: &Scratch) {
     let shape = &step.header.architecture;
     let (dim, layout, [queries, keys, _]) = (shape.head_dim, kv.shape.tile, shape.qkv_heights());
-    let (start, end, turned) = (step.start, step.start + step.tokens, turned(step, layer));
-    for run in start / TILE_POSITIONS..end.div_ceil(TILE_POSITIONS) {
-        let positions = start.max(run * TILE_POSITIONS)..end.min((run + 1) * TILE_POSITIONS);
+    let (place, turned, mut first) = (step.place, turned(step, layer), 0);
+    // The tokens go in groups that share their tiles.
+    while first < step.tokens {
+        let run =
+            |token| kv.branching.place(place.position(token) / TILE_POSITIONS, place.branch(token));
+        let end =
+            (first..step.tokens).find(|&token| run(token) != run(first)).unwrap_or(step.tokens);
+        let run = run(first);
         step.team.share(kv.run_mut(run, layer).enumerate(), |(head, tile), worker| {
             let key = &mut lock(&scratch.workers[worker]).row[..dim];
-            for position in positions.clone() {
-                let row = &scratch.qkv.row(position - start)[queries + head * dim..];
-                rotate(&row[..dim], &scratch.rope.row(position - start)[..turned], 1.0, key);
-                layout.store(tile, position % TILE_POSITIONS, key, &row[keys..][..dim]);
+            for token in first..end {
+                let row = &scratch.qkv.row(token)[queries + head * dim..];
+                rotate(&row[..dim], &scratch.rope.row(token)[..turned], 1.0, key);
+                layout.store(
+                    tile,
+                    place.position(token) % TILE_POSITIONS,
+                    key,
+                    &row[keys..][..dim],
+                );
             }
         });
+        first = end;
     }
 }
 
 /// Attends, and leaves the result in `scratch.mixed`.
 pub(super) fn attend(step: Step, layer: usize, kv: &KvCache, scratch: &mut Scratch) {
-    let Step { team, pass: Pass { kernels, header, start, tokens, .. } } = step;
+    let Step { team, pass: Pass { kernels, header, place, tokens, .. } } = step;
     let Scratch { qkv, rope, attended, mixed, workers, .. } = scratch;
     let (shape, layout) = (&header.architecture, kv.shape.tile);
     let (dim, width, group) = (shape.head_dim, layout.value_width(), shape.heads / shape.kv_heads);
@@ -62,6 +74,9 @@ pub(super) fn attend(step: Step, layer: usize, kv: &KvCache, scratch: &mut Scrat
     let (turned, window) = (turned(step, layer), header.layers[layer].window.unwrap_or(usize::MAX));
     let per_head = tokens * group;
     let per_task = per_head.div_ceil(team.threads().div_ceil(shape.kv_heads)).min(MAX_QUERIES);
+    // In branches, no two tokens have the same cache.
+    let suits = |&size: &usize| place.branches.is_empty() || group.is_multiple_of(size);
+    let per_task = (1..=per_task).rfind(suits).unwrap_or(1);
     let tasks_per_head = per_head.div_ceil(per_task);
     let tasks = attended.chunks_mut(per_task * width).take(shape.kv_heads * tasks_per_head);
     team.share(tasks.enumerate(), |(task, outputs), worker| {
@@ -73,7 +88,7 @@ pub(super) fn attend(step: Step, layer: usize, kv: &KvCache, scratch: &mut Scrat
             let (token, member) = ((first + i) / group, (first + i) % group);
             let projected = &qkv.row(token)[(head * group + member) * dim..][..dim];
             rotate(projected, &rope.row(token)[..turned], shape.attention_scale, query);
-            visible[i] = start + token + 1;
+            visible[i] = place.position(token) + 1;
         }
         let outputs = &mut outputs[..count * width];
         kernels.attend(
@@ -81,7 +96,7 @@ pub(super) fn attend(step: Step, layer: usize, kv: &KvCache, scratch: &mut Scrat
             queries,
             &visible[..count],
             window,
-            |run| kv.tile(run, layer, head),
+            |run| kv.tile(kv.branching.place(run, place.branch(first / group)), layer, head),
             outputs,
         );
     });

@@ -63,7 +63,9 @@ impl<'a> Layer<'a> {
             {
                 self.advance(singles, job, worker);
             } else if !singles.is_some_and(BundlePipeline::is_blocking) && take_turn() {
-                let Some(cluster) = self.sources.clusters.claim(None, self.pass.threads) else {
+                let Some(cluster) =
+                    self.sources.clusters.claim(None, self.pass.threads, self.pass.may_spin)
+                else {
                     return;
                 };
                 match cluster.entry().first_bundle {

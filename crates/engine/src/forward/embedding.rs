@@ -4,7 +4,7 @@ use kernels::{LANES, Matrix};
 use platform::flash::{Completion, Reader};
 use platform::{Buffer, lock};
 
-use super::{Scratch, add_weighted};
+use super::{Place, Scratch, add_weighted};
 use crate::Result;
 use crate::format::{Embedding, Extent, Header, ModelFile};
 use crate::weights::Fixed;
@@ -31,12 +31,11 @@ impl Embedder {
         &mut self,
         header: &Header,
         fixed: &Fixed,
-        (tokens, start): (&[u32], usize),
+        (tokens, place): (&[u32], Place),
         Scratch { residual, workers, .. }: &mut Scratch,
     ) -> Result<()> {
         let shape = &header.architecture;
-        for ((row, &token), position) in residual.rows_mut(0..tokens.len()).zip(tokens).zip(start..)
-        {
+        for (index, (row, &token)) in residual.rows_mut(0..tokens.len()).zip(tokens).enumerate() {
             let token = token as usize;
             match &header.embedding {
                 Some(Embedding { table, .. }) if fixed.holds(table.data) => {
@@ -52,7 +51,7 @@ impl Embedder {
             row.iter_mut().for_each(|value| *value *= shape.embedding_scale);
             if let Some(table) = header.positions {
                 let learned = &mut lock(&workers[0]).row[..row.len()];
-                fixed.matrix(table, row.len()).dequantize_row(position, learned);
+                fixed.matrix(table, row.len()).dequantize_row(place.position(index), learned);
                 add_weighted(row, 1.0, learned);
             }
         }

@@ -37,6 +37,24 @@ pub(crate) const FEW: usize = 8;
 /// Called on the caller's thread every few milliseconds of work. An error ends the work.
 pub type Interrupt<'a> = dyn FnMut() -> Result<()> + 'a;
 
+/// Where a step's tokens stand.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub start: usize,
+    /// Each token's branch, if they are all at `start`. Without these they follow one another.
+    pub branches: &'a [usize],
+}
+
+impl Place<'_> {
+    pub fn position(self, token: usize) -> usize {
+        self.start + if self.branches.is_empty() { token } else { 0 }
+    }
+
+    fn branch(self, token: usize) -> usize {
+        self.branches.get(token).copied().unwrap_or(0)
+    }
+}
+
 /// What a step may do that can change its logits. Only a step of up to [`FEW`] tokens may do any of it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shortcuts<'a> {
@@ -74,8 +92,8 @@ struct Pass<'a> {
     fixed: &'a Fixed,
     trace: Option<&'a Trace>,
     threads: usize,
-    /// The position of the first token.
-    start: usize,
+    may_spin: bool,
+    place: Place<'a>,
     tokens: usize,
     shortcuts: Shortcuts<'a>,
 }
@@ -112,20 +130,30 @@ impl<'a> Deref for Step<'a> {
 }
 
 impl Transformer {
-    /// Runs at most a chunk of `tokens`, from position `start`. The KV cache must have room.
+    /// Runs at most a chunk of `tokens`. The KV cache must have room.
     pub fn step(
         &mut self,
         team: &Team,
         tokens: &[u32],
-        (start, shortcuts): (usize, Shortcuts),
+        (place, shortcuts): (Place, Shortcuts),
         mut logits: Logits,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         let Self { header, kernels, fixed, embedder, sources, kv, scratch, trace } = self;
-        embedder.embed(header, fixed, (tokens, start), scratch)?;
+        embedder.embed(header, fixed, (tokens, place), scratch)?;
         let (kernels, trace, threads, tokens) =
             (*kernels, trace.as_ref(), team.threads(), tokens.len());
-        let pass = Pass { kernels, header, fixed, trace, threads, start, tokens, shortcuts };
+        let pass = Pass {
+            kernels,
+            header,
+            fixed,
+            trace,
+            threads,
+            may_spin: team.may_spin(),
+            place,
+            tokens,
+            shortcuts,
+        };
         let mut step = Step { team, pass };
         attention::prepare_rope(step, scratch);
 
@@ -145,7 +173,8 @@ impl Transformer {
             attention::store(step, index, kv, scratch);
             if narrows {
                 scratch.keep_only(tokens - 1);
-                step.pass = Pass { start: start + tokens - 1, tokens: 1, ..pass };
+                let place = Place { start: place.position(tokens - 1), ..place };
+                step.pass = Pass { place, tokens: 1, ..pass };
                 step.route_early(index, sources, scratch);
             }
             sources.clusters.pump();

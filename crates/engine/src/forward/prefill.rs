@@ -31,7 +31,7 @@ pub(super) fn feed_forward(
         let dense = is_dense(next[0]);
         for &id in next.iter().take(WAVE).take_while(|&&id| is_dense(id) == dense) {
             wave[size] = match size {
-                0 => pipeline.claim(Some(id), 1),
+                0 => pipeline.claim(Some(id), 1, step.may_spin),
                 _ => pipeline.claim_beside(id, &wave),
             };
             if wave[size].is_none() {

@@ -27,6 +27,8 @@ use crate::format::{Cluster, ClusterFormats, Extent, Header, ModelFile};
 use crate::weights::read_all;
 use crate::{Budget, Error, Interrupt, Result};
 
+/// How long a waiter polls before it sleeps.
+const POLLING: Duration = Duration::from_millis(1);
 /// The longest sleep, after which a waiter looks whether another thread has freed a page.
 const PATIENCE: Duration = Duration::from_millis(2);
 
@@ -277,7 +279,7 @@ impl Pipeline {
     /// Waits for the wanted cluster `only`, or for any. `None` if a read or a checksum has failed.
     ///
     /// The wait counts as `1 / sharers` of the threads standing still.
-    pub fn claim(&self, only: Option<usize>, sharers: usize) -> Option<Lease<'_>> {
+    pub fn claim(&self, only: Option<usize>, sharers: usize, may_spin: bool) -> Option<Lease<'_>> {
         let mut waiting_since: Option<Instant> = None;
         loop {
             self.pump();
@@ -291,9 +293,13 @@ impl Pipeline {
                 return self.lend(ledger, id);
             }
             drop(ledger);
-            // One waiter sleeps on the reader and any others on its lock. Polling was no faster,
-            // and whatever serves the reads may need the cores.
-            waiting_since.get_or_insert_with(Instant::now);
+            // Most reads land sooner than a core that slept would be back. Yielding lets whatever
+            // serves them run.
+            if waiting_since.get_or_insert_with(Instant::now).elapsed() < POLLING && may_spin {
+                std::thread::yield_now();
+                continue;
+            }
+            // One waiter sleeps on the reader, and any others on its lock.
             let mut reads = lock(&self.reads);
             if lock(&self.ledger).is_starved(only) {
                 self.exchange(&mut reads, PATIENCE);

@@ -22,6 +22,8 @@ pub struct Budget {
     pub pages: usize,
     /// Those of them that reads pass through. None are needed if the model fits whole.
     pub staging_pages: usize,
+    /// Those that the KV cache can never take.
+    least_pages: usize,
     /// Those for single bundles, until the KV cache has taken all of the hot segment's.
     pub most_cold_pages: usize,
     /// Whether an untied embedding table is held in memory.
@@ -46,6 +48,11 @@ impl Budget {
         room.max(MIN_COLD).min(self.most_cold_pages)
     }
 
+    /// At least a context's. Several answers at once can need more.
+    pub(crate) fn most_kv_pages(&self) -> usize {
+        self.pages - self.least_pages
+    }
+
     /// That of the draft in `demands`, for which [`Self::divide`] has left room.
     pub(crate) fn for_draft(&self, demands: &Demands) -> Option<Self> {
         let (draft, context) = demands.draft(self.context)?;
@@ -60,6 +67,7 @@ impl Budget {
             page_bytes: demands.page_bytes,
             pages: demands.clusters + demands.kv_pages(context),
             staging_pages: 0,
+            least_pages: demands.clusters,
             most_cold_pages: 0,
             holds_embedding: false,
             predicts: demands.cold.is_some(),
@@ -89,6 +97,7 @@ impl Budget {
         let cold = (schedule.cold_bytes / page_bytes).clamp(MIN_COLD, demands.most_cold_pages());
         Ok(Self {
             pages,
+            least_pages: demands.working_pages(),
             staging_pages: (schedule.staging_bytes / page_bytes).clamp(MIN_STAGING, most_staging),
             most_cold_pages: if held_whole.predicts { cold } else { 0 },
             ..held_whole

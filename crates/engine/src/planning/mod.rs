@@ -15,5 +15,6 @@ mod workload;
 pub use budget::{Budget, automatic_ceiling};
 pub(crate) use demands::{Demands, Storage};
 pub use hardware::Hardware;
+pub(crate) use schedule::within;
 pub use schedule::{Placement, Schedule};
 pub use survey::{Survey, SurveyOptions};

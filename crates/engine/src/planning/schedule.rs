@@ -81,7 +81,7 @@ impl Schedule {
     }
 }
 
-pub(super) fn within(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
+pub(crate) fn within(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
     let complaint = || format!("`{name}` is {value}, but must be from {least} to {most}");
     (least..=most).contains(&value).then_some(()).ok_or_else(|| Error::Argument(complaint()))
 }

@@ -1,0 +1,67 @@
+//! One answer's tokens as they are drawn, which can be a few ahead of those handed out.
+
+use std::collections::VecDeque;
+
+use crate::forward::FEW;
+use crate::sampling::{Draw, Likelihood, Sampler};
+use crate::text::Constraint;
+use crate::{Error, FinishReason, Result};
+
+/// What all the answers to one request share.
+pub(crate) struct Rules {
+    pub prompt_tokens: usize,
+    /// The most tokens, with the prompt's.
+    pub limit: usize,
+    /// Tokens that end an answer.
+    pub ends: Vec<u32>,
+    /// How many of the likeliest tokens to report, if any likelihoods are wanted.
+    pub logprobs: Option<usize>,
+}
+
+pub(crate) struct Sequence {
+    /// The prompt, then the answer.
+    pub tokens: Vec<u32>,
+    pub draw: Draw,
+    constraint: Option<Constraint>,
+    /// Of the tokens that have not been handed out.
+    pub likelihoods: VecDeque<Likelihood>,
+    /// Why no more will be drawn.
+    pub end: Option<FinishReason>,
+}
+
+impl Sequence {
+    pub fn new(prompt: &[u32], rules: &Rules, draw: Draw, constraint: Option<Constraint>) -> Self {
+        let mut tokens = Vec::with_capacity(rules.limit);
+        tokens.extend(prompt);
+        let end = (tokens.len() == rules.limit).then_some(FinishReason::Length);
+        Self { tokens, draw, constraint, likelihoods: VecDeque::with_capacity(FEW), end }
+    }
+
+    /// Draws the next token from its `logits`, and returns it. It fails with `not_finite` if they are.
+    pub fn extend(
+        &mut self,
+        (sampler, logits): (&mut Sampler, &[f32]),
+        rules: &Rules,
+        not_finite: impl FnOnce() -> Error,
+    ) -> Result<u32> {
+        let allowed = self.constraint.as_mut().map(Constraint::allowed).transpose()?;
+        let restrict =
+            |scores: &mut [f32]| allowed.iter().for_each(|own| own.apply(scores, &rules.ends));
+        let Some(token) = sampler.sample_among(logits, &self.tokens, &self.draw, restrict) else {
+            let stuck = "`json_schema` needs text that this model has no token for; simplify it";
+            let is_sound = logits.iter().all(|logit| logit.is_finite()) && allowed.is_some();
+            return Err(if is_sound { Error::Argument(stuck.into()) } else { not_finite() });
+        };
+        let constraint = self.constraint.as_mut();
+        if rules.ends.contains(&token) || constraint.map_or(Ok(false), |own| own.consume(token))? {
+            self.end = Some(FinishReason::Stop);
+        }
+        self.likelihoods
+            .extend(rules.logprobs.map(|count| sampler.likelihood(logits, token, count)));
+        self.tokens.push(token);
+        if self.tokens.len() == rules.limit {
+            self.end.get_or_insert(FinishReason::Length);
+        }
+        Ok(token)
+    }
+}

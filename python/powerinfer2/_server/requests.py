@@ -1,0 +1,247 @@
+"""Checks a request's fields. One that would change the answer is obeyed or refused."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from .. import _arguments, _options
+from .._options import Options
+from .errors import ApiError
+from .tools import Convention, Toolbox, parse_json
+
+Json = dict[str, Any]
+_Value = TypeVar("_Value")
+
+MAX_CHOICES = 16
+_SAMPLING = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+    "stop",
+)
+_HARMLESS = (
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
+)
+# Clients often send these with the value that does nothing.
+_NEUTRAL: dict[str, object] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "modalities": ["text"],
+    "echo": False,
+    "suffix": "",
+    "best_of": 1,
+}
+_NAMES = {
+    str: "a string",
+    bool: "true or false",
+    int: "an integer",
+    dict: "an object",
+    list: "a list",
+}
+
+
+@dataclass
+class Request:
+    prompt: str | list[int] | list[Json]
+    is_chat: bool
+    options: Json
+    """Checked, as the model takes them."""
+    choices: int
+    stream: bool
+    include_usage: bool
+    toolbox: Toolbox | None
+
+
+class _Fields:
+    """An object whose fields are taken one by one. `null` counts as absent."""
+
+    def __init__(self, value: object, path: str = "") -> None:
+        if not isinstance(value, Mapping):
+            raise ApiError(f"`{path or 'the body'}` must be an object", path or None)
+        self.left = {key: own for key, own in value.items() if own is not None}
+        self._path = path and f"{path}."
+
+    def take(self, key: str, kind: type[_Value]) -> _Value | None:
+        if (value := self.left.pop(key, None)) is not None and type(value) is not kind:
+            raise ApiError(f"`{self._path}{key}` must be {_NAMES[kind]}", self._path + key)
+        return value
+
+    def need(self, key: str, kind: type[_Value]) -> _Value:
+        if (value := self.take(key, kind)) is None:
+            raise ApiError(f"`{self._path}{key}` is missing", self._path + key)
+        return value
+
+
+def chat(body: object, convention: Convention | None) -> Request:
+    fields = _Fields(body)
+    messages = [
+        _message(own, f"messages[{i}]") for i, own in enumerate(fields.need("messages", list))
+    ]
+    options: Json = {"chat_template_kwargs": fields.take("chat_template_kwargs", dict)}
+    if (longest := fields.take("max_completion_tokens", int)) is not None:
+        fields.left["max_tokens"] = longest
+    top = fields.take("top_logprobs", int)
+    if fields.take("logprobs", bool):
+        options["logprobs"] = top or 0
+    elif top:
+        raise ApiError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+
+    toolbox = _toolbox(fields, convention)
+    if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        messages = _required(convention, "messages").history(messages)
+    options["json_schema"] = _schema(fields)
+    if toolbox:
+        if options["json_schema"] is not None and not toolbox.forced:
+            raise ApiError(
+                "`response_format` would rule out every tool call; leave out one of the two",
+                "response_format",
+            )
+        options |= {"tools": toolbox.tools, "json_schema": toolbox.schema()}
+    return _request(fields, messages, options, toolbox, is_chat=True)
+
+
+def completion(body: object) -> Request:
+    fields = _Fields(body)
+    prompt = fields.left.pop("prompt", None)
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+    if not (is_ids or isinstance(prompt, str)):
+        raise ApiError("`prompt` must be one text, or one list of token ids", "prompt")
+    fields.left.setdefault("max_tokens", 16)
+    options = {"logprobs": fields.take("logprobs", int), "json_schema": _schema(fields)}
+    return _request(fields, cast(Any, prompt), options, None, is_chat=False)
+
+
+def _request(
+    fields: _Fields, prompt: Any, options: Json, toolbox: Toolbox | None, *, is_chat: bool
+) -> Request:
+    options |= {name: fields.left.pop(name, None) for name in _SAMPLING}
+    for name, unlimited in (("top_k", 0), ("max_tokens", None)):  # As other servers spell it.
+        options[name] = unlimited if options[name] == -1 else options[name]
+    count = _arguments.integer("n", fields.left.pop("n", 1), 1, MAX_CHOICES)
+    streaming = _Fields(fields.take("stream_options", dict) or {}, "stream_options")
+    stream, usage = fields.take("stream", bool), streaming.take("include_usage", bool)
+    for name, value in fields.left.items():
+        neutral = count if name == "best_of" and value == count else _NEUTRAL.get(name)
+        if name not in _HARMLESS and value != neutral:
+            raise ApiError(
+                f"`{name}` is not supported, and might change the answer; leave it out",
+                name,
+                code="unsupported_parameter",
+            )
+    checked = _options.checked(cast(Options, options))
+    return Request(prompt, is_chat, checked, count, bool(stream), bool(usage), toolbox)
+
+
+def _message(value: object, path: str) -> Json:
+    fields = _Fields(value, path)
+    role = fields.need("role", str)
+    if role not in ("system", "developer", "user", "assistant", "tool"):
+        raise ApiError(f"`{path}.role` must be system, developer, user, assistant or tool", path)
+    if isinstance(parts := fields.left.get("content"), list):
+        texts = [_text_part(part, f"{path}.content[{i}]") for i, part in enumerate(parts)]
+        fields.left["content"] = "\n".join(texts)
+    if "function_call" in fields.left or "audio" in fields.left:
+        raise ApiError(f"`{path}` has a function call or audio; use text and `tool_calls`", path)
+    calls = fields.take("tool_calls", list)
+    content = (
+        fields.take("content", str) or "" if role == "assistant" else fields.need("content", str)
+    )
+    message: Json = {"role": role.replace("developer", "system"), "content": content}
+    others = ("name", "tool_call_id", "reasoning_content")
+    message |= {key: own for key in others if (own := fields.take(key, str))}
+    if calls:
+        message["tool_calls"] = [
+            _call(own, f"{path}.tool_calls[{i}]") for i, own in enumerate(calls)
+        ]
+    return message
+
+
+def _text_part(value: object, path: str) -> str:
+    fields = _Fields(value, path)
+    if (kind := fields.need("type", str)) != "text":
+        raise ApiError(f"`{path}` is of the type {kind!r}, but only text is supported", path)
+    return fields.need("text", str)
+
+
+def _call(value: object, path: str) -> Json:
+    """Templates take the arguments as an object."""
+    fields = _Fields(value, path)
+    function = _Fields(fields.need("function", dict), f"{path}.function")
+    name, arguments = (
+        function.need("name", str),
+        parse_json(function.need("arguments", str) or "{}"),
+    )
+    if arguments is None:
+        raise ApiError(f"`{path}.function.arguments` is not JSON", path)
+    return {
+        "id": fields.take("id", str),
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
+def _schema(fields: _Fields) -> Json | None:
+    wanted = _Fields(fields.take("response_format", dict) or {"type": "text"}, "response_format")
+    match wanted.need("type", str):
+        case "text":
+            return None
+        case "json_object":
+            return {"type": "object"}
+        case "json_schema":
+            named = _Fields(wanted.need("json_schema", dict), "response_format.json_schema")
+            if named.take("description", str):
+                complaint = "the model is not shown a schema's `description`; put it in a message"
+                raise ApiError(complaint, "response_format.json_schema.description")
+            return named.need("schema", dict)
+    raise ApiError(
+        "`response_format.type` must be text, json_object or json_schema", "response_format"
+    )
+
+
+def _toolbox(fields: _Fields, convention: Convention | None) -> Toolbox | None:
+    tools, choice = fields.take("tools", list) or [], fields.left.pop("tool_choice", "auto")
+    several = fields.take("parallel_tool_calls", bool) is not False
+    parameters: dict[str, Json] = {}
+    for index, tool in enumerate(tools):
+        function = _Fields(
+            _Fields(tool, f"tools[{index}]").need("function", dict), f"tools[{index}].function"
+        )
+        parameters[function.need("name", str)] = function.take("parameters", dict) or {}
+        if function.take("strict", bool) and choice == "auto":
+            complaint = (
+                "`strict` is enforced only if `tool_choice` forces a call; set one or unset it"
+            )
+            raise ApiError(complaint, f"tools[{index}].function.strict")
+    if isinstance(choice, dict):
+        name = _Fields(_Fields(choice).need("function", dict), "tool_choice.function").need(
+            "name", str
+        )
+        choice, parameters = (
+            "required",
+            {key: own for key, own in parameters.items() if key == name},
+        )
+    if choice not in ("auto", "none", "required") or (choice == "required" and not parameters):
+        raise ApiError(
+            "`tool_choice` must be auto, none, required, or one of `tools`", "tool_choice"
+        )
+    if choice == "none" or not tools:
+        return None
+    return Toolbox(_required(convention, "tools"), tools, parameters, choice == "required", several)
+
+
+def _required(convention: Convention | None, param: str) -> Convention:
+    if convention is None:
+        raise ApiError(
+            "this model's chat template has no tool calls that the server knows; it knows the "
+            "<tool_call> JSON convention, and Granite's",
+            param,
+        )
+    return convention
