@@ -80,3 +80,10 @@ def test_ctrl_c_stops_only_the_answer(tmp_path):
             terminal.expect(SUMMARY)
             assert int(terminal.match[1]) < 40_000
             terminal.expect_exact("> ")
+
+
+def test_lines_break_between_words(tiny_file):
+    text = "Every word of this rather long sentence stays whole on a narrow screen"
+    with chat(tiny_file, "--json-schema", f'{{"const": "{text}"}}') as terminal:
+        assert text in say(terminal, "go")
+        assert '"Every word of this rather long sentence\r\nstays whole' in terminal.before

@@ -6,7 +6,7 @@ import resource
 import sys
 
 from .. import ArgumentError, Chunk, ContextError, Message, Model, Options
-from .screen import notify, say, write
+from .screen import Typist, notify, say
 
 _HELP = (
     "Ctrl-C stops an answer, and Ctrl-D leaves. /clear starts afresh. End a line with \\ to go on."
@@ -75,10 +75,12 @@ class Chat:
 
     def _answer(self, text: str) -> None:
         chunks: list[Chunk] = []
+        typist = Typist()
         with contextlib.suppress(KeyboardInterrupt):
             for chunk in self._model.stream(self._prompt(text, 0), **self._options):
                 chunks.append(chunk)
-                write(chunk.text)
+                typist.write(chunk.text)
+        typist.flush()
         print()
         if not chunks:
             return say("Stopped.")
