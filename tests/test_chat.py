@@ -20,7 +20,7 @@ def with_template(tmp_path):
 
 
 def prompt_ids(model, messages):
-    return model._open_text()[1].encode(messages, model.runtime.context)
+    return model.tokenize(messages)
 
 
 def rendered(model, messages=HELLO):

@@ -130,7 +130,6 @@ def test_things_that_are_not_model_files(tmp_path):
     os.mkfifo(tmp_path / "pipe.pi2")
     with pytest.raises(powerinfer2.StorageError, match="not a regular file"):
         powerinfer2.load(tmp_path / "pipe.pi2")
-    with pytest.raises(powerinfer2.CheckpointError, match="does not exist"):
-        powerinfer2.load("models/absent.pi2")
-    with pytest.raises(powerinfer2.UnsupportedModelError, match="GGUF"):
-        powerinfer2.load(tmp_path / "model.GGUF")
+    for name in ("models/absent.pi2", "models/absent.GGUF"):
+        with pytest.raises(powerinfer2.CheckpointError, match="does not exist"):
+            powerinfer2.load(name)

@@ -11,6 +11,7 @@ import devices
 import pytest
 
 from powerinfer2 import PlanError, _arguments, _core
+from powerinfer2._origins import Origin
 from powerinfer2._planning import child, presolve, search, smt, traffic
 from powerinfer2._planning.limits import Limits
 from powerinfer2._planning.planner import Planner
@@ -25,7 +26,7 @@ def surveys(tmp_path_factory):
         folder = tmp_path_factory.mktemp("config")
         (folder / "config.json").write_text(json.dumps(config))
         options = Limits(memory=64 << 30).for_survey(8)
-        return Survey.parse(_core.survey_config(folder, "a/b", "q4", options)[0])
+        return Survey.parse(_core.survey_config(Origin(folder, folder), "a/b", "q4", options)[0])
 
     return {name: survey(config) for name, config in devices.CONFIGS.items()}
 
