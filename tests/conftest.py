@@ -18,6 +18,7 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POWERINFER2_CACHE", str(folder))
         patch.setenv("POWERINFER2_SOLVER", "search")  # Z3 takes a process for each new plan.
+        patch.setenv("POWERINFER2_GPU", "llvmpipe")
         Host(None, Limits()).profile()
         yield folder
 

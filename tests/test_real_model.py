@@ -7,6 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import hybrid
 import pytest
 import serving
 from huggingface_hub import hf_hub_download
@@ -36,6 +37,17 @@ def test_it_answers(small):
     answer = small.chat([{"role": "user", "content": "What is the capital of France?"}])
     assert "Paris" in answer.text
     assert answer.finish_reason == "stop"
+
+
+@hybrid.needs_adapter[0]
+@hybrid.needs_adapter[1]
+@pytest.mark.parametrize("how", hybrid.SPLITS)
+def test_the_gpu_agrees_with_the_cpu(small, how):
+    ids, path = small.tokenize(README)[:48], powerinfer2.convert(HUB_ID)
+    with powerinfer2.load(path) as cpu, hybrid.load(path, **hybrid.SPLITS[how]) as gpu:
+        logits = gpu.logits(ids)
+        assert hybrid.divergence(cpu.logits(ids), logits) < 0.005
+        assert gpu.logits(ids[:4], stepwise=True).tobytes() == logits[:4].tobytes()
 
 
 def test_its_ids_are_the_reference_tokenizers(small):

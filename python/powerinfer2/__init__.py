@@ -9,7 +9,7 @@ from ._chat import Message
 from ._core import __version__
 from ._model import Model, load
 from ._options import Options
-from ._planning.plan import Plan
+from ._planning.plan import GpuPlacement, Plan
 from ._planning.request import make_plan
 from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats
 from ._sources import convert
@@ -19,6 +19,7 @@ from .errors import (
     CheckpointError,
     ContextError,
     DownloadError,
+    GpuError,
     InternalError,
     ModelFileError,
     PlanError,
@@ -38,6 +39,8 @@ __all__ = [
     "ContextError",
     "DownloadError",
     "Generation",
+    "GpuError",
+    "GpuPlacement",
     "InternalError",
     "Logprob",
     "Message",

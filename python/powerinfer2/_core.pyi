@@ -12,10 +12,14 @@ __all__ = [
     "__version__",
     "automatic_ceiling",
     "available_memory",
+    "find_gpu",
     "is_converted",
+    "measure_gpu",
     "measure_hardware",
     "read_header",
     "run_conversion",
+    "stock",
+    "stock_config",
     "survey",
     "survey_config",
     "text_files",
@@ -51,7 +55,7 @@ class Step(TypedDict):
     token: int | None
     likelihood: tuple[float, list[tuple[int, float]]] | None
     finish_reason: Literal["stop", "length"] | None
-    stats: tuple[int, int, int, float, float, int, float, float, int, int]
+    stats: tuple[int, int, int, float, float, int, float, float, int, int, float]
 
 @final
 class Answer: ...
@@ -91,3 +95,7 @@ def survey_config(
 ) -> tuple[str, int]: ...
 def topology(kernels: str) -> tuple[list[tuple[str, list[int]]], int, str]: ...
 def measure_hardware(path: Path, kernels: str, reader: str, sweep_bytes: int) -> str: ...
+def find_gpu() -> str: ...
+def measure_gpu(sweep_bytes: int) -> str: ...
+def stock(path: Path, exact: bool) -> str: ...
+def stock_config(origin: Origin, name: str, weights: str, exact: bool) -> str: ...

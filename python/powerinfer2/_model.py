@@ -35,6 +35,7 @@ def load(
     draft: _sources.Source | None = None,
     speculate: bool = True,
     plan: Plan | _arguments.PathLike | None = None,
+    gpu_memory: int | str | None = None,
     revision: str | None = None,
     reader: Literal["auto", "io_uring", "pread"] = "auto",
     kernels: str = "auto",
@@ -55,8 +56,11 @@ def load(
         draft: A small model with the same tokens, which guesses ahead. It comes out of `memory`.
         speculate: Whether to check guesses, from the draft or from the text so far, where that
             saves time. Outside fast mode, it never changes an answer.
-        plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads` and
-            `bundle_reads`. By default, the fastest within those is made once and remembered.
+        plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads`,
+            `gpu_memory` and `bundle_reads`. By default, the fastest within those is made once and
+            remembered.
+        gpu_memory: How much of the GPU's memory to fill with the neurons that fire most. It does
+            not come out of `memory`. By default, no GPU is used.
         revision: A branch, tag or commit on the hub.
         reader: How to read from flash.
         kernels: The instruction set, such as `"avx2"`.
@@ -72,7 +76,10 @@ def load(
         kernels=kernels,
         bundle_reads=bundle_reads,
         trace=trace,
+        gpu_memory=gpu_memory,
     )
+    if limits.gpu_memory:
+        _core.find_gpu()  # Before a conversion, which can take long.
     given = None if plan is None else loading.given_plan(plan, limits)
     if draft is not None and not speculate:
         raise ArgumentError("a `draft` is of no use with `speculate=False`; leave out one of them")
@@ -130,6 +137,15 @@ class Model:
             )
         if not facts["direct_io"]:
             _notify(f"{path.parent} has no working direct I/O, so reading from it is slower")
+        if plan.gpu and plan.gpu.is_empty:
+            _notify(
+                f"{plan.gpu.adapter} is not used: nothing that fits in "
+                f"{_arguments.spell_size(plan.gpu.memory)} there would repay a synchronization"
+            )
+        elif plan.gpu and plan.gpu.kind == "software":
+            _notify(
+                f"{plan.gpu.adapter} is a software adapter: it is far slower than the CPU alone"
+            )
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Generation:
         """Continues `prompt`."""

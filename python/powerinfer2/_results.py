@@ -26,6 +26,8 @@ class Stats:
     """Speculation's guesses that were checked."""
     accepted_tokens: int
     """Those that were right, each of which saved a pass over the weights."""
+    gpu_share: float
+    """Of the FFN neurons that fired, and so were computed in full, the share on the GPU."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,6 +57,10 @@ class StorageError(PowerInferError):
     """A file could not be read or written."""
 
 
+class GpuError(PowerInferError):
+    """There is no usable GPU, or it is out of memory, or it was lost."""
+
+
 class StateError(PowerInferError):
     """The model is closed, or belongs to the parent of a forked process."""
 

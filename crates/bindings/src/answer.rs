@@ -85,7 +85,7 @@ pub struct AnswerStep {
     likelihood: Option<(f32, Vec<(u32, f32)>)>,
     finish_reason: Option<&'static str>,
     /// The fields of `powerinfer2.Stats`, in order.
-    stats: (usize, usize, usize, f64, f64, u64, f64, f64, usize, usize),
+    stats: (usize, usize, usize, f64, f64, u64, f64, f64, usize, usize, f64),
 }
 
 impl Answer {
@@ -118,6 +118,7 @@ impl Answer {
                 stats.io_wait.as_secs_f64(),
                 stats.guessed_tokens,
                 stats.accepted_tokens,
+                stats.gpu_share(),
             ),
         }))
     }

@@ -43,6 +43,7 @@ impl From<engine::Error> for Failure {
             Budget { minimum, .. } => ("BudgetError", vec![minimum]),
             Damaged { .. } => ("ModelFileError", vec![]),
             Read { .. } => ("StorageError", vec![]),
+            Gpu(_) => ("GpuError", vec![]),
             Resource { .. } | Interrupted => ("PowerInferError", vec![]),
         };
         Self { details, ..Self::new(class, error) }

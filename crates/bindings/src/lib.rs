@@ -6,6 +6,7 @@ mod answer;
 mod boundary;
 mod conversion;
 mod model;
+mod offload;
 mod planning;
 mod tokenizer;
 
@@ -26,6 +27,8 @@ mod _core {
     use crate::conversion::{is_converted, run_conversion};
     #[pymodule_export]
     use crate::model::Engine;
+    #[pymodule_export]
+    use crate::offload::{find_gpu, measure_gpu, stock, stock_config};
     use crate::planning::to_json;
     #[pymodule_export]
     use crate::planning::{measure_hardware, survey, survey_config, topology};

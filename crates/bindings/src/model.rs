@@ -79,11 +79,12 @@ impl Engine {
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(py: Python, path: PathBuf, loading: Loading) -> PyResult<Self> {
+    fn new(py: Python, path: PathBuf, mut loading: Loading) -> PyResult<Self> {
         let model = detached(py, |caller| {
             let options = LoadOptions {
                 memory: Some(loading.plan.memory),
                 context: Some(loading.plan.context),
+                offload: loading.plan.gpu.take().map(Into::into).unwrap_or_default(),
                 schedule: loading.plan.into(),
                 reader: reader_named(&loading.reader)?,
                 kernels: Some(kernels_named(&loading.kernels)?),

@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 
 use crate::boundary::{Failure, detached};
 use crate::conversion::PyOrigin;
+use crate::offload::GpuPlacement;
 
 pub fn reader_named(name: &str) -> engine::Result<ReaderKind> {
     match name {
@@ -45,6 +46,7 @@ pub struct Plan {
     cluster_request_bytes: Option<usize>,
     bundle_request_bytes: Option<usize>,
     bundle_reads: String,
+    pub gpu: Option<GpuPlacement>,
 }
 
 impl From<Plan> for Schedule {
@@ -76,11 +78,13 @@ pub struct Surveying {
     exact: bool,
     trace: bool,
     draft: Option<PathBuf>,
+    gpu: Option<GpuPlacement>,
 }
 
 impl From<Surveying> for SurveyOptions {
-    fn from(Surveying { memory, context, threads, exact, trace, draft }: Surveying) -> Self {
-        Self { memory, context, threads, exact, trace, draft }
+    fn from(Surveying { memory, context, threads, exact, trace, draft, gpu }: Surveying) -> Self {
+        let offload = gpu.map(Into::into).unwrap_or_default();
+        Self { memory, context, threads, exact, trace, draft, offload }
     }
 }
 

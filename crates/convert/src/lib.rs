@@ -39,7 +39,7 @@ pub use crate::text::FILES as TEXT_FILES;
 use crate::text::TextFiles;
 
 /// Part of every fingerprint. Raise it when the same checkpoint would convert to a better file.
-const RECIPE: u32 = 2;
+const RECIPE: u32 = 3;
 
 /// The most weights of one matrix that are handled at a time.
 const PIECE_WEIGHTS: usize = 1 << 21;

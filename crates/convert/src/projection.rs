@@ -128,7 +128,9 @@ impl Sizer {
                     ),
                     false => (formats.bytes(own.len(), width).iter().sum(), 1.0),
                 };
-                Cluster { neurons: own.len(), density, data: self.section(bytes) }
+                let firing =
+                    if sparse { density * SPARSE.firing_rate / SPARSE.density } else { 1.0 };
+                Cluster { neurons: own.len(), density, firing, data: self.section(bytes) }
             });
             let hot = clusters.by_ref().take(if sparse { 0 } else { usize::MAX }).collect();
             let bundled = clusters.collect();

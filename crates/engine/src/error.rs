@@ -38,6 +38,9 @@ pub enum Error {
     #[error("the system refused {what}: {source}")]
     Resource { what: &'static str, source: std::io::Error },
 
+    #[error(transparent)]
+    Gpu(#[from] gpu::Error),
+
     #[error("interrupted")]
     Interrupted,
 }

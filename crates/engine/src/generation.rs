@@ -74,6 +74,10 @@ pub struct Stats {
     pub neuron_hits: u64,
     /// The time that compute waited for flash, as an average over the threads.
     pub io_wait: Duration,
+    /// How often an FFN neuron fired. It is counted only in a model that uses a GPU.
+    pub firings: u64,
+    /// How often that neuron was on the GPU.
+    pub gpu_firings: u64,
 }
 
 impl Stats {
@@ -90,6 +94,11 @@ impl Stats {
     /// The share of the neurons needed that were resident.
     pub fn hit_rate(&self) -> f64 {
         if self.neuron_uses == 0 { 1.0 } else { self.neuron_hits as f64 / self.neuron_uses as f64 }
+    }
+
+    /// The share of the neurons that fired, and so were computed in full, that were on the GPU.
+    pub fn gpu_share(&self) -> f64 {
+        self.gpu_firings as f64 / self.firings.max(1) as f64
     }
 }
 
@@ -257,6 +266,8 @@ impl Generation {
         stats.neuron_uses += after.uses - before.uses;
         stats.neuron_hits += after.hits - before.hits;
         stats.io_wait += after.waited - before.waited;
+        stats.firings += after.firings - before.firings;
+        stats.gpu_firings += after.gpu_firings - before.gpu_firings;
         Ok(())
     }
 

@@ -1,9 +1,10 @@
 //! Runs a `.pi2` model within a memory ceiling, reading from flash whatever does not fit.
 //!
 //! From the bottom up: [`format`] describes the file; `weights` holds the fixed segment; `cache`
-//! decides which clusters stay in memory and `pipeline` fetches the rest; `forward` is the
-//! transformer; `runner` adds prefix reuse, [`Model`] sampling and `speculation`, and
-//! [`Generation`] text. [`planning`] measures a model and a device, and divides the memory.
+//! decides which clusters stay in memory and `pipeline` fetches the rest; `offload` holds what is
+//! on a GPU; `forward` is the transformer; `runner` adds prefix reuse, [`Model`] sampling and
+//! `speculation`, and [`Generation`] text. [`planning`] measures a model and a device, and divides
+//! the memory.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +17,7 @@ mod generation;
 mod kv;
 mod loading;
 mod model;
+mod offload;
 mod pipeline;
 pub mod planning;
 mod runner;
@@ -31,6 +33,7 @@ pub use forward::{Interrupt, Recall};
 pub use generation::{FinishReason, Generation, Request, Stats, Step};
 pub use loading::{LoadOptions, Mode};
 pub use model::Model;
+pub use offload::Offload;
 pub use pipeline::BundleReads;
 use planning::Budget;
 pub use sampling::{Likelihood, Sampling};

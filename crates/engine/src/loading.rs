@@ -8,6 +8,7 @@ use platform::flash::{Device, Reader, ReaderKind, ReaderOptions};
 use crate::format::{Header, ModelFile};
 use crate::forward::{Embedder, Scratch, Transformer};
 use crate::kv::{KvCache, KvShape};
+use crate::offload::Gpu;
 use crate::pipeline::{BundlePipeline, Pipeline, Sources};
 use crate::planning::{Demands, Schedule, Storage, automatic_ceiling};
 use crate::runner::{Pools, Runner};
@@ -16,7 +17,7 @@ use crate::speculation::{Speculator, draft_header};
 use crate::text::{Footprint, Tokenizer};
 use crate::trace::Trace;
 use crate::weights::Fixed;
-use crate::{Budget, Interrupt, Model, Result};
+use crate::{Budget, Interrupt, Model, Offload, Result};
 
 /// What decoding may skip.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,7 +31,7 @@ pub enum Mode {
     Fast,
 }
 
-/// How to load a model. Only `mode` can change its logits.
+/// How to load a model. Only `mode` can change its logits, and `offload` their rounding.
 #[derive(Clone, Default)]
 pub struct LoadOptions {
     /// A ceiling on all that the model and its draft add to the process.
@@ -39,6 +40,8 @@ pub struct LoadOptions {
     pub context: Option<usize>,
     /// The threads, the reads and the segments.
     pub schedule: Schedule,
+    /// What goes to the GPU.
+    pub offload: Offload,
     /// How to read from flash.
     pub reader: ReaderKind,
     /// The instruction set.
@@ -68,22 +71,26 @@ impl Model {
     ) -> Result<Self> {
         let (schedule, threads) = (&options.schedule, options.schedule.threads());
         schedule.validate()?;
-        let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
+        let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
         let header = file.header()?;
-        let draft = options.draft.as_ref().map(|own| Ok((own, draft_header(own, &header)?)));
+        let draft = options.draft.as_ref().map(|own| draft_header(own, &header).map(|h| (own, h)));
         let draft = draft.transpose()?;
         let json = file.section(header.text.tokenizer)?;
         let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
         let modes = (options.mode == Mode::Exact, options.trace);
-        let demands = Demands::new(&header, Storage::of(&file), footprint, threads, modes)
-            .with_draft(draft.as_ref());
-        let budget = Budget::divide(&demands, options, ceiling)?;
-        let (cold, draft_budget) = (demands.cold, budget.for_draft(&demands));
+        let (storage, offload) = (Storage::of(&file), &options.offload);
+        let demands = Demands::new(&header, storage, footprint, threads, modes, offload)?
+            .with_draft(draft.as_ref())?;
+        let budget = Budget::divide(&demands, options, demands.ceiling(options.memory, spare))?;
+        let (draft_budget, Demands { cold, split, .. }) = (budget.for_draft(&demands), demands);
         let tokenizer =
             Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
         drop(json);
         platform::trim_heap();
 
+        let gpu =
+            (!split.is_empty()).then(|| Gpu::load(&file, &header, split, budget.chunk, interrupt));
+        let gpu = gpu.transpose()?;
         let trace = options.trace.then(Trace::new);
         let shared_cores = &[&schedule.prefill.cores[..], &schedule.decode.cores].concat();
         let open_reader = |index, request_bytes| {
@@ -100,10 +107,12 @@ impl Model {
         let (reader_name, kernels) = (reader.name(), options.kernels.unwrap_or_else(Kernels::best));
         let sampler = Sampler::new(kernels, header.architecture.vocabulary, &tokenizer);
         let compute = (kernels, threads);
-        let mut runner = fill(&file, header, budget, reader, compute, interrupt)?;
+        let mut runner = fill(&file, header, (budget, offload), reader, compute, interrupt)?;
+        runner.transformer.gpu = gpu;
         (runner.transformer.sources.bundles, runner.transformer.trace) = (bundles, trace);
         let draft = draft.zip(draft_budget).map(|((file, header), budget)| {
-            fill(file, header, budget, Reader::inline(&file.flash), compute, interrupt)
+            let (all_here, reader) = (Offload::default(), Reader::inline(&file.flash));
+            fill(file, header, (budget, &all_here), reader, compute, interrupt)
         });
         let draft = draft.transpose()?;
         Ok(Self {
@@ -123,22 +132,22 @@ impl Model {
 fn fill(
     file: &ModelFile,
     header: Header,
-    budget: Budget,
+    (budget, offload): (Budget, &Offload),
     mut reader: Reader,
     (kernels, threads): (Kernels, usize),
     interrupt: &mut Interrupt,
 ) -> Result<Runner> {
-    let mut sections = header.fixed_sections(budget.predicts);
-    let embedding = header.embedding.as_ref().filter(|_| budget.holds_embedding);
-    sections.extend(embedding.map(|embedding| embedding.table.data));
+    let mut sections = header.fixed_sections(|part| offload.leaves(part, budget.predicts));
+    sections.extend(budget.holds_embedding.then(|| header.embeddings().data));
     let transformer = Transformer {
         kernels,
         fixed: Fixed::load(file, &mut reader, &sections, interrupt)?,
         embedder: Embedder::new(file),
         sources: Sources {
-            clusters: Pipeline::load(file, &header, reader, &budget, interrupt)?,
+            clusters: Pipeline::load(file, &header, reader, (&budget, offload), interrupt)?,
             bundles: None,
         },
+        gpu: None,
         kv: KvCache::new(KvShape::of(&header), budget.most_kv_pages(), budget.page_bytes),
         scratch: Scratch::new(&header, budget.chunk, threads),
         header,

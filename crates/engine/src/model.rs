@@ -5,7 +5,8 @@ use std::sync::Arc;
 use kernels::Kernels;
 
 use crate::format::Header;
-use crate::forward::{Audit, Logits, Predictors, Recall, Shortcuts};
+use crate::forward::{Audit, Logits, Predictors, Recall, Shortcuts, Transformer};
+use crate::offload::Gpu;
 use crate::pipeline::Traffic;
 use crate::runner::{Pools, Runner};
 use crate::sampling::Sampler;
@@ -108,6 +109,12 @@ impl Model {
             let complaint = "this model has no predictors, or was loaded with `mode=\"exact\"`";
             return Err(Error::Argument(format!("{complaint}, so there is no recall to measure")));
         }
+        if self.runner.transformer.gpu.is_some() {
+            let complaint = "the GPU does not report which neurons fired";
+            return Err(Error::Argument(format!(
+                "{complaint}; load the model without `gpu_memory`"
+            )));
+        }
         self.check(tokens)?;
         self.reset();
         let audit = Audit::default();
@@ -150,8 +157,8 @@ impl Model {
     }
 
     pub(crate) fn traffic(&self) -> Traffic {
-        let mut traffic = self.runner.transformer.sources.traffic();
-        traffic.flash_bytes += self.runner.transformer.embedder.flash_bytes;
-        traffic
+        let Transformer { sources, gpu, embedder, .. } = &self.runner.transformer;
+        let embeddings = Traffic { flash_bytes: embedder.flash_bytes, ..Traffic::default() };
+        sources.traffic() + embeddings + gpu.as_ref().map(Gpu::traffic).unwrap_or_default()
     }
 }

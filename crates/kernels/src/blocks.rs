@@ -136,9 +136,15 @@ impl Activation {
         Self { quads, scales: [scale], offsets: [offset], pair_offsets }
     }
 
+    /// Its codes, and the scale that they share.
+    pub fn parts(&self) -> ([i8; BLOCK], f32) {
+        (bytemuck::cast(self.quads), self.scales[0])
+    }
+
     /// The values that the block stands for.
     pub fn values(&self) -> [f32; BLOCK] {
-        bytemuck::cast::<_, [i8; BLOCK]>(self.quads).map(|code| f32::from(code) * self.scales[0])
+        let (codes, scale) = self.parts();
+        codes.map(|code| f32::from(code) * scale)
     }
 }
 

@@ -57,7 +57,9 @@ class Forecast:
         full = over + context + self._streaming(overhead + sizes.working_pages * sizes.page, stored)
         reserved = pick("staging_bytes", int) + pick("cold_bytes", int)
         lack_of_hot = over + overhead + reserved + sizes.kv(self._machine.turn.position)
-        self._missing = self._peak(0, self._streaming((stored + lack_of_hot) * (1 / stored)))
+        self._missing = self._peak(
+            0, self._streaming((stored + lack_of_hot) * (1 / max(stored, 1)))
+        )
         bands = len(self._work.miss_rates) - 1
         self._beyond = [self._peak(0, self._missing - band / bands) for band in range(bands)]
 
@@ -81,9 +83,9 @@ class Forecast:
     def resources(self, io_core: int | None, threads: int) -> dict[str, Cost]:
         """What decode would take if each of these were all that counted."""
         team = self._machine.team(io_core, threads)
-        compute, memory = map(sum, zip(team.head, team.attention, team.ffn, strict=True))
+        compute, memory, gpu = map(sum, zip(team.head, team.attention, team.ffn, strict=True))
         flash = self._overlap(io_core, team, self._decode_reading(io_core))[1]
-        return {"compute": compute, "memory": memory, "flash": flash}
+        return {"compute": compute, "memory": memory, "flash": flash, "gpu": gpu}
 
     def _streaming(self, cost: Cost, otherwise: Cost = 0) -> Cost:
         """A model has staging unless it is held whole."""
@@ -157,10 +159,10 @@ class Forecast:
     def _overlap(self, io_core: int | None, team: Team, reading: _Reading) -> tuple[Cost, Cost]:
         """The time of a decode step, and the part of it that flash determines."""
         work, peak = self._work, self._peak
-        head, attention = max(team.head), max(team.attention)
+        head, attention = team.head.seconds, team.attention.seconds
         # Bundles are copied into their slots as they are checked.
         landing = reading.bytes * (team.checking + team.streaming * self._machine.survey.predicts)
-        ffn = max(team.ffn) + reading.cpu * team.issuing + landing
+        ffn = team.ffn.seconds + reading.cpu * team.issuing + landing
         if work.foresight == "always":
             # The disk runs ahead, and stops only if a pause between FFNs outlasts staging.
             lead, busy = self._lead(io_core), head + attention + ffn
@@ -182,7 +184,7 @@ class Forecast:
         waiting = reading.disk + self._streaming(
             reading.latency * work.layers + ffn * team.crowding
         )
-        flash = waiting + landing + reading.bytes * (max(team.ffn) / max(work.needed_bytes, 1))
+        flash = waiting + landing + reading.bytes * (team.ffn.seconds / max(work.needed_bytes, 1))
         if self._machine.survey.predicts and self._choices["bundle_reads"] == ("blocking",):
             return head + attention + waiting + ffn, flash
         if work.foresight == "attention":

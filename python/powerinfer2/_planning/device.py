@@ -96,6 +96,25 @@ class Rates:
     phase_seconds: float
 
 
+GpuKind = Literal["discrete", "integrated", "software"]
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """`probe.rs` describes the rates."""
+
+    name: str
+    kind: GpuKind
+    stream: float
+    rows: float
+    gemm: float
+    sync_seconds: float
+
+    def __post_init__(self) -> None:
+        slowest = min(self.stream, self.rows, self.gemm)
+        records.require(slowest >= 1, "the GPU has a rate under 1 a second")
+
+
 @dataclass(frozen=True, slots=True)
 class Device:
     name: str
@@ -111,6 +130,8 @@ class Device:
     sets: tuple[CoreSet, ...]
     contention: float
     """The share of its speed that the disk loses while every core computes."""
+    gpu: Gpu | None = None
+    """It is measured only for a plan that may use it."""
 
     def __post_init__(self) -> None:
         counts, cores = [group.threads for group in self.sets], self.cores

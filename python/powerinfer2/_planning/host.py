@@ -6,12 +6,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from .. import _cache, _core
 from ..errors import StorageError
 from . import child, records
-from .device import VERSION, Device
+from .device import VERSION, Device, Gpu
 from .limits import Limits
 
 # Reads from a smaller file would all come from the disk's own cache.
@@ -20,11 +21,18 @@ _MEASURE = """
 from powerinfer2 import _core
 print(_core.measure_hardware(*sys.argv[1:4], int(sys.argv[4])))
 """
+_MEASURE_GPU = """
+from powerinfer2 import _core
+print(_core.measure_gpu(int(sys.argv[1])))
+"""
 # Memory is swept well beyond the last-level cache of a phone or a laptop, if there is room.
 _SWEEP_BYTES = 160 << 20
+# A GPU's caches are larger. If it has less than this free, less is swept.
+_GPU_SWEEP_BYTES = (256 << 20, 16 << 20)
 
 # For when the cache folder cannot be written.
 _measured: dict[Path, Device] = {}
+_measured_gpus: dict[Path, Gpu] = {}
 
 
 def name() -> str:
@@ -47,12 +55,17 @@ class Host:
         classes, self.usable_cores, self._kernels = _core.topology(limits.kernels)
         self.cores = [core for _, cores in classes for core in cores]
         self._reader, spare = limits.reader, _core.automatic_ceiling()
+        self._wants_gpu = bool(limits.gpu_memory)
         self._room = min(spare, limits.memory or spare)
         self._file = model if model and _size(model) >= _LEAST_FILE_BYTES else None
         identity = [name(), classes, self.usable_cores, self._kernels, self._reader]
         self._saved = _cache.entry("devices", [*identity, _disk(self._file or _cache.folder())])
 
     def profile(self, *, afresh: bool = False) -> Device:
+        gpu = _gpu(_core.find_gpu(), afresh) if self._wants_gpu else None
+        return replace(self._without_gpu(afresh), gpu=gpu)
+
+    def _without_gpu(self, afresh: bool) -> Device:
         if not afresh and (device := self._recall()):
             return device
         # Two processes that measured at once would each find half of the device.
@@ -72,8 +85,7 @@ class Host:
         return device if device.cores == self.cores and not cramped else None
 
     def _measure(self) -> Device:
-        if sys.stderr is not None:
-            print("Measuring this device, once", file=sys.stderr, flush=True)
+        _announce("this device")
         memory = _core.automatic_ceiling()
         with contextlib.nullcontext(self._file) if self._file else _scratch_file() as file:
             names, sweep = (self._kernels, self._reader), _sweep_bytes(memory)
@@ -83,6 +95,27 @@ class Host:
                 text = _core.measure_hardware(file, *names, _sweep_bytes(memory))
         about = {"name": name(), "origin": "measured", "memory": memory, "kernels": self._kernels}
         return records.build(Device, about | json.loads(text))
+
+
+def _gpu(adapter: str, afresh: bool) -> Gpu:
+    saved = _cache.entry("devices", [name(), adapter])
+    with _cache.turn("devices"):
+        try:
+            gpu: Gpu | None = records.from_json(Gpu, _cache.recall(saved), VERSION)
+        except records.RecordError:
+            gpu = _measured_gpus.get(saved)
+        if afresh or gpu is None:
+            _announce("the GPU")
+            long, short = _GPU_SWEEP_BYTES
+            text = child.run(_MEASURE_GPU, str(long), seconds=120) or _core.measure_gpu(short)
+            gpu = _measured_gpus[saved] = records.build(Gpu, json.loads(text))
+            _cache.store(saved, records.to_json(gpu, VERSION))
+    return gpu
+
+
+def _announce(subject: str) -> None:
+    if sys.stderr is not None:
+        print(f"Measuring {subject}, once", file=sys.stderr, flush=True)
 
 
 def _sweep_bytes(memory: int) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .plan import BundleReads
+from .plan import BundleReads, GpuPlacement
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Limits:
     trace: bool = False
     kernels: str = "auto"
     reader: str = "auto"
+    gpu_memory: int | None = None
+    gpu: GpuPlacement | None = None
+    """What `gpu_memory` is spent on, once that has been decided."""
 
     def for_survey(self, usable_cores: int) -> dict[str, object]:
         """The memory is reckoned for as many threads as a plan could choose."""
@@ -33,4 +36,5 @@ class Limits:
             "exact": self.mode == "exact",
             "draft": self.draft,
             "trace": self.trace,
+            "gpu": self.gpu,
         }

@@ -1,14 +1,17 @@
 """The plan that `load` follows: the caller's, one from the cache, or a new one."""
 
+import contextlib
 import os
 from dataclasses import astuple, replace
+from functools import cache
 from pathlib import Path
 
 from .. import _arguments, _cache, _core
 from ..errors import PlanError
-from . import host
+from . import host, records
+from .device import Device
 from .limits import Limits
-from .plan import Plan
+from .plan import VERSION, GpuPlacement, Plan
 from .survey import Survey
 
 # Free memory is never the same twice. A plan is kept while its memory is within these shares of
@@ -20,8 +23,12 @@ _REDO = "make a new one with `make_plan` or `powerinfer2 plan`"
 def plan_for(path: Path, limits: Limits) -> tuple[Plan, int]:
     """The plan, and the context that it would have with memory enough."""
     here = host.Host(path, limits)
+    profile = cache(here.profile)  # A damaged file is refused before anything is measured.
+    if limits.gpu_memory:
+        stock = _core.stock(path, limits.mode == "exact")
+        limits = replace(limits, gpu=_placement(stock, profile(), limits.gpu_memory))
     survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
-    device = here.profile()
+    device = profile()
     fits = limits.memory is None and survey.ceiling >= survey.memory.ample
     key = [survey.name, survey.checksum, survey.draft, astuple(device), astuple(limits), fits]
     # The sizes depend on the disk too. Under a ceiling that varies, its margin covers that.
@@ -40,6 +47,17 @@ def plan_for(path: Path, limits: Limits) -> tuple[Plan, int]:
     return plan, survey.wanted_context
 
 
+def _placement(stock: str, device: Device, memory: int) -> GpuPlacement:
+    saved = _cache.entry("placements", [stock, astuple(device), memory])
+    with contextlib.suppress(records.RecordError, PlanError):
+        return records.from_json(GpuPlacement, _cache.recall(saved), VERSION)
+    from .placement import Stock, place
+
+    placement = place(Stock.parse(stock), device, memory)
+    _cache.store(saved, records.to_json(placement, VERSION))
+    return placement
+
+
 def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
     """Refuses a plan that the other arguments contradict, or that is for another device."""
     if not isinstance(source, Plan | str | os.PathLike):
@@ -50,6 +68,7 @@ def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
         "context": {plan.context},
         "threads": {plan.prefill_threads, plan.decode_threads},
         "bundle_reads": {plan.bundle_reads},
+        "gpu_memory": {plan.gpu.memory if plan.gpu else 0},
     }
     for name, values in planned.items():
         if (value := getattr(limits, name)) is not None and values != {value}:
@@ -59,6 +78,10 @@ def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
             )
     if plan.device != host.name():
         raise PlanError(f"the plan is for {plan.device}, but this is {host.name()}; {_REDO}")
+    if plan.gpu and plan.gpu.adapter != (adapter := _core.find_gpu()):
+        raise PlanError(
+            f"the plan is for the GPU {plan.gpu.adapter}, but this is {adapter}; {_REDO}"
+        )
     allowed = host.Host(None, limits).cores
     if strangers := sorted(plan.cores - set(allowed)):
         raise PlanError(

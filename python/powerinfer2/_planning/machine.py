@@ -1,12 +1,12 @@
 """What each part of a model's work takes on a device, once the cores are known."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from .device import CoreClass, Device
-from .survey import Mass, Survey
+from .device import CoreClass, Device, Gpu
+from .survey import Mass, Survey, Workload
 from .traffic import BundleCurves, Traffic
 
 # The parallel phases of a layer in decode: QKV, storing, attending, output, FFN and its sum.
@@ -22,10 +22,16 @@ class Turn:
 
 
 class Stage(NamedTuple):
-    """Its seconds if only compute counted, and if only memory did. It takes the longer."""
+    """The CPU's seconds if only compute counted, and if only memory did. It takes the longer."""
 
     compute: float
     memory: float
+    gpu: float = 0
+    """What it then waits for the GPU."""
+
+    @property
+    def seconds(self) -> float:
+        return max(self.compute, self.memory) + self.gpu
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,8 @@ class Machine:
         self.cores = [core for core in device.cores if core in cores]
         self.turn = Turn(min(turn.prompt, survey.context), min(turn.position, survey.context))
         self.traffic = Traffic(survey.work)
-        self.cluster_bytes = survey.work.stored_bytes / survey.memory.clusters
+        clusters = survey.memory.clusters
+        self.cluster_bytes = survey.work.stored_bytes / clusters if clusters else survey.memory.page
         self.team = cache(self._team)
         self.cluster_read = cache(self._cluster_read)
         self.bundle_curves = cache(self._bundle_curves)
@@ -94,7 +101,7 @@ class Machine:
         sweep += _PHASES * work.layers * rates.phase_seconds
         rows = (work.picked_gates.bytes + work.fired.bytes) / rates.rows
         crowded = threads + (io_core is not None) >= device.sets[-1].threads
-        return Team(
+        team = Team(
             threads=rates.threads,
             head=stage(work.head),
             attention=stage(work.projections, work.narrow, compute=sweep, memory=sweep),
@@ -113,6 +120,34 @@ class Machine:
             issuing=self._issuer(None).gemv / rates.gemv if io_core is None else 0,
             crowding=device.contention if crowded else 0,
         )
+        return self._beside(device.gpu, team) if device.gpu and self.survey.gpu_bytes else team
+
+    def _beside(self, gpu: Gpu, team: Team) -> Team:
+        """The threads wait for the GPU's matrices, and for its share of an FFN if it lags."""
+        ours, theirs = self.survey.work, self.survey.gpu_work
+
+        def serial(syncs: int, *masses: Mass) -> float:
+            return syncs * gpu.sync_seconds + sum(mass.bytes for mass in masses) / gpu.stream
+
+        def lag(cpu_seconds: float, gpu_seconds: float, sync: float) -> float:
+            own, other = _spread(cpu_seconds, ours), _spread(gpu_seconds, theirs)
+            return sum(max(g + sync - c, 0) for c, g in zip(own, other, strict=True) if g)
+
+        syncs = 2 * theirs.attention_layers + theirs.predictor_layers
+        attention = serial(syncs, theirs.projections, theirs.narrow, theirs.widen)
+        ffn = serial(0, theirs.dense) + (theirs.picked_gates.bytes + theirs.fired.bytes) / gpu.rows
+        batch = (
+            theirs.dense.weights / gpu.gemm
+            + (theirs.all_gates.bytes + theirs.fired.bytes) / gpu.rows
+        )
+        return replace(
+            team,
+            head=team.head._replace(gpu=serial(theirs.head.bytes > 0, theirs.head)),
+            attention=team.attention._replace(gpu=attention),
+            ffn=team.ffn._replace(gpu=lag(team.ffn.seconds, ffn, gpu.sync_seconds)),
+            prefill_attention=team.prefill_attention + theirs.projections.weights / gpu.gemm,
+            prefill_ffn=team.prefill_ffn + lag(team.prefill_ffn, batch, 0),
+        )
 
     def _cluster_read(self, io_core: int | None, request: int | None) -> ClusterRead:
         pieces = -(-self.cluster_bytes // (request or self.cluster_bytes))
@@ -128,3 +163,9 @@ class Machine:
     def _bundle_latency(self, io_core: int | None, policy: str) -> float:
         read = self._issuer(io_core).read(self.survey.work.bundle_bytes)
         return read.latency_seconds * (2 if policy == "two-phase" else 1)
+
+
+def _spread(seconds: float, work: Workload) -> list[float]:
+    """Over the layers' FFNs."""
+    total = sum(work.layer_bytes) or 1
+    return [seconds * size / total for size in work.layer_bytes]

@@ -7,6 +7,7 @@ from .. import _arguments
 from .._text_files import read_text, write_text
 from ..errors import PlanError
 from . import records
+from .device import GpuKind
 
 VERSION = 1
 MAX_THREADS = 256
@@ -15,8 +16,40 @@ BundleReads = Literal["whole", "two-phase", "blocking"]
 
 
 @dataclass(frozen=True, slots=True)
+class GpuPlacement:
+    """What lives on the GPU."""
+
+    adapter: str
+    kind: GpuKind
+    memory: int
+    """The `gpu_memory` that it has to stay within."""
+    clusters: tuple[int, ...]
+    """For each layer: how many of its clusters, of which those that fire most go first."""
+    attention: tuple[int, ...]
+    """The layers whose attention matrices are there."""
+    predictors: tuple[int, ...]
+    """The layers whose predictors are."""
+    head: bool
+
+    neuron_share: float
+    """The share of the FFN's neurons that those clusters have."""
+    firing_share: float
+    """Their share of the firings on the calibration text. It predicts `Stats.gpu_share`."""
+
+    def __post_init__(self) -> None:
+        try:
+            records.check_fields(self, "gpu.")
+        except records.RecordError as error:
+            raise PlanError(f"in the plan, {error}") from None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (any(self.clusters) or self.attention or self.predictors or self.head)
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
-    """How to run one model on one device. It changes the speed, and never the answer.
+    """How to run one model on one device. But for a GPU's rounding, it never changes the answer.
 
     Get one from `make_plan` or `Model.plan`, and pass it to `load`. `dataclasses.replace` makes
     a variant; its predictions are then the original's.
@@ -55,7 +88,10 @@ class Plan:
     tokens_per_second: float
     """The predicted decode speed."""
     prefill_tokens_per_second: float
-    bottleneck: Literal["compute", "memory", "flash"]
+    bottleneck: Literal["compute", "memory", "flash", "gpu"]
+
+    gpu: GpuPlacement | None = None
+    """`None` unless `gpu_memory` was given."""
 
     def __post_init__(self) -> None:
         limits = {

@@ -1,13 +1,12 @@
 """From a model, a device and the user's limits to the best plan, or to why there is none."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from .. import _arguments
-from ..errors import ArgumentError, PlanError
+from ..errors import PlanError
 from . import search, smt
 from .cost import Choices, CostModel, Forecast
 from .device import Device
@@ -60,19 +59,10 @@ def _allowed(device: Device, cores: int | tuple[int, ...] | None) -> list[int]:
     return [core for core in device.cores if core in cores]
 
 
-def _uses_z3() -> bool:
-    name = os.environ.get("POWERINFER2_SOLVER") or "auto"
-    if _arguments.choice("POWERINFER2_SOLVER", name, ("auto", "z3", "search")) == "search":
-        return False
-    if name == "z3" and not smt.is_installed():
-        raise ArgumentError("`POWERINFER2_SOLVER` is 'z3', but z3-solver is not installed")
-    return smt.is_installed()
-
-
 class Planner:
     def __init__(self, survey: Survey, device: Device, limits: Limits) -> None:
         self.survey, self.device, self.limits = survey, device, limits
-        self.solver = "Z3" if _uses_z3() else "direct search"
+        self.solver = "Z3" if smt.is_wanted() else "direct search"
         cores = _allowed(device, limits.cores)
         self.machine = Machine(survey, device, cores, Turn())
         self.model = CostModel(self.machine, _choices(survey, device, cores, limits))
@@ -134,6 +124,7 @@ class Planner:
             device=self.device.name,
             memory=memory,
             context=survey.context,
+            gpu=self.limits.gpu,
             tokens_per_second=1 / number(forecast.decode()),
             prefill_tokens_per_second=1 / number(forecast.prefill()),
             **fields,

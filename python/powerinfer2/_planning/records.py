@@ -53,10 +53,10 @@ def build(kind: type[_Record], fields: object) -> _Record:
     return typing.cast(_Record, _checked(kind, fields, ""))
 
 
-def check_fields(record: Any) -> None:
+def check_fields(record: Any, prefix: str = "") -> None:
     """Checks a record that was made in Python. Its lists become tuples."""
     for name, kind in _annotations(record.__class__).items():
-        object.__setattr__(record, name, _checked(kind, getattr(record, name), name))
+        object.__setattr__(record, name, _checked(kind, getattr(record, name), prefix + name))
 
 
 @functools.cache
@@ -96,11 +96,14 @@ def _checked(kind: Any, value: Any, name: str) -> Any:
     elif kind is bool:
         expect(isinstance(value, bool), "true or false")
     else:
+        if type(value) is kind:
+            return value
         expect(isinstance(value, dict), "an object")
         wanted, prefix = _annotations(kind), f"{name}." if name else ""
         for key in value:
             require(key in wanted, f"it has an unknown field {_brief(prefix + key)}")
-        for key in wanted:
-            require(key in value, f"it lacks `{prefix}{key}`")
-        return kind(**{key: _checked(wanted[key], value[key], prefix + key) for key in wanted})
+        for field in dataclasses.fields(kind):
+            is_optional = field.default is not dataclasses.MISSING
+            require(is_optional or field.name in value, f"it lacks `{prefix}{field.name}`")
+        return kind(**{key: _checked(wanted[key], value[key], prefix + key) for key in value})
     return value

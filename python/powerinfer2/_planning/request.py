@@ -1,8 +1,9 @@
 """`make_plan`, and the steps that it shares with the command line."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -22,6 +23,9 @@ MODES = ("auto", "exact", "fast")
 BUNDLE_READS: tuple[BundleReads, ...] = ("whole", "two-phase", "blocking")
 READERS = ("auto", "io_uring", "pread")
 
+# From a survey's options to its text, and the size of any download.
+_Surveyor = Callable[[dict[str, object]], tuple[str, int | None]]
+
 
 def make_plan(
     source: _sources.Source,
@@ -33,6 +37,7 @@ def make_plan(
     mode: Mode = "auto",
     weights: _sources.Weights = "q4",
     draft: _sources.Source | None = None,
+    gpu_memory: int | str | None = None,
     revision: str | None = None,
     device: _arguments.PathLike | None = None,
 ) -> Plan:
@@ -45,10 +50,15 @@ def make_plan(
         min_speed: The least decode speed, in tokens a second. Without `memory`, the plan gets the
             least memory that reaches it.
         device: Another device's saved profile, or the name of one that comes with the package.
-        memory, context, mode, weights, draft, revision: As for `load`.
+        memory, context, mode, weights, draft, gpu_memory, revision: As for `load`.
     """
     limits = checked_limits(
-        memory=memory, cores=cores, min_speed=min_speed, context=context, mode=mode
+        memory=memory,
+        cores=cores,
+        min_speed=min_speed,
+        context=context,
+        mode=mode,
+        gpu_memory=gpu_memory,
     )
     limits = with_draft(limits, draft, weights)
     return prepare(source, weights, revision, limits, device).planner.plan()
@@ -66,6 +76,7 @@ def checked_limits(
     kernels: object = "auto",
     reader: object = "auto",
     trace: object = False,
+    gpu_memory: object = None,
 ) -> Limits:
     speed = None if min_speed is None else _arguments.real("min_speed", min_speed)
     if speed is not None and not 1e-6 <= speed < math.inf:
@@ -82,6 +93,7 @@ def checked_limits(
         trace=bool(trace),
         kernels=_arguments.text("kernels", kernels),
         reader=_arguments.choice("reader", reader, READERS),
+        gpu_memory=None if gpu_memory is None else _arguments.size("gpu_memory", gpu_memory),
     )
 
 
@@ -115,23 +127,33 @@ def prepare(
     afresh: bool = False,
 ) -> Prepared:
     """Surveys the model, and measures this device unless `device_file` describes another."""
+    from .placement import Stock, place
     from .planner import Planner
 
     other = None if device_file is None else Device.load(device_file)
-    if other is None:
-        options = limits.for_survey(Host(None, limits).usable_cores)
-    else:
-        memory = other.memory if limits.memory is None else limits.memory
-        options = replace(limits, memory=memory).for_survey(other.sets[-1].threads)
+    cores = Host(None, limits).usable_cores if other is None else other.sets[-1].threads
+    memory = other.memory if other and limits.memory is None else limits.memory
+    exact = limits.mode == "exact"
 
-    def read(path: Path) -> tuple[Path, str]:
-        return path, _core.survey(path, options)
+    @cache
+    def device(path: Path | None) -> Device:
+        return other or Host(path, limits).profile(afresh=afresh)
 
-    path, download = None, None
-    if remote := _sources.unconverted(source, weights, revision):
-        text, download = _core.survey_config(remote, remote.name, weights, options)
-        download = remote.download_bytes(download)
-    else:
-        path, text = _sources.open_model(source, weights, revision, None, read)
-    device = other or Host(path, limits).profile(afresh=afresh)
-    return Prepared(Planner(Survey.parse(text), device, limits), download)
+    def planner(path: Path | None, stock: Callable[[], str], survey: _Surveyor) -> Prepared:
+        own = limits
+        if limits.gpu_memory:
+            own = replace(limits, gpu=place(Stock.parse(stock()), device(path), limits.gpu_memory))
+        text, download = survey(replace(own, memory=memory).for_survey(cores))
+        return Prepared(Planner(Survey.parse(text), device(path), own), download)
+
+    def converted(path: Path) -> Prepared:
+        return planner(
+            path, partial(_core.stock, path, exact), lambda o: (_core.survey(path, o), None)
+        )
+
+    if (remote := _sources.unconverted(source, weights, revision)) is None:
+        return _sources.open_model(source, weights, revision, None, converted)
+    config = (remote, remote.name, weights)
+    stock = partial(_core.stock_config, *config, exact)
+    estimate = planner(None, stock, partial(_core.survey_config, *config))
+    return replace(estimate, download_bytes=remote.download_bytes(estimate.download_bytes or 0))

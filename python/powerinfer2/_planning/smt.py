@@ -9,10 +9,13 @@ problem as SMT-LIB text.
 """
 
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
+from .. import _arguments
+from ..errors import ArgumentError
 from . import child, presolve, search
 from .algebra import Cost, Term, Variable, extremes
 from .cost import Choices, CostModel, Forecast
@@ -34,6 +37,27 @@ class SolverError(Exception):
 
 def is_installed() -> bool:
     return find_spec("z3") is not None
+
+
+def is_wanted() -> bool:
+    """Whether to use Z3."""
+    name = os.environ.get("POWERINFER2_SOLVER") or "auto"
+    if _arguments.choice("POWERINFER2_SOLVER", name, ("auto", "z3", "search")) == "search":
+        return False
+    if name == "z3" and not is_installed():
+        raise ArgumentError("`POWERINFER2_SOLVER` is 'z3', but z3-solver is not installed")
+    return is_installed()
+
+
+def run(problem: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The values of `names` at the optimum of a problem, which is in lines of SMT-LIB."""
+    settings = "(set-option :pp.decimal true) (set-option :pp.decimal_precision 12)"
+    script = "\n".join([settings, *problem, "(check-sat)"])
+    values = "".join(f"(eval {name} :completion true)" for name in names)
+    words = (child.run(_SOLVE, values, text=script, seconds=_SECONDS) or "").split()
+    if words[:1] != ["sat"] or len(words) != 1 + len(names):
+        raise SolverError(words)
+    return words[1:]
 
 
 def _spell(cost: Cost) -> str:
@@ -92,15 +116,10 @@ class _Problem:
         """The least cost with no excess above 0, and the choices that reach it."""
         goal = _spell(self.unknown(-1, math.inf, f"(= @ {_spell(cost)})"))
         limits = [f"(assert (<= {_spell(excess)} 0))" for excess in excesses]
-        settings = "(set-option :pp.decimal true) (set-option :pp.decimal_precision 12)"
-        script = "\n".join([settings, *self._lines, *limits, f"(minimize {goal}) (check-sat)"])
         flags = [flag for name in self._choices for flag in self._flags(name)]
-        values = "".join(f"(eval {name} :completion true)" for name in (goal, *flags))
-        words = (child.run(_SOLVE, values, text=script, seconds=_SECONDS) or "").split()
-        if words[:1] != ["sat"] or len(words) != 2 + len(flags):
-            raise SolverError(words)
-        taken = {flag for flag, word in zip(flags, words[2:], strict=True) if word == "true"}
-        return float(words[1].rstrip("?")), {
+        least, *words = run([*self._lines, *limits, f"(minimize {goal})"], [goal, *flags])
+        taken = {flag for flag, word in zip(flags, words, strict=True) if word == "true"}
+        return float(least.rstrip("?")), {
             name: option
             for name, options in self._choices.items()
             for option, flag in zip(options, self._flags(name), strict=True)

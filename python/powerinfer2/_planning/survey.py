@@ -69,6 +69,8 @@ class Workload:
     layers: int
     foresight: Literal["always", "attention", "guessed", "none"]
     guesses: int
+    attention_layers: int
+    predictor_layers: int
     projections: Mass
     attention: float
     head: Mass
@@ -78,6 +80,7 @@ class Workload:
     picked_gates: Mass
     all_gates: Mass
     fired: Mass
+    layer_bytes: tuple[float, ...]
     output_bytes: float
     stored_bytes: float
     needed_bytes: float
@@ -101,6 +104,9 @@ class Survey:
     wanted_context: int
     memory: Memory
     work: Workload
+    gpu_bytes: int
+    """This and the next are what `memory` and `work` leave out, because it is on the GPU."""
+    gpu_work: Workload
 
     @classmethod
     def parse(cls, text: str) -> "Survey":

@@ -43,7 +43,7 @@ class Traffic:
         self._work = work
         self.clusters = hinges([work.needed_bytes * rate for rate in work.miss_rates])
         """The bytes of whole clusters, where there are no predictors."""
-        self._band = work.stored_bytes / work.bundle_bytes / (len(work.miss_rates) - 1)
+        self._band = max(work.stored_bytes, 1) / work.bundle_bytes / (len(work.miss_rates) - 1)
         needs = [max(more - less, 0) for more, less in pairwise(work.miss_rates)]
         scale = work.needed_bytes / work.bundle_bytes / self._band
         self._rates = [min(scale * need, 1) for need in sorted(needs, reverse=True)]

@@ -8,7 +8,7 @@ from typing import Any, cast
 from .. import _arguments, _core
 from .._model import Model
 from .._results import Chunk
-from ..errors import InternalError, StateError
+from ..errors import GpuError, InternalError, StateError
 from .errors import ApiError
 from .requests import Request
 
@@ -48,7 +48,7 @@ class Job:
                 self._post(chunk)
             self._post(False)
         except Exception as error:
-            self.lost_model = isinstance(error, InternalError | StateError)
+            self.lost_model = isinstance(error, GpuError | InternalError | StateError)
             self._post(error)
 
     def _post(self, news: Chunk | Exception | bool) -> None:

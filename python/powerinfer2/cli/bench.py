@@ -107,6 +107,7 @@ def _predict(
     )
     limits = request.checked_limits(memory=plan.memory, context=plan.context, **same)
     limits = request.with_draft(limits, arguments.draft, arguments.weights)
+    limits = replace(limits, gpu=plan.gpu, gpu_memory=plan.gpu.memory if plan.gpu else None)
     threads = max(plan.prefill_threads, plan.decode_threads)
     survey = Survey.parse(_core.survey(model.path, limits.for_survey(threads)))
     return predict(

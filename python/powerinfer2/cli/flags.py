@@ -17,6 +17,7 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     group = parser.add_argument_group("loading")
     group.add_argument("--memory", metavar="SIZE", help="memory ceiling, such as 400MiB")
+    group.add_argument("--gpu-memory", metavar="SIZE", help="GPU memory for the hottest neurons")
     group.add_argument("--context", type=int, metavar="N", help="most tokens in a sequence")
     group.add_argument("--threads", type=int, metavar="N", help="compute threads")
     group.add_argument("--mode", choices=MODES, default="auto", help="what may be skipped")
@@ -50,6 +51,7 @@ def load_model(flags: argparse.Namespace, *, trace: bool = False) -> Model:
         draft=flags.draft,
         speculate=flags.speculate,
         plan=flags.plan,
+        gpu_memory=flags.gpu_memory,
         revision=flags.revision,
         reader=flags.reader,
         kernels=flags.kernels,

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    names = ("memory", "context", "mode", "min_speed", "threads", "bundle_reads")
+    names = ("memory", "gpu_memory", "context", "mode", "min_speed", "threads", "bundle_reads")
     limits = request.checked_limits(
         cores=None if arguments.cores is None else _arguments.parse_cores(arguments.cores),
         **{name: getattr(arguments, name) for name in (*names, "kernels", "reader")},
@@ -57,6 +57,7 @@ def main(arguments: argparse.Namespace) -> None:
         "": _subject(prepared, plan),
         f"Choices (by {planner.solver})": _choices(planner, plan),
         f"Memory ({spell_size(plan.memory)})": _memory(planner, plan),
+        **_gpu(planner, plan),
         "Prediction": {
             "decode": f"{plan.tokens_per_second:.3g} tok/s{_gains(limits)}",
             "prefill": f"{plan.prefill_tokens_per_second:.0f} tok/s",
@@ -139,9 +140,27 @@ def _memory(planner: "Planner", plan: Plan) -> dict[str, str]:
     parts["unused"] = plan.memory - sum(parts.values())
     notes = {
         "KV cache": f" at {position} tokens; {spell_size(sizes.kv(plan.context))} when full",
-        "hot segment": f", {hot / stored:.0%} of the FFN",
+        "hot segment": f", {hot / max(stored, 1):.0%} of the FFN"
+        + " off the GPU" * bool(planner.survey.gpu_bytes),
     }
     return {name: spell_size(size) + notes.get(name, "") for name, size in parts.items() if size}
+
+
+def _gpu(planner: "Planner", plan: Plan) -> dict[str, dict[str, str]]:
+    if (gpu := plan.gpu) is None:
+        return {}
+    rows = {"adapter": f"{gpu.adapter}, {gpu.kind}"}
+    if gpu.is_empty:
+        rows["unused"] = "nothing that fits would repay a synchronization"
+    if any(gpu.clusters):
+        rows["neurons"] = (
+            f"{gpu.neuron_share:.0%} of the FFN, with {gpu.firing_share:.0%} of the firings"
+        )
+        rows["clusters"] = f"{' '.join(map(str, gpu.clusters))} (by layer)"
+    for name, layers in (("attention", gpu.attention), ("predictors", gpu.predictors)):
+        rows |= {name: f"of layers {spell_cores(layers)}"} if layers else {}
+    rows |= {"head": "all of it"} if gpu.head else {}
+    return {f"GPU ({spell_size(planner.survey.gpu_bytes)} of {spell_size(gpu.memory)})": rows}
 
 
 def _chart(planner: "Planner", plan: Plan) -> dict[str, str]:

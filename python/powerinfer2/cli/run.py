@@ -84,6 +84,8 @@ def _summary(stats: Stats) -> str:
     ]
     if stats.flash_bytes:
         parts.append(f"{stats.flash_bytes >> 20} MiB from flash, {stats.cache_hit_rate:.0%} hits")
+    if stats.gpu_share:
+        parts.append(f"{stats.gpu_share:.0%} of the firings on the GPU")
     if stats.guessed_tokens:
         parts.append(f"{stats.accepted_tokens} of {stats.guessed_tokens} guesses right")
     return "; ".join(parts)

@@ -55,6 +55,11 @@ impl Layout {
     pub fn cold(&self) -> &[usize] {
         &self.order[self.hot..]
     }
+
+    /// The mean rate of `count` neurons, from the `first` in this order.
+    pub fn firing(&self, first: usize, count: usize) -> f32 {
+        self.rates[first..][..count].iter().sum::<f32>() / count as f32
+    }
 }
 
 impl Firings {

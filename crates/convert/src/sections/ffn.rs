@@ -21,6 +21,12 @@ struct Written {
     checksums: Vec<[u32; 2]>,
 }
 
+impl Written {
+    fn neurons(&self) -> usize {
+        self.dense.iter().chain(&self.bundled).map(|cluster| cluster.neurons).sum()
+    }
+}
+
 impl Writer<'_, '_> {
     pub(super) fn ffn(
         &mut self,
@@ -156,8 +162,13 @@ impl Writer<'_, '_> {
         self.pieces(&pieces, make, |output, piece, clusters| {
             let written = &mut written[piece.index];
             for (bytes, own) in clusters.iter().zip(piece.neurons.chunks(size)) {
-                let cluster =
-                    Cluster { neurons: own.len(), density: 1.0, data: output.section(bytes)? };
+                let firing = layouts[piece.index].firing(written.neurons(), own.len());
+                let cluster = Cluster {
+                    neurons: own.len(),
+                    density: 1.0,
+                    firing,
+                    data: output.section(bytes)?,
+                };
                 if piece.bundled {
                     written.bundled.push(cluster);
                     let parts = bytes

@@ -203,6 +203,8 @@ pub struct Cluster {
     pub neurons: usize,
     /// The share of them that a predictor picks for a token; 1 if there is none.
     pub density: f32,
+    /// The share of them that fire for a token which chooses their expert; 1 in a dense model.
+    pub firing: f32,
     /// Three matrices, or one bundle after another.
     pub data: Extent,
 }

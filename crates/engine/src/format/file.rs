@@ -45,28 +45,15 @@ impl ModelFile {
 
     /// Checks every section against its checksum. `progress` is told the bytes done, and of how many.
     pub fn verify_all(&self, progress: &mut dyn FnMut(u64, u64) -> Result<()>) -> Result<()> {
-        const PIECE: usize = 4 << 20;
         let sections = self.header()?.sections();
         let total = sections.iter().map(|extent| extent.bytes as u64).sum();
-        let room = PIECE + 2 * self.flash.alignment();
-        let (mut reader, mut buffer) = (Reader::inline(&self.flash), self.arena(room)?.take(room));
-        let mut done = 0;
-        for extent in sections {
-            let mut hasher = crc32fast::Hasher::new();
-            for start in (0..extent.bytes).step_by(PIECE) {
-                let (offset, bytes) =
-                    (extent.offset + start as u64, PIECE.min(extent.bytes - start));
-                reader.start(0, Span { offset, bytes }, buffer);
-                let completion = self.wait(&mut reader)?;
-                completion.result.map_err(|error| self.unreadable(error))?;
-                buffer = completion.buffer;
-                hasher.update(buffer.filled());
-                done += bytes as u64;
-                progress(done, total)?;
-            }
-            self.compare(extent, hasher.finalize())?;
-        }
-        Ok(())
+        let (mut scanner, mut done) = (Scanner::new(self), 0);
+        sections.into_iter().try_for_each(|extent| {
+            scanner.scan(extent, 1, |_, piece| {
+                done += piece.len() as u64;
+                progress(done, total)
+            })
+        })
     }
 
     /// Reads one section into memory of its own.
@@ -128,5 +115,47 @@ impl ModelFile {
             io::ErrorKind::UnexpectedEof => self.damaged("it was truncated while in use"),
             _ => Error::Read { path: self.path.clone(), source },
         }
+    }
+}
+
+/// Reads sections of any size through one buffer.
+pub(crate) struct Scanner<'a> {
+    file: &'a ModelFile,
+    reader: Reader,
+    buffer: Option<Buffer>,
+}
+
+impl<'a> Scanner<'a> {
+    /// More than a panel of the widest matrix.
+    pub const PIECE: usize = 2 << 20;
+
+    pub fn new(file: &'a ModelFile) -> Self {
+        Self { file, reader: Reader::inline(&file.flash), buffer: None }
+    }
+
+    /// Passes on each piece, which has whole `unit`s, with its start. The checksum comes last.
+    pub fn scan(
+        &mut self,
+        extent: Extent,
+        unit: usize,
+        mut take: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (file, step) = (self.file, Self::PIECE / unit * unit);
+        let (room, mut hasher) =
+            (Self::PIECE + 2 * file.flash.alignment(), crc32fast::Hasher::new());
+        for start in (0..extent.bytes).step_by(step) {
+            let (offset, bytes) = (extent.offset + start as u64, step.min(extent.bytes - start));
+            let buffer = self
+                .buffer
+                .take()
+                .map_or_else(|| file.arena(room).map(|mut a| a.take(room)), Ok)?;
+            self.reader.start(0, Span { offset, bytes }, buffer);
+            let Completion { buffer, result, .. } = file.wait(&mut self.reader)?;
+            result.map_err(|error| file.unreadable(error))?;
+            let piece = self.buffer.insert(buffer).filled();
+            hasher.update(piece);
+            take(start, piece)?;
+        }
+        file.compare(extent, hasher.finalize())
     }
 }

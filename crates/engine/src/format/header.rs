@@ -9,7 +9,7 @@ use kernels::{Encoding, Kernels, Table, padded};
 use platform::flash::Span;
 use serde::{Deserialize, Serialize};
 
-use super::{Activation, Cluster, Expert, Ffn};
+use super::{Activation, Ffn};
 use crate::Sampling;
 
 /// Everything about a model except its weights and its tokenizer.
@@ -264,58 +264,4 @@ pub struct Layer {
     /// Whether it reads the layer's input, without what attention adds.
     #[serde(default)]
     pub parallel: bool,
-}
-
-impl<const N: usize> Projection<N> {
-    fn extents(&self) -> impl Iterator<Item = Extent> {
-        self.matrices.iter().map(|matrix| matrix.data).chain(self.column_scales).chain(self.biases)
-    }
-}
-
-impl Header {
-    /// The sections that every token needs, with or without the predictors.
-    pub fn fixed_sections(&self, predictors: bool) -> Vec<Extent> {
-        let mut sections = vec![self.rope, self.head_norm];
-        sections.extend(self.head.extents().chain(self.positions.map(|table| table.data)));
-        sections.extend(self.embedding.iter().map(|embedding| embedding.panel_crcs));
-        for Layer { attention_norm, qkv, head_norms, output, ffn_norm, ffn, .. } in &self.layers {
-            sections.extend([attention_norm, ffn_norm]);
-            sections.extend(qkv.extents().chain(output.extents()).chain(*head_norms));
-            sections.extend(ffn.router.map(|router| router.weights));
-            sections.extend(ffn.column_scales.into_iter().chain(ffn.output_biases));
-        }
-        for expert in self.experts() {
-            sections.extend(expert.biases);
-            sections.extend(expert.cold.as_ref().and_then(|cold| cold.thresholds));
-            if let Some(predictor) = expert.predictor().filter(|_| predictors) {
-                sections.extend([
-                    predictor.narrow.data,
-                    predictor.widen.data,
-                    predictor.thresholds,
-                ]);
-            }
-        }
-        sections
-    }
-
-    /// Every section, in the order of the file.
-    pub fn sections(&self) -> Vec<Extent> {
-        let mut sections = self.fixed_sections(true);
-        sections.push(self.text.tokenizer);
-        sections.extend(self.embedding.iter().map(|embedding| embedding.table.data));
-        sections.extend(self.clusters().map(|cluster| cluster.data));
-        sections.extend(self.experts().filter_map(|expert| Some(expert.cold.as_ref()?.checksums)));
-        sections.sort_unstable_by_key(|extent| extent.offset);
-        sections
-    }
-
-    /// The experts of every layer.
-    pub fn experts(&self) -> impl Iterator<Item = &Expert> {
-        self.layers.iter().flat_map(|layer| &layer.ffn.experts)
-    }
-
-    /// The clusters of every layer, dense and bundled, in the order in which they are used.
-    pub fn clusters(&self) -> impl Iterator<Item = &Cluster> {
-        self.experts().flat_map(Expert::all_clusters)
-    }
 }

@@ -6,12 +6,15 @@ mod ffn;
 mod file;
 mod header;
 mod preamble;
+mod sections;
 mod validate;
 
 pub use ffn::*;
 pub use file::ModelFile;
+pub(crate) use file::Scanner;
 pub use header::*;
 pub use preamble::{Preamble, VERSION};
+pub use sections::Part;
 
 /// Sections start at multiples of this. It wastes no bandwidth on most disks; the reader copes
 /// with larger blocks by reading a margin.

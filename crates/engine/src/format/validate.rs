@@ -126,7 +126,7 @@ impl Sections {
         }
         for expert in &ffn.experts {
             within("the number of clusters in an expert", expert.all_clusters().count(), 1..=4096)?;
-            shares(expert.all_clusters().map(|cluster| cluster.density).chain([expert.usage]))?;
+            shares(expert.all_clusters().flat_map(|c| [c.density, c.firing, expert.usage]))?;
             for cluster in &expert.clusters {
                 blocks("the size of a cluster", cluster.neurons, 4096)?;
                 let bytes = ffn.formats.bytes(cluster.neurons, width).iter().sum();

@@ -8,7 +8,7 @@ use std::sync::{PoisonError, RwLockWriteGuard};
 use kernels::{BLOCK, LANES};
 use platform::lock;
 
-use super::neurons::{Neurons, all_of, nonzero};
+use super::neurons::{Neurons, all_of, count_nonzero, nonzero};
 use super::projection::multiply;
 use super::routing::Route;
 use super::scratch::{Partial, Worker};
@@ -32,9 +32,6 @@ pub(super) fn feed_forward(
     scratch: &mut Scratch,
 ) -> Result<()> {
     let singles = sources.bundles.as_ref().filter(|_| !scratch.needs.scattered.is_empty());
-    if !matches!(step.shortcuts.predictors, Predictors::Unused) {
-        predictor::narrow(step, ffn, scratch);
-    }
     let Scratch { partial_bounds, needs, routes, .. } = scratch;
     partial_bounds.truncate(1);
     partial_bounds.extend(needs.all.iter().scan(0, |end, &id| {
@@ -111,8 +108,9 @@ impl<'a> Layer<'a> {
         activation.open(kernels, gates);
         activation.combine(gates, ups);
         kernels.quantize(gates, &mut blocks[..gates.len() / BLOCK]);
+        self.pass.count_firings(|| count_nonzero(gates));
         if let Predictors::Audited(audit) = self.pass.shortcuts.predictors {
-            let fired = gates.iter().filter(|&&output| output != 0.0).count() as u32;
+            let fired = count_nonzero(gates);
             audit.count(entry, gates.len() as u32, fired, fired);
         }
 
@@ -130,7 +128,11 @@ impl<'a> Layer<'a> {
     }
 
     fn pick(self, entry: Entry, route: Route) -> Mask {
-        predictor::pick(self.pass, self.ffn, entry, self.scratch.middles.row(route.index))
+        let Scratch { picks, has_all_picks, middles, .. } = self.scratch;
+        if *has_all_picks {
+            return picks.row(route.index)[entry.index];
+        }
+        predictor::pick(self.pass, self.ffn, entry, middles.row(route.index))
     }
 
     /// A cluster of bundles that is in memory whole.

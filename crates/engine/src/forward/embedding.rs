@@ -1,4 +1,4 @@
-//! Looking up embeddings: in the head if they are tied, else in a table that may stay on flash.
+//! Looking up embeddings: in a table that may stay on flash, or in the head if they are tied.
 
 use kernels::{LANES, Matrix};
 use platform::flash::{Completion, Reader};
@@ -6,7 +6,8 @@ use platform::{Buffer, lock};
 
 use super::{Place, Scratch, add_weighted};
 use crate::Result;
-use crate::format::{Embedding, Extent, Header, ModelFile};
+use crate::format::{Extent, Header, ModelFile, Tensor};
+use crate::offload::Gpu;
 use crate::weights::Fixed;
 
 pub(crate) struct Embedder {
@@ -30,24 +31,26 @@ impl Embedder {
     pub fn embed(
         &mut self,
         header: &Header,
-        fixed: &Fixed,
+        (fixed, gpu): (&Fixed, Option<&Gpu>),
         (tokens, place): (&[u32], Place),
         Scratch { residual, workers, .. }: &mut Scratch,
     ) -> Result<()> {
-        let shape = &header.architecture;
-        for (index, (row, &token)) in residual.rows_mut(0..tokens.len()).zip(tokens).enumerate() {
-            let token = token as usize;
-            match &header.embedding {
-                Some(Embedding { table, .. }) if fixed.holds(table.data) => {
-                    fixed.matrix(*table, row.len()).dequantize_row(token, row);
-                }
-                Some(embedding) => self.read_row(embedding, fixed, token, row)?,
-                None => {
-                    fixed.matrix(header.head.matrices[0], row.len()).dequantize_row(token, row);
-                    let scales = fixed.scales(header.head.column_scales).unwrap_or_default();
-                    row.iter_mut().zip(scales).for_each(|(value, scale)| *value *= scale);
-                }
+        let (shape, table) = (&header.architecture, header.embeddings());
+        let (crcs, scales) = match &header.embedding {
+            Some(embedding) => (fixed.values(embedding.panel_crcs), None),
+            None => {
+                (gpu.map_or(&[][..], |gpu| &gpu.head_crcs), fixed.scales(header.head.column_scales))
             }
+        };
+        for (index, (row, &token)) in residual.rows_mut(0..tokens.len()).zip(tokens).enumerate() {
+            if fixed.holds(table.data) {
+                fixed.matrix(table, row.len()).dequantize_row(token as usize, row);
+            } else {
+                self.read_row(table, crcs, token as usize, row)?;
+            }
+            row.iter_mut()
+                .zip(scales.unwrap_or_default())
+                .for_each(|(value, scale)| *value *= scale);
             row.iter_mut().for_each(|value| *value *= shape.embedding_scale);
             if let Some(table) = header.positions {
                 let learned = &mut lock(&workers[0]).row[..row.len()];
@@ -60,16 +63,16 @@ impl Embedder {
 
     fn read_row(
         &mut self,
-        embedding: &Embedding,
-        fixed: &Fixed,
+        table: Tensor,
+        crcs: &[u32],
         token: usize,
         row: &mut [f32],
     ) -> Result<()> {
         let Self { file, reader, .. } = self;
-        let (encoding, panel) = (embedding.table.format.0, token / LANES);
+        let (encoding, panel) = (table.format.0, token / LANES);
         let bytes = encoding.bytes(LANES, row.len());
-        let offset = embedding.table.data.offset + (panel * bytes) as u64;
-        let extent = Extent { offset, bytes, crc: fixed.values(embedding.panel_crcs)[panel] };
+        let offset = table.data.offset + (panel * bytes) as u64;
+        let extent = Extent { offset, bytes, crc: crcs[panel] };
 
         let room = bytes + 2 * file.flash.alignment();
         let buffer =

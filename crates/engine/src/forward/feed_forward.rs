@@ -3,7 +3,10 @@
 use kernels::interleave;
 use platform::lock;
 
-use super::{FEW, Interrupt, Pass, Scratch, Step, add_weighted, decode, prefill, score_experts};
+use super::{
+    FEW, Interrupt, Pass, Predictors, Scratch, Step, add_weighted, decode, predictor, prefill,
+    score_experts,
+};
 use crate::Result;
 use crate::format::Layer;
 use crate::pipeline::{ReadAhead, Sources};
@@ -93,12 +96,19 @@ impl Step<'_> {
         if self.tokens == 1 && !self.predicts() && sources.clusters.streams() {
             self.guess(index + 1, sources, scratch);
         }
+        if !matches!(self.shortcuts.predictors, Predictors::Unused) {
+            predictor::begin(self, index, scratch)?;
+        }
+        let started = self.start_gpu(index, &sources.clusters, scratch)?;
         if self.tokens <= FEW {
             decode::feed_forward(self, ffn, sources, scratch)?;
         } else {
             prefill::feed_forward(self, ffn, &sources.clusters, scratch, interrupt)?;
         }
         sources.clusters.pump();
+        if let Some(started) = started {
+            self.merge_gpu(started, scratch)?;
+        }
         if let Some(biases) = self.fixed.scales(ffn.output_biases) {
             let scale = self.header.architecture.residual_scale;
             scratch

@@ -2,12 +2,14 @@
 //!
 //! The FFN is polymorphic: `decode` computes each cluster whole, in whatever order they arrive,
 //! and `prefill` sweeps waves of clusters with GEMM. Both add the clusters' outputs in the same
-//! order, so a token's logits do not depend on the batch, the threads or the budget.
+//! order, so a token's logits do not depend on the batch, the threads or the budget. `hybrid` runs
+//! the GPU's share meanwhile.
 
 mod attention;
 mod decode;
 mod embedding;
 mod feed_forward;
+mod hybrid;
 mod neurons;
 mod predictor;
 mod prefill;
@@ -16,6 +18,7 @@ mod routing;
 mod scratch;
 
 use std::ops::{Deref, Range};
+use std::sync::atomic::Ordering::Relaxed;
 
 use kernels::{Activation, Kernels, f16};
 use platform::{Team, lock};
@@ -27,6 +30,7 @@ pub(crate) use self::scratch::Scratch;
 use crate::Result;
 use crate::format::{Extent, Header, Router};
 use crate::kv::KvCache;
+use crate::offload::Gpu;
 use crate::pipeline::{Entry, Sources};
 use crate::trace::{Span, Trace};
 use crate::weights::Fixed;
@@ -79,6 +83,7 @@ pub(crate) struct Transformer {
     pub fixed: Fixed,
     pub embedder: Embedder,
     pub sources: Sources,
+    pub gpu: Option<Gpu>,
     pub kv: KvCache,
     pub scratch: Scratch,
     pub trace: Option<Trace>,
@@ -90,6 +95,7 @@ struct Pass<'a> {
     kernels: Kernels,
     header: &'a Header,
     fixed: &'a Fixed,
+    gpu: Option<&'a Gpu>,
     trace: Option<&'a Trace>,
     threads: usize,
     may_spin: bool,
@@ -107,6 +113,13 @@ impl<'a> Pass<'a> {
     /// Those of a cluster's gates, and of the gates after it. It is empty if there are none.
     fn biases(self, entry: Entry) -> &'a [f32] {
         entry.biases.map_or(&[], |(all, first)| &self.fixed.values(all)[first..])
+    }
+
+    /// Counts neurons that fired on the CPU, if there is a GPU to compare them with.
+    fn count_firings(self, count: impl FnOnce() -> u32) {
+        if let Some(gpu) = self.gpu {
+            gpu.cpu_firings.fetch_add(count().into(), Relaxed);
+        }
     }
 
     fn span(self, name: &'static str, worker: usize) -> Option<Span<'a>> {
@@ -139,14 +152,16 @@ impl Transformer {
         mut logits: Logits,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
-        let Self { header, kernels, fixed, embedder, sources, kv, scratch, trace } = self;
-        embedder.embed(header, fixed, (tokens, place), scratch)?;
+        let Self { header, kernels, fixed, embedder, sources, gpu, kv, scratch, trace } = self;
+        let gpu = gpu.as_ref();
+        embedder.embed(header, (fixed, gpu), (tokens, place), scratch)?;
         let (kernels, trace, threads, tokens) =
             (*kernels, trace.as_ref(), team.threads(), tokens.len());
         let pass = Pass {
             kernels,
             header,
             fixed,
+            gpu,
             trace,
             threads,
             may_spin: team.may_spin(),
@@ -168,7 +183,8 @@ impl Transformer {
             let mut span = pass.span("attention", 0);
             let column_scales = layer.qkv.column_scales;
             step.normalize(scratch, 0..tokens, layer.attention_norm, column_scales, None);
-            step.project(&layer.qkv, &scratch.input, &mut scratch.qkv, |_, product| product);
+            let qkv = step.placed(&layer.qkv, |split| &split.layers[index].qkv);
+            step.project(qkv, &scratch.input, &mut scratch.qkv, |_, product| product)?;
             attention::normalize(step, index, scratch);
             attention::store(step, index, kv, scratch);
             if narrows {
@@ -184,9 +200,8 @@ impl Transformer {
                 step.feed_forward(index, sources, scratch, interrupt)?;
             }
             let scale = header.architecture.residual_scale;
-            step.project(&layer.output, &scratch.mixed, &mut scratch.residual, |x, p| {
-                x + scale * p
-            });
+            let output = step.placed(&layer.output, |split| &split.layers[index].output);
+            step.project(output, &scratch.mixed, &mut scratch.residual, |x, p| x + scale * p)?;
             drop(span);
             if !layer.parallel {
                 step.feed_forward(index, sources, scratch, interrupt)?;
@@ -194,13 +209,14 @@ impl Transformer {
         }
 
         let _span = pass.span("head", 0);
-        let scale = header.architecture.logit_scale;
+        let (scale, head) =
+            (header.architecture.logit_scale, step.placed(&header.head, |split| &split.head));
         for first in (0..step.tokens).step_by(FEW) {
             interrupt()?;
             let rows = Step { team, pass: Pass { tokens: FEW.min(step.tokens - first), ..pass } };
             let range = first..first + rows.tokens;
             rows.normalize(scratch, range, header.head_norm, header.head.column_scales, None);
-            rows.project(&header.head, &scratch.input, &mut scratch.logits, |_, p| scale * p);
+            rows.project(head, &scratch.input, &mut scratch.logits, |_, p| scale * p)?;
             if let Logits::Each(sink) = &mut logits {
                 let vocabulary = header.architecture.vocabulary;
                 (0..rows.tokens).for_each(|row| sink(&scratch.logits.row(row)[..vocabulary]));

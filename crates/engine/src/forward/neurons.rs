@@ -26,6 +26,10 @@ pub(super) fn nonzero(values: &Values) -> Mask {
     half(&values[..64]) | half(&values[64..]) << 64
 }
 
+pub(super) fn count_nonzero(outputs: &[f32]) -> u32 {
+    outputs.iter().map(|&output| u32::from(output != 0.0)).sum()
+}
+
 /// Every bundle of a cluster.
 pub(super) fn all_of(entry: Entry) -> Mask {
     Mask::MAX >> (MAX_ROWS - entry.cluster.neurons)
@@ -90,6 +94,7 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
         }
         self.pass.header.architecture.activation.combine(&mut gates, &ups[0]);
         let fired = nonzero(&gates);
+        self.pass.count_firings(|| fired.count_ones());
         self.with_rows(2, fired, |rows, indices| {
             let factors = &mut ups[0][..rows.len()];
             factors

@@ -1,17 +1,21 @@
 //! Predicting which cold neurons a token will fire.
 //!
 //! The narrow half runs once for each chosen expert. The wide half runs cluster by cluster, as
-//! the pipeline's first stage, so that the first reads start before the last scores exist.
+//! the pipeline's first stage, so that the first reads start before the last scores exist. On the
+//! GPU, both halves are one submission.
 
 use std::sync::Mutex;
 
+use gpu::Visit;
 use kernels::{Activation, BLOCK, LANES, MAX_ROWS};
 use platform::lock;
 
 use super::neurons::nonzero;
 use super::projection::{multiply, stripe_width};
 use super::{Pass, Scratch, Step};
+use crate::Result;
 use crate::format::{Ffn, Predictor};
+use crate::offload::{Gpu, Table};
 use crate::pipeline::{Entry, Mask};
 
 /// The part that predictors play in a step.
@@ -78,14 +82,28 @@ impl Audit {
     }
 }
 
-/// Fills `scratch.middles` with the middle layer of the predictor at the end of each route.
-pub(super) fn narrow(step: Step, ffn: &Ffn, scratch: &mut Scratch) {
-    let Step { team, pass: Pass { kernels, fixed, tokens, .. } } = step;
-    let Scratch { residual, input, raw_input, routes, middle, middles, .. } = scratch;
-    let _span = step.span("predict", 0);
-    for (token, blocks) in raw_input.rows_mut(0..tokens).enumerate() {
-        kernels.quantize(residual.row(token), blocks);
+/// Does what has to come before a layer's clusters.
+pub(super) fn begin(step: Step, layer: usize, scratch: &mut Scratch) -> Result<()> {
+    let (_span, ffn) = (step.span("predict", 0), &step.header.layers[layer].ffn);
+    for (token, blocks) in scratch.raw_input.rows_mut(0..step.tokens).enumerate() {
+        step.kernels.quantize(scratch.residual.row(token), blocks);
     }
+    let offloaded = step.gpu.filter(|gpu| !gpu.split.layers[layer].predictors.is_empty());
+    scratch.has_all_picks = offloaded.is_some();
+    if let Some(gpu) = offloaded {
+        return pick_on_gpu(step, gpu, layer, scratch);
+    }
+    narrow(step, ffn, scratch);
+    if let Some(gpu) = step.gpu {
+        pick_for_gpu(step, ffn, &gpu.split.layers[layer].tables, scratch);
+    }
+    Ok(())
+}
+
+/// Fills `scratch.middles` with the middle layer of the predictor at the end of each route.
+fn narrow(step: Step, ffn: &Ffn, scratch: &mut Scratch) {
+    let Step { team, pass: Pass { kernels, fixed, .. } } = step;
+    let Scratch { input, raw_input, routes, middle, middles, .. } = scratch;
     for (index, expert) in ffn.experts.iter().enumerate() {
         let (predictor, routes) = (expert.predictor(), routes.to(index));
         let Some(&Predictor { shipped, rank, narrow, .. }) = predictor else { continue };
@@ -126,4 +144,57 @@ pub(super) fn pick(pass: Pass, ffn: &Ffn, entry: Entry, middle: &[Activation]) -
         }
     });
     nonzero(&picked)
+}
+
+/// The GPU takes its masks with its work, so these cannot wait for their turn in the pipeline.
+fn pick_for_gpu(step: Step, ffn: &Ffn, tables: &[Table], scratch: &mut Scratch) {
+    let (Scratch { picks, routes, middles, .. }, pass) = (scratch, step.pass);
+    let needed = tables.iter().filter(|table| !routes.to(table.expert).is_empty());
+    let entries = needed.flat_map(|table| &table.entries).filter(|entry| entry.predicted);
+    let Some(last) = entries.clone().map(|entry| entry.index).max() else { return };
+    step.team.share(picks.stripes(last + 1, 4), |mut stripe, _| {
+        let columns = stripe.columns();
+        for &entry in entries.clone().filter(|entry| columns.contains(&entry.index)) {
+            for route in routes.to(entry.expert) {
+                let picked = pick(pass, ffn, entry, middles.row(route.index));
+                stripe.row(route.index)[entry.index - columns.start] = picked;
+            }
+        }
+    });
+}
+
+/// Fills all of `scratch.picks`, from a row of scores for each route.
+fn pick_on_gpu(step: Step, gpu: &Gpu, layer: usize, scratch: &mut Scratch) -> Result<()> {
+    let Pass { header, fixed, tokens, .. } = step.pass;
+    let Scratch { input, raw_input, routes, picks, .. } = scratch;
+    let (share, experts) = (&gpu.split.layers[layer], &header.layers[layer].ffn.experts);
+    let predictors = share.predictors.iter().filter_map(|(index, slab)| {
+        let expert = &experts[*index];
+        Some((expert, expert.predictor()?, slab, routes.to(*index)))
+    });
+    gpu.start([tokens * header.architecture.active_experts], |program, rows| {
+        let inputs = (0..tokens).flat_map(|token| [input.row(token), raw_input.row(token)]);
+        program.begin(inputs, rows, share.scores);
+        for (_, predictor, slab, routes) in predictors.clone() {
+            let input = |i: usize| 2 * routes[i].token + usize::from(predictor.shipped);
+            let visit = |i| Visit { input: input(i), output: routes[i].index, weight: 1.0 };
+            program.visit(slab, routes.len(), visit, |_, _| 0);
+        }
+    })?;
+    let compare = |all: &[f32]| {
+        for (expert, predictor, _, routes) in predictors {
+            let sizes = expert.cold.iter().flat_map(|cold| &cold.clusters).map(|c| c.neurons);
+            for route in routes {
+                let scores = all[route.index * share.scores..].iter();
+                let mut pairs = scores.zip(fixed.values::<f32>(predictor.thresholds));
+                let row = picks.rows_mut(route.index..route.index + 1).flatten();
+                for (picked, size) in row.skip(expert.clusters.len()).zip(sizes.clone()) {
+                    let bits =
+                        pairs.by_ref().take(size).map(|(score, bar)| Mask::from(score > bar));
+                    *picked = bits.enumerate().fold(0, |mask, (i, bit)| mask | bit << i);
+                }
+            }
+        }
+    };
+    gpu.finish(compare).map(drop)
 }

@@ -4,7 +4,7 @@
 use kernels::{BLOCK, LANES, MAX_INPUTS, MAX_ROWS};
 use platform::lock;
 
-use super::neurons::{Neurons, all_of};
+use super::neurons::{Neurons, all_of, count_nonzero};
 use super::projection::{multiply, stripe_width};
 use super::{Interrupt, Pass, Scratch, Step, add_weighted};
 use crate::Result;
@@ -83,6 +83,7 @@ fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
             gates.iter_mut().for_each(|own| add_weighted(own, 1.0, biases));
             header.architecture.activation.open(kernels, gates.as_flattened_mut());
             header.architecture.activation.combine(gates.as_flattened_mut(), ups.as_flattened());
+            pass.count_firings(|| count_nonzero(gates.as_flattened()));
             for (gates, row) in gates.iter().zip(tile * MAX_INPUTS..) {
                 kernels.quantize(gates, stripe.row(row));
             }
@@ -133,11 +134,9 @@ fn sweep_bundles(step: Step, ffn: &Ffn, wave: &[Option<Lease>], scratch: &mut Sc
     team.share(residual.bands(pass.tokens, size), |mut band, worker| {
         let output = &mut lock(&workers[worker]).row;
         for cluster in wave.iter().flatten() {
-            let (entry, tokens) = (cluster.entry(), band.rows());
+            let entry = cluster.entry();
             let neurons = Neurons::new(pass, ffn, entry, cluster.bundles());
-            let routes = routes.to(entry.expert);
-            let before = |token| routes.partition_point(|route| route.token < token);
-            for routes in routes[before(tokens.start)..before(tokens.end)].chunks(TILE) {
+            for routes in routes.within(entry.expert, band.rows()).chunks(TILE) {
                 let inputs: [_; TILE] =
                     std::array::from_fn(|i| interleaved.row(routes[i % routes.len()].token));
                 let gates = &mut [[0.0; MAX_ROWS]; TILE][..routes.len()];

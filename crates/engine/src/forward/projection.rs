@@ -1,9 +1,11 @@
-//! Multiplying a batch by matrices of the fixed segment, on all threads.
+//! Multiplying a batch by matrices of the fixed segment, on all threads, or by those on the GPU.
 
 use kernels::{Activation, BLOCK, Grid, Kernels, LANES, MAX_INPUTS, Matrix};
 
 use super::{Pass, Step, add_weighted};
+use crate::Result;
 use crate::format::Projection;
+use crate::offload::{Gpu, Split};
 
 /// The rows in one task: enough tasks to even out unequal cores, each a long sequential read.
 pub(super) fn stripe_width(rows: usize, threads: usize, tokens: usize) -> usize {
@@ -35,9 +37,52 @@ pub(super) fn multiply<'a>(
     }
 }
 
-impl Step<'_> {
+/// A projection and, if it is on the GPU, its matrices there.
+pub(super) type Placed<'a, const N: usize> =
+    (&'a Projection<N>, Option<(&'a Gpu, &'a [gpu::Matrix])>);
+
+impl<'a> Step<'a> {
+    pub(super) fn placed<const N: usize>(
+        self,
+        projection: &'a Projection<N>,
+        find: impl Fn(&Split) -> &[gpu::Matrix],
+    ) -> Placed<'a, N> {
+        let found = self.pass.gpu.map(|gpu| (gpu, find(&gpu.split)));
+        (projection, found.filter(|(_, matrices)| !matrices.is_empty()))
+    }
+
     /// Sets each output to `combine(output, product)`.
     pub(super) fn project<const N: usize>(
+        self,
+        (projection, placed): Placed<N>,
+        inputs: &Grid<Activation>,
+        outputs: &mut Grid<f32>,
+        combine: impl Fn(f32, f32) -> f32 + Sync,
+    ) -> Result<()> {
+        let Some((gpu, matrices)) = placed else {
+            self.project_on_cpu(projection, inputs, outputs, combine);
+            return Ok(());
+        };
+        let (biases, width) = (self.fixed.scales(projection.biases), outputs.width());
+        gpu.start(self.batches(), |program, tokens| {
+            program.begin(tokens.clone().map(|token| inputs.row(token)), tokens.len(), width);
+            matrices.iter().fold(0, |column, matrix| {
+                program.multiply(matrix, column);
+                column + matrix.height()
+            });
+        })?;
+        let store = |all: &[f32]| {
+            let rows = outputs.rows_mut(0..self.tokens).zip(all.chunks_exact(width));
+            self.team.share(rows, |(outputs, products), _| {
+                for (column, (x, &product)) in outputs.iter_mut().zip(products).enumerate() {
+                    *x = combine(*x, biases.map_or(product, |biases| product + biases[column]));
+                }
+            });
+        };
+        gpu.finish(store).map(drop)
+    }
+
+    fn project_on_cpu<const N: usize>(
         self,
         projection: &Projection<N>,
         inputs: &Grid<Activation>,

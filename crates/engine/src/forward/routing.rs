@@ -1,5 +1,7 @@
 //! Choosing each token's experts, and grouping the tokens by expert.
 
+use std::ops::Range;
+
 use kernels::Grid;
 
 use crate::format::{Architecture, Ffn, Mixing, rank_experts};
@@ -68,6 +70,12 @@ impl Routes {
 
     pub fn to(&self, expert: usize) -> &[Route] {
         &self.by_expert[expert]
+    }
+
+    /// Those of some tokens.
+    pub fn within(&self, expert: usize, tokens: Range<usize>) -> &[Route] {
+        let before = |token| self.to(expert).partition_point(|route| route.token < token);
+        &self.to(expert)[before(tokens.start)..before(tokens.end)]
     }
 
     pub fn experts_used(&self) -> usize {

@@ -36,6 +36,10 @@ pub(crate) struct Scratch {
     pub(super) raw_input: Grid<Activation>,
     pub(super) middle: Grid<f32>,
     pub(super) middles: Grid<Activation>,
+    /// For each route, and each cluster of its expert: the bundles that were picked. It has those
+    /// of the clusters on the GPU, or all if the predictors are there.
+    pub(super) picks: Grid<Mask>,
+    pub(super) has_all_picks: bool,
     /// Prefill: the outputs of a wave's neurons, with an equal range of columns for each cluster.
     pub(super) fired: Grid<Activation>,
     /// Decode: one for each route to each cluster that is needed, and where each cluster's start.
@@ -108,6 +112,7 @@ impl Scratch {
         let per_token = per_token.max().unwrap_or(0);
         let clusters = ffns().map(|ffn| ffn.experts.iter().flat_map(Expert::all_clusters).count());
         let clusters = clusters.max().unwrap_or(0);
+        let in_expert = header.experts().map(|e| e.all_clusters().count()).max().unwrap_or(0);
         let bundled = header.experts().any(|expert| expert.cold.is_some());
         let spans = if bundled { width.div_ceil(SPAN) } else { 0 };
         let rank = header.experts().filter_map(|e| Some(e.predictor()?.rank)).max().unwrap_or(0);
@@ -137,6 +142,8 @@ impl Scratch {
             raw_input: memory.grid(FEW, width / BLOCK),
             middle: memory.grid(FEW, rank),
             middles: memory.grid(FEW * shape.active_experts, rank / BLOCK),
+            picks: memory.grid(FEW * shape.active_experts, in_expert),
+            has_all_picks: false,
             fired: memory.grid(chunk, WAVE * neurons / BLOCK),
             partials: (0..FEW * per_token)
                 .map(|_| Partial {

@@ -25,6 +25,8 @@ enum Place {
     Memory(Buffer),
     /// Being computed on.
     Lent,
+    /// For good.
+    Gpu,
 }
 
 struct Record {
@@ -55,11 +57,20 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(segment: HotSegment, clusters: usize, free: Vec<Buffer>, staging: usize) -> Self {
-        let record = |_| Record { place: Place::Flash, wanted: false };
+    pub fn new(
+        segment: HotSegment,
+        on_gpu: impl ExactSizeIterator<Item = bool>,
+        free: Vec<Buffer>,
+        staging: usize,
+    ) -> Self {
+        let record = |on_gpu| Record {
+            place: if on_gpu { Place::Gpu } else { Place::Flash },
+            wanted: false,
+        };
+        let clusters = on_gpu.len();
         Self {
             segment,
-            records: (0..clusters).map(record).collect(),
+            records: on_gpu.map(record).collect(),
             free,
             in_transit: 0,
             staging,
@@ -79,6 +90,11 @@ impl Ledger {
         self.segment.admit(cluster);
     }
 
+    /// Whether a cluster is resident, in the hot segment or on the GPU.
+    pub fn holds(&self, cluster: usize) -> bool {
+        self.segment.contains(cluster) || matches!(self.records[cluster].place, Place::Gpu)
+    }
+
     pub fn staging(&self) -> usize {
         self.staging
     }
@@ -96,7 +112,7 @@ impl Ledger {
             match self.records[cluster].place {
                 Place::Flash => self.missing.push_back(cluster),
                 Place::Memory(_) => self.mark_ready(cluster),
-                Place::Reading | Place::Lent => {}
+                Place::Reading | Place::Lent | Place::Gpu => {}
             }
         }
     }

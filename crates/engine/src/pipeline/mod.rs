@@ -4,6 +4,7 @@
 //! unless another is already doing so, and waits only when nothing at all is ready.
 
 mod bundles;
+mod entry;
 mod flights;
 mod ledger;
 mod sources;
@@ -18,14 +19,15 @@ use platform::{Buffer, lock};
 
 pub use self::bundles::BundleReads;
 pub(crate) use self::bundles::{BundlePipeline, ColdShape, Job, Progress};
+pub(crate) use self::entry::Entry;
 pub(crate) use self::flights::{Flight, Mask, members};
 use self::ledger::Ledger;
 pub(crate) use self::ledger::{IDLE_DEPTH, MIN_STAGING};
 pub(crate) use self::sources::Sources;
 use crate::cache::HotSegment;
-use crate::format::{Cluster, ClusterFormats, Extent, Header, ModelFile};
+use crate::format::{Header, Layer, ModelFile};
 use crate::weights::read_all;
-use crate::{Budget, Error, Interrupt, Result};
+use crate::{Budget, Error, Interrupt, Offload, Result};
 
 /// How long a waiter polls before it sleeps.
 const POLLING: Duration = Duration::from_millis(1);
@@ -41,6 +43,9 @@ pub(crate) struct Traffic {
     pub hits: u64,
     /// Time that compute stood still, as an average over the threads.
     pub waited: Duration,
+    /// Neurons that fired, and those of them that were on the GPU. Without one, neither is counted.
+    pub firings: u64,
+    pub gpu_firings: u64,
 }
 
 impl std::ops::Add for Traffic {
@@ -52,6 +57,8 @@ impl std::ops::Add for Traffic {
             uses: self.uses + other.uses,
             hits: self.hits + other.hits,
             waited: self.waited + other.waited,
+            firings: self.firings + other.firings,
+            gpu_firings: self.gpu_firings + other.gpu_firings,
         }
     }
 }
@@ -67,21 +74,7 @@ pub(crate) enum ReadAhead {
     Onwards,
 }
 
-/// A cluster, and its place in the model.
-#[derive(Clone, Copy)]
-pub(crate) struct Entry {
-    pub cluster: Cluster,
-    pub expert: usize,
-    pub formats: ClusterFormats,
-    /// The biases of its expert's gates, and where its own start.
-    pub biases: Option<(Extent, usize)>,
-    /// For a cluster of bundles: its first neuron's index among its expert's cold ones.
-    pub first_bundle: Option<usize>,
-    /// Whether decoding computes only those of its bundles that a predictor picks.
-    pub predicted: bool,
-}
-
-/// The clusters that a layer needs, each list in the stored order.
+/// The clusters that the CPU needs for a layer, each list in the stored order.
 pub(crate) struct Needs {
     pub all: Vec<usize>,
     /// Those to claim from the [`Pipeline`].
@@ -112,35 +105,19 @@ impl Pipeline {
         file: &ModelFile,
         header: &Header,
         mut reader: Reader,
-        budget: &Budget,
+        (budget, offload): (&Budget, &Offload),
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
         let (mut entries, mut claims) = (Vec::new(), Vec::new());
-        for ffn in header.layers.iter().map(|layer| &layer.ffn) {
-            let mut layer = Vec::new();
-            for (expert, stored) in ffn.experts.iter().enumerate() {
-                let (mut neurons, mut bundles) = (0, 0);
-                for (index, &cluster) in stored.all_clusters().enumerate() {
-                    let first_bundle = (index >= stored.clusters.len()).then_some(bundles);
-                    bundles += first_bundle.map_or(0, |_| cluster.neurons);
-                    let predicted =
-                        budget.predicts && first_bundle.and(stored.predictor()).is_some();
-                    entries.push(Entry {
-                        cluster,
-                        expert,
-                        formats: ffn.formats,
-                        biases: stored.biases.map(|biases| (biases, neurons)),
-                        first_bundle,
-                        predicted,
-                    });
-                    neurons += cluster.neurons;
-                    layer.push((stored.usage, if predicted { cluster.density } else { 1.0 }));
-                }
-            }
-            claims.push(layer.into_iter());
+        for (layer, Layer { ffn, .. }) in header.layers.iter().enumerate() {
+            let own = offload.entries(header, layer, budget.predicts);
+            let claim = |entry: &Entry| (ffn.experts[entry.expert].usage, entry.density());
+            claims.push(Vec::from_iter(own.iter().map(claim)).into_iter());
+            entries.extend(own);
         }
         let segment = HotSegment::new(claims.into_iter());
         let mut residents = segment.ranking();
+        residents.retain(|&id| !entries[id].on_gpu);
         residents.truncate(budget.pages - budget.staging_pages - budget.cold_pages(0));
         residents.sort_unstable();
 
@@ -150,7 +127,8 @@ impl Pipeline {
         let pages: Vec<_> = free.drain(..residents.len()).collect();
         free.reverse();
 
-        let mut ledger = Ledger::new(segment, entries.len(), free, budget.staging_pages);
+        let on_gpu = entries.iter().map(|entry| entry.on_gpu);
+        let mut ledger = Ledger::new(segment, on_gpu, free, budget.staging_pages);
         let reads = residents.iter().map(|&id| entries[id].cluster.data).zip(pages);
         let install = |index: usize, page| ledger.install(residents[index], page);
         read_all(file, &mut reader, reads, interrupt, install)?;
@@ -193,10 +171,13 @@ impl Pipeline {
         };
         [&mut needs.all, &mut needs.whole, &mut needs.scattered].into_iter().for_each(Vec::clear);
         for id in clusters.clone().filter(|&id| uses(id) > 0) {
-            let (entry, resident) = (&self.entries[id], ledger.segment.contains(id));
+            let (entry, resident) = (&self.entries[id], ledger.holds(id));
             let predicted = predicting && entry.predicted;
-            needs.all.push(id);
-            if predicted && !resident { &mut needs.scattered } else { &mut needs.whole }.push(id);
+            if !entry.on_gpu {
+                needs.all.push(id);
+                if predicted && !resident { &mut needs.scattered } else { &mut needs.whole }
+                    .push(id);
+            }
             // How many neurons a predicted cluster needs is not known yet.
             let neurons = if predicted { 0 } else { entry.cluster.neurons as u64 };
             ledger.traffic.uses += neurons;
@@ -220,11 +201,11 @@ impl Pipeline {
 
     /// Fills `shares` with how much of each of `layer`'s experts is resident.
     pub fn residence<'a>(&self, layer: usize, shares: &'a mut [f32]) -> &'a [f32] {
-        let segment = &lock(&self.ledger).segment;
-        let mut clusters = segment.layer(layer);
+        let ledger = lock(&self.ledger);
+        let mut clusters = ledger.segment.layer(layer);
         let experts = self.entries[clusters.clone()].chunk_by(|a, b| a.expert == b.expert);
         for (share, own) in shares.iter_mut().zip(experts) {
-            let resident = clusters.by_ref().take(own.len()).filter(|&id| segment.contains(id));
+            let resident = clusters.by_ref().take(own.len()).filter(|&id| ledger.holds(id));
             *share = resident.count() as f32 / own.len() as f32;
         }
         shares

@@ -26,7 +26,7 @@ pub struct Budget {
     least_pages: usize,
     /// Those for single bundles, until the KV cache has taken all of the hot segment's.
     pub most_cold_pages: usize,
-    /// Whether an untied embedding table is held in memory.
+    /// Whether an embedding table that could stay on flash is held in memory.
     pub holds_embedding: bool,
     /// Whether decoding uses predictors.
     pub predicts: bool,

@@ -4,14 +4,15 @@ use kernels::{MAX_ROWS, TILE_POSITIONS};
 use platform::flash::Reader;
 
 use super::schedule::{BUNDLE_REQUESTS, CHUNKS};
-use crate::format::{Header, ModelFile, SECTION_ALIGNMENT};
+use crate::format::{Header, ModelFile, Part, SECTION_ALIGNMENT};
 use crate::forward::Scratch;
 use crate::kv::KvShape;
+use crate::offload::Split;
 use crate::pipeline::{ColdShape, MIN_STAGING};
 use crate::text::{Footprint, Tokenizer};
 use crate::trace::Trace;
 use crate::weights::Fixed;
-use crate::{Error, Result};
+use crate::{Error, Offload, Result};
 
 const MIB: usize = 1 << 20;
 const DEFAULT_CONTEXT: usize = 4096;
@@ -49,7 +50,11 @@ pub(crate) struct Demands<'a> {
     alignment: usize,
     /// `None` unless predictors are used.
     pub cold: Option<ColdShape>,
+    /// What is on the GPU, and the RAM that it takes there.
+    pub split: Split,
+    shared: usize,
     pub(super) page_bytes: usize,
+    /// Those that are not on the GPU.
     pub(super) clusters: usize,
     /// The fixed segment.
     pub(super) weights: usize,
@@ -57,7 +62,7 @@ pub(crate) struct Demands<'a> {
     runtime: usize,
     /// The peak while the tokenizer is parsed, which is over before the weights arrive.
     parsing: usize,
-    /// An untied table, which can stay on flash.
+    /// A table that can stay on flash: an untied one, or a head that is on the GPU.
     pub(super) embedding: usize,
     pub(super) draft: Option<Box<Self>>,
 }
@@ -69,9 +74,12 @@ impl<'a> Demands<'a> {
         tokenizer: Footprint,
         threads: usize,
         (exact, trace): (bool, bool),
-    ) -> Self {
+        offload: &Offload,
+    ) -> Result<Self> {
         let (cold, clusters) =
             (ColdShape::of(header).filter(|_| !exact), header.clusters().count());
+        let split = offload.split(header, cold.is_some())?;
+        let fixed = header.fixed_sections(|part| offload.leaves(part, cold.is_some()));
         let largest = header.clusters().map(|cluster| cluster.data.buffer_bytes(alignment)).max();
         // A page of the cold segment must hold every bundle of a cluster.
         let cold_page = cold.map_or(0, |cold| cold.slot_bytes * MAX_ROWS);
@@ -80,32 +88,39 @@ impl<'a> Demands<'a> {
             + threads * MIB / 4
             + clusters * 256
             + header.architecture.vocabulary * 16;
-        let embedding = header.embedding.as_ref().map(|stored| stored.table.data);
-        Self {
+        let apart = header.embedding.is_some() || offload.has(Part::Head);
+        Ok(Self {
             header,
             threads,
             alignment,
             cold,
             page_bytes: page_bytes.next_multiple_of(alignment),
-            clusters,
-            weights: Fixed::bytes(&header.fixed_sections(cold.is_some()), alignment),
+            clusters: clusters - split.clusters(),
+            weights: Fixed::bytes(&fixed, alignment),
             runtime: bookkeeping
                 + tokenizer.resident
                 + page_cache
                 + if trace { Trace::BYTES } else { 0 },
             parsing: bookkeeping + tokenizer.parsing,
-            embedding: embedding.map_or(0, |table| table.buffer_bytes(alignment)),
+            embedding: if apart { header.embeddings().data.buffer_bytes(alignment) } else { 0 },
             draft: None,
-        }
+            shared: if offload.shares_ram { split.bytes() } else { 0 },
+            split,
+        })
     }
 
-    /// A draft shares the tokenizer and the threads, and uses no predictors.
-    pub fn with_draft(self, draft: Option<&'a (&ModelFile, Header)>) -> Self {
+    /// A draft shares the tokenizer and the threads, and uses no predictors and no GPU.
+    pub fn with_draft(self, draft: Option<&'a (&ModelFile, Header)>) -> Result<Self> {
         let (none, threads) = (Footprint { resident: 0, parsing: 0 }, self.threads);
         let of = |(file, header): &'a (&ModelFile, Header)| {
-            Box::new(Self::new(header, Storage::of(file), none, threads, (true, false)))
+            Self::new(header, Storage::of(file), none, threads, (true, false), &Offload::default())
         };
-        Self { draft: draft.map(of), ..self }
+        Ok(Self { draft: draft.map(of).transpose()?.map(Box::new), ..self })
+    }
+
+    /// The one that was given, or else what is left of the `spare` memory beside the GPU's.
+    pub fn ceiling(&self, given: Option<usize>, spare: usize) -> usize {
+        given.unwrap_or(spare.saturating_sub(self.shared))
     }
 
     /// The draft, and its share of `context`.
@@ -126,7 +141,8 @@ impl<'a> Demands<'a> {
     }
 
     pub(super) fn scratch(&self, context: usize, chunk: usize) -> usize {
-        Scratch::bytes(self.header, chunk.min(context), self.threads)
+        let chunk = chunk.min(context);
+        Scratch::bytes(self.header, chunk, self.threads) + self.split.host_bytes(chunk)
     }
 
     pub(super) fn unpaged(&self, context: usize, chunk: usize) -> usize {

@@ -7,14 +7,14 @@ use platform::flash::QUEUE_DEPTH;
 use serde::Serialize;
 
 use super::schedule::{BUNDLE_REQUESTS, CHUNKS, MAX_THREADS, within};
-use super::workload::Workload;
+use super::workload::{Side, Workload};
 use super::{Demands, Storage, automatic_ceiling};
 use crate::format::{Header, ModelFile};
 use crate::kv::KvShape;
 use crate::pipeline::MIN_STAGING;
 use crate::speculation::draft_header;
 use crate::text::Footprint;
-use crate::{Error, Result};
+use crate::{Error, Offload, Result};
 
 /// The arguments of a load that its memory depends on.
 #[derive(Clone, Debug)]
@@ -31,6 +31,8 @@ pub struct SurveyOptions {
     pub trace: bool,
     /// Leave room for this draft.
     pub draft: Option<PathBuf>,
+    /// What the GPU takes over.
+    pub offload: Offload,
 }
 
 /// Sizes are in bytes.
@@ -50,6 +52,9 @@ pub struct Survey {
     wanted_context: usize,
     memory: Memory,
     work: Workload,
+    /// What is left out of those two, because it is on the GPU.
+    gpu_bytes: usize,
+    gpu_work: Workload,
 }
 
 #[derive(Serialize)]
@@ -79,12 +84,12 @@ struct Memory {
 impl Survey {
     /// Of a converted model.
     pub fn of(file: &ModelFile, options: SurveyOptions) -> Result<Self> {
-        let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
+        let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
         let mut header = file.header()?;
         let json = file.section(header.text.tokenizer)?;
         let tokenizer = Footprint::of(json.filled(), header.architecture.vocabulary);
         let file_bytes = file.flash.metadata().map_err(|error| file.unreadable(error))?.len();
-        let survey = Self::new(&header, Storage::of(file), tokenizer, options, ceiling)?;
+        let survey = Self::new(&header, Storage::of(file), tokenizer, options, spare)?;
         // The rest of the header has the checksum of every weight.
         (header.source.name, header.source.fingerprint) = Default::default();
         let checksum = serde_json::to_vec(&header).ok().map(|json| crc32fast::hash(&json));
@@ -93,9 +98,9 @@ impl Survey {
 
     /// Of a model that has only the header that conversion is expected to give it.
     pub fn projected(header: &Header, file_bytes: u64, options: SurveyOptions) -> Result<Self> {
-        let ceiling = options.memory.map_or_else(automatic_ceiling, Ok)?;
+        let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
         let tokenizer = Footprint::typical(header.architecture.vocabulary);
-        Ok(Self { file_bytes, ..Self::new(header, Storage::TYPICAL, tokenizer, options, ceiling)? })
+        Ok(Self { file_bytes, ..Self::new(header, Storage::TYPICAL, tokenizer, options, spare)? })
     }
 
     fn new(
@@ -103,15 +108,16 @@ impl Survey {
         storage: Storage,
         tokenizer: Footprint,
         options: SurveyOptions,
-        ceiling: usize,
+        spare: usize,
     ) -> Result<Self> {
-        let SurveyOptions { threads, exact, trace, .. } = options;
+        let SurveyOptions { threads, exact, trace, ref offload, .. } = options;
         within("threads", threads, 1, MAX_THREADS)?;
         let draft = options.draft.as_deref().map(ModelFile::open).transpose()?;
         let draft =
-            draft.as_ref().map(|file| Ok((file, draft_header(file, header)?))).transpose()?;
-        let demands = Demands::new(header, storage, tokenizer, threads, (exact, trace))
-            .with_draft(draft.as_ref());
+            draft.as_ref().map(|own| draft_header(own, header).map(|h| (own, h))).transpose()?;
+        let demands = Demands::new(header, storage, tokenizer, threads, (exact, trace), offload)?
+            .with_draft(draft.as_ref())?;
+        let (ceiling, predicts) = (demands.ceiling(options.memory, spare), demands.cold.is_some());
         let contexts = demands.contexts(options.context)?;
         let context = demands.longest_context(contexts, ceiling);
         let minimum = demands.minimum(context, CHUNKS[0], BUNDLE_REQUESTS[0]);
@@ -150,7 +156,9 @@ impl Survey {
                 most_cold_pages: demands.most_cold_pages(),
                 kv_step: (kv_step, TILE_POSITIONS),
             },
-            work: Workload::of(header, demands.cold.is_some()),
+            work: Workload::of(header, predicts, offload, Side::Cpu),
+            gpu_bytes: demands.split.bytes(),
+            gpu_work: Workload::of(header, predicts, offload, Side::Gpu),
         })
     }
 }

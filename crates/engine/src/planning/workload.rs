@@ -3,11 +3,16 @@
 use kernels::Encoding;
 use serde::Serialize;
 
-use crate::format::{Ffn, Header, Tensor};
-use crate::pipeline::IDLE_DEPTH;
+use crate::Offload;
+use crate::format::{Ffn, Header, Part, Tensor};
+use crate::pipeline::{Entry, IDLE_DEPTH};
 
-/// Calibration records the share of hot neurons, but not their rate. This is mid-range.
-const HOT_RATE: f64 = 0.7;
+/// Whose work it is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Side {
+    Cpu,
+    Gpu,
+}
 
 /// Weights that a token goes through.
 #[derive(Clone, Copy, Default, Serialize)]
@@ -48,6 +53,9 @@ pub(super) struct Workload {
     foresight: Foresight,
     /// The most guessed reads in flight.
     guesses: usize,
+    /// The layers whose attention matrices it has, and those whose predictors.
+    attention_layers: usize,
+    predictor_layers: usize,
     /// Attention's matrices.
     projections: Mass,
     /// The multiply-adds for each position that is attended to.
@@ -62,6 +70,8 @@ pub(super) struct Workload {
     picked_gates: Mass,
     all_gates: Mass,
     fired: Mass,
+    /// For each layer, the bytes of clusters and bundles that decode computes.
+    layer_bytes: Vec<f64>,
     /// The bytes of the clusters' outputs, which are written and then added up.
     output_bytes: f64,
     /// The bytes of all clusters, and of the clusters and bundles that a token needs.
@@ -79,7 +89,7 @@ pub(super) struct Workload {
 }
 
 impl Workload {
-    pub fn of(header: &Header, predicts: bool) -> Self {
+    pub fn of(header: &Header, predicts: bool, offload: &Offload, side: Side) -> Self {
         let (shape, layers) = (&header.architecture, header.layers.len());
         let ffns = || header.layers.iter().map(|layer| &layer.ffn);
         let foresight = match () {
@@ -96,65 +106,75 @@ impl Workload {
             expert_share: (layers * shape.active_experts) as f64 / header.experts().count() as f64,
             ..Self::default()
         };
-        this.head.add_tensor(&header.head.matrices[0], 1.0);
-        for layer in &header.layers {
-            let matrices = layer.qkv.matrices.iter().chain(&layer.output.matrices);
-            matrices.for_each(|matrix| this.projections.add_tensor(matrix, 1.0));
-            this.add_ffn(&layer.ffn, shape.width(), predicts);
+        let has = |part| offload.has(part) == (side == Side::Gpu);
+        this.head.add_tensor(&header.head.matrices[0], has(Part::Head).into());
+        let mut needs = Vec::new();
+        for (layer, ffn) in ffns().enumerate() {
+            if has(Part::Attention(layer)) {
+                this.attention_layers += 1;
+                let matrices = header.matrices(Part::Attention(layer));
+                matrices.iter().for_each(|matrix| this.projections.add_tensor(matrix, 1.0));
+            }
+            if predicts && has(Part::Predictors(layer)) {
+                this.add_predictors(ffn);
+            }
+            let mut entries = offload.entries(header, layer, predicts);
+            entries.retain(|entry| entry.on_gpu == (side == Side::Gpu));
+            this.add_ffn(ffn, &entries, shape.width());
+            needs.extend(
+                entries.iter().map(|e| f64::from(ffn.experts[e.expert].usage * e.density())),
+            );
         }
         this.persistence /= layers as f64;
-        // Calibration's curve counts what predictors pick.
-        let applies = predicts == header.experts().any(|expert| expert.predictor().is_some());
+        // Calibration's curve counts what predictors pick, among all the clusters.
+        let applies = predicts == header.experts().any(|expert| expert.predictor().is_some())
+            && needs.len() == header.clusters().count();
         this.miss_rates = match &header.miss_rates[..] {
             rates @ [_, _, ..] if applies => rates.into(),
-            _ => miss_rates(header, predicts),
+            _ => miss_rates(needs),
         };
         this
     }
 
-    fn add_ffn(&mut self, ffn: &Ffn, width: usize, predicts: bool) {
+    fn add_predictors(&mut self, ffn: &Ffn) {
+        self.predictor_layers += usize::from(ffn.experts.iter().any(|e| e.predictor().is_some()));
+        for (predictor, usage) in ffn.experts.iter().filter_map(|e| Some((e.predictor()?, e.usage)))
+        {
+            self.narrow.add_tensor(&predictor.narrow, usage.into());
+            self.widen.add_tensor(&predictor.widen, usage.into());
+        }
+    }
+
+    fn add_ffn(&mut self, ffn: &Ffn, entries: &[Entry], width: usize) {
         let ([gate, _, down], [_, gate_bytes, _, bundle_bytes]) =
             (ffn.formats.encodings(), ffn.formats.bundle(width));
         (self.gate_bytes, self.bundle_bytes) = (gate_bytes, bundle_bytes);
         self.persistence += ffn.profile.map_or(0.0, |profile| profile.persistence.into());
-        for expert in &ffn.experts {
-            let usage = f64::from(expert.usage);
-            self.stored_bytes += expert.all_clusters().map(|c| c.data.bytes as f64).sum::<f64>();
-            self.output_bytes += usage * (expert.all_clusters().count() * 4 * width) as f64;
-            for cluster in &expert.clusters {
-                self.dense.add(gate, usage * cluster.data.bytes as f64);
-                self.needed_bytes += usage * cluster.data.bytes as f64;
+        let computed = |this: &Self| this.dense.bytes + this.picked_gates.bytes + this.fired.bytes;
+        let before = computed(self);
+        for entry in entries {
+            let usage = f64::from(ffn.experts[entry.expert].usage);
+            let (bytes, neurons) = (entry.cluster.data.bytes as f64, entry.cluster.neurons as f64);
+            let picked = usage * f64::from(entry.density());
+            self.stored_bytes += bytes;
+            self.needed_bytes += picked * bytes;
+            self.output_bytes += usage * (4 * width) as f64;
+            if entry.first_bundle.is_none() {
+                self.dense.add(gate, usage * bytes);
+                continue;
             }
-            let Some(cold) = &expert.cold else { continue };
-            let (hot, bundles) = (
-                expert.clusters.iter().map(|c| c.neurons as f64).sum::<f64>(),
-                cold.neurons() as f64,
-            );
-            let mut picked = bundles;
-            if let Some(predictor) = cold.predictor.filter(|_| predicts) {
-                self.narrow.add_tensor(&predictor.narrow, usage);
-                self.widen.add_tensor(&predictor.widen, usage);
-                picked =
-                    cold.clusters.iter().map(|c| f64::from(c.density) * c.neurons as f64).sum();
-            }
-            let firings = ffn.profile.map_or(1.0, |p| p.firing_rate.into()) * (hot + bundles);
-            let fired = (firings - HOT_RATE * hot).max(firings / 10.0).min(picked);
-            self.picked_gates.add(gate, usage * picked * gate_bytes as f64);
-            self.all_gates.add(gate, usage * bundles * gate_bytes as f64);
-            self.fired.add(down, usage * fired * (bundle_bytes - gate_bytes) as f64);
-            self.needed_bytes += usage * picked * bundle_bytes as f64;
+            let fired = entry.firings(ffn).min(picked * neurons);
+            self.picked_gates.add(gate, picked * neurons * gate_bytes as f64);
+            self.all_gates.add(gate, usage * neurons * gate_bytes as f64);
+            self.fired.add(down, fired * (bundle_bytes - gate_bytes) as f64);
         }
+        self.layer_bytes.push(computed(self) - before);
     }
 }
 
-/// The miss curve that the usage of each expert and the density of each cluster imply.
-fn miss_rates(header: &Header, predicts: bool) -> Vec<f32> {
+/// The miss curve that follows from the share of each cluster that a token `needs`.
+fn miss_rates(mut needs: Vec<f64>) -> Vec<f32> {
     const STEPS: usize = 20;
-    let mut needs = Vec::new();
-    for expert in header.experts() {
-        let need = |density: f32| f64::from(expert.usage * if predicts { density } else { 1.0 });
-        needs.extend(expert.all_clusters().map(|cluster| need(cluster.density)));
-    }
     needs.sort_by(|a, b| b.total_cmp(a));
     let total = needs.iter().sum::<f64>().max(f64::MIN_POSITIVE);
     let missed = |step: usize| {

@@ -1,0 +1,74 @@
+//! All that could go to a GPU: what each piece would take there, and how much a token uses it.
+
+use kernels::BLOCK;
+use serde::Serialize;
+
+use crate::Offload;
+use crate::format::{Header, Part};
+use crate::offload::{Split, cluster_shape, predictor_shape, ranking};
+use crate::pipeline::{ColdShape, Entry};
+
+/// Sizes are in bytes.
+#[derive(Serialize)]
+pub struct Stock {
+    /// The most working memory that any choice needs.
+    working: usize,
+    head: Matrices,
+    layers: Vec<Layer>,
+}
+
+#[derive(Default, Serialize)]
+struct Matrices {
+    bytes: usize,
+    /// Those that the average token goes through.
+    used: f64,
+}
+
+#[derive(Serialize)]
+struct Layer {
+    attention: Matrices,
+    predictors: Matrices,
+    /// The largest cluster, and one neuron.
+    cluster_bytes: usize,
+    neuron_bytes: f64,
+    /// For each cluster, in the order in which they would go: its neurons, and how many of them
+    /// fire for the average token.
+    neurons: Vec<usize>,
+    firings: Vec<f64>,
+}
+
+impl Stock {
+    /// `exact` leaves the predictors unused.
+    pub fn of(header: &Header, exact: bool) -> Self {
+        let (shape, predicts) = (&header.architecture, !exact && ColdShape::of(header).is_some());
+        let whole = |part| {
+            let bytes = header.matrices(part).iter().map(|matrix| matrix.data.bytes).sum();
+            Matrices { bytes, used: bytes as f64 }
+        };
+        let layers =
+            header.layers.iter().map(|layer| &layer.ffn).enumerate().map(|(index, ffn)| {
+                let mut predictors = Matrices::default();
+                for expert in ffn.experts.iter().filter(|_| predicts) {
+                    let bytes = predictor_shape(shape, expert).map_or(0, |own| own.bytes());
+                    predictors.bytes += bytes;
+                    predictors.used += f64::from(expert.usage) * bytes as f64;
+                }
+                let entries = Entry::all(ffn, predicts);
+                let ranked: Vec<_> =
+                    ranking(ffn, &entries).into_iter().map(|i| &entries[i]).collect();
+                let sizes = entries.iter().map(|entry| cluster_shape(shape, entry).bytes());
+                Layer {
+                    attention: whole(Part::Attention(index)),
+                    predictors,
+                    cluster_bytes: sizes.max().unwrap_or(0),
+                    neuron_bytes: ffn.formats.bytes(BLOCK, shape.width()).iter().sum::<usize>()
+                        as f64
+                        / BLOCK as f64,
+                    neurons: ranked.iter().map(|entry| entry.cluster.neurons).collect(),
+                    firings: ranked.iter().map(|entry| entry.firings(ffn)).collect(),
+                }
+            });
+        let working = Split::new(header, &Offload::everything(header), predicts).room().bytes();
+        Self { working, head: whole(Part::Head), layers: layers.collect() }
+    }
+}

@@ -1,0 +1,93 @@
+"""Missing and failing GPUs. Each case has a process of its own, with drivers of its own."""
+
+import json
+import platform
+import subprocess
+from pathlib import Path
+
+import hybrid
+import pytest
+
+import powerinfer2
+
+pytestmark = hybrid.needs_adapter
+
+
+@pytest.fixture(scope="module")
+def faulty_driver(tmp_path_factory, tiny_file):
+    """The environment in which the only driver is `faulty_gpu.c`, around Mesa's."""
+    powerinfer2.make_plan(tiny_file, gpu_memory=hybrid.AMPLE)  # It measures the sound one.
+    folder = tmp_path_factory.mktemp("driver")
+    manifests = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    own = next((m for m in manifests if platform.machine() in m.name), manifests[0])
+    manifest = json.loads(own.read_text())
+    real, manifest["ICD"]["library_path"] = manifest["ICD"]["library_path"], f"{folder}/faulty.so"
+    source = Path(__file__).with_name("faulty_gpu.c")
+    flags = ["-shared", "-fPIC", f'-DREAL_DRIVER="{real}"', "-o", folder / "faulty.so"]
+    subprocess.run(["cc", source, *flags, "-ldl"], check=True)
+    (folder / "faulty.json").write_text(json.dumps(manifest))
+    return {"VK_ICD_FILENAMES": str(folder / "faulty.json")}
+
+
+def test_no_driver_is_loaded_unless_it_is_asked_for(python, tiny_file):
+    code = """
+        powerinfer2.load(sys.argv[1]).generate("the", max_tokens=2)
+        print("vulkan" in open("/proc/self/maps").read())
+        model = powerinfer2.load(sys.argv[1], gpu_memory="64MiB")
+        print("vulkan" in open("/proc/self/maps").read())
+    """
+    assert python(code, tiny_file).split() == ["False", "True"]
+
+
+@pytest.mark.parametrize(
+    ("environment", "complaint"),
+    [
+        ({"VK_ICD_FILENAMES": "/nonexistent.json"}, "no usable Vulkan or Metal adapter"),
+        ({"POWERINFER2_GPU": "Voodoo"}, '"Voodoo", but the adapters are'),
+    ],
+)
+def test_no_adapter(python, folder, tmp_path, environment, complaint):
+    code = """
+        try:
+            powerinfer2.load(sys.argv[1], gpu_memory="1GiB")
+        except powerinfer2.GpuError as error:
+            print(error)
+    """
+    cache = tmp_path / "cache"
+    assert complaint in python(code, folder, POWERINFER2_CACHE=str(cache), **environment)
+    assert not cache.exists(), "it converted the model first"
+
+
+@pytest.mark.parametrize("fault", ["submit", "wait"])
+def test_a_lost_device_raises(python, tiny_file, faulty_driver, fault):
+    code = """
+        model = powerinfer2.load(sys.argv[1], gpu_memory="64MiB")
+        expected = model.generate("the", max_tokens=4, temperature=0).tokens
+        for fault in (sys.argv[2], "none"):
+            os.environ["FAULT"] = fault
+            try:
+                model.generate("sky", max_tokens=4)
+            except powerinfer2.GpuError as error:
+                print(error)
+        os.environ["FAULT"] = sys.argv[2]
+        model.close()
+        os.environ["FAULT"] = "none"
+        model = powerinfer2.load(sys.argv[1], gpu_memory="64MiB")
+        assert model.generate("the", max_tokens=4, temperature=0).tokens == expected
+    """
+    first, second = python(code, tiny_file, fault, **faulty_driver).splitlines()
+    assert first == second
+    assert first.startswith("the GPU was lost")
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"), [("memory", "out of memory"), ("submit", "lost"), ("wait", "lost")]
+)
+def test_a_failure_while_loading(python, tiny_file, faulty_driver, fault, complaint):
+    code = """
+        try:
+            powerinfer2.load(sys.argv[1], gpu_memory="64MiB").generate("the")
+        except powerinfer2.GpuError as error:
+            print(error)
+    """
+    assert complaint in python(code, tiny_file, FAULT=fault, **faulty_driver).lower()
