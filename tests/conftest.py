@@ -19,6 +19,8 @@ def cache(tmp_path_factory):
         patch.setenv("POWERINFER2_CACHE", str(folder))
         patch.setenv("POWERINFER2_SOLVER", "search")  # Z3 takes a process for each new plan.
         patch.setenv("POWERINFER2_GPU", "llvmpipe")
+        # That layer of Mesa's complains if there is no screen.
+        patch.setenv("NODEVICE_SELECT", "1")
         Host(None, Limits()).profile()
         yield folder
 

@@ -17,21 +17,24 @@ static void *real(const char *name) { return dlsym(dlopen(REAL_DRIVER, RTLD_NOW)
 
 static int fails(const char *way) { return getenv("FAULT") && !strcmp(getenv("FAULT"), way); }
 
-#define WRAP(name, way, error)                                                        \
+#define WRAP(name, when, error)                                                       \
     static Call *real_##name;                                                         \
     static int32_t name(uint64_t a, uint64_t b, uint64_t c, uint64_t d, uint64_t e) { \
-        return fails(way) ? error : real_##name(a, b, c, d, e);                       \
+        return (when) ? error : real_##name(a, b, c, d, e);                           \
     }
 
-WRAP(vkAllocateMemory, "memory", OUT_OF_DEVICE_MEMORY)
-WRAP(vkQueueSubmit, "submit", DEVICE_LOST)
-WRAP(vkWaitSemaphores, "wait", DEVICE_LOST)
-WRAP(vkGetSemaphoreCounterValue, "wait", DEVICE_LOST)
+// The size is the third word of a VkMemoryAllocateInfo.
+#define IS_LARGE(request) (((uint64_t *)request)[2] > 16 << 20)
 
-#define OFFER(name)                     \
+WRAP(vkAllocateMemory, fails("memory") || (fails("much memory") && IS_LARGE(b)), OUT_OF_DEVICE_MEMORY)
+WRAP(vkQueueSubmit, fails("submit"), DEVICE_LOST)
+WRAP(vkWaitSemaphores, fails("wait"), DEVICE_LOST)
+WRAP(vkGetSemaphoreCounterValue, fails("wait"), DEVICE_LOST)
+
+#define OFFER(name)                        \
     if (found && !strcmp(wanted, #name)) { \
-        real_##name = found;            \
-        return name;                    \
+        real_##name = found;               \
+        return name;                       \
     }
 
 static void *device_lookup(void *device, const char *wanted) {

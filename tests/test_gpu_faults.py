@@ -5,6 +5,7 @@ import platform
 import subprocess
 from pathlib import Path
 
+import checkpoints
 import hybrid
 import pytest
 
@@ -81,7 +82,8 @@ def test_a_lost_device_raises(python, tiny_file, faulty_driver, fault):
 
 
 @pytest.mark.parametrize(
-    ("fault", "complaint"), [("memory", "out of memory"), ("submit", "lost"), ("wait", "lost")]
+    ("fault", "complaint"),
+    [("memory", "could not be opened"), ("submit", "lost"), ("wait", "lost")],
 )
 def test_a_failure_while_loading(python, tiny_file, faulty_driver, fault, complaint):
     code = """
@@ -91,3 +93,18 @@ def test_a_failure_while_loading(python, tiny_file, faulty_driver, fault, compla
             print(error)
     """
     assert complaint in python(code, tiny_file, FAULT=fault, **faulty_driver).lower()
+
+
+def test_too_little_memory_for_the_weights(python, tmp_path, faulty_driver):
+    config = checkpoints.LLAMA | {"hidden_size": 512, "intermediate_size": 6000}
+    path = powerinfer2.convert(checkpoints.write(tmp_path, config), weights="q8")
+    code = """
+        try:
+            powerinfer2.load(sys.argv[1], gpu_memory="64MiB")
+        except powerinfer2.GpuError as error:
+            print(error)
+        print(powerinfer2.load(sys.argv[1], gpu_memory="4MiB").generate("a", max_tokens=1).stats.gpu_share)
+    """
+    refusal, share = python(code, path, FAULT="much memory", **faulty_driver).splitlines()
+    assert refusal.startswith("the GPU is out of memory; lower `gpu_memory`")
+    assert float(share) > 0

@@ -10,11 +10,11 @@ import pytest
 
 from powerinfer2 import PlanError, _core, make_plan
 from powerinfer2._origins import Origin
-from powerinfer2._planning import knapsack, smt
+from powerinfer2._planning import knapsack, placement, smt
 from powerinfer2._planning.device import Gpu
 from powerinfer2._planning.knapsack import Ladder
 from powerinfer2._planning.limits import Limits
-from powerinfer2._planning.placement import Layer, Matrices, Stock, place, sync_bytes
+from powerinfer2._planning.placement import Layer, Matrices, Savings, Stock, place
 from powerinfer2._planning.planner import Planner
 from powerinfer2._planning.survey import Survey
 
@@ -71,16 +71,17 @@ def test_a_layer_gets_none_or_enough_to_repay_a_synchronization(solver, monkeypa
     monkeypatch.setattr(smt, "_SECONDS", 60)
     nothing = Matrices(0, 0)
     firings = ([90, 30, 20, 10], [80, 70, 5, 5], [60, 10, 10, 10])
-    layers = [Layer(nothing, nothing, 10_000, 100, [100] * 4, own) for own in firings]
+    # The GPU saves as much on each firing as on one byte.
+    layers = [Layer(nothing, nothing, 10_000, [100] * 4, own, own, [0] * 4) for own in firings]
 
     def clusters(toll):
-        seconds = CARD.sync_seconds * toll / sync_bytes(CARD, machine())
+        seconds = toll * Savings.of(CARD, machine()).dense
         return place(Stock(0, nothing, layers), machine(sync_seconds=seconds), 40_000).clusters
 
     assert clusters(0) == (1, 2, 1)
-    assert clusters(10_000) == (2, 2, 0)
-    assert clusters(13_000) == (0, 4, 0)
-    assert clusters(17_000) == (0, 0, 0)
+    assert clusters(100) == (2, 2, 0)
+    assert clusters(130) == (0, 4, 0)
+    assert clusters(170) == (0, 0, 0)
 
 
 @pytest.fixture(params=devices.CONFIGS)
@@ -114,7 +115,7 @@ def test_more_gpu_memory_is_filled_and_leaves_less_to_the_cpu(origin):
 def test_matrices_go_only_where_they_repay_their_synchronizations(origin):
     slow = planned(origin, machine(sync_seconds=300e-6), 8 * GIB)[0].gpu
     assert (slow.attention, slow.head) == ((), True)
-    assert planned(origin, machine(stream=1e9), 8 * GIB)[0].gpu.is_empty
+    assert planned(origin, machine(stream=1e9, rows=1e9), 8 * GIB)[0].gpu.is_empty
 
 
 def test_a_software_adapter_gets_neurons_first_by_frequency_alone(origin):
@@ -128,17 +129,18 @@ def test_a_software_adapter_gets_neurons_first_by_frequency_alone(origin):
 
 def test_z3_and_the_table_agree_on_whole_models(origin, monkeypatch):
     monkeypatch.setattr(smt, "_SECONDS", 60)
-    solve, solved = knapsack.solve, []
+    solved = []
 
-    def compare(ladders, capacity, _):
-        ours, theirs = (solve(ladders, capacity, s) for s in (knapsack.by_table, knapsack.by_z3))
+    def compare(ladders, capacity):
+        solvers = (knapsack.by_table, knapsack.by_z3)
+        ours, theirs = (knapsack.solve(ladders, capacity, solver) for solver in solvers)
         solved.append(total(ladders, capacity, ours))
         assert total(ladders, capacity, theirs) == solved[-1]
         return ours
 
-    monkeypatch.setattr(knapsack, "solve", compare)
+    monkeypatch.setattr(placement, "_solve", compare)
     stock = Stock.parse(_core.stock_config(origin, "a/b", "q4", False))
-    for memory in (GIB // 10, GIB // 2):
+    for memory in (GIB // 4, GIB // 2):
         place(stock, machine(), memory)
     assert 0 < solved[0] < solved[1]
 

@@ -58,6 +58,11 @@ pub enum Error {
     )]
     TooLarge { bytes: usize, limit: usize },
 
+    #[error(
+        "the GPU could not be opened ({0}); close what else uses it, or leave `gpu_memory` out"
+    )]
+    Refused(String),
+
     #[error("the GPU is out of memory; lower `gpu_memory`, or close what else uses it")]
     OutOfMemory,
 

@@ -7,6 +7,7 @@ Each ladder `i` is climbed to some rung `n[i]`:
                 n[i] == 0  or  least[i] <= n[i] <= len(gains[i])
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -61,22 +62,39 @@ def by_table(ladders: Sequence[Ladder], capacity: int) -> list[int]:
     """Dynamic programming. Each row has the best total of the ladders so far, for each room."""
     capacity = min(capacity, sum(ladder.size * len(ladder.gains) for ladder in ladders))
     rows = [[0] * (capacity + 1)]
-    for ladder in ladders:
-        row, totals = rows[-1].copy(), ladder.totals
-        for count in ladder.counts[1:]:
-            size, gain = count * ladder.size, totals[count]
-            row[size:] = map(max, row[size:], [total + gain for total in rows[-1]])
-        rows.append(row)
+    for ladder in ladders[:-1]:
+        rows.append(_next_row(rows[-1], ladder))
     counts = []
-    for ladder, before in zip(reversed(ladders), reversed(rows[:-1]), strict=True):
+    for ladder, before in zip(reversed(ladders), reversed(rows), strict=True):
         fitting, totals = [n for n in ladder.counts if n * ladder.size <= capacity], ladder.totals
         counts.append(max(fitting, key=lambda n: totals[n] + before[capacity - n * ladder.size]))
         capacity -= counts[-1] * ladder.size
     return counts[::-1]
 
 
+def _next_row(before: list[int], ladder: Ladder) -> list[int]:
+    """Totals are concave, so more room never leaves less to the others. That halves each search."""
+    row, totals, size = before.copy(), ladder.totals, ladder.size
+    least, most = ladder.least * size, len(ladder.gains) * size
+
+    def fill(rooms: range, low: int, high: int) -> None:
+        if rooms:
+            room = rooms[middle := len(rooms) // 2]
+            lefts = range(max(low, room - most), min(high, room - least) + 1, size)
+            best, left = max((before[left] + totals[(room - left) // size], left) for left in lefts)
+            row[room] = max(row[room], best)
+            fill(rooms[:middle], low, left)
+            fill(rooms[middle + 1 :], left, high)
+
+    for offset in range(size if least <= most else 0):
+        fill(range(least + offset, len(row), size), offset, len(row))
+    return row
+
+
 def solve(ladders: Sequence[Ladder], capacity: int, solver: Solver) -> list[int]:
     """The best counts. A model has thousands of rungs, and the solver gets those in doubt."""
+    if not ladders:
+        return []
     counts = [0] * len(ladders)
     # Each ladder of the smaller problem, with the owner of each of its rungs.
     core: list[tuple[Ladder, list[int]]] = []
@@ -92,11 +110,17 @@ def solve(ladders: Sequence[Ladder], capacity: int, solver: Solver) -> list[int]
     for size, rungs in free.items():
         if rungs := sorted(rungs, key=lambda rung: -rung[0]):
             core.append((Ladder(size, tuple(gain for gain, _ in rungs)), [i for _, i in rungs]))
-    chosen = solver([ladder for ladder, _ in core], capacity) if core else []
+    smaller = [ladder for ladder, _ in core]
+    has_shrunk = _weight(smaller) < _weight(ladders)
+    chosen = solve(smaller, capacity, solver) if has_shrunk else solver(smaller, capacity)
     for (_, owners), count in zip(core, chosen, strict=True):
         for owner in owners[:count]:
             counts[owner] += 1
     return counts
+
+
+def _weight(ladders: Sequence[Ladder]) -> int:
+    return sum(1 + len(ladder.gains) for ladder in ladders)
 
 
 class _Step(NamedTuple):
@@ -133,16 +157,23 @@ def _hopeful_counts(ladders: Sequence[Ladder], capacity: int) -> Iterator[list[i
     profit than a greedy solution falls short of that bound cannot be in a better one.
     """
     steps = sorted(_steps(ladders), key=lambda step: -step.gain / step.size)
-    ends = zip(steps, accumulate(step.size for step in steps), strict=True)
-    margin = next((step for step, end in ends if end > capacity), _Step(-1, 0, 0, 1, 0))
-    forced = [step for step in steps if step.ladder == margin.ladder and step.end <= margin.end]
-    reached = max(_greedy(steps, capacity), _greedy(forced + steps, capacity))
+    fitting = bisect_right(list(accumulate(step.size for step in steps)), capacity)
+    margin = steps[fitting] if steps[fitting:] else _Step(-1, 0, 0, 1, 0)
+    # Either that step is left out, or small ones make way for it.
+    largest_first = sorted(steps[: fitting + 1], key=lambda step: -step.size)
+    reached = max(_greedy(steps, capacity), _greedy(largest_first + steps, capacity))
 
     # These are all multiplied by the margin's size, to stay whole.
     profits = []
     for ladder in ladders:
         totals, rent = ladder.totals, margin.gain * ladder.size
-        profits.append({n: margin.size * totals[n] - rent * n for n in ladder.counts})
+        profits.append(
+            {
+                n: margin.size * totals[n] - rent * n
+                for n in ladder.counts
+                if n * ladder.size <= capacity
+            }
+        )
     bests = [max(own.values()) for own in profits]
     gap = margin.gain * capacity + sum(bests) - margin.size * reached
     for own, best in zip(profits, bests, strict=True):

@@ -1,12 +1,11 @@
 """PowerInfer's placement policy: what goes to the GPU. It is decided before the rest of a plan.
 
-Everything is valued in the bytes that a token uses, which for neurons is their firing frequency
-times their size. It ignores `memory` and `threads`, so that those still never change an answer.
+It maximizes the firings on the GPU. A matrix counts as the firings that would save the same time.
+It ignores `memory` and `threads`, so that those still never change an answer.
 """
 
 import json
-import math
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,6 +21,8 @@ from .plan import GpuPlacement
 _WEIGHT_BYTES = 9 / 16
 # Sizes are rounded up to a common unit, which adds at most this share to a cluster.
 _ROUNDING = 1 / 16
+# Gains are whole numbers of this part of a firing.
+_GRAIN = 1 / 64
 
 
 class Matrices(NamedTuple):
@@ -34,9 +35,10 @@ class Layer:
     attention: Matrices
     predictors: Matrices
     cluster_bytes: int
-    neuron_bytes: float
     neurons: Sequence[int]
     firings: Sequence[float]
+    dense_bytes: Sequence[float]
+    row_bytes: Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,25 @@ class Stock:
         return share([own.neurons for own in layers]), share([own.firings for own in layers])
 
 
-def sync_bytes(gpu: Gpu, device: Device) -> float:
-    """The bytes that the GPU has to take over to repay one synchronization."""
-    rates = device.rates(device.cores)
-    saving = 1 / min(rates.stream, rates.gemv * _WEIGHT_BYTES) - 1 / gpu.stream
-    return gpu.sync_seconds / saving if saving > 0 else math.inf
+class Savings(NamedTuple):
+    """Seconds: those that the GPU saves on a byte of each kind, and those of a synchronization."""
+
+    dense: float
+    rows: float
+    sync: float
+
+    @classmethod
+    def of(cls, gpu: Gpu, device: Device) -> "Savings":
+        """Nothing could repay a software adapter, so it is taken to cost nothing."""
+        rates = device.rates(device.cores)
+        dense, rows = (1 / min(r, rates.gemv * _WEIGHT_BYTES) for r in (rates.stream, rates.rows))
+        if gpu.kind == "software":
+            return cls(dense, rows, 0)
+        return cls(max(dense - 1 / gpu.stream, 0), max(rows - 1 / gpu.rows, 0), gpu.sync_seconds)
+
+    def by_cluster(self, layer: Layer) -> list[float]:
+        sizes = zip(layer.dense_bytes, layer.row_bytes, strict=True)
+        return [self.dense * dense + self.rows * rows for dense, rows in sizes]
 
 
 def place(stock: Stock, device: Device, memory: int) -> GpuPlacement:
@@ -77,31 +93,34 @@ def place(stock: Stock, device: Device, memory: int) -> GpuPlacement:
             f"the profile of {device.name} has no GPU; leave `gpu_memory` out, or save the profile "
             "with `powerinfer2 plan --gpu-memory SIZE --save-device FILE`"
         )
-    layers, is_software = stock.layers, gpu.kind == "software"
-    # Nothing repays a software adapter, so there the synchronization is ignored.
-    toll = 0 if is_software else sync_bytes(gpu, device)
-    unit, scale = (
-        _unit({layer.cluster_bytes for layer in layers}),
-        max(len(own.firings) for own in layers),
-    )
+    layers, savings = stock.layers, Savings.of(gpu, device)
+    unit = _unit({layer.cluster_bytes for layer in layers})
     capacity = max(memory - stock.working, 0) // unit
+    saved = sum(sum(savings.by_cluster(layer)) for layer in layers)
+    firings_per_second = sum(sum(layer.firings) for layer in layers) / saved if saved else 0
+    ranks = max(len(layer.firings) for layer in layers)
+
+    def gain(firings: float, rank: int = 0) -> int:
+        """Among equals a layer's early clusters win, so that both sides have work in each layer."""
+        return ranks * (round(firings / _GRAIN) + 1) - rank
 
     def of_clusters(layer: Layer) -> Ladder:
-        used = [firings * layer.neuron_bytes for firings in layer.firings]
-        # Among equals a layer's early clusters win, so that both sides have work in every layer.
-        gains = tuple(scale * (round(size) + 1) - rank for rank, size in enumerate(used))
-        least = 1 + bisect_left(list(accumulate(used)), toll)
-        return Ladder(-(-layer.cluster_bytes // unit), gains, least)
+        gains = tuple(gain(firings, rank) for rank, firings in enumerate(layer.firings))
+        least = 1 + bisect_right(list(accumulate(savings.by_cluster(layer))), savings.sync)
+        return Ladder(
+            -(-layer.cluster_bytes // unit), gains, least if gpu.kind != "software" else 1
+        )
 
     def of_matrices(matrices: Matrices, syncs: int) -> Ladder:
-        worth = round(max(matrices.used - syncs * toll, 0))
-        return Ladder(max(-(-matrices.bytes // unit), 1), (scale * worth,) if worth else ())
+        seconds = matrices.used * savings.dense - syncs * savings.sync
+        gains = (gain(seconds * firings_per_second),) if seconds > 0 else ()
+        return Ladder(max(-(-matrices.bytes // unit), 1), gains)
 
     ffns = [of_clusters(layer) for layer in layers]
     others = [of_matrices(layer.attention, 2) for layer in layers]
     others += [of_matrices(layer.predictors, 1) for layer in layers]
     others.append(of_matrices(stock.head, 1))
-    if is_software:
+    if gpu.kind == "software":
         spare = capacity - sum(ladder.size * len(ladder.gains) for ladder in ffns)
         counts = _solve(ffns, capacity) + _solve(others, max(spare, 0))
     else:

@@ -1,8 +1,8 @@
 //! All that could go to a GPU: what each piece would take there, and how much a token uses it.
 
-use kernels::BLOCK;
 use serde::Serialize;
 
+use super::workload::Workload;
 use crate::Offload;
 use crate::format::{Header, Part};
 use crate::offload::{Split, cluster_shape, predictor_shape, ranking};
@@ -28,13 +28,14 @@ struct Matrices {
 struct Layer {
     attention: Matrices,
     predictors: Matrices,
-    /// The largest cluster, and one neuron.
+    /// The largest cluster.
     cluster_bytes: usize,
-    neuron_bytes: f64,
-    /// For each cluster, in the order in which they would go: its neurons, and how many of them
-    /// fire for the average token.
+    /// For each cluster, in the order in which they would go: its neurons and, for the average
+    /// token, those that fire and the bytes that are computed, as matrices or as single rows.
     neurons: Vec<usize>,
     firings: Vec<f64>,
+    dense_bytes: Vec<f64>,
+    row_bytes: Vec<f64>,
 }
 
 impl Stock {
@@ -57,15 +58,20 @@ impl Stock {
                 let ranked: Vec<_> =
                     ranking(ffn, &entries).into_iter().map(|i| &entries[i]).collect();
                 let sizes = entries.iter().map(|entry| cluster_shape(shape, entry).bytes());
+                let computed = |entry: &&Entry| {
+                    let mut work = Workload::default();
+                    work.add_cluster(ffn, entry, shape.width());
+                    work.computed()
+                };
+                let (dense_bytes, row_bytes) = ranked.iter().map(computed).unzip();
                 Layer {
                     attention: whole(Part::Attention(index)),
                     predictors,
                     cluster_bytes: sizes.max().unwrap_or(0),
-                    neuron_bytes: ffn.formats.bytes(BLOCK, shape.width()).iter().sum::<usize>()
-                        as f64
-                        / BLOCK as f64,
                     neurons: ranked.iter().map(|entry| entry.cluster.neurons).collect(),
                     firings: ranked.iter().map(|entry| entry.firings(ffn)).collect(),
+                    dense_bytes,
+                    row_bytes,
                 }
             });
         let working = Split::new(header, &Offload::everything(header), predicts).room().bytes();

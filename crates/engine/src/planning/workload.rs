@@ -146,29 +146,35 @@ impl Workload {
     }
 
     fn add_ffn(&mut self, ffn: &Ffn, entries: &[Entry], width: usize) {
+        [_, self.gate_bytes, _, self.bundle_bytes] = ffn.formats.bundle(width);
+        self.persistence += ffn.profile.map_or(0.0, |profile| profile.persistence.into());
+        let before = self.computed();
+        entries.iter().for_each(|entry| self.add_cluster(ffn, entry, width));
+        let after = self.computed();
+        self.layer_bytes.push((after.0 - before.0) + (after.1 - before.1));
+    }
+
+    pub fn add_cluster(&mut self, ffn: &Ffn, entry: &Entry, width: usize) {
         let ([gate, _, down], [_, gate_bytes, _, bundle_bytes]) =
             (ffn.formats.encodings(), ffn.formats.bundle(width));
-        (self.gate_bytes, self.bundle_bytes) = (gate_bytes, bundle_bytes);
-        self.persistence += ffn.profile.map_or(0.0, |profile| profile.persistence.into());
-        let computed = |this: &Self| this.dense.bytes + this.picked_gates.bytes + this.fired.bytes;
-        let before = computed(self);
-        for entry in entries {
-            let usage = f64::from(ffn.experts[entry.expert].usage);
-            let (bytes, neurons) = (entry.cluster.data.bytes as f64, entry.cluster.neurons as f64);
-            let picked = usage * f64::from(entry.density());
-            self.stored_bytes += bytes;
-            self.needed_bytes += picked * bytes;
-            self.output_bytes += usage * (4 * width) as f64;
-            if entry.first_bundle.is_none() {
-                self.dense.add(gate, usage * bytes);
-                continue;
-            }
-            let fired = entry.firings(ffn).min(picked * neurons);
-            self.picked_gates.add(gate, picked * neurons * gate_bytes as f64);
-            self.all_gates.add(gate, usage * neurons * gate_bytes as f64);
-            self.fired.add(down, fired * (bundle_bytes - gate_bytes) as f64);
+        let usage = f64::from(ffn.experts[entry.expert].usage);
+        let (bytes, neurons) = (entry.cluster.data.bytes as f64, entry.cluster.neurons as f64);
+        let picked = usage * f64::from(entry.density());
+        self.stored_bytes += bytes;
+        self.needed_bytes += picked * bytes;
+        self.output_bytes += usage * (4 * width) as f64;
+        if entry.first_bundle.is_none() {
+            return self.dense.add(gate, usage * bytes);
         }
-        self.layer_bytes.push(computed(self) - before);
+        let fired = entry.firings(ffn).min(picked * neurons);
+        self.picked_gates.add(gate, picked * neurons * gate_bytes as f64);
+        self.all_gates.add(gate, usage * neurons * gate_bytes as f64);
+        self.fired.add(down, fired * (bundle_bytes - gate_bytes) as f64);
+    }
+
+    /// The bytes that decode computes: of dense clusters, and of the rows of bundles.
+    pub fn computed(&self) -> (f64, f64) {
+        (self.dense.bytes, self.picked_gates.bytes + self.fired.bytes)
     }
 }
 

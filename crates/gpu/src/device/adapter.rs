@@ -70,7 +70,7 @@ impl Adapter {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         }))
-        .map_err(|error| Error::Lost(error.to_string()))?;
+        .map_err(|error| Error::Refused(error.to_string()))?;
         Device::new(device, queue, &layout.buffers, working, in_flight.results)
     }
 }
