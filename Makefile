@@ -6,7 +6,8 @@ export PYO3_PYTHON := $(abspath $(BIN)/python)
 .PHONY: test test-arm lint format install race
 
 test: install
-	cargo test --locked --workspace --exclude pi2-bindings --exclude pi2-benches
+	tests/software_gpu
+	cargo test --locked --workspace --exclude pi2-bindings --exclude pi2-benches --features pi2-gpu/wgpu
 	$(BIN)/pytest --numprocesses 2 --dist loadscope
 
 # On x86-64 Debian. It installs a cross compiler and an emulator if they are missing.
