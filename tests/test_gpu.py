@@ -22,7 +22,7 @@ FRESH = (Path(__file__).parent.parent / "benches/race/prompt.txt").read_text()[:
 SPARSE = {
     "shipped": Synthetic(hidden=512, layers=2, vocabulary=350),
     "trained": Synthetic(hidden=512, layers=2, vocabulary=350, predictors=False),
-    "mixture": Synthetic(hidden=384, layers=1, experts=4, vocabulary=350),
+    "mixture": Synthetic(hidden=384, layers=2, experts=4, vocabulary=350),
 }
 
 

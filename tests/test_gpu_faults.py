@@ -103,7 +103,8 @@ def test_too_little_memory_for_the_weights(python, tmp_path, faulty_driver):
             powerinfer2.load(sys.argv[1], gpu_memory="64MiB")
         except powerinfer2.GpuError as error:
             print(error)
-        print(powerinfer2.load(sys.argv[1], gpu_memory="4MiB").generate("a", max_tokens=1).stats.gpu_share)
+        model = powerinfer2.load(sys.argv[1], gpu_memory="4MiB")
+        print(model.generate("a", max_tokens=1).stats.gpu_share)
     """
     refusal, share = python(code, path, FAULT="much memory", **faulty_driver).splitlines()
     assert refusal.startswith("the GPU is out of memory; lower `gpu_memory`")

@@ -103,9 +103,10 @@ def test_more_gpu_memory_is_filled_and_leaves_less_to_the_cpu(origin):
     assert plans[0].gpu.is_empty
     for size, survey in zip(sizes[1:-1], surveys[1:], strict=False):
         assert 0.85 * size < survey.gpu_bytes <= size
-    for (a, before), (b, after) in itertools.pairwise(zip(plans, surveys, strict=True)):
+    for before, after in itertools.pairwise(surveys):
         assert after.memory.whole(16) < before.memory.whole(16)
-        assert b.tokens_per_second > a.tokens_per_second
+    # Not at every step: once the CPU has no share left, nothing hides the synchronizations.
+    assert all(plan.tokens_per_second > plans[0].tokens_per_second for plan in plans[1:])
     everything = plans[-1].gpu
     assert (everything.firing_share, everything.head) == (1, True)
     assert everything.attention == tuple(range(16))

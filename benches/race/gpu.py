@@ -1,4 +1,4 @@
-"""Measures the hybrid on this machine's adapter: its agreement, its share of the firings, its speed."""
+"""Measures the hybrid on the best adapter: its agreement, its share of the firings, its speed."""
 
 import argparse
 import warnings
