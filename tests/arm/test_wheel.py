@@ -78,7 +78,7 @@ def test_a_real_model_answers_from_flash(emulate, record_property):
     with powerinfer2.load("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
         path, ids = model.path, model.tokenize(TEXT)
     result, kl, _ = emulate(path, ids, "max", spare=10 << 20)
-    record_property("kl", kl)
+    record_property("kl", float(kl))
     assert result["kernels"] == "neon-i8mm"
     assert kl < 0.005
     assert "Paris" in result["text"]
