@@ -8,7 +8,7 @@ export PYO3_PYTHON := $(abspath $(BIN)/python)
 test: install
 	tests/software_gpu
 	cargo test --locked --workspace --exclude pi2-bindings --exclude pi2-benches --features pi2-gpu/wgpu
-	$(BIN)/pytest --numprocesses 2 --dist loadscope
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # On x86-64 Debian. It installs a cross compiler and an emulator if they are missing.
 test-arm: install

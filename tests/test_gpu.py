@@ -81,12 +81,14 @@ def test_three_tiers_give_the_logits_of_two(streamed_file, least_memory):
         assert 0.1 < stats.gpu_share <= stats.cache_hit_rate + 0.02 < 1
 
 
+# The others are so small that they are held whole at any budget.
+@pytest.mark.parametrize("sparse_file", ["mixture"], indirect=True)
 def test_predicted_bundles_come_from_flash_beside_the_gpu(sparse_file, least_memory):
     options = {"context": 128, "gpu_memory": sparse_file.stat().st_size // 3}
     expected = powerinfer2.load(sparse_file, **options).logits(IDS, stepwise=True)
     with powerinfer2.load(sparse_file, memory=least_memory(sparse_file, **options), **options) as m:
         assert m.logits(IDS, stepwise=True).tobytes() == expected.tobytes()
-        assert m.generate("the sky", max_tokens=8).stats.flash_bytes > 0
+        assert m.generate("the sky", max_tokens=8).stats.cache_hit_rate < 0.95
 
 
 def test_samples_and_guesses_change_nothing(sparse_file):

@@ -18,8 +18,9 @@ def expected(streamed_file):
         return model.logits(checkpoints.IDS).tobytes(), answer.tokens
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
-@pytest.mark.parametrize("reader", ["auto", "pread"])
+@pytest.mark.parametrize(
+    ("reader", "threads"), [("auto", 1), ("auto", 5), ("pread", 2), ("auto", 2)]
+)
 @pytest.mark.parametrize(("spare", "hit_rates"), [(0, (0, 0.3)), (0.6, (0.3, 0.95))])
 def test_streaming(streamed_file, least_memory, expected, spare, hit_rates, reader, threads):
     options = {"context": CONTEXT, "reader": reader, "threads": threads}

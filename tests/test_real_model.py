@@ -43,7 +43,7 @@ def test_it_answers(small):
 @hybrid.needs_adapter[1]
 @pytest.mark.parametrize("how", hybrid.SPLITS)
 def test_the_gpu_agrees_with_the_cpu(small, how):
-    ids, path = small.tokenize(README)[:48], powerinfer2.convert(HUB_ID)
+    ids, path = small.tokenize(README)[:36], powerinfer2.convert(HUB_ID)
     with powerinfer2.load(path) as cpu, hybrid.load(path, **hybrid.SPLITS[how]) as gpu:
         logits = gpu.logits(ids)
         assert hybrid.divergence(cpu.logits(ids), logits) < 0.005

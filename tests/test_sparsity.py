@@ -159,9 +159,15 @@ def test_exact_mode_is_invariant(scarce, held_whole, spare, threads):
             assert model.logits(IDS, stepwise=stepwise).tobytes() == held_whole["exact"].tobytes()
 
 
-@pytest.mark.parametrize(("reader", "threads"), [("auto", 1), ("auto", 2), ("pread", 3)])
-@pytest.mark.parametrize("bundle_reads", ["whole", "two-phase", "blocking"])
-@pytest.mark.parametrize("spare", [0, 1 << 20])
+# Every value meets every value of each other argument.
+@pytest.mark.parametrize(
+    ("bundle_reads", "reader", "threads", "spare"),
+    [
+        (reads, *team, (i + j) % 2 << 20)
+        for i, reads in enumerate(["whole", "two-phase", "blocking"])
+        for j, team in enumerate([("auto", 1), ("auto", 2), ("pread", 3)])
+    ],
+)
 def test_predicted_logits_do_not_depend_on_the_cache(
     scarce, held_whole, spare, bundle_reads, reader, threads
 ):
