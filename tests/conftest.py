@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,9 @@ import pytest
 import powerinfer2
 from powerinfer2._planning.host import Host
 from powerinfer2._planning.limits import Limits
+
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
