@@ -50,6 +50,15 @@ def test_the_gpu_agrees_with_the_cpu(small, how):
         assert gpu.logits(ids[:4], stepwise=True).tobytes() == logits[:4].tobytes()
 
 
+@hybrid.needs_adapter[0]
+@hybrid.needs_adapter[1]
+def test_the_profile_counts_hot_neurons_that_no_threshold_silences(small):
+    path = powerinfer2.convert(HUB_ID, sparsity=0.5)
+    with powerinfer2.load(path, gpu_memory="16MiB") as model:
+        share = model.generate(README[:300], max_tokens=1).stats.gpu_share
+        assert share == pytest.approx(model.plan.gpu.firing_share, abs=0.015)
+
+
 def test_its_ids_are_the_reference_tokenizers(small):
     reference = Tokenizer.from_file(hf_hub_download(HUB_ID, "tokenizer.json"))
     for text in [*AWKWARD, README]:

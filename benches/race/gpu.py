@@ -19,7 +19,7 @@ import powerinfer2
 CONTEXT = 512
 AMPLE = 1 << 40
 ONLY_FFN: dict[str, Any] = {"attention": (), "predictors": (), "head": False}
-SMALL_SPARSE = Subject("synthetic-small", Synthetic(hidden=1024, layers=4), None)
+SMALL_SPARSE = Subject("synthetic-small", Synthetic(hidden=1024, layers=16), None)
 # The model, and its `sparsity`.
 CANDIDATES: dict[str, tuple[Subject, float | None]] = {
     **{name: (subject, None) for name, subject in SUBJECTS.items()},

@@ -161,8 +161,13 @@ impl Writer<'_, '_> {
         };
         self.pieces(&pieces, make, |output, piece, clusters| {
             let written = &mut written[piece.index];
+            // A lossy threshold silences only bundles.
+            let lossy = firings.get(piece.index).is_some_and(|own| own.thresholds.is_some());
             for (bytes, own) in clusters.iter().zip(piece.neurons.chunks(size)) {
-                let firing = layouts[piece.index].firing(written.neurons(), own.len());
+                let firing = match lossy && !piece.bundled {
+                    true => 1.0,
+                    false => layouts[piece.index].firing(written.neurons(), own.len()),
+                };
                 let cluster = Cluster {
                     neurons: own.len(),
                     density: 1.0,
