@@ -7,7 +7,8 @@
 
 from ._chat import Message
 from ._core import __version__
-from ._model import Model, load
+from ._loading import load
+from ._model import Model
 from ._options import Options
 from ._planning.plan import GpuPlacement, Plan
 from ._planning.request import make_plan

@@ -8,14 +8,17 @@ __all__ = [
     "Answer",
     "Cancellation",
     "Engine",
+    "MemoryLimit",
     "Tokenizer",
     "__version__",
     "automatic_ceiling",
     "available_memory",
+    "decode_text",
     "find_gpu",
     "is_converted",
     "measure_gpu",
     "measure_hardware",
+    "memory_limit",
     "read_header",
     "run_conversion",
     "stock",
@@ -79,6 +82,17 @@ class Engine:
     def reset(self) -> None: ...
     def close(self) -> None: ...
 
+@final
+class MemoryLimit:
+    @property
+    def total(self) -> int: ...
+    @property
+    def left(self) -> int: ...
+    @property
+    def is_cgroup(self) -> bool: ...
+
+def memory_limit() -> MemoryLimit | None: ...
+def decode_text(data: bytes) -> str | None: ...
 def text_files() -> list[str]: ...
 def available_memory() -> int | None: ...
 def weight_files(folder: Path) -> list[str]: ...

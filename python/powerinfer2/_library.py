@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import _cache, _core
-from ._origins import downloads, remove_downloads
+from ._hub_origin import downloads, remove_downloads
 from .errors import PowerInferError, StorageError
 
 _LEFTOVERS = (".partial", ".journal", ".journal.partial")

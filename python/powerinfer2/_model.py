@@ -1,101 +1,25 @@
-"""`load`, and the model that it returns."""
+"""A loaded model."""
 
 import math
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from . import _arguments, _core, _options, _sources
+from . import _arguments, _core, _options
 from ._chat import ChatFormat, Message
 from ._options import Options
-from ._planning import loading
-from ._planning.plan import BundleReads, Plan
-from ._planning.request import Mode, checked_limits, with_draft
+from ._planning.loading import Planned
+from ._planning.plan import Plan
 from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats
 from .errors import ArgumentError, PowerInferWarning, StateError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-
-def load(
-    source: _sources.Source,
-    *,
-    memory: int | str | None = None,
-    context: int | None = None,
-    threads: int | None = None,
-    mode: Mode = "auto",
-    weights: _sources.Weights = "q4",
-    draft: _sources.Source | None = None,
-    speculate: bool = True,
-    plan: Plan | _arguments.PathLike | None = None,
-    gpu_memory: int | str | None = None,
-    revision: str | None = None,
-    reader: Literal["auto", "io_uring", "pread"] = "auto",
-    kernels: str = "auto",
-    bundle_reads: Literal["auto"] | BundleReads = "auto",
-    trace: bool = False,
-) -> "Model":
-    """Loads a `.pi2` file, or a hub id, checkpoint folder or GGUF file, which is converted once.
-
-    Args:
-        memory: A ceiling on all that the model adds to the process, in bytes or as `"400MiB"`.
-            By default, what the system and any cgroup can spare.
-        context: The most tokens in a prompt and its answer together. By default 4096, or less if
-            the model or the memory allows no more.
-        threads: Compute threads. By default, the planner chooses.
-        mode: `"exact"` skips nothing that could change the result. `"auto"` may also use a
-            model's activation predictors. `"fast"` also prefers experts that are in memory.
-        weights: The precision to convert to. A `.pi2` file keeps its own.
-        draft: A small model with the same tokens, which guesses ahead. It comes out of `memory`.
-        speculate: Whether to check guesses, from the draft or from the text so far, where that
-            saves time. Outside fast mode, it never changes an answer.
-        plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads`,
-            `gpu_memory` and `bundle_reads`. By default, the fastest within those is made once and
-            remembered.
-        gpu_memory: How much of the GPU's memory to fill with the neurons that fire most. It does
-            not come out of `memory`. By default, no GPU is used.
-        revision: A branch, tag or commit on the hub.
-        reader: How to read from flash.
-        kernels: The instruction set, such as `"avx2"`.
-        bundle_reads: How a sparse model reads its predicted neurons. By default, as planned.
-        trace: Record reads and compute, for `Model.take_trace`.
-    """
-    limits = checked_limits(
-        memory=memory,
-        context=context,
-        threads=threads,
-        mode=mode,
-        reader=reader,
-        kernels=kernels,
-        bundle_reads=bundle_reads,
-        trace=trace,
-        gpu_memory=gpu_memory,
-    )
-    if limits.gpu_memory:
-        _core.find_gpu()  # Before a conversion, which can take long.
-    given = None if plan is None else loading.given_plan(plan, limits)
-    if draft is not None and not speculate:
-        raise ArgumentError("a `draft` is of no use with `speculate=False`; leave out one of them")
-    limits = with_draft(limits, draft, weights)
-
-    def start(path: Path) -> tuple[Path, _core.Engine, Plan, int]:
-        if given is None:
-            chosen, wanted_context = loading.plan_for(path, limits)
-        else:
-            loading.check(given, path, limits)
-            chosen, wanted_context = given, given.context
-        engine = _core.Engine(path, asdict(limits) | {"plan": chosen, "speculate": bool(speculate)})
-        return path, engine, chosen, wanted_context
-
-    ceiling = limits.memory if given is None else given.memory
-    return Model(*_sources.open_model(source, weights, revision, ceiling, start))
 
 
 class Model:
@@ -110,8 +34,8 @@ class Model:
     chat_template: str | None
     """The Jinja source that `chat` renders."""
 
-    def __init__(self, path: Path, engine: _core.Engine, plan: Plan, wanted_context: int) -> None:
-        facts = engine.describe()
+    def __init__(self, path: Path, engine: _core.Engine, planned: Planned) -> None:
+        facts, plan, wanted_context = engine.describe(), planned.plan, planned.wanted_context
         self.path, self.plan = path, plan
         self.chat_template = facts["chat_template"]
         self.runtime = Runtime(
@@ -127,6 +51,7 @@ class Model:
         self._engine = engine
         self._text: tuple[_core.Tokenizer, ChatFormat] | None = (tokenizer, chat)
         self._vocabulary = facts["vocabulary"]
+        self._reserved = planned.reserved
         self._process = os.getpid()
         self._lock = threading.RLock()
 
@@ -309,4 +234,4 @@ def _join(chunks: list[Chunk]) -> Generation:
 
 
 def _notify(message: str) -> None:
-    warnings.warn(message, PowerInferWarning, stacklevel=4)
+    warnings.warn(message, PowerInferWarning, stacklevel=5)

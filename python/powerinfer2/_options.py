@@ -40,7 +40,7 @@ def _json_schema(name: str, value: object) -> str:
     if not isinstance(value, str | Mapping):
         raise _arguments.wrong_type(name, "a dict, or JSON text", value)
     try:
-        schema = json.loads(value.removeprefix("\ufeff")) if isinstance(value, str) else dict(value)
+        schema = json.loads(value.encode()) if isinstance(value, str) else dict(value)
         text = json.dumps(schema, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"`{name}` is not JSON: {error}") from None

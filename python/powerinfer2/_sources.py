@@ -12,7 +12,8 @@ from typing import Literal, TypeVar
 from . import _arguments, _cache, _core, _hub
 from ._gguf import parts
 from ._hub import Repository
-from ._origins import Download, GgufFile, Origin, downloads, open_file, remove_downloads
+from ._hub_origin import Download, downloads, remove_downloads
+from ._origins import GgufFile, Origin, open_file
 from ._progress import ProgressBar
 from ._text_files import read_text
 from .errors import (

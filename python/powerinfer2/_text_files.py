@@ -1,11 +1,11 @@
 """Reads text from a file or a pipe, as editors save it, and writes small files."""
 
-import codecs
 import os
 import sys
 import threading
 from pathlib import Path
 
+from . import _core
 from .errors import ArgumentError, StorageError
 
 _MAX_BYTES = 64 << 20
@@ -21,13 +21,9 @@ def read_text(name: str) -> str:
         raise StorageError(f"cannot read {label}: {error.strerror}; check the path") from error
     if len(data) > _MAX_BYTES:
         raise ArgumentError(f"{label} is over {_MAX_BYTES >> 20} MiB; give a part of it")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise ArgumentError(
-            f"{label} is not text at byte {error.start}; save it as UTF-8"
-        ) from None
+    if (text := _core.decode_text(data)) is None:
+        raise ArgumentError(f"{label} is not text; save it as UTF-8")
+    return text.replace("\r\n", "\n")
 
 
 def write_text(path: Path, text: str) -> None:

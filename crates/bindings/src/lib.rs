@@ -31,7 +31,9 @@ mod _core {
     use crate::offload::{find_gpu, measure_gpu, stock, stock_config};
     use crate::planning::to_json;
     #[pymodule_export]
-    use crate::planning::{measure_hardware, survey, survey_config, topology};
+    use crate::planning::{
+        MemoryLimit, measure_hardware, memory_limit, survey, survey_config, topology,
+    };
     #[pymodule_export]
     use crate::tokenizer::Tokenizer;
 
@@ -43,6 +45,12 @@ mod _core {
     #[pyfunction]
     fn text_files() -> [&'static str; 7] {
         convert::TEXT_FILES
+    }
+
+    /// `None` unless `data` is UTF-8, or UTF-16 with a BOM.
+    #[pyfunction]
+    fn decode_text(data: &[u8]) -> Option<std::borrow::Cow<'_, str>> {
+        engine::text::decode(data)
     }
 
     #[pyfunction]

@@ -73,6 +73,7 @@ impl From<Plan> for Schedule {
 #[pyo3(from_item_all)]
 pub struct Surveying {
     memory: Option<usize>,
+    reserve: usize,
     context: Option<usize>,
     threads: usize,
     exact: bool,
@@ -82,10 +83,25 @@ pub struct Surveying {
 }
 
 impl From<Surveying> for SurveyOptions {
-    fn from(Surveying { memory, context, threads, exact, trace, draft, gpu }: Surveying) -> Self {
+    fn from(options: Surveying) -> Self {
+        let Surveying { memory, reserve, context, threads, exact, trace, draft, gpu } = options;
         let offload = gpu.map(Into::into).unwrap_or_default();
-        Self { memory, context, threads, exact, trace, draft, offload }
+        Self { memory, reserve, context, threads, exact, trace, draft, offload }
     }
+}
+
+/// See [`platform::MemoryLimit`].
+#[pyclass(frozen, get_all, module = "powerinfer2._core")]
+pub struct MemoryLimit {
+    total: u64,
+    left: u64,
+    is_cgroup: bool,
+}
+
+#[pyfunction]
+pub fn memory_limit() -> Option<MemoryLimit> {
+    let platform::MemoryLimit { total, left, is_cgroup } = platform::memory_limit()?;
+    Some(MemoryLimit { total, left, is_cgroup })
 }
 
 pub fn to_json(value: &impl serde::Serialize) -> Result<String, Failure> {

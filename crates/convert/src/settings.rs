@@ -37,21 +37,8 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
     if bytes.len() > most {
         return Err(Error::checkpoint(path, format_args!("is over the limit of {most} bytes")));
     }
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => from_utf16(&bytes, u16::from_le_bytes),
-        [0xfe, 0xff, ..] => from_utf16(&bytes, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let mut text = text.ok_or_else(|| Error::checkpoint(path, "is not UTF-8; save it as that"))?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(Some(text))
-}
-
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).map(|letter| letter.ok()).collect()
+    let not_text = || Error::checkpoint(path, "is not UTF-8; save it as that");
+    Ok(Some(engine::text::decode(&bytes).ok_or_else(not_text)?.into_owned()))
 }
 
 /// A JSON object. A key that is `null` counts as absent.

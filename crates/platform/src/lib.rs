@@ -12,7 +12,7 @@ mod team;
 
 pub use arena::{Arena, Buffer};
 pub use cores::{Class, Cores};
-pub use memory::{available_memory, trim_heap};
+pub use memory::{MemoryLimit, available_memory, memory_limit, trim_heap};
 pub use slots::{Slot, Slots};
 pub use team::{Pool, Team};
 

@@ -9,6 +9,22 @@ pub fn available_memory() -> Option<u64> {
     available_under(Path::new("/"), crate::android::is_android()).or_else(half_of_ram)
 }
 
+/// A limit, in bytes, at which the system kills this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryLimit {
+    /// The cgroup's limit, or the device's RAM and swap.
+    pub total: u64,
+    /// What is left of it, counting page cache that can be dropped as free.
+    pub left: u64,
+    /// Whether a cgroup sets it.
+    pub is_cgroup: bool,
+}
+
+/// The nearest limit. Unlike [`available_memory`], it has no margin for a phone's other apps.
+pub fn memory_limit() -> Option<MemoryLimit> {
+    limit_under(Path::new("/"))
+}
+
 /// macOS compresses and swaps other programs' memory at will, so no amount of it is "free".
 #[cfg(target_os = "macos")]
 fn half_of_ram() -> Option<u64> {
@@ -42,9 +58,22 @@ fn available_under(root: &Path, android: bool) -> Option<u64> {
     let system = field(&meminfo, "MemAvailable:").map(|kib| kib << 10);
     // Android kills large processes, and compresses their idle pages, long before RAM runs out.
     let half = field(&meminfo, "MemTotal:").filter(|_| android).map(|kib| kib << 9);
-    let membership = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    let cgroups = membership.lines().filter_map(|line| cgroup_headroom(root, line));
-    cgroups.chain(system).chain(half).min()
+    cgroup_limit(root).map(|limit| limit.left).into_iter().chain(system).chain(half).min()
+}
+
+fn limit_under(root: &Path) -> Option<MemoryLimit> {
+    let meminfo = read_to_string(root.join("proc/meminfo")).unwrap_or_default();
+    let with_swap =
+        |ram, swap| Some((field(&meminfo, ram)? + field(&meminfo, swap).unwrap_or(0)) << 10);
+    let device = with_swap("MemTotal:", "SwapTotal:")
+        .zip(with_swap("MemAvailable:", "SwapFree:"))
+        .map(|(total, left)| MemoryLimit { total, left, is_cgroup: false });
+    cgroup_limit(root).into_iter().chain(device).min_by_key(|limit| limit.left)
+}
+
+fn cgroup_limit(root: &Path) -> Option<MemoryLimit> {
+    let membership = read_to_string(root.join("proc/self/cgroup")).ok()?;
+    membership.lines().filter_map(|line| nearest_limit(root, line)).min_by_key(|limit| limit.left)
 }
 
 /// The names that one version of cgroups uses.
@@ -70,25 +99,27 @@ const V2: Hierarchy = Hierarchy {
     cache: ["active_file", "inactive_file", "file_mapped"],
 };
 
-/// The headroom of the group on one line of `/proc/self/cgroup`, and of its ancestors. In a
+/// The nearest limit of the group on one line of `/proc/self/cgroup` and of its ancestors. In a
 /// container the path may not exist, and the limit is then found at the mount's root.
-fn cgroup_headroom(root: &Path, line: &str) -> Option<u64> {
+fn nearest_limit(root: &Path, line: &str) -> Option<MemoryLimit> {
     let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
     let hierarchy = match controllers {
         "" => V2,
         _ if controllers.split(',').any(|name| name == "memory") => V1,
         _ => return None,
     };
-    let headroom = |group: &Path| {
+    let limit_of = |group: &Path| {
         let read = |name| read_to_string(root.join(hierarchy.mount).join(group).join(name)).ok();
         let number = |name| read(name)?.trim().parse::<u64>().ok();
-        let limit = hierarchy.limits.iter().filter_map(|&name| number(name)).min()?;
+        let total = hierarchy.limits.iter().filter_map(|&name| number(name)).min()?;
         let stat = read("memory.stat").unwrap_or_default();
         let [active, inactive, mapped] = hierarchy.cache.map(|key| field(&stat, key).unwrap_or(0));
         let droppable = (active + inactive).saturating_sub(mapped);
-        Some(limit.saturating_sub(number(hierarchy.usage).unwrap_or(0).saturating_sub(droppable)))
+        let used = number(hierarchy.usage).unwrap_or(0).saturating_sub(droppable);
+        Some(MemoryLimit { total, left: total.saturating_sub(used), is_cgroup: true })
     };
-    Path::new(path.trim_start_matches('/')).ancestors().filter_map(headroom).min()
+    let groups = Path::new(path.trim_start_matches('/')).ancestors();
+    groups.filter_map(limit_of).min_by_key(|limit| limit.left)
 }
 
 #[cfg(test)]
@@ -97,14 +128,25 @@ mod tests {
 
     const MEMINFO: (&str, &str) = ("proc/meminfo", "MemTotal: 8000 kB\nMemAvailable:  6000 kB\n");
 
-    fn available(files: &[(&str, &str)], android: bool) -> Option<u64> {
+    fn root_with(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files {
             let path = root.path().join(path);
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, text).unwrap();
         }
-        available_under(root.path(), android)
+        root
+    }
+
+    fn available(files: &[(&str, &str)], android: bool) -> Option<u64> {
+        available_under(root_with(files).path(), android)
+    }
+
+    #[test]
+    fn the_devices_limit_counts_swap() {
+        let meminfo = "MemTotal: 80 kB\nMemAvailable: 60 kB\nSwapTotal: 8 kB\nSwapFree: 4 kB\n";
+        let limit = limit_under(root_with(&[("proc/meminfo", meminfo)]).path());
+        assert_eq!(limit, Some(MemoryLimit { total: 88 << 10, left: 64 << 10, is_cgroup: false }));
     }
 
     #[test]
@@ -129,6 +171,8 @@ mod tests {
             ),
         ];
         assert_eq!(available(&files, false), Some(3000));
+        let limit = MemoryLimit { total: 5000, left: 3000, is_cgroup: true };
+        assert_eq!(limit_under(root_with(&files).path()), Some(limit));
     }
 
     #[test]

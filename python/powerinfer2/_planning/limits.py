@@ -23,6 +23,8 @@ class Limits:
     kernels: str = "auto"
     reader: str = "auto"
     gpu_memory: int | None = None
+    reserve: int = 0
+    """Bytes of the ceiling that the caller wants for itself, as the server does for requests."""
     gpu: GpuPlacement | None = None
     """What `gpu_memory` is spent on, once that has been decided."""
 
@@ -31,6 +33,7 @@ class Limits:
         allowed = len(self.cores) if isinstance(self.cores, tuple) else self.cores or usable_cores
         return {
             "memory": self.memory,
+            "reserve": self.reserve,
             "context": self.context,
             "threads": self.threads or min(usable_cores, allowed, 64),
             "exact": self.mode == "exact",

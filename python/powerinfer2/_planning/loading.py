@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from dataclasses import astuple, replace
+import warnings
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from .. import _arguments, _cache, _core
-from ..errors import PlanError
+from ..errors import PlanError, PowerInferWarning
 from . import host, records
 from .device import Device
 from .limits import Limits
@@ -20,15 +21,50 @@ _TOLERANCE = (0.95, 1.015)
 _REDO = "make a new one with `make_plan` or `powerinfer2 plan`"
 
 
-def plan_for(path: Path, limits: Limits) -> tuple[Plan, int]:
-    """The plan, and the context that it would have with memory enough."""
+@dataclass(frozen=True)
+class Planned:
+    """The plan for one load, and what else the ceiling came to."""
+
+    plan: Plan
+    wanted_context: int
+    """The context that the plan would have with enough memory."""
+    reserved: int
+    """The bytes that the caller got of those that it asked for with `Limits.reserve`."""
+    headroom: int
+    """Bytes under the ceiling that the plan has no use for. Large schemas may take them."""
+
+
+def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
+    """Checks the `given` plan, or else recalls or makes the fastest one."""
+    if given is not None:
+        return _follow(given, path, limits)
     here = host.Host(path, limits)
     profile = cache(here.profile)  # A damaged file is refused before anything is measured.
     if limits.gpu_memory:
         stock = _core.stock(path, limits.mode == "exact")
         limits = replace(limits, gpu=_placement(stock, profile(), limits.gpu_memory))
     survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
-    device = profile()
+    if limits.memory and (excess := _beyond_the_limit(limits.memory, survey)):
+        message = f"`memory` is {excess}, so the model takes what can be spared"
+        warnings.warn(message, PowerInferWarning, stacklevel=2)
+        limits = replace(limits, memory=None)
+        survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
+    plan = _fastest(survey, profile(), limits)
+    headroom = max(survey.ceiling - plan.memory, 0)
+    return Planned(plan, survey.wanted_context, survey.reserved, headroom)
+
+
+def _beyond_the_limit(memory: int, survey: Survey) -> str | None:
+    """If the process would be killed for what the model takes of `memory`, says by which limit."""
+    limit = _core.memory_limit()
+    if limit is None or min(memory, survey.memory.ample + survey.reserved) <= limit.left:
+        return None
+    asked, total, left = map(_arguments.spell_size, (memory, limit.total, limit.left))
+    whose = "this process's cgroup is limited to" if limit.is_cgroup else "this device has"
+    return f"{asked}, but {whose} {total}, of which {left} is free"
+
+
+def _fastest(survey: Survey, device: Device, limits: Limits) -> Plan:
     fits = limits.memory is None and survey.ceiling >= survey.memory.ample
     key = [survey.name, survey.checksum, survey.draft, astuple(device), astuple(limits), fits]
     # The sizes depend on the disk too. Under a ceiling that varies, its margin covers that.
@@ -36,15 +72,19 @@ def plan_for(path: Path, limits: Limits) -> tuple[Plan, int]:
     try:
         plan = Plan.from_json(_cache.recall(saved))
         low, high = (share * survey.ceiling for share in _TOLERANCE)
-        if fits or plan.memory == limits.memory or low <= plan.memory <= high:
-            return plan, survey.wanted_context
+        if (
+            fits
+            or plan.memory == survey.ceiling
+            or (not limits.memory and low <= plan.memory <= high)
+        ):
+            return plan
     except PlanError:
         pass
     from .planner import Planner
 
     plan = Planner(survey, device, limits).plan()
     _cache.store(saved, plan.to_json())
-    return plan, survey.wanted_context
+    return plan
 
 
 def _placement(stock: str, device: Device, memory: int) -> GpuPlacement:
@@ -91,10 +131,10 @@ def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
     return plan
 
 
-def check(plan: Plan, path: Path, limits: Limits) -> None:
-    """Refuses a plan that was made for another model or mode."""
+def _follow(plan: Plan, path: Path, limits: Limits) -> Planned:
+    """Refuses a plan that was made for another model or mode, or for more memory than there is."""
     threads = max(plan.prefill_threads, plan.decode_threads)
-    unlimited = replace(limits, memory=1 << 60, threads=threads)
+    unlimited = replace(limits, memory=1 << 60, context=plan.context, threads=threads, reserve=0)
     survey = Survey.parse(_core.survey(path, unlimited.for_survey(threads)))
     ours, theirs = f"{survey.name} in {survey.weights}", f"{plan.model} in {plan.weights}"
     estimated = plan.model_checksum is None
@@ -108,3 +148,9 @@ def check(plan: Plan, path: Path, limits: Limits) -> None:
     if plan.predictors != survey.predicts and not estimated:
         mode = "auto" if plan.predictors else "exact"
         raise PlanError(f'the plan is for `mode="{mode}"`; load the model so, or {_REDO}')
+    if excess := _beyond_the_limit(plan.memory, survey):
+        raise PlanError(f"the plan's `memory` is {excess}; {_REDO}")
+    # A plan's memory is the model's alone, so the caller's reserve comes on top of it.
+    beside = max(_core.automatic_ceiling() - min(plan.memory, survey.memory.ample), 0)
+    reserved = min(limits.reserve, beside)
+    return Planned(plan, plan.context, reserved, beside - reserved)

@@ -37,7 +37,7 @@ def to_json(record: Any, version: int) -> str:
 def from_json(kind: type[_Record], text: str, version: int) -> _Record:
     require(len(text) <= _MOST_CHARACTERS, "it is far too long")
     try:
-        fields = json.loads(text.removeprefix("\ufeff"))
+        fields = json.loads(text.encode())
     except (ValueError, RecursionError) as error:
         raise RecordError(f"it is not valid JSON ({error})") from None
     require(isinstance(fields, dict) and "version" in fields, "it has no `version`")

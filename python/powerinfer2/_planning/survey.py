@@ -100,6 +100,8 @@ class Survey:
     parameters: int
     file_bytes: int
     ceiling: int
+    """The model's share of the memory. The caller has `reserved` besides."""
+    reserved: int
     context: int
     wanted_context: int
     memory: Memory

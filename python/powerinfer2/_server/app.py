@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from .. import _core
 from .._model import Model
 from . import requests
 from .errors import ApiError
@@ -144,11 +145,9 @@ class Server:
                     body += part
                     if len(body) > most:
                         raise ApiError(f"the body is over {most} bytes; see --max-body", status=413)
-            parsed = parse_json(body.decode("utf-8-sig"))
+            parsed = parse_json(_core.decode_text(bytes(body)) or "")
         except (TimeoutError, ClientDisconnect):
             raise ApiError("the body did not arrive", status=408) from None
-        except UnicodeDecodeError:
-            parsed = None
         if parsed is None:
             raise ApiError("the body is not valid JSON in UTF-8")
         return parsed

@@ -1,9 +1,11 @@
 """The flags that several commands share. They mirror the arguments of `load`."""
 
 import argparse
+from dataclasses import replace
 
-from .. import Model, load
-from .._planning.request import BUNDLE_READS, MODES, READERS
+from .. import Model
+from .._loading import load_within
+from .._planning.request import BUNDLE_READS, MODES, READERS, checked_limits
 from .._sources import WEIGHTS
 
 
@@ -40,21 +42,18 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_model(flags: argparse.Namespace, *, trace: bool = False) -> Model:
-    return load(
+def load_model(flags: argparse.Namespace, *, trace: bool = False, reserve: int = 0) -> Model:
+    """Up to `reserve` bytes of the ceiling are left to the caller, if the model can spare them."""
+    names = ("memory", "gpu_memory", "context", "threads", "mode", "reader", "kernels")
+    limits = checked_limits(
+        trace=trace, **{name: getattr(flags, name) for name in (*names, "bundle_reads")}
+    )
+    return load_within(
         flags.model,
-        memory=flags.memory,
-        context=flags.context,
-        threads=flags.threads,
-        mode=flags.mode,
+        replace(limits, reserve=reserve),
         weights=flags.weights,
+        revision=flags.revision,
         draft=flags.draft,
         speculate=flags.speculate,
         plan=flags.plan,
-        gpu_memory=flags.gpu_memory,
-        revision=flags.revision,
-        reader=flags.reader,
-        kernels=flags.kernels,
-        bundle_reads=flags.bundle_reads,
-        trace=trace,
     )

@@ -21,6 +21,8 @@ use crate::{Error, Offload, Result};
 pub struct SurveyOptions {
     /// The ceiling, or `None` for what the system can spare.
     pub memory: Option<usize>,
+    /// Bytes of the ceiling to leave to the caller, as far as the model can do without them.
+    pub reserve: usize,
     /// The context, or `None` for a default that shrinks to fit.
     pub context: Option<usize>,
     /// The most compute threads that a plan may choose.
@@ -46,7 +48,10 @@ pub struct Survey {
     draft: Option<String>,
     parameters: u64,
     file_bytes: u64,
+    /// The model's share of the memory.
     ceiling: usize,
+    /// The caller's share.
+    reserved: usize,
     context: usize,
     /// The context that was asked for, or the default before it shrank.
     wanted_context: usize,
@@ -119,6 +124,9 @@ impl Survey {
             .with_draft(draft.as_ref())?;
         let (ceiling, predicts) = (demands.ceiling(options.memory, spare), demands.cold.is_some());
         let contexts = demands.contexts(options.context)?;
+        let least = demands.minimum(contexts.1, CHUNKS[0], BUNDLE_REQUESTS[0]);
+        let reserved = options.reserve.min(ceiling.saturating_sub(least));
+        let ceiling = ceiling - reserved;
         let context = demands.longest_context(contexts, ceiling);
         let minimum = demands.minimum(context, CHUNKS[0], BUNDLE_REQUESTS[0]);
         if ceiling < minimum {
@@ -138,6 +146,7 @@ impl Survey {
             parameters: header.source.parameters,
             file_bytes: 0,
             ceiling,
+            reserved,
             context,
             wanted_context: contexts.0,
             memory: Memory {
