@@ -1,11 +1,20 @@
 """The installed `powerinfer2` command."""
 
+import io
 import json
+import os
+import random
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
+import checkpoints
 import pytest
+
+import powerinfer2
+from powerinfer2._text_files import read_pieces
+from powerinfer2.cli import main
 
 TEXT = "the sky is blue, naïve 0123456789\n" * 3
 
@@ -82,3 +91,102 @@ def test_list_verify_and_rm(folder, tmp_path, monkeypatch):
     assert not list(q4.parent.iterdir())
     assert outside.exists()
     assert (folder / "model.safetensors").exists()
+
+
+def test_a_listed_name_works_wherever_a_model_is_named(tiny_file, capsys):
+    name, short = tiny_file.stem, ["--max-tokens", "2"]
+    assert powerinfer2.load(name, draft=name).path == tiny_file
+    assert powerinfer2.make_plan(name).model_checksum is not None
+    assert main(["run", name, "the", "--draft", name, *short]) == 0
+    assert main(["bench", name, "--prompt-tokens", "4", "--rounds", "1", *short]) == 0
+    assert main(["show", name]) == 0
+    assert str(tiny_file) in capsys.readouterr().out
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    """The end to write to of a pipe that is stdin. It stays open, so a read could block."""
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "wb", buffering=0) as writer:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdin", stdin)
+        yield writer
+
+
+def test_files_join_the_prompt(tiny_file, model, tmp_path, pipe, capsys):
+    (tmp_path / "a").write_text("the sky\n", "utf-16")
+    pipe.write(b"is")
+    pipe.close()
+    flags = ["--file", str(tmp_path / "a"), "--file", "-", "--raw", "--max-tokens", "6"]
+    assert main(["run", str(tiny_file), "blue", *flags]) == 0
+    out, err = capsys.readouterr()
+    expected = model.generate("the sky\n\nis\n\nblue", max_tokens=6)
+    assert out == expected.text + "\n"
+    assert f"prompt {expected.stats.prompt_tokens} tokens" in err
+    assert "--file" not in err
+
+
+@pytest.mark.parametrize("piped", [b"", b"a document"])
+def test_piped_text_beside_a_prompt_stays_unread(tiny_file, pipe, capsys, piped):
+    pipe.write(piped)
+    assert main(["run", str(tiny_file), "Summarize", "--max-tokens", "2"]) == 0
+    assert capsys.readouterr().err.count("--file -") == bool(piped)
+    pipe.close()
+    assert sys.stdin.buffer.read() == piped
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["run"], 1),
+        (["run", "Sum up", "--file", "-"], 1),
+        (["perplexity", "-", "--max-tokens=9"], 0),
+    ],
+)
+@pytest.mark.parametrize("text", [" ", "sky 🌍\n"])
+def test_a_huge_input_is_not_held(tiny_file, monkeypatch, capsys, arguments, status, text):
+    data = text.encode() * ((20 << 20) // len(text.encode()))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    tracemalloc.start()
+    try:
+        assert main([arguments[0], str(tiny_file), *arguments[1:]]) == status
+        assert tracemalloc.get_traced_memory()[1] < 6 << 20
+    finally:
+        tracemalloc.stop()
+    assert ("the context holds 512" in capsys.readouterr().err) == bool(status)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+def test_a_text_in_pieces_is_the_whole_text(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(powerinfer2._text_files, "_BLOCK_BYTES", 16)
+    draw, path = random.Random(0), tmp_path / "text"
+    for length in range(200):
+        text = "a"[:length] + "".join(draw.choices("a\r\né語🌍\ufeff", k=length))
+        data = ("\ufeff" * ("16" in encoding) + text).encode(encoding)
+        path.write_bytes(data)
+        assert "".join(read_pieces(str(path))) == text.replace("\r\n", "\n")
+        path.write_bytes(data + b"\xf0")
+        with pytest.raises(powerinfer2.ArgumentError, match="not text"):
+            list(read_pieces(str(path)))
+
+
+def test_escape_sequences_from_files_stay_text(tmp_path, capsys):
+    name = "\x1b]0;title\x07\x9b2J\r\u202e"
+    template = "{{ raise_exception('\x1b[2J\x9b') }}"
+    path = str(powerinfer2.convert(checkpoints.write(tmp_path / name, template=template)))
+    capsys.readouterr()
+    for command in (["show"], ["plan"], ["run", "hello"], ["perplexity", name]):
+        main([command[0], path, *command[1:]])
+        printed = "".join(capsys.readouterr())
+        assert "\\u001b" in printed
+        assert printed.replace("\n", "").isprintable()
+    assert main(["show", path, "--json"]) == 0
+    header = capsys.readouterr().out
+    assert json.loads(header)["source"]["name"] == name
+    assert "\x9b" not in header
+
+
+def test_a_pipe_gets_an_answer_as_the_model_wrote_it(tmp_path, capsys):
+    escape = checkpoints.tokenizer("bytes").encode("\x1b").ids[0]
+    source = checkpoints.write_scripted(tmp_path, [":", escape, "c", "</s>"])
+    assert main(["run", str(source), ":", "--raw"]) == 0
+    assert capsys.readouterr().out == "\x1bc\n"

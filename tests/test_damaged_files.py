@@ -7,6 +7,7 @@ import shutil
 import struct
 import zlib
 
+import checkpoints
 import pytest
 
 import powerinfer2
@@ -133,3 +134,45 @@ def test_things_that_are_not_model_files(tmp_path):
     for name in ("models/absent.pi2", "models/absent.GGUF"):
         with pytest.raises(powerinfer2.CheckpointError, match="does not exist"):
             powerinfer2.load(name)
+
+
+def spoil_clusters(path):
+    """Flips a bit of each cluster in the last layer. Gives the file as it was."""
+    good = path.read_bytes()
+    damaged = bytearray(good)
+    for cluster in split(good)[1]["layers"][-1]["ffn"]["experts"][0]["clusters"]:
+        damaged[cluster["data"]["offset"]] ^= 0x10
+    path.write_bytes(damaged)
+    return good
+
+
+def test_a_cached_file_that_is_damaged_in_a_streamed_cluster(tmp_path, least_memory):
+    source = checkpoints.write(tmp_path / "source", checkpoints.STREAMED["dense"])
+    path = powerinfer2.convert(source, weights="q8")
+    options = {"weights": "q8", "context": 64}
+    options["memory"] = least_memory(source, **options)
+    by_source, by_path = (powerinfer2.load(own, **options) for own in (source, path))
+    expected = by_source.generate("the sky", max_tokens=4).tokens
+    good = spoil_clusters(path)
+
+    with pytest.raises(powerinfer2.ModelFileError, match="checksum; copy it again"):
+        by_path.generate("blue", max_tokens=4)
+    assert list(path.parent.glob(f"{path.name}*")) == [path]
+    with pytest.raises(powerinfer2.ModelFileError, match=r"checksum.*will be converted again"):
+        by_source.generate("blue", max_tokens=4)
+    assert powerinfer2.load(source, **options).generate("the sky", max_tokens=4).tokens == expected
+    assert path.read_bytes() == good
+    assert list(path.parent.glob(f"{path.name}*")) == [path]
+
+
+def test_a_damaged_draft_is_converted_again_and_the_model_is_not(folder, tmp_path):
+    draft_source = checkpoints.write(tmp_path / "draft")
+    main, draft = powerinfer2.convert(folder), powerinfer2.convert(draft_source)
+    good, inode = spoil_clusters(draft), main.stat().st_ino
+    users_own = shutil.copy(draft, tmp_path / "own.pi2")
+    with pytest.raises(powerinfer2.ModelFileError, match=r"own\.pi2"):
+        powerinfer2.load(folder, draft=users_own)
+    assert users_own.read_bytes() == draft.read_bytes()
+    assert main.stat().st_ino == inode
+    powerinfer2.load(folder, draft=draft_source)
+    assert (draft.read_bytes(), main.stat().st_ino) == (good, inode)

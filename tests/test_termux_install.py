@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fake_hub import Cut, Hub
 from packaging.requirements import Requirement
 
 import powerinfer2
@@ -32,23 +33,44 @@ def requirements():
     return [f"{r.name}{r.specifier}" for r in listed if not r.marker or r.marker.evaluate(TERMUX)]
 
 
-def test_downloading_converting_planning_and_generating(tmp_path):
-    packages = tmp_path / "packages"
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    packages = tmp_path_factory.mktemp("packages")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", packages]
     done = subprocess.run([*pip, *requirements()], capture_output=True, text=True)
     if done.returncode and not os.environ.get("CI"):
         pytest.skip(f"the dependencies cannot be fetched: {done.stderr[-200:]}")
     assert done.returncode == 0, done.stderr
     shutil.copytree(Path(powerinfer2.__file__).parent, packages / "powerinfer2")
+    return packages
 
-    environment = {"PYTHONPATH": str(packages), "TERMUX_VERSION": "0.118", "POWERINFER2_SOLVER": ""}
+
+def run(program, packages, tmp_path, environment):
+    environment |= {
+        "PYTHONPATH": str(packages),
+        "TERMUX_VERSION": "0.118",
+        "POWERINFER2_SOLVER": "",
+    }
     environment |= {name: str(tmp_path / name) for name in ("HF_HUB_CACHE", "POWERINFER2_CACHE")}
     done = subprocess.run(
-        [sys.executable, "-S", "-c", PROGRAM],  # Without site-packages.
+        [sys.executable, "-S", "-c", program],  # Without site-packages.
         env=os.environ | environment,
         capture_output=True,
         text=True,
         timeout=900,
     )
     assert done.returncode == 0, done.stderr
-    assert "Paris" in done.stdout
+    return done.stdout
+
+
+def test_downloading_converting_planning_and_generating(packages, tmp_path):
+    assert "Paris" in run(PROGRAM, packages, tmp_path, {})
+
+
+def test_its_hub_client_resumes_a_download(packages, folder, tmp_path):
+    with Hub(folder) as hub:
+        hub.faults["model.safetensors"] = [Cut(1 << 16), 403, Cut(1 << 16)]
+        program = "import powerinfer2; powerinfer2.convert('owner/name')"
+        run(program, packages, tmp_path, hub.environment(tmp_path))
+    assert hub.starts("model.safetensors") == [0, 1 << 16, 2 << 16]
+    assert hub.tokens == {"hub": {"Bearer hf_test"}, "storage": {None}}

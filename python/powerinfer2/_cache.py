@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from . import _arguments, _core
 from ._text_files import write_text
@@ -51,3 +52,16 @@ def turn(kind: str) -> Iterator[None]:
             (folder() / kind).mkdir(parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context((folder() / kind / "lock").open("a")), fcntl.LOCK_EX)
         yield
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """False if another process holds the file's lock. The lock lasts until the file is closed."""
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # Android's shared storage has no locks.
+    return True

@@ -1,12 +1,14 @@
 """The converted models in the cache folder."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from . import _cache, _core
-from ._hub_origin import downloads, remove_downloads
-from .errors import PowerInferError, StorageError
+from ._hub.leftovers import Partials, remove_shard_folders, shard_folders
+from ._model_file import damage_mark
+from .errors import CheckpointError, PowerInferError, StorageError
 
 _LEFTOVERS = (".partial", ".journal", ".journal.partial")
 
@@ -19,41 +21,49 @@ class Stored:
     weights: str
     """Or "unfinished", or "damaged"."""
 
-    def files(self) -> list[Path]:
+    def _files(self) -> list[Path]:
         own = [self.path.with_name(self.path.name + suffix) for suffix in ("", *_LEFTOVERS)]
-        own += [path for folder in downloads(self.path) for path in folder.rglob("*")]
-        return [path for path in own if path.is_file()]
+        own += [path for folder in shard_folders(self.path) for path in folder.rglob("*")]
+        return [path for path in (*own, damage_mark(self.path)) if path.is_file()]
 
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.files())
+        return sum(path.stat().st_size for path in self._files() + Partials(self.path).paths())
 
     def remove(self) -> None:
-        import fcntl
-
         partial = self.path.with_name(self.path.name + _LEFTOVERS[0])
         try:
             # Holding a conversion's lock keeps one from starting meanwhile.
-            with partial.open("a") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise StorageError(
-                        f"{self.path.stem} is being converted; stop that first"
-                    ) from None
-                except OSError:
-                    pass  # Android's shared storage has no locks.
-                for path in sorted(self.files(), key=partial.__eq__):
+            with partial.open("ab") as lock:
+                if not _cache.try_lock(lock):
+                    raise StorageError(f"{self.path.stem} is being converted; stop that first")
+                Partials(self.path).remove()
+                for path in sorted(self._files(), key=partial.__eq__):
                     path.unlink()
-            remove_downloads(self.path)
-        except StorageError:
-            raise
+            remove_shard_folders(self.path)
         except OSError as error:
             raise StorageError(f"cannot remove {self.path}: {error.strerror}") from error
+        if Partials(self.path).paths():
+            raise StorageError(f"{self.path.stem} is being downloaded; stop that first")
 
 
 def stored() -> list[Stored]:
-    names = {path.name.rpartition(".pi2")[0] for path in _cache.folder().glob("*.pi2*")}
-    return [_describe(_cache.folder() / f"{name}.pi2") for name in sorted(names)]
+    return [_describe(_cache.folder() / f"{name}.pi2") for name in sorted(_names())]
+
+
+def path_of(name: str) -> Path | None:
+    """The file of the model that `list` prints as `name`."""
+    if os.sep in name or name not in _names():
+        return None
+    if not (path := _cache.folder() / f"{name}.pi2").exists():
+        raise CheckpointError(
+            f"{name} is unfinished; name the hub id, folder or GGUF file that it comes from, "
+            "and it will go on"
+        )
+    return path
+
+
+def _names() -> set[str]:
+    return {path.name.rpartition(".pi2")[0] for path in _cache.folder().glob("*.pi2*")}
 
 
 def _describe(path: Path) -> Stored:
@@ -63,4 +73,6 @@ def _describe(path: Path) -> Stored:
         source = json.loads(_core.read_header(path))["source"]
     except PowerInferError:
         return Stored(path, "", "damaged")
-    return Stored(path, source["name"], source["weights"])
+    return Stored(
+        path, source["name"], "damaged" if damage_mark(path).exists() else source["weights"]
+    )

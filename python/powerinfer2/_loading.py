@@ -1,15 +1,15 @@
 """`load`: from a source and some limits to a model that is ready to run."""
 
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Literal
 
 from . import _arguments, _core, _sources
 from ._model import Model
+from ._model_file import open_repairing
 from ._planning import loading
 from ._planning.limits import Limits
 from ._planning.plan import BundleReads, Plan
-from ._planning.request import Mode, checked_limits, with_draft
+from ._planning.request import Mode, checked_limits, converted_draft
 from .errors import ArgumentError
 
 
@@ -32,6 +32,8 @@ def load(
     trace: bool = False,
 ) -> Model:
     """Loads a `.pi2` file, or a hub id, checkpoint folder or GGUF file, which is converted once.
+
+    A name that `powerinfer2 list` prints stands for its file.
 
     Args:
         memory: A ceiling on all that the model adds to the process, in bytes or as `"400MiB"`.
@@ -94,12 +96,15 @@ def load_within(
     given = None if plan is None else loading.given_plan(plan, limits)
     if draft is not None and not speculate:
         raise ArgumentError("a `draft` is of no use with `speculate=False`; leave out one of them")
-    limits = with_draft(limits, draft, weights)
-
-    def start(path: Path) -> tuple[Path, _core.Engine, loading.Planned]:
-        planned = loading.plan_for(path, limits, given)
-        settings = asdict(limits) | vars(planned) | {"speculate": bool(speculate)}
-        return path, _core.Engine(path, settings), planned
-
     ceiling = limits.memory if given is None else given.memory
-    return Model(*_sources.open_model(source, weights, revision, ceiling, start))
+    draft_file = converted_draft(draft, weights, ceiling)
+    limits = replace(limits, draft=draft_file.path if draft_file else None)
+    file = _sources.converted(source, weights, revision, ceiling)
+
+    def start() -> tuple[_core.Engine, loading.Planned]:
+        planned = loading.plan_for(file.path, limits, given)
+        settings = asdict(limits) | vars(planned) | {"speculate": bool(speculate)}
+        return _core.Engine(file.path, settings), planned
+
+    files = [file, draft_file] if draft_file else [file]
+    return Model(files, *open_repairing(files, start))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _arguments, _core, _options
 from ._chat import ChatFormat, Message
+from ._model_file import ModelFile, marking_damage
 from ._options import Options
 from ._planning.loading import Planned
 from ._planning.plan import Plan
@@ -34,9 +35,10 @@ class Model:
     chat_template: str | None
     """The Jinja source that `chat` renders."""
 
-    def __init__(self, path: Path, engine: _core.Engine, planned: Planned) -> None:
+    def __init__(self, files: Sequence[ModelFile], engine: _core.Engine, planned: Planned) -> None:
+        """`files` are the model's, and then any draft's."""
         facts, plan, wanted_context = engine.describe(), planned.plan, planned.wanted_context
-        self.path, self.plan = path, plan
+        self.path, self.plan, self._files = files[0].path, plan, files
         self.chat_template = facts["chat_template"]
         self.runtime = Runtime(
             memory=plan.memory,
@@ -61,7 +63,7 @@ class Model:
                 f"do not fit in {plan.memory >> 20} MiB"
             )
         if not facts["direct_io"]:
-            _notify(f"{path.parent} has no working direct I/O, so reading from it is slower")
+            _notify(f"{self.path.parent} has no working direct I/O, so reading from it is slower")
         if plan.gpu and plan.gpu.is_empty:
             _notify(
                 f"{plan.gpu.adapter} is not used: nothing that fits in "
@@ -120,7 +122,7 @@ class Model:
         import numpy as np  # Generating does without its memory and its threads.
 
         checked = _arguments.token_ids(ids, self._vocabulary)
-        with self._turn():
+        with self._turn(), marking_damage(self._files):
             rows = self._engine.logits(checked, bool(stepwise))
         return np.frombuffer(rows, np.float32).reshape(len(checked), self._vocabulary)
 
@@ -129,7 +131,7 @@ class Model:
         checked = _arguments.token_ids(ids, self._vocabulary)
         if len(checked) < 2:
             raise ArgumentError(f"`ids` has {len(checked)} tokens, but needs at least 2")
-        with self._turn():
+        with self._turn(), marking_damage(self._files):
             mean = self._engine.surprisal(checked, bool(stepwise)) / (len(checked) - 1)
         return math.inf if mean > 700 else math.exp(mean)
 
@@ -138,7 +140,7 @@ class Model:
         checked = _arguments.token_ids(ids, self._vocabulary)
         if not checked:
             raise ArgumentError("`ids` is empty, but needs at least 1 token")
-        with self._turn():
+        with self._turn(), marking_damage(self._files):
             return PredictorAudit(*self._engine.audit(checked))
 
     def take_trace(self) -> str:
@@ -213,7 +215,7 @@ class Model:
     def _steps(self, answer: _core.Answer, unfinished: int) -> Iterator[Chunk]:
         # The lock is never held across a yield, so a stream that is left unread blocks nobody.
         while unfinished:
-            with self._turn():
+            with self._turn(), marking_damage(self._files):
                 if (step := self._engine.step(answer)) is None:
                     return
             tokens = [] if step["token"] is None else [step["token"]]

@@ -1,41 +1,25 @@
 """From what the user names to a `.pi2` file, converting it once if need be."""
 
 import contextlib
+import json
 import os
 import re
 import zlib
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
-from . import _arguments, _cache, _core, _hub
+from . import _arguments, _cache, _core, _library
+from ._conversion import Conversion, Recipe
 from ._gguf import parts
-from ._hub import Repository
-from ._hub_origin import Download, downloads, remove_downloads
-from ._origins import GgufFile, Origin, open_file
-from ._progress import ProgressBar
+from ._hub.repository import Repository
+from ._model_file import ModelFile
+from ._origins import Origin, open_file
 from ._text_files import read_text
-from .errors import (
-    ArgumentError,
-    CheckpointError,
-    ModelFileError,
-    StorageError,
-)
+from .errors import ArgumentError, CheckpointError, PowerInferError
 
 Source = _arguments.PathLike
 Weights = Literal["q4", "q8"]
 WEIGHTS = ("q4", "q8")
-_Opened = TypeVar("_Opened")
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    weights: str
-    sparsity: float | None = None
-    calibration: str | None = None
-    memory: int | None = None
-    drop_shards: bool = False
 
 
 def convert(
@@ -58,7 +42,7 @@ def convert(
         calibration: A text file, or the text itself, to profile the model with.
         drop_shards: Download each shard only when it is needed, and delete it once it is converted.
     """
-    recipe = _Recipe(
+    recipe = Recipe(
         weights=_arguments.choice("weights", weights, WEIGHTS),
         sparsity=None if sparsity is None else _arguments.real("sparsity", sparsity) or None,
         calibration=None if calibration is None else _calibration(calibration),
@@ -69,53 +53,69 @@ def convert(
         raise ArgumentError(
             f"{origin} is a file; `convert` takes a folder, a GGUF file or a hub id"
         )
-    target = _cached_path(origin, recipe) if output is None else _arguments.path("output", output)
+    cached = _cached_path(origin, recipe)
+    target = cached if output is None else _arguments.path("output", output)
     if target.suffix.lower() != ".pi2":
         raise ArgumentError(f"`output` is {output}, but must name a file that ends in .pi2")
-    _convert(origin, target, recipe, reuse=False)
+    Conversion(origin, recipe, target, cached).run(reuse=False)
+    ModelFile(target, is_cached=output is None).unmark()
     return target
 
 
-def open_model(
-    source: Source,
-    weights: str,
-    revision: str | None,
-    memory: int | None,
-    opener: Callable[[Path], _Opened],
-) -> _Opened:
-    """Opens the `.pi2` file for `source`. A hub model that is converted needs no network."""
-    recipe = _Recipe(_arguments.choice("weights", weights, WEIGHTS), memory=memory)
+def find(
+    source: Source, weights: str, revision: str | None, memory: int | None = None
+) -> ModelFile:
+    """The file that `load` would use for `source`. Nothing is converted, so it may not exist."""
+    recipe = Recipe(_arguments.choice("weights", weights, WEIGHTS), memory=memory)
     origin = _locate(source, revision)
     if isinstance(origin, Path) and _is_converted(origin):
-        return opener(origin)
+        if origin == _arguments.path("source", source):
+            return ModelFile(origin)
+        return ModelFile(origin, True, _conversion_of_listed(origin, memory))
     target = _cached_path(origin, recipe)
-    if isinstance(origin, Path) or not os.path.lexists(target):
-        _convert(origin, target, recipe, reuse=True)
-    try:
-        return opener(target)
-    except ModelFileError:
-        _convert(origin, target, recipe, reuse=False)
-        return opener(target)
+    return ModelFile(target, True, Conversion(origin, recipe, target, target))
 
 
-def converted_path(source: Source, weights: str, revision: str | None) -> Path:
-    """Where `load` would look for it. Nothing is converted."""
-    origin = _locate(source, revision)
-    if isinstance(origin, Path) and _is_converted(origin):
-        return origin
-    return _cached_path(origin, _Recipe(_arguments.choice("weights", weights, WEIGHTS)))
+def converted(source: Source, weights: str, revision: str | None, memory: int | None) -> ModelFile:
+    """The same, converted if need be. A hub model that has been converted needs no network."""
+    file = find(source, weights, revision, memory)
+    if file.conversion and (
+        isinstance(file.conversion.source, Path) or not os.path.lexists(file.path)
+    ):
+        file.conversion.run(reuse=True)
+    return file
 
 
-def unconverted(source: Source, weights: str, revision: str | None) -> Origin | None:
-    """The hub model that `source` names, without its weights, if loading would download those."""
-    origin, target = _locate(source, revision), converted_path(source, weights, revision)
-    if isinstance(origin, Path) or os.path.lexists(target):
+def without_weights(source: Source, weights: str, revision: str | None) -> Origin | None:
+    """The model to estimate a plan from, if its weights are not on this device."""
+    file = find(source, weights, revision)
+    if file.conversion is None:
         return None
-    if origin.file:
-        return Download(origin, target, weights, drop=False)
-    config = Origin(origin.download_config(), target)
-    config.name = origin.name
-    return config
+    if isinstance(origin := file.conversion.source, Path):
+        return Origin(origin, file.path) if _has_only_a_config(origin) else None
+    if os.path.lexists(file.path):
+        return None
+    from ._hub.origin import estimated
+
+    return estimated(origin, file.path, weights)
+
+
+def _has_only_a_config(folder: Path) -> bool:
+    """A folder with any weights is left to the converter, which knows why it cannot use them."""
+    weights = ("*.safetensors", "pytorch_model*.bin*", "*.pth", "adapter_*")
+    has_weights = any(any(folder.glob(pattern)) for pattern in weights)
+    return (folder / "config.json").is_file() and not has_weights
+
+
+def _conversion_of_listed(path: Path, memory: int | None) -> Conversion | None:
+    """A file's header names its source in full only if that is the hub's main branch."""
+    with contextlib.suppress(PowerInferError):
+        source = json.loads(_core.read_header(path))["source"]
+        recipe = Recipe(source["weights"], memory=memory)
+        repository = Repository.parse(source["name"], None)
+        if repository and _cached_path(repository, recipe) == path:
+            return Conversion(repository, recipe, path, path)
+    return None
 
 
 def _is_converted(origin: Path | Repository) -> bool:
@@ -142,20 +142,24 @@ def _locate(source: Source, revision: str | None) -> Path | Repository:
     exists = os.path.exists(path)  # noqa: PTH110 - `Path`'s raises on a name that is too long.
     if suffix in (".safetensors", ".json") and exists and path.is_file():
         raise CheckpointError(f"{source} is only part of a checkpoint; name its folder")
-    if exists:
+    listed = _library.path_of(source) if isinstance(source, str) and not exists else None
+    if exists or listed:
         if revision is not None:
             raise ArgumentError(f"`revision` is for hub ids, but {source} is a path; leave it out")
-        return path
+        return listed or path
     if (
         isinstance(source, str)
         and suffix != ".pi2"
         and (found := Repository.parse(source, revision))
     ):
         return found
-    raise CheckpointError(f"{source} does not exist; give a path, or a hub id such as owner/name")
+    raise CheckpointError(
+        f"{source} does not exist; give a path, a hub id such as owner/name, "
+        "or a name from `powerinfer2 list`"
+    )
 
 
-def _cached_path(origin: Path | Repository, recipe: _Recipe) -> Path:
+def _cached_path(origin: Path | Repository, recipe: Recipe) -> Path:
     if isinstance(origin, Path):
         first = parts(origin.name)[0] if origin.suffix.lower() == ".gguf" else ""
         place = (origin.with_name(first) if first and origin.is_file() else origin).resolve()
@@ -170,29 +174,3 @@ def _cached_path(origin: Path | Repository, recipe: _Recipe) -> Path:
     safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
     lossy = f"-sparsity-{recipe.sparsity}" if recipe.sparsity else ""
     return _cache.folder() / f"{safe}-{recipe.weights}{lossy}.pi2"
-
-
-def _convert(origin: Path | Repository, target: Path, recipe: _Recipe, *, reuse: bool) -> None:
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(
-            f"cannot create {target.parent}: {error.strerror}; choose another `output`, "
-            "or set POWERINFER2_CACHE"
-        ) from error
-    if isinstance(origin, Repository):
-        _hub.spare_memory(recipe.memory)
-        # A conversion that was dropping its shards goes on doing so, even if `load` resumes it.
-        drop = recipe.drop_shards or bool(downloads(target))
-        source: Origin = Download(origin, target, recipe.weights, drop=drop)
-    else:
-        source = (
-            Origin(origin, target) if origin.is_dir() else GgufFile(origin, target, recipe.weights)
-        )
-    job = asdict(recipe) | {"name": source.name, "output": target, "reuse": reuse}
-    if reuse and _core.is_converted(source, job):
-        return
-    with ProgressBar(f"Converting to {recipe.weights}") as progress:
-        _core.run_conversion(source, job, progress)
-    if source.streamed:
-        remove_downloads(target)

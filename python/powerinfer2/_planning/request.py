@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from .. import _arguments, _core, _sources
+from .._model_file import ModelFile, open_repairing
 from ..errors import ArgumentError
 from .device import Device
 from .host import Host
@@ -44,6 +45,7 @@ def make_plan(
     """Finds the fastest way to run a model within the limits, and predicts its speed.
 
     A hub model that has not been converted is estimated from its config, and is not downloaded.
+    So is a folder that has a config but no weights.
 
     Args:
         cores: How many cores it may use, or their ids.
@@ -60,8 +62,7 @@ def make_plan(
         mode=mode,
         gpu_memory=gpu_memory,
     )
-    limits = with_draft(limits, draft, weights)
-    return prepare(source, weights, revision, limits, device).planner.plan()
+    return prepare(source, weights, revision, limits, device, draft=draft).planner.plan()
 
 
 def checked_limits(
@@ -97,17 +98,16 @@ def checked_limits(
     )
 
 
-def with_draft(limits: Limits, draft: _sources.Source | None, weights: str) -> Limits:
-    """Converts the draft if need be."""
-
-    def checked(path: Path) -> Path:
-        _core.read_header(path)
-        return path
-
+def converted_draft(
+    draft: _sources.Source | None, weights: str, memory: int | None
+) -> ModelFile | None:
+    """Converts the draft if need be. One that is no model is refused before the main one comes."""
     if draft is None:
-        return limits
+        return None
     _arguments.path("draft", draft)
-    return replace(limits, draft=_sources.open_model(draft, weights, None, limits.memory, checked))
+    file = _sources.converted(draft, weights, None, memory)
+    open_repairing([file], partial(_core.read_header, file.path))
+    return file
 
 
 @dataclass(frozen=True)
@@ -124,12 +124,16 @@ def prepare(
     limits: Limits,
     device_file: _arguments.PathLike | None,
     *,
+    draft: _sources.Source | None = None,
     afresh: bool = False,
 ) -> Prepared:
     """Surveys the model, and measures this device unless `device_file` describes another."""
     from .placement import Stock, place
     from .planner import Planner
 
+    draft_file = converted_draft(draft, weights, limits.memory)
+    drafts = [draft_file] if draft_file else []
+    limits = replace(limits, draft=draft_file.path if draft_file else None)
     other = None if device_file is None else Device.load(device_file)
     cores = Host(None, limits).usable_cores if other is None else other.sets[-1].threads
     memory = other.memory if other and limits.memory is None else limits.memory
@@ -151,9 +155,11 @@ def prepare(
             path, partial(_core.stock, path, exact), lambda o: (_core.survey(path, o), None)
         )
 
-    if (remote := _sources.unconverted(source, weights, revision)) is None:
-        return _sources.open_model(source, weights, revision, None, converted)
+    if (remote := _sources.without_weights(source, weights, revision)) is None:
+        file = _sources.converted(source, weights, revision, None)
+        return open_repairing([file, *drafts], partial(converted, file.path))
     config = (remote, remote.name, weights)
     stock = partial(_core.stock_config, *config, exact)
-    estimate = planner(None, stock, partial(_core.survey_config, *config))
+    survey = partial(_core.survey_config, *config)
+    estimate = open_repairing(drafts, partial(planner, None, stock, survey))
     return replace(estimate, download_bytes=remote.download_bytes(estimate.download_bytes or 0))

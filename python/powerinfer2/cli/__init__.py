@@ -1,6 +1,7 @@
 """The `powerinfer2` command. Text goes to stdout; progress and statistics go to stderr."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import PowerInferError, __version__
+from .._printing import GuardedStream
 from . import bench, convert, models, perplexity, plan, rm, run, serve, show, verify
 from .screen import notify
 
@@ -54,6 +56,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parse(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    # Names, templates and errors come from files, so everything that is printed is guarded.
+    with (
+        contextlib.redirect_stdout(GuardedStream(sys.stdout)),
+        contextlib.redirect_stderr(GuardedStream(sys.stderr)),
+    ):
+        return _run(parsed)
+
+
+def _run(parsed: argparse.Namespace) -> int:
+    """Gives the exit status."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -106,7 +106,8 @@ def _predict(
         {name: getattr(arguments, name) for name in ("mode", "kernels", "reader")},
     )
     limits = request.checked_limits(memory=plan.memory, context=plan.context, **same)
-    limits = request.with_draft(limits, arguments.draft, arguments.weights)
+    if draft := request.converted_draft(arguments.draft, arguments.weights, None):
+        limits = replace(limits, draft=draft.path)
     limits = replace(limits, gpu=plan.gpu, gpu_memory=plan.gpu.memory if plan.gpu else None)
     threads = max(plan.prefill_threads, plan.decode_threads)
     survey = Survey.parse(_core.survey(model.path, limits.for_survey(threads)))

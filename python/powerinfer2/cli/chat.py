@@ -6,6 +6,7 @@ import resource
 import sys
 
 from .. import ArgumentError, Chunk, ContextError, Message, Model, Options
+from .prompts import take_within_context
 from .screen import Typist, notify, say
 
 _HELP = (
@@ -48,7 +49,7 @@ class Chat:
             self._turns.clear()
             say("The conversation is forgotten.")
         elif text.strip():
-            self._make_room(text)
+            self._make_room(take_within_context(self._model, [text]))
             self._answer(text)
 
     def _prompt(self, text: str, dropped: int) -> str | list[Message]:

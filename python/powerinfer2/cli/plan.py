@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from .. import Plan, _arguments
 from .._arguments import spell_cores, spell_size
 from .._planning import request
-from .._planning.limits import Limits
 from .._text_files import write_text
 from . import flags
 
@@ -38,9 +37,10 @@ def main(arguments: argparse.Namespace) -> None:
         cores=None if arguments.cores is None else _arguments.parse_cores(arguments.cores),
         **{name: getattr(arguments, name) for name in (*names, "kernels", "reader")},
     )
-    limits = request.with_draft(limits, arguments.draft, arguments.weights)
     source = (arguments.model, arguments.weights, arguments.revision)
-    prepared = request.prepare(*source, limits, arguments.device, afresh=arguments.remeasure)
+    prepared = request.prepare(
+        *source, limits, arguments.device, draft=arguments.draft, afresh=arguments.remeasure
+    )
     planner = prepared.planner
     if arguments.save_device:
         write_text(_arguments.path("save_device", arguments.save_device), planner.device.to_json())
@@ -59,7 +59,7 @@ def main(arguments: argparse.Namespace) -> None:
         f"Memory ({spell_size(plan.memory)})": _memory(planner, plan),
         **_gpu(planner, plan),
         "Prediction": {
-            "decode": f"{plan.tokens_per_second:.3g} tok/s{_gains(limits)}",
+            "decode": f"{plan.tokens_per_second:.3g} tok/s{_gains(arguments)}",
             "prefill": f"{plan.prefill_tokens_per_second:.0f} tok/s",
             "bottleneck": plan.bottleneck,
         },
@@ -71,9 +71,11 @@ def main(arguments: argparse.Namespace) -> None:
             print(f"{'  ' * bool(title) + name:<16}{value}")
 
 
-def _gains(limits: Limits) -> str:
+def _gains(arguments: argparse.Namespace) -> str:
     """What the prediction leaves out, because it depends on the text."""
-    gains = ["the draft"] * (limits.draft is not None) + ["fast mode"] * (limits.mode == "fast")
+    gains = ["the draft"] * (arguments.draft is not None) + ["fast mode"] * (
+        arguments.mode == "fast"
+    )
     return f", before any gain from {' and '.join(gains)}" if gains else ""
 
 

@@ -1,4 +1,4 @@
-"""Remove converted models from the cache folder. Their sources stay."""
+"""Remove converted models and unfinished downloads from the cache folder. Their sources stay."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ def main(arguments: argparse.Namespace) -> None:
         paths = set()
         for weights in [arguments.weights] if arguments.weights else _sources.WEIGHTS:
             with contextlib.suppress(CheckpointError):
-                paths.add(_sources.converted_path(name, weights, arguments.revision).absolute())
+                paths.add(_sources.find(name, weights, arguments.revision).path.absolute())
         found = {own for own in stored if own.path.absolute() in paths or own.path.stem == name}
         if not found:
             raise ArgumentError(f"the cache has no model {name}; `powerinfer2 list` names them")

@@ -6,7 +6,7 @@ from typing import cast
 
 from .. import ArgumentError, Message, Options, Stats
 from .._text_files import read_text
-from . import flags
+from . import flags, prompts
 from .chat import Chat
 from .screen import notify, say, write
 
@@ -20,11 +20,19 @@ _OPTIONS = (
     "seed",
     "stop",
 )
+_UNREAD_INPUT = "the piped text is not read; add `--file -` to put it before the prompt"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_loading(parser)
     parser.add_argument("prompt", nargs="?", help="if left out: piped input, or else a chat")
+    parser.add_argument(
+        "--file",
+        action="append",
+        default=[],
+        metavar="F",
+        help="a text file to put before the prompt, or - for piped input; repeatable",
+    )
     framing = parser.add_mutually_exclusive_group()
     framing.add_argument("--system", metavar="TEXT", help="a system message")
     framing.add_argument("--raw", action="store_true", help="continue the text, with no template")
@@ -48,15 +56,22 @@ def main(arguments: argparse.Namespace) -> None:
     options = cast(Options, {name: getattr(arguments, name) for name in _OPTIONS})
     if (schema := arguments.json_schema) is not None:
         options["json_schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
-    text = arguments.prompt
-    if text is None and sys.stdin.isatty():
+    if arguments.prompt is None and not arguments.file and sys.stdin.isatty():
         with flags.load_model(arguments) as model:
             Chat(model, arguments.system, options, raw=arguments.raw).run()
         return
-    if text in (None, "-") and not (text := read_text("-")):
-        raise ArgumentError("give a prompt after the model, or pipe one in")
+    files, own_text = list(arguments.file), arguments.prompt
+    if own_text == "-" or (own_text is None and not files):
+        files, own_text = [*files, "-"], None
+    if [*files, schema].count("-") > 1:
+        raise ArgumentError("piped input can be read only once; give `-` in one place")
+    pieces = prompts.open_parts(files, own_text)
+    ignores_stdin = "-" not in (*files, schema)
 
     with flags.load_model(arguments) as model:
+        text = prompts.take_within_context(model, pieces)
+        if has_noticed := ignores_stdin and prompts.is_input_waiting():
+            notify(_UNREAD_INPUT)
         prompt: str | list[Message] = text
         if arguments.system is not None:
             prompt = [{"role": "system", "content": arguments.system}, _user(text)]
@@ -70,6 +85,9 @@ def main(arguments: argparse.Namespace) -> None:
             and stats.prompt_tokens + stats.generated_tokens == context
         ):
             notify(f"the context of {context} tokens is full")
+        # A slow program may have written to the pipe only meanwhile.
+        if ignores_stdin and not has_noticed and prompts.is_input_waiting():
+            notify(_UNREAD_INPUT)
         say(_summary(stats))
 
 

@@ -6,6 +6,8 @@ import sys
 import textwrap
 import unicodedata
 
+from .._printing import printable, unguarded
+
 # A model must not be able to move the cursor, or to set the title or the clipboard.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _LONGEST_WORD = 30
@@ -13,9 +15,9 @@ _LONGEST_WORD = 30
 
 def say(text: str) -> None:
     """A line on stderr, broken between words if that is a terminal."""
-    if sys.stderr.isatty():
+    if unguarded(sys.stderr).isatty():
         width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-        text = textwrap.fill(text, width, break_on_hyphens=False, break_long_words=False)
+        text = textwrap.fill(printable(text), width, break_on_hyphens=False, break_long_words=False)
     print(text, file=sys.stderr, flush=True)
 
 
@@ -24,8 +26,9 @@ def notify(message: str) -> None:
 
 
 def write(text: str) -> None:
-    """A model's text, on stdout."""
-    print(_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+    """A model's text, on stdout. A pipe gets it as it is."""
+    stdout = unguarded(sys.stdout)
+    print(_CONTROLS.sub("", text) if stdout.isatty() else text, end="", file=stdout, flush=True)
 
 
 class Typist:
@@ -36,7 +39,7 @@ class Typist:
         self._column, self._in_code = 0, False
 
     def write(self, text: str) -> None:
-        if not sys.stdout.isatty():
+        if not unguarded(sys.stdout).isatty():
             return write(text)
         for letter in _CONTROLS.sub("", text):
             if letter.isspace():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core, _sources
+from .._model_file import open_repairing
 from . import flags
 
 
@@ -18,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     if arguments.trace:
         _trace(arguments)
-    source = (arguments.model, arguments.weights, arguments.revision, None)
-    path, header = _sources.open_model(*source, lambda path: (path, _core.read_header(path)))
+    file = _sources.converted(arguments.model, arguments.weights, arguments.revision, None)
+    path, header = file.path, open_repairing([file], lambda: _core.read_header(file.path))
     if arguments.json:
         print(header)
         return

@@ -1,10 +1,9 @@
 """Check all of a converted model against its checksums."""
 
 import argparse
-import os
 
-from .. import ArgumentError, _cache, _core, _sources
-from .._progress import ProgressBar
+from .. import ArgumentError, _sources
+from .._model_file import marking_damage
 from . import flags
 
 
@@ -13,11 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    path = _cache.folder() / f"{arguments.model}.pi2"
-    if os.sep in arguments.model or not os.path.isfile(path):  # noqa: PTH113
-        path = _sources.converted_path(arguments.model, arguments.weights, arguments.revision)
-    if not path.exists():
+    file = _sources.find(arguments.model, arguments.weights, arguments.revision)
+    if not file.path.exists():
         raise ArgumentError(f"{arguments.model} has not been converted to {arguments.weights}")
-    with ProgressBar("Verifying") as progress:
-        _core.verify(path, progress)
-    print(f"{path} is intact")
+    with marking_damage([file]):
+        file.verify()
+    print(f"{file.path} is intact")

@@ -1,0 +1,72 @@
+"""What an unfinished download has on the disk, so that it can be resumed, listed and removed."""
+
+import json
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from .. import _cache
+
+_COMMIT = "commit-"
+_RECORD_SUFFIX = ".incoming"
+PARTIAL_SUFFIX = ".incomplete"
+
+
+class Partials:
+    """The partly downloaded files of one model.
+
+    They lie on the disk where they will end up, which is mostly in the hub's cache. A record in
+    the cache folder, `NAME.pi2.incoming`, names each before its first byte is written.
+    """
+
+    def __init__(self, cached_model: Path) -> None:
+        self.record = cached_model.with_name(f"{cached_model.name}{_RECORD_SUFFIX}")
+
+    def paths(self) -> list[Path]:
+        try:
+            named = [Path(name) for name in json.loads(_cache.recall(self.record))]
+        except (ValueError, TypeError):
+            return []
+        return [path for path in named if path.suffix == PARTIAL_SUFFIX and path.is_file()]
+
+    def add(self, partial: Path) -> None:
+        partial.touch()
+        _cache.store(self.record, json.dumps(sorted(map(str, {*self.paths(), partial}))))
+
+    def forget_finished(self) -> None:
+        """Other models' records too: its conversions to q4 and to q8 share a partial file."""
+        for record in self.record.parent.glob(f"*.pi2{_RECORD_SUFFIX}"):
+            if not Partials(record.with_suffix("")).paths():
+                with suppress(OSError):
+                    record.unlink()
+
+    def remove(self, but_etags: Collection[str] = ()) -> None:
+        """Deletes them, but for any that another process is writing."""
+        for path in self.paths():
+            if path.stem not in but_etags:
+                with suppress(FileNotFoundError), path.open("rb") as file:
+                    if _cache.try_lock(file):
+                        path.unlink()
+        self.forget_finished()
+
+
+def shard_folder(output: Path, commit: str) -> Path:
+    """Where a conversion with `drop_shards` keeps the shards that it is working on."""
+    return _download_folder(output) / f"{_COMMIT}{commit}"
+
+
+def shard_folders(output: Path) -> list[Path]:
+    """The folders that conversions to `output` have made. Anything beside them is the user's."""
+    return [path for path in _download_folder(output).glob(f"{_COMMIT}*") if not path.is_symlink()]
+
+
+def remove_shard_folders(output: Path, but: Path | None = None) -> None:
+    for folder in set(shard_folders(output)) - {but}:
+        shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        _download_folder(output).rmdir()
+
+
+def _download_folder(output: Path) -> Path:
+    return output.with_name(f"{output.name}.download")

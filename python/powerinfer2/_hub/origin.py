@@ -1,0 +1,150 @@
+"""A checkpoint or a GGUF file on the hub, as the converter takes it."""
+
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import IO
+
+from .. import _core
+from .._origins import GgufListing, Origin, open_file, require_room
+from ..errors import CheckpointError, DownloadError, UnsupportedModelError
+from .leftovers import Partials, remove_shard_folders, shard_folder
+from .remote import NotOnHubError
+from .repository import Repository
+from .snapshot import Snapshot
+
+# A layer can lie across two shards, and a third may have the head.
+_SHARDS_AT_ONCE = 3
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_PICKLES = ("pytorch_model.bin.index.json", "pytorch_model.bin")
+
+
+def estimated(repository: Repository, output: Path, weights: str) -> Origin:
+    """As much of a model as a plan needs: a checkpoint's config, or a GGUF file's header."""
+    if repository.file:
+        return Download(repository, output, weights, Partials(output), drop=False)
+    config = Origin(_checkpoint(repository, Partials(output)).folder, output)
+    config.name = repository.name
+    return config
+
+
+def _checkpoint(repository: Repository, partials: Partials) -> Snapshot:
+    """Downloads the config, and refuses a repository that could not be loaded after all."""
+    try:
+        snapshot = Snapshot(repository, _CONFIG, partials)
+    except NotOnHubError as absence:
+        with suppress(DownloadError):
+            _refuse_adapter(Snapshot(repository, _ADAPTER, partials), repository)
+        if not absence.is_certain:
+            raise
+        raise CheckpointError(
+            f"{repository.id} has no {_CONFIG}; name a transformers checkpoint, or a GGUF file as "
+            f"{repository.id}/FILE.gguf"
+        ) from None
+    _refuse_adapter(snapshot, repository)
+    if not (snapshot.has(_INDEX) or snapshot.has(_SINGLE)):
+        if any(map(snapshot.has, _PICKLES)):
+            raise CheckpointError(
+                f"{repository.id} has its weights only as pickles, which can run code and are "
+                "never loaded; name a copy with safetensors or a GGUF file, or give the "
+                "`revision` of a pull request that adds safetensors, as in refs/pr/1"
+            )
+        if snapshot.is_reachable:
+            raise CheckpointError(
+                f"{repository.id} has no {_SINGLE}; name a checkpoint with safetensors, or a GGUF "
+                f"file as {repository.id}/FILE.gguf"
+            )
+    if not snapshot.cached(_CONFIG):
+        snapshot.download(_CONFIG, _CONFIG)
+    return snapshot
+
+
+def _refuse_adapter(snapshot: Snapshot, repository: Repository) -> None:
+    if snapshot.has(_ADAPTER):
+        raise UnsupportedModelError(
+            f"{repository.id} is a LoRA adapter (it has {_ADAPTER}); merge it into its base model, "
+            "as with peft's `merge_and_unload`, and name the result"
+        )
+
+
+class Download(Origin):
+    """A checkpoint or a GGUF file on the hub. Only its small files have come so far.
+
+    With `drop`, shards go to a folder of this conversion's own. Nothing else is ever deleted, so
+    one that the hub's cache already has is read there and stays.
+    """
+
+    def __init__(
+        self, repository: Repository, output: Path, weights: str, partials: Partials, *, drop: bool
+    ) -> None:
+        self._gguf, self._weights, self._partials = repository.file, weights, partials
+        self._described: GgufListing | None = None
+        self.output, self.streamed, self.name = output, drop, repository.name
+        if repository.file:
+            self._snapshot = snapshot = Snapshot(repository, repository.file, partials)
+            self.path = Path(self.name)
+        else:
+            self._snapshot = snapshot = _checkpoint(repository, partials)
+            self.path = snapshot.folder
+            for name in (_INDEX, *_core.text_files()):
+                if not snapshot.cached(name) and snapshot.has(name):
+                    snapshot.download(name, name)
+        self.version = snapshot.commit
+        self._own = shard_folder(output, snapshot.commit) if drop else None
+
+    def listing(self) -> str | None:
+        if self._gguf:
+            self._described = GgufListing(self._gguf, self._open)
+        return self._described.take() if self._described else None
+
+    def _open(self, part: str) -> AbstractContextManager[tuple[IO[bytes], int]]:
+        return open_file(here) if (here := self._find(part)) else self._snapshot.stream(part)
+
+    def _find(self, shard: str) -> Path | None:
+        if self._own and (self._own / shard).is_file():
+            return self._own / shard
+        return self._snapshot.cached(shard)
+
+    def _shards(self) -> list[str]:
+        return list(self._described.sizes) if self._described else _core.weight_files(self.path)
+
+    def download_bytes(self, projected: int) -> int:
+        return sum(self._described.sizes.values()) if self._described else projected
+
+    def reserve(self, file_bytes: int, source_bytes: int) -> None:
+        missing = []
+        # Without the hub, a conversion goes as far as the shards that are here take it.
+        if self._snapshot.is_reachable:
+            missing = [shard for shard in self._shards() if not self._find(shard)]
+            # What came of files that have changed on the hub since is of no more use.
+            self._partials.remove(but_etags={self._snapshot.remote(s).etag for s in missing})
+        if self._own:
+            remove_shard_folders(self.output, but=self._own)
+        advice = "free some space"
+        if not self._own and len(missing) > _SHARDS_AT_ONCE:
+            advice += ", or convert it with `drop_shards=True` (--drop-shards)"
+        needs = {self.output: file_bytes, self._own or self._snapshot.folder: self._room(missing)}
+        require_room(needs, advice)
+        if self._described:
+            self._described.notify(self._weights)
+
+    def _room(self, missing: list[str]) -> int:
+        """The most disk space that the `missing` shards will take, beyond what they have now."""
+        to_come = sum(map(self._snapshot.bytes_to_come, missing))
+        if not self._own:
+            return to_come
+        sizes = [self._snapshot.remote(shard).size for shard in missing]
+        held = sum(path.stat().st_size for path in self._own.rglob("*") if path.is_file())
+        held += sum(sizes) - to_come
+        return min(to_come, max(_SHARDS_AT_ONCE * max(sizes, default=0) - held, 0))
+
+    def fetch(self, shard: str) -> Path:
+        if found := self._find(shard):
+            return found
+        shards = self._shards()
+        title = f"{shards.index(shard) + 1}/{len(shards)}" if len(shards) > 1 else "weights"
+        return self._snapshot.download(shard, title, self._own)
+
+    def release(self, shard: str) -> None:
+        if self._own:
+            (self._own / shard).unlink(missing_ok=True)

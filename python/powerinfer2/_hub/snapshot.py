@@ -1,0 +1,170 @@
+"""One commit of a repository: its files on the hub, and in the hub's own cache.
+
+The cache has the layout that other tools read. `blobs/ETAG` holds a file's bytes,
+`snapshots/COMMIT/NAME` links to them, and `refs/BRANCH` holds a commit.
+"""
+
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache, utils
+
+from .. import _cache
+from .._progress import announce
+from ..errors import DownloadError, StorageError
+from . import download
+from .leftovers import PARTIAL_SUFFIX, Partials
+from .remote import NotOnHubError, RangedReader, RemoteFile, look_up
+from .repository import Repository
+
+
+class Snapshot:
+    """The commit that a repository's revision names now, or did when the hub was last reached."""
+
+    def __init__(self, repository: Repository, main_file: str, partials: Partials) -> None:
+        self._id, self._partials = repository.id, partials
+        cache = Path(constants.HF_HUB_CACHE).absolute()
+        name = f"models--{repository.id.replace('/', '--')}"
+        self._root, self._locks = cache / name, cache / ".locks" / name
+        self._remote_files: dict[str, RemoteFile] = {}
+        self._unreachable: DownloadError | None = None
+        self.commit = self._resolve(repository.revision or "main", main_file)
+        self.folder = self._root / "snapshots" / self.commit
+
+    def _resolve(self, revision: str, main_file: str) -> str:
+        try:
+            url = hf_hub_url(self._id, main_file, revision=revision)
+            cached = try_to_load_from_cache(self._id, main_file, revision=revision)
+        except ValueError as error:
+            raise DownloadError(f"cannot download {self._id}: check the name ({error})") from error
+        try:
+            commit = look_up(url, f"{self._id}/{main_file}", patient=False).commit
+        except DownloadError as error:
+            if not isinstance(cached, str):
+                raise
+            self._unreachable = error
+            return Path(cached).parents[main_file.count("/")].name
+        if revision != commit and not {"", ".."} & set(revision.split("/")):
+            _cache.store(self._root / "refs" / revision, commit)
+        return commit
+
+    @property
+    def is_reachable(self) -> bool:
+        return self._unreachable is None
+
+    def remote(self, name: str) -> RemoteFile:
+        if self._unreachable:
+            raise DownloadError(f"{self._unreachable}; the hub's cache lacks {name}")
+        if name not in self._remote_files:
+            url = hf_hub_url(self._id, name, revision=self.commit)
+            self._remote_files[name] = look_up(url, f"{self._id}/{name}")
+        return self._remote_files[name]
+
+    def has(self, name: str) -> bool:
+        """Without the hub, only the files in its cache count."""
+        if self.cached(name):
+            return True
+        try:
+            return self.is_reachable and bool(self.remote(name))
+        except NotOnHubError:
+            return False
+
+    def cached(self, name: str) -> Path | None:
+        return self.folder / name if os.path.isfile(self.folder / name) else None  # noqa: PTH113
+
+    @contextmanager
+    def stream(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
+        """A seekable file and its size. Only about as much as is read gets downloaded."""
+        remote = self.remote(name)
+        with io.BufferedReader(RangedReader(remote)) as file:
+            yield file, remote.size
+
+    def bytes_to_come(self, name: str) -> int:
+        """How much of a file is in neither the hub's cache nor a partial download."""
+        remote = self.remote(name)
+        if self._has_blob(remote):
+            return 0
+        return max(remote.size - max(map(_size, self._partial_files(remote)), default=0), 0)
+
+    def download(self, name: str, title: str, folder: Path | None = None) -> Path:
+        """Into the hub's cache, or into `folder`, unless another commit has brought it already."""
+        remote = self.remote(name)
+        try:
+            with self._turn(remote):
+                if cached := self.cached(name):
+                    return cached
+                if not self._has_blob(remote):
+                    if folder:
+                        return self._receive(remote, title, folder / name, folder.parent)
+                    self._receive(remote, title, self._blob(remote), self._root / "blobs")
+                return self._link(remote, name)
+        except OSError as error:
+            raise StorageError(
+                f"cannot save {remote.label} in {folder or self._root}: {error.strerror}; "
+                "free some space, or set HF_HUB_CACHE, and try again"
+            ) from error
+
+    def _receive(self, remote: RemoteFile, title: str, whole: Path, workplace: Path) -> Path:
+        """Completes a partial file in the folder `workplace`, and renames it to `whole`."""
+        whole.parent.mkdir(parents=True, exist_ok=True)
+        # A partial file is named after its contents, so it outlives a commit to other files.
+        partial = workplace.absolute() / f"{remote.etag}{PARTIAL_SUFFIX}"
+        self._partials.add(partial)
+        try:
+            earlier = self._partial_files(remote) | {partial}
+            shutil.move(longest := max(earlier, key=_size), partial)
+            for shorter in earlier - {longest, partial}:
+                shorter.unlink()
+            download.complete(remote, partial, title)
+            return partial.replace(whole)
+        finally:
+            self._partials.forget_finished()
+
+    def _partial_files(self, remote: RemoteFile) -> set[Path]:
+        """Those of earlier tries, and those that the hub's client left when it was killed."""
+        own = {path for path in self._partials.paths() if path.stem == remote.etag}
+        return own | set((self._root / "blobs").glob(f"{remote.etag}*{PARTIAL_SUFFIX}"))
+
+    def _blob(self, remote: RemoteFile) -> Path:
+        return self._root / "blobs" / remote.etag
+
+    def _has_blob(self, remote: RemoteFile) -> bool:
+        return self._blob(remote).is_file() and _size(self._blob(remote)) == remote.size
+
+    def _link(self, remote: RemoteFile, name: str) -> Path:
+        link = self.folder / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)  # Its blob may have been deleted.
+        try:
+            link.symlink_to(os.path.relpath(self._blob(remote), link.parent))
+        except OSError:  # Android's shared storage has no links. The hub's client moves it too.
+            self._blob(remote).replace(link)
+        return link
+
+    @contextmanager
+    def _turn(self, remote: RemoteFile) -> Iterator[None]:
+        """Holds the lock that the hub's client takes for the same file."""
+        lock = self._locks / f"{remote.etag}.lock"
+        with ExitStack() as stack:
+            # With `drop_shards`, the hub's cache need not be writable.
+            with suppress(OSError):
+                self._locks.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(utils.WeakFileLock(lock, timeout=1))  # type: ignore[attr-defined]
+                except TimeoutError:
+                    announce(f"Waiting for another process, which is downloading {remote.label}")
+                    stack.enter_context(utils.WeakFileLock(lock))  # type: ignore[attr-defined]
+            yield
+
+
+def _size(path: Path) -> int:
+    """0 if another process has just finished it."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0

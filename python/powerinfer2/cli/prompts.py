@@ -1,0 +1,69 @@
+"""Gathers a prompt from files, a pipe or the keyboard, holding no more than a context can take."""
+
+import itertools
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+
+from .. import ArgumentError, ContextError, Model
+from .._text_files import read_pieces
+
+_COUNTED_CHARACTERS = 8192
+# Cutting a text can add a few tokens to its count.
+_TOKENS_PER_CUT = 16
+# Some tokenizers drop characters, or fuse any run of unknown ones into one token.
+_MOST_CHARACTERS_PER_TOKEN = 256
+
+
+def open_parts(files: list[str], own_text: str | None) -> Iterator[str]:
+    """The text of the files and then `own_text`, in pieces, with a blank line between the parts."""
+    parts: list[Iterable[str]] = []
+    for name in files:
+        pieces = read_pieces(name)
+        if first := next(pieces, ""):
+            parts.append(itertools.chain([first], pieces))
+    if own_text is not None:
+        parts.append([own_text])
+    if not parts:
+        raise ArgumentError("give a prompt after the model, or pipe one in")
+    return _joined(parts)
+
+
+def _joined(parts: list[Iterable[str]]) -> Iterator[str]:
+    last = None
+    for part in parts:
+        if last is not None:
+            yield "\n" if last.endswith("\n") else "\n\n"
+        for last in part:
+            yield last
+
+
+def take_within_context(model: Model, pieces: Iterable[str]) -> str:
+    """Joins `pieces`, but stops reading them as soon as they are sure not to fit the context."""
+    taken, least_tokens, context = [], 0, model.runtime.context
+    for piece in pieces:
+        for start in range(0, len(piece), _COUNTED_CHARACTERS):
+            counted = piece[start : start + _COUNTED_CHARACTERS]
+            tokens = len(model.tokenize(counted)) - _TOKENS_PER_CUT
+            least_tokens += max(tokens, len(counted) // _MOST_CHARACTERS_PER_TOKEN)
+            if least_tokens > context:
+                raise ContextError(
+                    f"the input has at least {least_tokens} tokens, but the context holds "
+                    f"{context}; shorten it, or load the model with a larger `context`",
+                    least_tokens,
+                    context,
+                )
+        taken.append(piece)
+    return "".join(taken)
+
+
+def is_input_waiting() -> bool:
+    """Whether stdin is a pipe or a file with bytes to read. It neither reads nor waits."""
+    import fcntl
+    import termios
+
+    try:
+        count = fcntl.ioctl(sys.stdin, termios.FIONREAD, struct.pack("i", 0))
+    except (OSError, ValueError):
+        return False
+    return any(count) and not sys.stdin.isatty()
