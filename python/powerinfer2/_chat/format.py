@@ -1,0 +1,144 @@
+"""Turns messages into tokens, so that only the template can write a control token."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from .. import _core
+from .._template.meter import Meter, OverLimitError
+from ..errors import TemplateError
+from .disguise import Disguise, Spellings, private_characters
+from .messages import Conversation, Message, Opened
+from .turn_ends import Respelling, Token, closing_tokens
+
+if TYPE_CHECKING:
+    from .._template.template import Template
+
+_REPLY_TEXT = "\U000f0000"
+_QUESTION = {"role": "user", "content": "?"}
+_REPLY = {"role": "assistant", "content": _REPLY_TEXT}
+# Messages and variables that show how a reply is closed. The second pair is for templates that
+# insist on a system message, on reasoning, or on a list of tools.
+_PROBES: list[tuple[list[Message], dict[str, Any]]] = [
+    ([_QUESTION, _REPLY], {}),
+    (
+        [_QUESTION | {"role": "system"}, _QUESTION, _REPLY | {"reasoning_content": "?"}],
+        {"tools": []},
+    ),
+]
+
+
+class ChatFormat:
+    """A model's template and control tokens."""
+
+    def __init__(
+        self, tokenizer: _core.Tokenizer, source: str | None, variables: Mapping[str, str]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._source = source
+        self._variables = variables
+        self._added = [Token(*token) for token in tokenizer.added_tokens()]
+
+    @cached_property
+    def turn_ends(self) -> list[int]:
+        """The token with which the template closes a reply, if it has one."""
+        return [token.id for token in self._end_tokens]
+
+    def encode(
+        self, messages: object, variables: Mapping[str, Any], context: int | None, opening: str = ""
+    ) -> list[int]:
+        """The prompt that asks for the next reply, and the `opening` that it must have."""
+        conversation = Conversation(messages, variables, context)
+        taken = private_characters([*conversation.messages, variables, opening])
+        if isinstance(template := self._template, str):
+            raise TemplateError(template)
+        with Meter(conversation.limits()) as meter:
+            disguise = Disguise(taken | self._template_private_characters, meter)
+            try:
+                rendered = self._render(template, conversation, disguise, meter)
+                rendered = meter.joined([rendered, opening]) if opening else rendered
+            except OverLimitError as limit:
+                raise conversation.error_for(limit) from None
+            except TemplateError as refusal:
+                raise TemplateError(disguise.remove(str(refusal))) from None
+        swaps = [(stand_in, original) for original, stand_in in disguise.stand_ins.items()]
+        ids = self._tokenizer.encode(rendered, swaps, context)
+        for respelling in self._respellings if swaps else ():
+            ids = respelling.apply(ids, rendered, disguise.stand_ins)
+        return ids
+
+    def _render(
+        self, template: "Template", conversation: Conversation, disguise: Disguise, meter: Meter
+    ) -> str:
+        messages = []
+        for message in conversation.messages:
+            # The assistant's own turns may hold markup that the model generated.
+            hidden = self._controls if message["role"] == "assistant" else self._markup
+            disguised = disguise.apply(message, hidden)
+            if isinstance(content := message.get("content"), Opened):
+                before = disguise.apply(content.before, self._controls)
+                text = meter.joined([before, content.opening, disguised["content"]])
+                disguised = disguised | {"content": text}
+            messages.append(disguised)
+        variables = disguise.apply(conversation.variables, self._markup)
+        rendered = template.render(messages, variables, meter, add_generation_prompt=True)
+        return disguise.without_escapes(rendered)
+
+    @cached_property
+    def _template(self) -> "Template | str":
+        """The template, or what is wrong with it, so that a failure is not repeated."""
+        if self._source is None:
+            return "this model has no chat template; give it plain text, not messages"
+        # Jinja takes longer to import than a small model takes to load.
+        from .._template.template import Template
+
+        try:
+            return Template(self._source, self._variables)
+        except TemplateError as error:
+            return str(error)
+
+    @cached_property
+    def _template_private_characters(self) -> set[str]:
+        template = self._template
+        return set() if isinstance(template, str) else private_characters([*template.literals()])
+
+    @cached_property
+    def _controls(self) -> Spellings:
+        """What no message may write: the control tokens, and the token that ends a turn."""
+        tokens = [token for token in self._added if token.is_control] + self._end_tokens
+        return Spellings(token.spelling for token in tokens)
+
+    @cached_property
+    def _markup(self) -> Spellings:
+        """Also the ordinary added tokens that the template knows, such as `<think>`."""
+        source = self._source or ""
+        known = [token for token in self._added if token.is_control or token.spelling in source]
+        return Spellings(token.spelling for token in known + self._end_tokens)
+
+    @cached_property
+    def _end_tokens(self) -> list[Token]:
+        for messages, variables in _PROBES:
+            try:
+                closing = self._closing(messages, variables)
+            except TemplateError:
+                continue
+            except OverLimitError:
+                break
+            return closing_tokens(self._tokenizer, self._added, closing)
+        return []
+
+    @cached_property
+    def _respellings(self) -> list[Respelling]:
+        return [Respelling(self._tokenizer, own) for own in self._end_tokens if not own.is_control]
+
+    def _closing(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """What the template writes after the reply that ends `messages`."""
+        if isinstance(template := self._template, str):
+            return ""
+        # Some templates close a turn only when another follows.
+        for turns in (messages, [*messages, _QUESTION]):
+            with Meter(Conversation(turns, variables, None).limits()) as meter:
+                rendered = template.render(turns, variables, meter, add_generation_prompt=False)
+            if closing := rendered.partition(_REPLY_TEXT)[2].lstrip():
+                break
+        return closing
