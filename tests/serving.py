@@ -1,8 +1,10 @@
 """Starts `powerinfer2 serve` on loopback, and storms it."""
 
 import contextlib
+import json
 import random
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -19,9 +21,24 @@ class Server:
     process: subprocess.Popen
     port: int
     client: openai.OpenAI
+    greeting: str
 
     def connect(self):
         return HTTPConnection("127.0.0.1", self.port, timeout=60)
+
+    def send(self, data=b""):
+        """A bare socket, on which `data` has been sent."""
+        own = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        own.sendall(data)
+        return own
+
+    def fetch(self, body=None, headers=(), method="POST", route="/v1/completions"):
+        """The response, with its body read into `text`."""
+        with contextlib.closing(self.connect()) as connection:
+            connection.request(method, route, body, dict(headers))
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        return response
 
     def ask(self, text="the sky", **fields):
         fields = {"messages": [{"role": "user", "content": text}], "model": "any"} | fields
@@ -45,9 +62,18 @@ class Server:
         return int(status["VmRSS"]), int(status["Threads"]), len(list((own / "fd").iterdir()))
 
 
+def completion(**fields):
+    return json.dumps({"prompt": "the sky", "max_tokens": 1} | fields).encode()
+
+
+def raw_request(body):
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
+    return head % len(body) + body
+
+
 @contextlib.contextmanager
-def serve(model, *flags, key="none"):
-    command = [sys.executable, "-m", "powerinfer2", "serve", model, "--port", 0, *flags]
+def serve(model, *flags, key="none", program=("-m", "powerinfer2")):
+    command = [sys.executable, *program, "serve", model, "--port", 0, *flags]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             line = next(line for line in process.stderr if "Serving" in line)
@@ -56,7 +82,7 @@ def serve(model, *flags, key="none"):
             with openai.OpenAI(
                 base_url=url, api_key=key, max_retries=0, http_client=http
             ) as client:
-                yield Server(process, int(port), client)
+                yield Server(process, int(port), client, line)
         finally:
             process.terminate()
             errors = process.communicate(timeout=30)[1]

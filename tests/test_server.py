@@ -125,8 +125,59 @@ def test_response_formats(server):
 
 
 @pytest.mark.parametrize(
+    "wanted",
+    [
+        {"type": "json_object", "schema": SCHEMA},
+        {"type": "json_schema", "schema": SCHEMA},
+        {"type": "json_object", "json_schema": {"schema": SCHEMA, "strict": True}},
+    ],
+)
+def test_a_schema_is_enforced_wherever_it_is_given(server, wanted):
+    reply = server.ask(response_format=wanted, temperature=2, seed=0)
+    jsonschema.validate(json.loads(reply.choices[0].message.content), SCHEMA)
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    def answers(seed):
+        replies = [server.ask(max_tokens=16, temperature=99, seed=seed) for _ in range(4)]
+        return {reply.choices[0].message.content for reply in replies}
+
+    assert (len(answers(-1)) > 1, len(answers(-2))) == (True, 1)
+
+
+def test_an_earlier_refusal_is_part_of_the_conversation(server, model):
+    def history(**said):
+        return [*USER, {"role": "assistant", **said}, *USER]
+
+    usage = server.ask(messages=history(refusal="the END"), max_tokens=1).usage
+    assert usage.prompt_tokens == len(model.tokenize(history(content="the END")))
+
+
+@pytest.mark.parametrize(
     ("fields", "param"),
     [
+        ({"stop": {"a": 1}}, "stop"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"messages": [USER[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
+        ({"messages": [{"role": "assistant", "prefix": True}]}, "messages[0].prefix"),
+        ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format.schema"),
+        ({"response_format": {"type": "json_object", "value": SCHEMA}}, "response_format.value"),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": {}, "required": ["a"]},
+                }
+            },
+            "response_format.json_schema.required",
+        ),
+        (
+            {
+                "tools": [{"function": {"name": "a", "input_schema": SCHEMA}}],
+                "tool_choice": "required",
+            },
+            "tools[0].function.input_schema",
+        ),
         ({"presence_penalty": 0.5}, "presence_penalty"),
         ({"logit_bias": {"5": 100}}, "logit_bias"),
         ({"mirostat": 2}, "mirostat"),

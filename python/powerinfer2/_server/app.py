@@ -1,120 +1,55 @@
 """The routes, as an ASGI application."""
 
-import asyncio
-import hmac
-import json
+import io
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .. import _core
+from .._arguments import spell_size
 from .._model import Model
-from . import requests
-from .errors import ApiError
+from . import bodies, requests
+from .access import Access
+from .allowance import Allowance
+from .clients import Clients
+from .delivery import Delivery, failure, json_response
+from .errors import MORE_MEMORY, ApiError
 from .replies import Reply
-from .tools import Convention, parse_json
-from .worker import Job, Worker
-
-_BODY_SECONDS = 60
+from .tools import Convention
+from .worker import Accepted, Job, Reader, Worker
 
 
 @dataclass(frozen=True)
 class Settings:
     name: str
-    api_key: str | None
+    access: Access
     max_body: int
     max_queue: int
-
-
-def _json(body: object, status: int = 200) -> Response:
-    # Escapes keep a lone surrogate, which a message may quote, from failing to encode.
-    headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(status)
-    return Response(json.dumps(body), status, headers, "application/json")
-
-
-def _failure(error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.detail, status=error.status_code)
-    known = ApiError.of(error)
-    return _json(known.body(), known.status)
+    client_timeout: float
+    """In seconds."""
 
 
 async def _on_error(_: Request, error: Exception) -> Response:
-    return _failure(error)
+    if isinstance(error, HTTPException):
+        error = ApiError(error.detail, status=error.status_code)
+    return failure(error)
 
 
-class _Answer(Response):
-    """Holds its place in the queue for as long as its client stays."""
-
-    def __init__(self, worker: Worker, request: requests.Request, reply: Reply) -> None:
-        super().__init__()
-        self._worker, self._request, self._reply = worker, request, reply
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch(job: Job) -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            job.cancel()
-
-        try:
-            job = self._worker.submit(self._request)
-        except ApiError as error:
-            return await _failure(error)(scope, receive, send)
-        watcher = asyncio.create_task(watch(job))
-        try:
-            if response := await self._respond(job, send):
-                await response(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._worker.drop(job)
-
-    async def _respond(self, job: Job, send: Send) -> Response | None:
-        """Streams the answer, or returns it."""
-        try:
-            if await job.accepted() and self._request.stream:
-                await self._stream(job, send)
-                return None
-            async for chunk in job.chunks():
-                self._reply.take(chunk)
-            if job.cancelled:
-                raise ApiError("the request was cancelled", status=503)
-        except Exception as error:
-            return _failure(error)
-        return _json(self._reply.whole())
-
-    async def _stream(self, job: Job, send: Send) -> None:
-        async def emit(*events: object) -> None:
-            body = "".join(f"data: {json.dumps(event)}\n\n" for event in events if event)
-            await send({"type": "http.response.body", "body": body.encode(), "more_body": True})
-
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        try:
-            await emit(*self._reply.opening())
-            async for chunk in job.chunks():
-                await emit(self._reply.take(chunk))
-            if job.cancelled:
-                raise ApiError("the request was cancelled", status=503)
-            await emit(*self._reply.closing())
-        except Exception as error:
-            await emit(ApiError.of(error).body())
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-
-class Server:
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self._model, self._settings, self._started = model, settings, int(time.time())
-        self._convention = Convention.of(model.chat_template)
-        self.worker = Worker(model, settings.max_queue)
+class Application:
+    def __init__(self, model: Model, settings: Settings, allowance: Allowance) -> None:
+        self._model, self._settings, self._allowance = model, settings, allowance
+        self._started = int(time.time())
+        self.clients = Clients(allowance, settings.client_timeout)
+        self.worker = Worker(model, self.clients, settings.max_queue, allowance.turn)
+        self._read_chat = partial(requests.chat, convention=Convention.of(model.chat_template))
         routes = [
             Route("/v1/chat/completions", self._chat, methods=["POST"]),
             Route("/v1/completions", self._completion, methods=["POST"]),
@@ -122,57 +57,90 @@ class Server:
             Route("/v1/models/{name:path}", self._models),
             Route("/health", self._health),
         ]
-        handlers = dict.fromkeys((HTTPException, ApiError, ValueError, TypeError), _on_error)
-        self.app = Starlette(routes=routes, exception_handlers=handlers, lifespan=self._lifespan)
+        handlers = dict.fromkeys((HTTPException, ApiError), _on_error)
+        self._routes: ASGIApp = Starlette(routes=routes, exception_handlers=handlers)
+        if settings.access.origins:
+            self._routes = CORSMiddleware(
+                self._routes,
+                allow_origins=sorted(settings.access.origins),
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                allow_private_network=True,
+                expose_headers=["retry-after"],
+            )
 
-    @asynccontextmanager
-    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        yield
-        self.worker.close()
-
-    def _authorize(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if (own := self._settings.api_key) and not hmac.compare_digest(given, own.encode()):
-            raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
-
-    async def _body(self, request: Request) -> Any:
-        self._authorize(request)
-        body, most = bytearray(), self._settings.max_body
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        respond = self._routes
         try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                async for part in request.stream():
-                    body += part
-                    if len(body) > most:
-                        raise ApiError(f"the body is over {most} bytes; see --max-body", status=413)
-            parsed = parse_json(_core.decode_text(bytes(body)) or "")
-        except (TimeoutError, ClientDisconnect):
-            raise ApiError("the body did not arrive", status=408) from None
-        if parsed is None:
-            raise ApiError("the body is not valid JSON in UTF-8")
-        return parsed
-
-    def _answer(self, request: requests.Request) -> Response:
-        reply = Reply(request, self._settings.name, self._model._open_text()[0])
-        return _Answer(self.worker, request, reply)
+            self._settings.access.check_site(Headers(scope=scope))
+        except ApiError as error:
+            respond = failure(error)
+        await respond(scope, receive, send)
 
     async def _chat(self, request: Request) -> Response:
-        return self._answer(requests.chat(await self._body(request), self._convention))
+        return await self._enqueue(request, self._read_chat)
 
     async def _completion(self, request: Request) -> Response:
-        return self._answer(requests.completion(await self._body(request)))
+        return await self._enqueue(request, requests.completion)
+
+    async def _enqueue(self, request: Request, read: Reader) -> Response:
+        connection = request.scope["connection"]
+        try:
+            self._settings.access.check_key(request.headers)
+            body = await self._body(request)
+            self._check_early(body, read)
+            self.clients.admit(connection)
+            self.worker.submit(job := Job(body, read, connection))
+        except Exception as error:
+            # Raising it further would keep the body in memory until the refusal is read.
+            return failure(error)
+        return Delivery(self.worker, job, self._reply_to)
+
+    async def _body(self, request: Request) -> bytes:
+        self._check_length(int(request.headers.get("content-length", 0)))
+        body = io.BytesIO()  # It hands over its bytes without a copy.
+        try:
+            async for part in request.stream():
+                self._check_length(size := body.tell() + len(part))
+                self.clients.hold_body(request.scope["connection"], size)
+                body.write(part)
+        except ClientDisconnect:
+            raise ApiError("the body did not arrive", status=408) from None
+        return body.getvalue()
+
+    def _check_length(self, size: int) -> None:
+        if size > (most := self._settings.max_body):
+            raise ApiError(f"the body is over {most} bytes; see --max-body", status=413)
+        self.clients.check_body_fits(size)
+
+    def _check_early(self, body: bytes, read: Reader) -> None:
+        """Spares a faulty request the wait for its turn, if there is memory to parse it now."""
+        needed, room = bodies.parsed_bytes(body), self._allowance.turn
+        if needed >= room:
+            raise ApiError(
+                f"parsing this body could take {spell_size(needed, up=True)}, but a request may "
+                f"take {spell_size(room)}; send less, or {MORE_MEMORY}",
+                status=413,
+                code="too_large",
+            )
+        if needed <= self.clients.free_bytes():
+            read(bodies.parse(body))
+
+    def _reply_to(self, accepted: Accepted) -> Reply:
+        tokenizer = self._model._open_text()[0]
+        return Reply(accepted.form, accepted.transcript, self._settings.name, tokenizer)
 
     async def _models(self, request: Request) -> Response:
-        self._authorize(request)
+        self._settings.access.check_key(request.headers)
         own = {"id": self._settings.name, "object": "model", "created": self._started}
         own |= {"owned_by": "powerinfer2", "max_model_len": self._model.runtime.context}
         if (name := request.path_params.get("name")) is None:
-            return _json({"object": "list", "data": [own]})
+            return json_response({"object": "list", "data": [own]})
         if name != own["id"]:
             raise ApiError(f"the only model is {own['id']}", "model", 404, "model_not_found")
-        return _json(own)
+        return json_response(own)
 
     async def _health(self, _: Request) -> Response:
         if self.worker.lost_model:
             raise ApiError("a bug has closed the model; start the server again", status=503)
-        return _json({"status": "ok", "requests": self.worker.unfinished()})
+        return json_response({"status": "ok", "requests": self.worker.unfinished()})

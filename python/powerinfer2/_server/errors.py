@@ -5,23 +5,36 @@ from typing import Any
 from ..errors import ArgumentError, ContextError, PowerInferError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+# A message may quote the request, and has to stay small while its client does not read it.
+_LONGEST_MESSAGE = 2000
+
+MORE_MEMORY = "start the server with a larger --request-memory"
+
+
+def _shortened(text: str) -> str:
+    """It keeps the end, which names the way out."""
+    half = _LONGEST_MESSAGE // 2
+    return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
 
 
 class ApiError(Exception):
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
-        super().__init__(message)
-        self.param, self.status, self.code = param, status, code
+        super().__init__(_shortened(message))
+        self.param, self.status, self.code = param and _shortened(param), status, code
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        """The library's messages start with the argument that is wrong."""
+        """A new error, with no traceback that would keep the parsed request in memory."""
         if isinstance(error, ApiError):
-            return error
+            return cls(str(error), error.param, error.status, error.code)
+        if isinstance(error, RecursionError):
+            return cls("the request is nested too deeply; flatten it")
         if isinstance(error, ContextError):
             return cls(str(error), "messages", code="context_length_exceeded")
         if isinstance(error, ArgumentError | TypeError):
+            # The library's messages start with the argument that is wrong.
             return cls(str(error), str(error).split("`")[1] if str(error).startswith("`") else None)
         known = isinstance(error, PowerInferError)
         return cls(str(error) if known else f"a bug in powerinfer2: {error!r}", status=500)

@@ -1,120 +1,140 @@
-"""From the model's chunks to OpenAI's objects, streamed or whole."""
+"""From a transcript to OpenAI's objects, streamed or whole. Their JSON is made piece by piece."""
 
+import json
 import os
 import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from .. import _core
-from .._results import Chunk, Logprob
-from .requests import Request
-from .tools import CallFinder
+from .._results import Logprob
+from .requests import ReplyForm
+from .transcript import Choice, Step, Transcript
 
 Json = dict[str, Any]
 
 
-class _Choice:
-    def __init__(self, request: Request) -> None:
-        self.finder = CallFinder(request.toolbox) if request.toolbox else None
-        self.texts: list[str] = []
-        self.length = 0
-        self.calls: list[Json] = []
-        self.scores: list[tuple[Logprob, int]] = []
-        """Each with where its token starts in the text."""
-        self.reason: str | None = None
-        self.tokens = 0
+@dataclass(frozen=True)
+class _Text:
+    """A JSON string, in parts."""
+
+    parts: Iterable[str]
+
+
+def _encode(value: object) -> Iterator[str]:
+    """As `json.dumps`, but an iterator is a list whose items are made as they are needed."""
+    if isinstance(value, _Text):
+        yield '"'
+        yield from (json.dumps(part)[1:-1] for part in value.parts)
+        yield '"'
+    elif isinstance(value, dict):
+        yield "{"
+        for index, (key, own) in enumerate(value.items()):
+            yield f"{', ' if index else ''}{json.dumps(key)}: "
+            yield from _encode(own)
+        yield "}"
+    elif isinstance(value, list | Iterator):
+        yield "["
+        for index, own in enumerate(value):
+            yield ", " if index else ""
+            yield from _encode(own) if isinstance(value, list) else [json.dumps(own)]
+        yield "]"
+    else:
+        yield json.dumps(value)
+
+
+def server_sent(event: Json) -> str:
+    return f"data: {json.dumps(event, default=list)}\n\n"
 
 
 class Reply:
-    def __init__(self, request: Request, model: str, tokenizer: _core.Tokenizer) -> None:
-        self._request, self._tokenizer = request, tokenizer
-        self._choices = [_Choice(request) for _ in range(request.choices)]
-        prefix = "chatcmpl" if request.is_chat else "cmpl"
+    def __init__(
+        self, form: ReplyForm, transcript: Transcript, model: str, tokenizer: _core.Tokenizer
+    ) -> None:
+        self._form, self._transcript, self._tokenizer = form, transcript, tokenizer
         self._head = {
-            "id": f"{prefix}-{os.urandom(12).hex()}",
+            "id": f"{'chatcmpl' if form.is_chat else 'cmpl'}-{os.urandom(12).hex()}",
             "created": int(time.time()),
             "model": model,
         }
-        self._prompt_tokens = self._reused_tokens = 0
-        # A tag that is a control token adds no text by itself.
-        added = tokenizer.added_tokens() if request.toolbox else []
-        self._tags = {id_: text for id_, text, control in added if control and "tool_call" in text}
+        self._unsent = [choice.steps() for choice in transcript.choices]
+        self._sent_steps = 0
 
-    def opening(self) -> list[Json]:
+    def opening(self) -> Iterator[str]:
         """The events that come before any text."""
-        delta = {
-            "delta": {"role": "assistant", "content": ""},
-            "logprobs": None,
-            "finish_reason": None,
-        }
-        indices = range(len(self._choices) * self._request.is_chat)
-        return [self._event([{"index": index, **delta}]) for index in indices]
+        delta = {"role": "assistant", "content": ""}
+        fields = {"delta": delta, "logprobs": None, "finish_reason": None}
+        for index in range(self._form.choices if self._form.is_chat else 0):
+            yield server_sent(self._event([{"index": index, **fields}]))
 
-    def take(self, chunk: Chunk) -> Json | None:
-        """The event for a chunk, if it has anything to say."""
-        choice, text, stats = self._choices[chunk.index], chunk.text, chunk.stats
-        self._prompt_tokens, self._reused_tokens = stats.prompt_tokens, stats.reused_tokens
-        choice.tokens, choice.reason = stats.generated_tokens, chunk.finish_reason
-        if choice.finder:
-            text = choice.finder.feed(text + "".join(self._tags.get(t, "") for t in chunk.tokens))
-            if chunk.finish_reason:
-                rest, choice.calls = choice.finder.finish()
-                text += rest
-            if choice.calls and chunk.finish_reason == "stop":
-                choice.reason = "tool_calls"
-        scores = [(score, choice.length) for score in chunk.logprobs]
-        choice.scores += scores
-        choice.texts.append(text)
-        choice.length += len(text)
-        if not (self._request.stream and (text or scores or choice.reason)):
-            return None
+    def news(self) -> Iterator[str]:
+        """The events for the steps that have been recorded since the last call."""
+        while self._sent_steps < len(self._transcript.order):
+            index = self._transcript.order[self._sent_steps]
+            step = next(self._unsent[index])
+            self._sent_steps += 1
+            if step.text or step.score or step.is_last:
+                yield server_sent(self._event([self._streamed_choice(index, step)]))
+
+    def closing(self) -> Iterator[str]:
+        if self._form.include_usage:
+            yield server_sent(self._event([]) | {"usage": self._usage()})
+
+    def whole(self) -> Iterator[str]:
+        choices = [self._whole_choice(*own) for own in enumerate(self._transcript.choices)]
+        kind = "chat.completion" if self._form.is_chat else "text_completion"
+        return _encode(self._head | {"object": kind, "choices": choices, "usage": self._usage()})
+
+    def _streamed_choice(self, index: int, step: Step) -> Json:
+        choice = self._transcript.choices[index]
         fields = {
-            "index": chunk.index,
-            "logprobs": self._logprobs(scores),
-            "finish_reason": choice.reason,
+            "index": index,
+            "logprobs": self._logprobs(lambda: [step]),
+            "finish_reason": choice.finish_reason if step.is_last else None,
         }
-        if not self._request.is_chat:
-            return self._event([fields | {"text": text}])
-        delta: Json = {"content": text} if text else {}
-        if choice.calls:
+        if not self._form.is_chat:
+            return fields | {"text": step.text}
+        delta: Json = {"content": step.text} if step.text else {}
+        if step.is_last and choice.calls:
             delta["tool_calls"] = [call | {"index": i} for i, call in enumerate(choice.calls)]
-        return self._event([fields | {"delta": delta}])
+        return fields | {"delta": delta}
 
-    def closing(self) -> list[Json]:
-        return [self._event([]) | {"usage": self._usage()}] * self._request.include_usage
-
-    def whole(self) -> Json:
-        choices = []
-        for index, choice in enumerate(self._choices):
-            text = "".join(choice.texts)
-            message: Json = {"role": "assistant", "content": text, "refusal": None}
-            if choice.calls:
-                message |= {"content": text or None, "tool_calls": choice.calls}
-            fields = {
-                "index": index,
-                "logprobs": self._logprobs(choice.scores),
-                "finish_reason": choice.reason,
-            }
-            choices.append(
-                fields | ({"message": message} if self._request.is_chat else {"text": text})
-            )
-        kind = "chat.completion" if self._request.is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
+    def _whole_choice(self, index: int, choice: Choice) -> Json:
+        text = _Text(step.text for step in choice.steps())
+        fields = {
+            "index": index,
+            "logprobs": self._logprobs(choice.steps),
+            "finish_reason": choice.finish_reason,
+        }
+        if not self._form.is_chat:
+            return fields | {"text": text}
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if choice.calls:
+            message |= {"content": text if choice.has_text() else None, "tool_calls": choice.calls}
+        return fields | {"message": message}
 
     def _event(self, choices: list[Json]) -> Json:
-        kind = "chat.completion.chunk" if self._request.is_chat else "text_completion"
-        usage = {"usage": None} if self._request.include_usage else {}
+        kind = "chat.completion.chunk" if self._form.is_chat else "text_completion"
+        usage = {"usage": None} if self._form.include_usage else {}
         return self._head | {"object": kind, "choices": choices, **usage}
 
     def _usage(self) -> Json:
-        generated = sum(choice.tokens for choice in self._choices)
+        transcript = self._transcript
+        generated = sum(choice.tokens for choice in transcript.choices)
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": transcript.prompt_tokens,
             "completion_tokens": generated,
-            "total_tokens": self._prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": self._reused_tokens},
+            "total_tokens": transcript.prompt_tokens + generated,
+            "prompt_tokens_details": {"cached_tokens": transcript.reused_tokens},
         }
 
-    def _logprobs(self, scores: list[tuple[Logprob, int]]) -> Json | None:
+    def _logprobs(self, steps: Callable[[], Iterable[Step]]) -> Json | None:
+        """Its lists are iterators, each of which calls `steps` for a pass of its own."""
+
+        def scores() -> Iterator[Logprob]:
+            return (step.score for step in steps() if step.score)
+
         def spelled(token: int) -> str:
             return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
@@ -122,17 +142,17 @@ class Reply:
             own = list(self._tokenizer.token_bytes(token))
             return {"token": spelled(token), "logprob": logprob, "bytes": own}
 
-        if self._request.options["logprobs"] is None:
+        if self._form.top_logprobs is None:
             return None
-        if self._request.is_chat:
-            content = [
+        if self._form.is_chat:
+            content = (
                 entry(own.token, own.logprob) | {"top_logprobs": [entry(*top) for top in own.top]}
-                for own, _ in scores
-            ]
+                for own in scores()
+            )
             return {"content": content, "refusal": None}
         return {
-            "tokens": [spelled(own.token) for own, _ in scores],
-            "token_logprobs": [own.logprob for own, _ in scores],
-            "top_logprobs": [{spelled(token): p for token, p in own.top} for own, _ in scores],
-            "text_offset": [offset for _, offset in scores],
+            "tokens": (spelled(own.token) for own in scores()),
+            "token_logprobs": (own.logprob for own in scores()),
+            "top_logprobs": ({spelled(token): p for token, p in own.top} for own in scores()),
+            "text_offset": (step.offset for step in steps() if step.score),
         }

@@ -1,6 +1,6 @@
 """Checks a request's fields. One that would change the answer is obeyed or refused."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -13,6 +13,7 @@ Json = dict[str, Any]
 _Value = TypeVar("_Value")
 
 MAX_CHOICES = 16
+MAX_TOP_LOGPROBS = 20
 _SAMPLING = (
     "max_tokens",
     "temperature",
@@ -37,6 +38,13 @@ _NEUTRAL: dict[str, object] = {
     "suffix": "",
     "best_of": 1,
 }
+# How other servers spell "no limit", or for the seed "random", and what that is here.
+_MINUS_ONE = {"top_k": 0, "max_tokens": None, "seed": None}
+# Other servers obey these fields of a message. Those that are unknown here are notes, such as
+# `annotations`, which clients send back as they got them.
+_UNSUPPORTED_IN_MESSAGES = ("prefix", "partial", "images", "tools")
+# A schema is always enforced, whatever `strict` says.
+_SCHEMA_LABELS = {"name", "title", "strict"}
 _NAMES = {
     str: "a string",
     bool: "true or false",
@@ -46,15 +54,24 @@ _NAMES = {
 }
 
 
-@dataclass
-class Request:
-    prompt: str | list[int] | list[Json]
+@dataclass(frozen=True)
+class ReplyForm:
+    """The part of a request that its reply depends on."""
+
     is_chat: bool
-    options: Json
-    """Checked, as the model takes them."""
     choices: int
     stream: bool
     include_usage: bool
+    top_logprobs: int | None
+    """`None` if no logprobs are wanted."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str | list[int] | list[Json]
+    options: Json
+    """Checked, as the model takes them."""
+    form: ReplyForm
     toolbox: Toolbox | None
 
 
@@ -76,6 +93,16 @@ class _Fields:
         if (value := self.take(key, kind)) is None:
             raise ApiError(f"`{self._path}{key}` is missing", self._path + key)
         return value
+
+    def refuse(self, keys: Iterable[str]) -> None:
+        """Raises if one of these fields is left, and is not empty or false."""
+        if key := next((key for key in keys if self.left.get(key)), None):
+            raise _unsupported(self._path + key)
+
+
+def _unsupported(name: str) -> ApiError:
+    message = f"`{name}` is not supported, and might change the answer; leave it out"
+    return ApiError(message, name, code="unsupported_parameter")
 
 
 def chat(body: object, convention: Convention | None) -> Request:
@@ -123,21 +150,22 @@ def _request(
     fields: _Fields, prompt: Any, options: Json, toolbox: Toolbox | None, *, is_chat: bool
 ) -> Request:
     options |= {name: fields.left.pop(name, None) for name in _SAMPLING}
-    for name, unlimited in (("top_k", 0), ("max_tokens", None)):  # As other servers spell it.
-        options[name] = unlimited if options[name] == -1 else options[name]
+    options |= {name: meaning for name, meaning in _MINUS_ONE.items() if options[name] == -1}
+    if isinstance(options["stop"], dict):
+        raise ApiError("`stop` must be a string, or a list of strings", "stop")
+    if options.get("logprobs") is not None:
+        name = "top_logprobs" if is_chat else "logprobs"
+        _arguments.integer(name, options["logprobs"], 0, MAX_TOP_LOGPROBS)
     count = _arguments.integer("n", fields.left.pop("n", 1), 1, MAX_CHOICES)
     streaming = _Fields(fields.take("stream_options", dict) or {}, "stream_options")
     stream, usage = fields.take("stream", bool), streaming.take("include_usage", bool)
     for name, value in fields.left.items():
         neutral = count if name == "best_of" and value == count else _NEUTRAL.get(name)
         if name not in _HARMLESS and value != neutral:
-            raise ApiError(
-                f"`{name}` is not supported, and might change the answer; leave it out",
-                name,
-                code="unsupported_parameter",
-            )
+            raise _unsupported(name)
     checked = _options.checked(cast(Options, options))
-    return Request(prompt, is_chat, checked, count, bool(stream), bool(usage), toolbox)
+    form = ReplyForm(is_chat, count, bool(stream), bool(usage), checked["logprobs"])
+    return Request(prompt, checked, form, toolbox)
 
 
 def _message(value: object, path: str) -> Json:
@@ -150,10 +178,12 @@ def _message(value: object, path: str) -> Json:
         fields.left["content"] = "\n".join(texts)
     if "function_call" in fields.left or "audio" in fields.left:
         raise ApiError(f"`{path}` has a function call or audio; use text and `tool_calls`", path)
+    fields.refuse(_UNSUPPORTED_IN_MESSAGES)
     calls = fields.take("tool_calls", list)
-    content = (
-        fields.take("content", str) or "" if role == "assistant" else fields.need("content", str)
-    )
+    if role == "assistant":
+        content = fields.take("content", str) or fields.take("refusal", str) or ""
+    else:
+        content = fields.need("content", str)
     message: Json = {"role": role.replace("developer", "system"), "content": content}
     others = ("name", "tool_call_id", "reasoning_content")
     message |= {key: own for key in others if (own := fields.take(key, str))}
@@ -189,21 +219,31 @@ def _call(value: object, path: str) -> Json:
 
 
 def _schema(fields: _Fields) -> Json | None:
+    """OpenAI puts the schema in `json_schema`. Other servers take it beside `type`."""
     wanted = _Fields(fields.take("response_format", dict) or {"type": "text"}, "response_format")
-    match wanted.need("type", str):
-        case "text":
-            return None
-        case "json_object":
-            return {"type": "object"}
-        case "json_schema":
+    kind, schema = wanted.need("type", str), None
+    if kind not in ("text", "json_object", "json_schema"):
+        complaint = "`response_format.type` must be text, json_object or json_schema"
+        raise ApiError(complaint, "response_format")
+    if kind != "text":
+        schema = wanted.take("schema", dict)
+        if wanted.left.get("json_schema") or (kind == "json_schema" and schema is None):
             named = _Fields(wanted.need("json_schema", dict), "response_format.json_schema")
-            if named.take("description", str):
-                complaint = "the model is not shown a schema's `description`; put it in a message"
-                raise ApiError(complaint, "response_format.json_schema.description")
-            return named.need("schema", dict)
-    raise ApiError(
-        "`response_format.type` must be text, json_object or json_schema", "response_format"
-    )
+            beside, schema = schema, _named_schema(named)
+            if beside and beside != schema:
+                raise ApiError("`response_format` has two schemas; give one", "response_format")
+    wanted.refuse(wanted.left.keys() - _SCHEMA_LABELS)
+    return schema or {"type": "object"} if kind == "json_object" else schema
+
+
+def _named_schema(named: _Fields) -> Json:
+    if named.take("description", str):
+        complaint = "the model is not shown a schema's `description`; put it in a message"
+        raise ApiError(complaint, "response_format.json_schema.description")
+    schema = named.need("schema", dict)
+    # Keywords such as `required` are sometimes misplaced here, where they would bind nothing.
+    named.refuse(named.left.keys() - _SCHEMA_LABELS - {"type"})
+    return schema
 
 
 def _toolbox(fields: _Fields, convention: Convention | None) -> Toolbox | None:
@@ -211,9 +251,12 @@ def _toolbox(fields: _Fields, convention: Convention | None) -> Toolbox | None:
     several = fields.take("parallel_tool_calls", bool) is not False
     parameters: dict[str, Json] = {}
     for index, tool in enumerate(tools):
-        function = _Fields(
-            _Fields(tool, f"tools[{index}]").need("function", dict), f"tools[{index}].function"
-        )
+        outer = _Fields(tool, f"tools[{index}]")
+        function = _Fields(outer.need("function", dict), f"tools[{index}].function")
+        if choice not in ("auto", "none") and "parameters" not in function.left:
+            # A forced call would have no arguments, as its schema is not where it belongs.
+            outer.refuse(["parameters"])
+            function.refuse(["input_schema", "inputSchema"])
         parameters[function.need("name", str)] = function.take("parameters", dict) or {}
         if function.take("strict", bool) and choice == "auto":
             complaint = (

@@ -19,13 +19,13 @@ def _refuse(constant: str) -> None:
     raise ValueError(constant)
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse)
+DECODER = json.JSONDecoder(parse_constant=_refuse)
 
 
 def parse_json(text: str) -> Any:
     """`None` if it is not JSON."""
     try:
-        return _DECODER.decode(text)
+        return DECODER.decode(text)
     except (ValueError, RecursionError):
         return None
 
@@ -150,7 +150,7 @@ class CallFinder:
 
     def _calls_at(self, start: int) -> tuple[list[Json], int]:
         try:
-            value, end = _DECODER.raw_decode(self._held, start)
+            value, end = DECODER.raw_decode(self._held, start)
         except (ValueError, RecursionError):
             return [], start
         found = [self._call(own) for own in (value if isinstance(value, list) else [value])]

@@ -3,16 +3,16 @@
 import argparse
 import os
 import sys
+from functools import partial
 from typing import TYPE_CHECKING
 
-from .. import ArgumentError, _arguments
+from .. import ArgumentError, Model, _arguments, _core
 from . import flags
+from .screen import notify
 
 if TYPE_CHECKING:
-    import socket
-
-# Each of these may be sending a body, or reading an answer slowly.
-_MAX_CONNECTIONS = 256
+    from .._server.allowance import Allowance
+    from .._server.app import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,63 +21,84 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--host", default="127.0.0.1", help="by default, only this device")
     group.add_argument("--port", type=int, default=8000, help="8000 by default; 0 takes any")
     group.add_argument("--api-key", metavar="KEY", help="or set POWERINFER2_API_KEY")
+    for flag, metavar, meaning in (
+        ("--allow-origin", "ORIGIN", "a web page's origin that may call it; repeatable"),
+        ("--allow-host", "NAME", "another name that it may be reached by; repeatable"),
+    ):
+        group.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
     group.add_argument("--name", help="the model's name in the API")
     group.add_argument("--max-body", default="1MiB", metavar="SIZE", help="the largest request")
     group.add_argument(
         "--max-queue", type=int, default=16, metavar="N", help="most requests waiting"
     )
+    group.add_argument(
+        "--request-memory", metavar="SIZE", help="the ceiling's share for requests and replies"
+    )
+    group.add_argument(
+        "--client-timeout",
+        type=int,
+        default=60,
+        metavar="SECONDS",
+        help="how long to wait for a body, or for a client to read",
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:
     # These are imported first, so that the model's automatic ceiling leaves room for them.
-    import ipaddress
-
-    import uvicorn
-
-    from .._server.app import Server, Settings
+    from .._server import access, process
+    from .._server.app import Application, Settings
 
     if arguments.api_key == "":
         raise ArgumentError("`--api-key` is empty; give a key, or leave it out")
+    api_key = arguments.api_key or os.environ.get("POWERINFER2_API_KEY")
     named = _arguments.path("model", arguments.model)
-    settings = Settings(
-        name=arguments.name or (named.resolve().name if named.exists() else arguments.model),
-        api_key=arguments.api_key or os.environ.get("POWERINFER2_API_KEY"),
-        max_body=_arguments.size("max_body", arguments.max_body),
-        max_queue=_arguments.integer("max_queue", arguments.max_queue),
-    )
     port = _arguments.integer("port", arguments.port, 0, 65535)
-    with _listen(arguments.host, port) as listener, flags.load_model(arguments) as model:
+    with process.listen(arguments.host, port) as listener:
         host, port = listener.getsockname()[:2]
-        if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
-            print("powerinfer2: anyone on the network can use it; see --api-key", file=sys.stderr)
-        server = Server(model, settings)
-
-        class Stopping(uvicorn.Server):
-            async def shutdown(self, sockets: "list[socket.socket] | None" = None) -> None:
-                """It would wait for every answer in the queue."""
-                server.worker.cancel_all()
-                await super().shutdown(sockets)
-
-        config = uvicorn.Config(
-            server.app,
-            log_level="warning",
-            limit_concurrency=_MAX_CONNECTIONS + settings.max_queue,
-            timeout_graceful_shutdown=2,
-            ws="none",
+        is_on_loopback = access.is_this_device(host)
+        origins = frozenset(map(access.allowed_origin, arguments.allow_origin))
+        hosts = frozenset([*map(access.allowed_host, arguments.allow_host), arguments.host.lower()])
+        settings = Settings(
+            name=arguments.name or (named.resolve().name if named.exists() else arguments.model),
+            access=access.Access(api_key, is_on_loopback, origins, hosts),
+            max_body=_arguments.size("max_body", arguments.max_body),
+            max_queue=_arguments.integer("max_queue", arguments.max_queue),
+            client_timeout=_arguments.integer("client_timeout", arguments.client_timeout, 1),
         )
-        address = f"[{host}]" if ":" in host else host
-        print(f"Serving {settings.name} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-        Stopping(config).run([listener])
+        model, allowance = _load(arguments, settings)
+        with model:
+            if not (api_key or is_on_loopback):
+                notify("anyone on the network can use it; see --api-key")
+            address = f"[{host}]" if ":" in host else host
+            greeting = f"Serving {settings.name} at http://{address}:{port}/v1"
+            greet = partial(print, greeting, file=sys.stderr, flush=True)
+            process.serve(Application(model, settings, allowance), listener, greet)
 
 
-def _listen(host: str, port: int) -> "socket.socket":
-    """Before the model loads, so that a port which is taken costs no wait."""
-    import socket
+def _load(arguments: argparse.Namespace, settings: "Settings") -> tuple[Model, "Allowance"]:
+    """Divides the ceiling between the model and the server."""
+    from .._server.allowance import LIBRARY_BYTES, Allowance, default_reserve, unused_bytes
 
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-    except (OSError, ValueError, TypeError) as error:
-        raise ArgumentError(f"cannot listen on {host}:{port}: {error}; choose another") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    # The automatic ceiling has already left out the libraries. A plan's memory is the model's.
+    ceiling, libraries = _core.automatic_ceiling(), 0
+    if arguments.memory is not None and arguments.plan is None:
+        given, limit = _arguments.size("memory", arguments.memory), _core.memory_limit()
+        ceiling = ceiling if limit and given > limit.left + LIBRARY_BYTES else given
+        libraries = LIBRARY_BYTES
+    if arguments.request_memory is None:
+        wanted = default_reserve(ceiling, (settings.max_queue + 1) * settings.max_body)
+    else:
+        wanted = _arguments.size("request_memory", arguments.request_memory)
+
+    model = flags.load_model(arguments, reserve=libraries + wanted)
+    total = model._reserved - libraries
+    if total < 0:
+        excess = _arguments.spell_size(-total, up=True)
+        notify(f"the model needs nearly all of `memory`, so the server takes {excess} beyond it")
+    ample = Allowance.ample(settings.max_body, settings.max_queue, model.runtime.context)
+    if arguments.request_memory is None:
+        total = min(total + unused_bytes(model, ceiling), ample.total)
+    elif total < wanted:
+        spared = _arguments.spell_size(max(total, 0))
+        notify(f"the model can spare only {spared} of the `--request-memory`")
+    return model, Allowance.of(total, ample)
