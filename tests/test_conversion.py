@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import struct
@@ -16,6 +17,7 @@ from safetensors.numpy import save_file
 from test_damaged_files import leaves
 
 import powerinfer2
+from powerinfer2._origins import Origin
 
 
 def logits(source):
@@ -60,6 +62,10 @@ def test_only_the_shards_in_the_index_are_read(folder, tiny_file):
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"model_type": None, "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"model_type": None}, "lacks both `model_type` and `architectures`"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "rope differs"),
+        ({"is_causal": False}, "is_causal"),
         ({"mlp_bias": True}, "mlp_bias"),
         (checkpoints.OPT | {"do_layer_norm_before": False}, "OPT-350m"),
         (checkpoints.FALCON | {"alibi": True}, "alibi"),
@@ -113,6 +119,7 @@ def test_small_files_as_editors_save_them(folder, tiny_file, encoding):
 @pytest.mark.parametrize(
     "name", ["llama-yarn-tuned", "qwen2", "qwen3_moe-mixed", "opt", "falcon-grouped-relu"]
 )
+@pytest.mark.filterwarnings("ignore:.*tensors are not understood")  # As with fewer layers.
 def test_any_value_in_a_config_converts_or_is_refused(tmp_path, name):
     config, draw = checkpoints.RECORDED[name], random.Random(0)
     folder = checkpoints.write(tmp_path / "checkpoint", config)
@@ -213,6 +220,77 @@ def test_a_killed_conversion_resumes(tmp_path, python, monkeypatch, spoiled):
     assert (reports[0][0] > reports[0][1] / 4) == (spoiled is None)
     assert list(output.parent.iterdir()) == [output]
     assert resumed == powerinfer2.convert(folder, output).read_bytes()
+
+
+class DroppedShards(Origin):
+    """Stands for a download with `drop_shards`. It fails the first time that `flaky` is fetched."""
+
+    streamed, version = True, "a commit"
+
+    def __init__(self, path, output, flaky=None):
+        super().__init__(path, output)
+        self.flaky, self.fetched, self.here = flaky, [], set()
+
+    def fetch(self, shard):
+        if shard == self.flaky:
+            self.flaky = None
+            raise ConnectionError
+        self.fetched += [] if shard in self.here else [shard]
+        self.here.add(shard)
+        return super().fetch(shard)
+
+    def release(self, shard):
+        self.here.discard(shard)
+
+    def convert(self):
+        job = {"name": "model", "output": self.output, "weights": "q4", "reuse": False}
+        job |= dict.fromkeys(("sparsity", "calibration", "memory"))
+        powerinfer2._core.run_conversion(self, job, lambda *_: None)
+        return self.output
+
+
+def write_in_shards(folder, config, tensors):
+    """One for each layer, one for the head, and one for the rest."""
+    checkpoints.write(folder, config, tensors=tensors)
+    places = {name: re.match(r"lm_head|(model\.layers\.\d)?", name)[0] + ".st" for name in tensors}
+    for place in set(places.values()):
+        save_file({name: tensors[name] for name in places if places[name] == place}, folder / place)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3, 0.6, 0.9])
+def test_a_damaged_partial_file_is_started_again(tmp_path, share):
+    config, output = checkpoints.MIXTRAL, tmp_path / "model.pi2"
+    folder = write_in_shards(tmp_path / "checkpoint", config, checkpoints.weights(config))
+    expected = DroppedShards(folder, tmp_path / "whole.pi2").convert().read_bytes()
+    origin = DroppedShards(folder, output, flaky="model.layers.1.st")
+    with pytest.raises(ConnectionError):
+        origin.convert()
+    with open(f"{output}.partial", "r+b") as partial:  # noqa: PTH123
+        partial.seek(int(share * partial.seek(0, os.SEEK_END)) // 4096 * 4096)
+        partial.write(bytes(4096))
+    with pytest.warns(powerinfer2.PowerInferWarning, match="damaged, so it is started again"):
+        assert origin.convert().read_bytes() == expected
+    assert origin.fetched.count("model.layers.0.st") == 2
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_tied_head_in_a_dropped_shard_is_compared_once(tmp_path, is_copy):
+    tensors = checkpoints.weights(checkpoints.LLAMA)
+    if is_copy:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    expected = logits(checkpoints.write(tmp_path / "untied", tensors=tensors))
+    config = checkpoints.LLAMA | {"tie_word_embeddings": True}
+    folder = write_in_shards(tmp_path / "tied", config, tensors)
+    origin = DroppedShards(folder, tmp_path / "model.pi2", flaky="model.layers.1.st")
+    with pytest.raises(ConnectionError):
+        origin.convert()
+    assert logits(origin.convert()) == expected
+    assert len(origin.fetched) == len(set(origin.fetched)) == 4
+    assert (
+        json.loads(powerinfer2._core.read_header(origin.output))["embedding"] is None
+    ) == is_copy
 
 
 def test_a_disk_that_is_too_full_is_found_beforehand(folder, tmp_path, monkeypatch):

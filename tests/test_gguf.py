@@ -83,6 +83,48 @@ def test_early_mixtral_files(tmp_path):
     assert (logits(gguf_files.write(tmp_path / "old.gguf", config, tensors)) == expected).all()
 
 
+@pytest.mark.parametrize(
+    ("config", "gate_up"),
+    [
+        (BLOCKED | {"attention_bias": True}, "ffn_up"),
+        (BLOCKED | {"model_type": "qwen2"}, "ffn_gate_up"),
+        (checkpoints.MIXTRAL | BLOCKED | {"model_type": "mixtral"}, "ffn_gate_up"),
+        (checkpoints.QWEN3_MOE, "ffn_gate_up"),
+    ],
+)
+def test_fused_tensors(tmp_path, config, gate_up):
+    def written(name, tensors):
+        for key, own in tensors.items():
+            if own.ndim > 1 and own.shape[-1] % 32 == 0:
+                tensors[key] = gguf.quantize(own.astype("f"), Kind.Q8_0), Kind.Q8_0
+        return gguf_files.write(tmp_path / name, config, tensors)
+
+    def fuse(key, own, others, name):
+        parts = [fused.pop(key.replace(own, part)) for part in (own, *others)]
+        fused[key.replace(own, name)] = np.concatenate(parts, axis=int("_exps" in key))
+
+    apart = gguf_files.arranged(config, checkpoints.weights(config))
+    fused = dict(apart)
+    for key in apart:
+        if "attn_q." in key:
+            fuse(key, "attn_q", ["attn_k", "attn_v"], "attn_qkv")
+        elif re.search(r"ffn_gate(_exps)?\.", key):
+            fuse(key, "ffn_gate", ["ffn_up"], gate_up)
+    assert len(fused) <= len(apart) - 6
+    assert (logits(written("fused.gguf", fused)) == logits(written("apart.gguf", apart))).all()
+    fused["blk.0.attn_qkv.weight"] = np.ones((64, 16), np.float16)
+    with pytest.raises(powerinfer2.CheckpointError, match="attn_qkv with 64 rows"):
+        logits(gguf_files.write(tmp_path / "wrong.gguf", config, fused))
+
+
+def test_smallthinkers_head_profiler_is_left_out(tmp_path):
+    tensors = gguf_files.arranged(THINKER, checkpoints.weights(THINKER))
+    expected = logits(gguf_files.write(tmp_path / "plain.gguf", THINKER, tensors))
+    # It is one long row of packed bytes.
+    tensors["lm_head_profiler.weight"] = np.zeros((1, (1 << 24) + 5), np.int8)
+    assert (logits(gguf_files.write(tmp_path / "model.gguf", THINKER, tensors)) == expected).all()
+
+
 def test_powerinfers_predictors(tmp_path):
     folder = checkpoints.write_synthetic(tmp_path / "checkpoint", Synthetic(512, 2, vocabulary=350))
     config = json.loads((folder / "config.json").read_text())
@@ -205,6 +247,10 @@ def test_parts_and_a_file_that_changes(tmp_path, tiny_file):
         ({"tokenizer.ggml.model": "bert"}, "'bert'"),
         ({"tokenizer.ggml.merges": None}, "lacks `tokenizer.ggml.merges`"),
         ({"tokenizer.ggml.token_type": [1, 1]}, "350 tokens, but 2"),
+        ({"tokenizer.ggml.token_type": [1.0] * 350}, "wrong `tokenizer.ggml.token_type`"),
+        ({"general.type": "adapter", "llama.block_count": None}, "an adapter, such as LoRA"),
+        ({"llama.attention.causal": False}, "is_causal"),
+        ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"llama.block_count": "2"}, "wrong `llama.block_count`"),
         ({"llama.block_count": 1}, "not understood: model.layers.1"),
         ({"llama.attention.head_count": [6, 4]}, "differs between layers"),

@@ -71,6 +71,19 @@ def test_the_tolerance_would_catch_a_mistake(tmp_path, name, mistake):
     assert error(checkpoints.write(tmp_path, config | mistake), config, tensors) > 1.3 * TOLERANCE
 
 
+def test_smallthinker_as_published(tmp_path):
+    config = THINKER | {"tie_word_embeddings": True}
+    tensors = checkpoints.weights(config)
+    published = {k: v for k, v in config.items() if k not in ("model_type", "tie_word_embeddings")}
+    published["architectures"] = ["SmallThinkerForCausalLM"]
+    folder = checkpoints.write(tmp_path, published, tensors=tensors)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    assert error(folder, THINKER, tensors) < TOLERANCE
+    (folder / "config.json").write_text(json.dumps(published | {"moe_enable_early_router": False}))
+    with pytest.raises(powerinfer2.UnsupportedModelError, match="moe_enable_early_router"):
+        powerinfer2.load(folder)
+
+
 @pytest.mark.parametrize(("old", "new"), [(".w3.", ".up."), ("predictor.fc1", "predictor.first")])
 def test_tensors_that_are_not_understood_are_named(tmp_path, old, new):
     config = FAMILIES["turbosparsemixtral"]

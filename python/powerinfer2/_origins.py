@@ -10,10 +10,12 @@ from typing import IO, TYPE_CHECKING
 
 from ._arguments import spell_size
 from ._gguf import parts
+from ._headroom import require_tokenizer_memory
 from .errors import CheckpointError, PowerInferWarning, StorageError
 
 if TYPE_CHECKING:
     from ._gguf.listing import Opener
+    from ._gguf.tokenizer import TokenList
 
 
 class Origin:
@@ -21,6 +23,8 @@ class Origin:
 
     version: str | None = None
     streamed = False
+    _described: "GgufListing | None" = None
+    """Set by `listing`, in the origins that are GGUF files."""
 
     def __init__(self, path: Path, output: Path) -> None:
         self.path, self.output = path, output
@@ -31,6 +35,15 @@ class Origin:
 
     def reserve(self, file_bytes: int, source_bytes: int) -> None:
         require_room({self.output: file_bytes}, "free some space, or choose another `output`")
+
+    def reserve_memory(self, size: int) -> None:
+        require_tokenizer_memory(self.name, size)
+
+    def take_token_list(self) -> "TokenList | None":
+        return self._described.take_token_list() if self._described else None
+
+    def notify(self, notice: str) -> None:
+        warnings.warn(notice, PowerInferWarning, stacklevel=2)
 
     def download_bytes(self, projected: int) -> int:
         return projected
@@ -55,6 +68,7 @@ class GgufListing:
 
         listing = describe(name, opener)
         self.json, self.sizes, self._notice = listing.json, listing.sizes, ""
+        self._token_list: TokenList | None = listing.token_list
         if listing.bits < 6 and listing.kind != "Q4_0":
             self._notice = (
                 f"{name} is already in {listing.kind}, and rounding it to q4 as well costs some "
@@ -62,9 +76,13 @@ class GgufListing:
             )
 
     def take(self) -> str:
-        """Its tokenizer is large, and the converter keeps its own copy."""
+        """The listing is large if there are many experts, and the converter keeps its own copy."""
         json, self.json = self.json, ""
         return json
+
+    def take_token_list(self) -> "TokenList | None":
+        token_list, self._token_list = self._token_list, None
+        return token_list
 
     def notify(self, weights: str) -> None:
         if self._notice and weights == "q4":
@@ -73,12 +91,19 @@ class GgufListing:
 
 class GgufFile(Origin):
     def __init__(self, path: Path, output: Path, weights: str) -> None:
+        from ._gguf.header import has_key
+        from ._gguf.tokenizer import TOOL_TEMPLATE
+
         super().__init__(path, output)
         self.name, self._weights = os.fsencode(path.stem).decode(errors="replace"), weights
-        stamps = []
+        stamps: list[object] = []
         for part in parts(path.name):
             with self._open(part) as (file, size):
                 stamps.append((size, os.fstat(file.fileno()).st_ctime_ns))
+        # Version 0.1.0 dropped this template, so what it made of such a file must not be reused.
+        with self._open(parts(path.name)[0]) as (file, _):
+            if has_key(file, TOOL_TEMPLATE):
+                stamps.append(TOOL_TEMPLATE)
         self.version = repr(stamps)
 
     def _open(self, part: str) -> AbstractContextManager[tuple[IO[bytes], int]]:
@@ -90,7 +115,8 @@ class GgufFile(Origin):
 
     def reserve(self, file_bytes: int, source_bytes: int) -> None:
         super().reserve(file_bytes, source_bytes)
-        self._described.notify(self._weights)
+        if self._described:
+            self._described.notify(self._weights)
 
     def fetch(self, shard: str) -> Path:
         return self.path.with_name(shard)

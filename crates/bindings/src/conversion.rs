@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use convert::{Host, Job, Listing, Origin};
+use convert::{Host, Job, Listing, Origin, Scheme, SpacePrefix, Strings, TokenKind, TokenList};
 use platform::lock;
 use pyo3::prelude::*;
 
@@ -61,6 +61,21 @@ impl Host for PyOrigin {
         self.call(|origin| origin.call_method1("reserve", (file_bytes, source_bytes)).map(drop))
     }
 
+    fn reserve_memory(&self, bytes: u64) -> engine::Result<()> {
+        self.call(|origin| origin.call_method1("reserve_memory", (bytes,)).map(drop))
+    }
+
+    fn take_token_list(&self) -> engine::Result<Option<TokenList>> {
+        self.call(|origin| {
+            let list = origin.call_method0("take_token_list")?;
+            (!list.is_none()).then(|| token_list(&list)).transpose()
+        })
+    }
+
+    fn notify(&self, notice: &str) -> engine::Result<()> {
+        self.call(|origin| origin.call_method1("notify", (notice,)).map(drop))
+    }
+
     fn fetch(&self, shard: &str) -> engine::Result<PathBuf> {
         self.call(|origin| origin.call_method1("fetch", (shard,))?.extract())
     }
@@ -76,6 +91,37 @@ impl Host for PyOrigin {
             Ok(())
         })
     }
+}
+
+/// From a `powerinfer2._gguf.tokenizer.TokenList`.
+fn token_list(list: &Bound<PyAny>) -> PyResult<TokenList> {
+    let kinds: Vec<i64> = list.getattr("kinds")?.extract()?;
+    let kinds = kinds.iter().copied().map(TokenKind::numbered).collect();
+    let scheme = list.getattr("scheme")?;
+    let scheme = if scheme.hasattr("merges")? {
+        Scheme::ByteLevel {
+            merges: strings(&scheme.getattr("merges")?)?,
+            patterns: scheme.getattr("patterns")?.extract()?,
+            whole_words: scheme.getattr("whole_words")?.extract()?,
+        }
+    } else {
+        let has_prefix: bool = scheme.getattr("space_prefix")?.extract()?;
+        let prefix = if has_prefix { SpacePrefix::Always } else { SpacePrefix::Never };
+        Scheme::SentencePiece { scores: scheme.getattr("scores")?.extract()?, prefix }
+    };
+    Ok(TokenList { spellings: strings(&list.getattr("spellings")?)?, kinds, scheme })
+}
+
+/// From a `powerinfer2._gguf.header.Strings`.
+fn strings(packed: &Bound<PyAny>) -> PyResult<Strings> {
+    let (text, mut strings, mut start) = (packed.getattr("text")?, Strings::default(), 0);
+    let text: &[u8] = text.extract()?;
+    for end in packed.getattr("ends")?.try_iter()? {
+        let end = end?.extract()?;
+        strings.push(&text[start..end]);
+        start = end;
+    }
+    Ok(strings)
 }
 
 #[derive(FromPyObject)]

@@ -5,11 +5,14 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod blueprint;
 mod checkpoint;
 mod columns;
 mod error;
 mod families;
+mod freshness;
+mod head;
 mod journal;
 mod origin;
 mod output;
@@ -22,24 +25,26 @@ mod settings;
 mod text;
 
 use std::fmt;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 
-use engine::format::{Activation, Header, ModelFile, Source};
+use engine::format::{Activation, Header, Source};
 use kernels::Encoding;
 
 use crate::blueprint::Blueprint;
 use crate::checkpoint::{Checkpoint, safetensors};
 pub use crate::error::{Error, Result};
+use crate::freshness::fingerprint;
+pub use crate::freshness::is_done;
+use crate::head::TiedPair;
+use crate::journal::Entry;
 pub use crate::origin::{Host, Listing, Origin};
 use crate::output::Output;
 use crate::settings::Settings;
-pub use crate::text::FILES as TEXT_FILES;
 use crate::text::TextFiles;
-
-/// Part of every fingerprint. Raise it when the same checkpoint would convert to a better file.
-const RECIPE: u32 = 3;
+pub use crate::text::{
+    Scheme, SpacePrefix, Strings, TokenKind, TokenList, USUAL_FILES as TEXT_FILES,
+};
 
 /// The most weights of one matrix that are handled at a time.
 const PIECE_WEIGHTS: usize = 1 << 21;
@@ -129,6 +134,7 @@ pub struct Projection {
 
 /// Projects a conversion from the config, with no weights at hand. It fails if it is unsupported.
 pub fn project(origin: &Origin, name: &str, weights: Weights) -> Result<Projection> {
+    adapter::refuse_files(origin)?;
     let config = Settings::required(origin, "config.json")?;
     let blueprint = families::blueprint(&config, &|_| false)?;
     let source = source(&config, &blueprint, name, weights)?;
@@ -147,7 +153,7 @@ fn source(
 ) -> Result<Source> {
     Ok(Source {
         name: name.into(),
-        family: config.get("model_type")?,
+        family: families::name(config)?.into(),
         weights: weights.to_string(),
         fingerprint: String::new(),
         parameters: blueprint.parameters(),
@@ -157,13 +163,6 @@ fn source(
 /// The files of weights that the index in `folder` names, or the single one if there is no index.
 pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
     safetensors::shards(&Origin::folder(folder)).map(Vec::from_iter)
-}
-
-/// Whether `job.output` was made in this way from the checkpoint as it is now.
-pub fn is_done(job: &Job) -> Result<bool> {
-    let (fingerprint, header) =
-        (fingerprint(job)?, ModelFile::open(job.output).and_then(|f| f.header()));
-    Ok(header.is_ok_and(|header| header.source.fingerprint == fingerprint))
 }
 
 /// Converts, unless `job.reuse` finds that done. The output appears whole or not at all, and a
@@ -203,8 +202,11 @@ fn write(
     output: &mut Output,
     progress: &mut Progress,
 ) -> Result<()> {
-    let (origin, fingerprint, saved) = (job.origin, fingerprint(job)?, output.resume()?);
+    let (origin, fingerprint) = (job.origin, fingerprint(job)?);
     let Projection { header: outline, file_bytes, download_bytes } = projection;
+    let total = outline.source.parameters;
+    let weights_in = |bytes: u64| (total as f64 * bytes as f64 / file_bytes as f64) as u64;
+    let saved = resume(job, output, |bytes| progress(weights_in(bytes).min(total - 1), total))?;
     let is_plain = outline.architecture.activation.threshold().is_none()
         && job.sparsity.is_none()
         && outline.layers.iter().all(|layer| layer.ffn.router.is_none());
@@ -218,8 +220,7 @@ fn write(
 
     // With an index, no weights are fetched until their names are known to be right.
     let checkpoint = Checkpoint::open(origin)?;
-    let blueprint = families::blueprint(&config, &|name| checkpoint.has(name))?;
-    checkpoint.check_names(&blueprint)?;
+    let blueprint = locate(job, &config, &checkpoint, saved.as_ref(), &mut || progress(0, total))?;
     let done = saved.as_ref().map_or(0, |entry| entry.state.header.layers.len());
     for layer in blueprint.layers.iter().skip(done).filter(|_| !origin.streamed) {
         checkpoint.check_layer(layer)?;
@@ -233,21 +234,47 @@ fn write(
     output.finish(&header)
 }
 
-/// Covers the origin's version, or else the size and the time of every file that is read.
-fn fingerprint(Job { origin, sparsity, weights, .. }: &Job) -> Result<String> {
-    let mut hasher = crc32fast::Hasher::new();
-    if let Some(version) = origin.version {
-        hasher.update(version.as_bytes());
-    } else {
-        let settings = ["config.json", safetensors::INDEX].into_iter().chain(text::FILES);
-        for name in settings.map(String::from).chain(safetensors::shards(origin)?) {
-            // Unlike the time of modification, the time of change cannot be set back.
-            let file = origin.path.join(name).metadata();
-            let stamp =
-                file.map(|file| [file.size().cast_signed(), file.ctime(), file.ctime_nsec()]);
-            hasher.update(bytemuck::cast_slice(&stamp.unwrap_or_default()));
+/// Where an earlier run of this conversion stopped, unless what it wrote has been damaged since.
+/// `poll` is told how many bytes that run wrote.
+fn resume(
+    job: &Job,
+    output: &mut Output,
+    mut poll: impl FnMut(u64) -> engine::Result<()>,
+) -> Result<Option<Entry>> {
+    let mut saved = output.saved()?;
+    if let Some(entry) = &saved
+        && !output.is_intact(&entry.state.header, &mut || poll(entry.length))?
+    {
+        let output = job.output.display();
+        job.origin
+            .notify(&format!("the unfinished {output} is damaged, so it is started again"))?;
+        saved = None;
+    }
+    output.continue_from(saved.as_ref())?;
+    Ok(saved)
+}
+
+/// Where each part of the model is, now that the checkpoint's tensors are known.
+fn locate(
+    job: &Job,
+    config: &Settings,
+    checkpoint: &Checkpoint,
+    saved: Option<&Entry>,
+    poll: &mut engine::Interrupt,
+) -> Result<Blueprint> {
+    let mut blueprint = families::blueprint(config, &|name| checkpoint.has(name))?;
+    head::use_lone_head(checkpoint, &mut blueprint);
+    checkpoint.check_names(&blueprint)?;
+    if let Some(pair) = TiedPair::find(checkpoint, &blueprint) {
+        // A conversion that resumes has compared them already, and may have dropped their shards.
+        let differs = match saved {
+            Some(entry) => entry.state.header.embedding.is_some(),
+            None => pair.differs(checkpoint, poll)?,
+        };
+        if differs {
+            pair.untie(&mut blueprint);
         }
     }
-    hasher.update(&sparsity.unwrap_or(0.0).to_le_bytes());
-    Ok(format!("{RECIPE}-{weights}-{:08x}", hasher.finalize()))
+    families::notify_of_other_class(&job.origin, config)?;
+    Ok(blueprint)
 }

@@ -7,13 +7,20 @@ use serde::Deserialize;
 
 use crate::checkpoint::Stored;
 use crate::settings::read_text;
-use crate::{Error, Result};
+use crate::{Error, Result, TokenList};
 
 /// What the converter leaves to its caller.
 pub trait Host: Sync {
     /// Called before any weight is read, with the bytes that are yet to be written, and the size of
     /// all the weights as they come.
     fn reserve(&self, file_bytes: u64, source_bytes: u64) -> engine::Result<()>;
+    /// Called before a tokenizer is read or built, with the memory that this will take.
+    fn reserve_memory(&self, bytes: u64) -> engine::Result<()>;
+    /// Hands over the tokens of the file that a [`Listing`] describes. They are large, so the host
+    /// does not keep them. `None` for a folder.
+    fn take_token_list(&self) -> engine::Result<Option<TokenList>>;
+    /// Tells the user of something in the checkpoint that the converted model will not follow.
+    fn notify(&self, notice: &str) -> engine::Result<()>;
     /// Where a shard is, once it has been downloaded.
     fn fetch(&self, shard: &str) -> engine::Result<PathBuf>;
     /// Says that a shard will not be read again, even by a conversion that resumes.
@@ -56,12 +63,20 @@ impl<'a> Origin<'a> {
         if self.listing.is_some() { self.path.into() } else { self.path.join(name) }
     }
 
+    pub(crate) fn has_file(&self, name: &str) -> bool {
+        self.listing.map_or_else(|| self.file(name).exists(), |own| own.files.contains_key(name))
+    }
+
     /// `None` if it has no such file.
     pub(crate) fn text(&self, name: &str) -> Result<Option<String>> {
         match self.listing {
             Some(listing) => Ok(listing.files.get(name).cloned()),
             None => read_text(&self.file(name)),
         }
+    }
+
+    pub(crate) fn notify(&self, notice: &str) -> Result<()> {
+        Ok(self.host.map_or(Ok(()), |host| host.notify(notice))?)
     }
 
     pub(crate) fn fetch(&self, shard: &str) -> Result<PathBuf> {

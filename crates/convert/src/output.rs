@@ -12,10 +12,12 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use crate::journal::{Entry, Journal, State};
-use crate::{Error, Result};
+use crate::{Error, Result, ranges};
 
 /// Dirty pages count against a memory limit and cannot be dropped, so few are left to pile up.
 const SYNC_BYTES: u64 = 16 << 20;
+/// What is read at a time when a partial file is checked.
+const CHECK_BYTES: usize = 1 << 20;
 
 pub(crate) struct Output {
     path: PathBuf,
@@ -50,18 +52,46 @@ impl Output {
         Ok(Self { path, partial, file, journal, length: 0, synced: 0, section: Default::default() })
     }
 
-    /// Goes to where the same conversion last stopped, or else to the start.
-    pub fn resume(&mut self) -> Result<Option<Entry>> {
+    /// Where the same conversion last stopped, if the file is as long as it was then.
+    pub fn saved(&self) -> Result<Option<Entry>> {
         let written = self.file.metadata().map_err(|error| self.failed(error))?.len();
-        let entry = self.journal.read().filter(|entry| entry.length <= written);
+        Ok(self.journal.read().filter(|entry| entry.length <= written))
+    }
+
+    /// Whether every section that `header` lists can be read, and has its checksum.
+    pub fn is_intact(&self, header: &Header, poll: &mut Interrupt) -> Result<bool> {
+        let (mut buffer, mut checked) = (vec![0; CHECK_BYTES], 0);
+        for Extent { offset, bytes, crc } in header.sections() {
+            let mut hasher = crc32fast::Hasher::new();
+            for piece in ranges(bytes, CHECK_BYTES) {
+                let (start, contents) = (offset + piece.start as u64, &mut buffer[..piece.len()]);
+                if self.file.read_exact_at(contents, start).is_err() {
+                    return Ok(false);
+                }
+                hasher.update(contents);
+                if start >= checked + SYNC_BYTES {
+                    platform::page_cache::evict(&self.file, checked..start);
+                    checked = start;
+                    poll()?;
+                }
+            }
+            if hasher.finalize() != crc {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Drops all that was written after `entry` was saved, or everything if there is none.
+    pub fn continue_from(&mut self, entry: Option<&Entry>) -> Result<()> {
         if entry.is_none() {
             self.journal.remove();
         }
-        let kept = entry.as_ref().map_or(0, |entry| entry.length);
+        let kept = entry.map_or(0, |entry| entry.length);
         self.file.set_len(kept).map_err(|error| self.failed(error))?;
         (self.length, self.synced) = (kept.max(SECTION_ALIGNMENT), kept);
         self.section.0 = self.length;
-        Ok(entry)
+        Ok(())
     }
 
     /// Makes this a place to resume from. No section may be open.
@@ -131,7 +161,7 @@ impl Drop for Output {
 
 /// Opens and locks the file at `path`. `None` if another process has it.
 fn try_lock(path: &Path) -> io::Result<Option<File>> {
-    let file = File::options().write(true).create(true).truncate(false).open(path)?;
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
     // `File::try_lock` always fails on Android.
     match flock(&file, FlockOperation::NonBlockingLockExclusive) {
         Err(Errno::WOULDBLOCK | Errno::INTR) => return Ok(None),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use engine::format::MAX_TOKENIZER_BYTES;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Error, Origin, Result};
 
@@ -26,17 +26,23 @@ pub(crate) fn open(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// A file in UTF-8, or in UTF-16 with a BOM, without that BOM. `None` if it does not exist.
-pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
-    if path.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-        return Ok(None);
-    }
+/// A whole file, which may be as large as a tokenizer.
+pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let (mut bytes, most) = (Vec::new(), MAX_TOKENIZER_BYTES);
     let mut file = open(path)?.take(most as u64 + 1);
     file.read_to_end(&mut bytes).map_err(|error| Error::unreadable(path, error))?;
     if bytes.len() > most {
         return Err(Error::checkpoint(path, format_args!("is over the limit of {most} bytes")));
     }
+    Ok(bytes)
+}
+
+/// A file in UTF-8, or in UTF-16 with a BOM, without that BOM. `None` if it does not exist.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+    if path.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        return Ok(None);
+    }
+    let bytes = read_bytes(path)?;
     let not_text = || Error::checkpoint(path, "is not UTF-8; save it as that");
     Ok(Some(engine::text::decode(&bytes).ok_or_else(not_text)?.into_owned()))
 }
@@ -78,9 +84,9 @@ impl Settings {
         self.values.get(key).is_some()
     }
 
-    /// A copy with a family's own default for `key`. It must not be empty.
+    /// A copy with a family's own default for `key`.
     pub fn with_default(&self, key: &str, default: impl Into<Value>) -> Self {
-        let mut values = self.values.clone();
+        let mut values = if self.is_empty() { json!({}) } else { self.values.clone() };
         if values[key].is_null() {
             values[key] = default.into();
         }
@@ -92,6 +98,14 @@ impl Settings {
         let length = default.len();
         let list = Some(self.or(key, default)?).filter(|list| list.len() == length);
         list.ok_or_else(|| self.error(format_args!("needs {length} entries in `{key}`")))
+    }
+
+    /// The whole file as one value, or the default if there is no file.
+    pub fn whole<T: DeserializeOwned + Default>(&self) -> Result<T> {
+        let value: serde_json::Result<Option<T>> = serde::Deserialize::deserialize(&self.values);
+        Ok(value
+            .map_err(|error| self.error(format_args!("is wrong: {error}")))?
+            .unwrap_or_default())
     }
 
     pub fn find<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {

@@ -36,6 +36,11 @@ _SOFTMAX = 1
 
 def config(header: Header, tensors: dict[str, Tensor], divisors: list[float]) -> dict[str, Any]:
     """`divisors` are the values of `rope_freqs.weight`, if it has that."""
+    if header.metadata.get("general.type") == "adapter" or "adapter.type" in header.metadata:
+        raise UnsupportedModelError(
+            f"{header.label} is an adapter, such as LoRA, and not a model; merge it into its base "
+            "model with llama.cpp's `llama-export-lora`"
+        )
     name = header.get("general.architecture", str)
     if name not in _FAMILIES:
         raise UnsupportedModelError(
@@ -56,7 +61,10 @@ def config(header: Header, tensors: dict[str, Tensor], divisors: list[float]) ->
     )
     if header.find(f"{name}.rope.dimension_count", int) not in (None, head_dim):
         raise UnsupportedModelError(f"{header.label} rotates only a part of each head")
+    if any(key.startswith("prism.hadamard.") for key in header.metadata):
+        raise UnsupportedModelError(f"{header.label} has weights that are Hadamard-rotated")
     found |= {
+        "is_causal": header.find(f"{name}.attention.causal", int) != 0,
         "model_type": _FAMILIES[name],
         "head_dim": head_dim,
         "vocab_size": tensors["token_embd.weight"].shape[0],

@@ -6,11 +6,11 @@ forwards only, so it also works on a download that has just begun.
 
 import math
 import struct
-import sys
 from array import array
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
+from .._headroom import require_tokenizer_memory
 from ..errors import CheckpointError, UnsupportedModelError
 
 MAX_BYTES = 96 << 20
@@ -31,6 +31,27 @@ _NUMBERS = {
 }
 _STRING, _ARRAY = 8, 9
 _Value = TypeVar("_Value")
+_MAX_DIMENSION = 1 << 24
+# A predictor of which logits to skip, in SmallThinker's files. Every logit is computed here.
+_UNUSED_TENSOR = "lm_head_profiler.weight"
+# A real token or merge takes about half of this, while its list is read and then handed over.
+_BYTES_PER_STRING = 32
+
+
+@dataclass(frozen=True)
+class Strings:
+    """A list of strings in one buffer. As objects, a vocabulary would take five times as much."""
+
+    text: bytes
+    ends: "array[int]"
+    """Where each string ends in `text`."""
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, index: int) -> str:
+        start = self.ends[index - 1] if index else 0
+        return self.text[start : self.ends[index]].decode(errors="replace")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +85,7 @@ class Header:
         is_finite = not isinstance(value, float) or math.isfinite(value)
         if value is None or (type(value) is kind and is_finite):
             return value
-        if isinstance(value, array | list) and kind in (int, float):
+        if isinstance(value, array | Strings) and kind in (int, float):
             raise UnsupportedModelError(f"{self.label} has a `{key}` that differs between layers")
         raise self.error(f"has a wrong `{key}`")
 
@@ -100,6 +121,14 @@ class _Reader:
     def string(self) -> str:
         return self.take(self.number("Q")).decode(errors="replace")
 
+    def strings(self, count: int) -> Strings:
+        require_tokenizer_memory(self._label, count * _BYTES_PER_STRING)
+        text, ends = bytearray(), array("I")
+        for _ in range(count):
+            text += self.take(int.from_bytes(self.take(8), "little"))
+            ends.append(len(text))
+        return Strings(bytes(text), ends)
+
     def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.string()
@@ -108,7 +137,7 @@ class _Reader:
         if kind == _ARRAY:
             kind, count = self.number("I"), self.count("items in a list", MAX_ITEMS)
             if kind == _STRING:
-                return [sys.intern(self.string()) for _ in range(count)]
+                return self.strings(count)
             if code := _NUMBERS.get(kind):
                 return array(code, self.take(count * struct.calcsize("<" + code)))
         raise self.error(f"has metadata of the unknown type {kind}")
@@ -135,8 +164,11 @@ def parse(file: IO[bytes], label: str, size: int) -> Header:
     entries = []
     for _ in range(count):
         name, rank = reader.string(), reader.count("dimensions", 4, "I")
-        sizes = [reader.count("weights in a dimension", 1 << 24) for _ in range(rank)]
-        entries.append((name, tuple(reversed(sizes)), reader.number("I"), reader.number("Q")))
+        most = size * 8 if name == _UNUSED_TENSOR else _MAX_DIMENSION
+        sizes = [reader.count("weights in a dimension", most) for _ in range(rank)]
+        kind, offset = reader.number("I"), reader.number("Q")
+        if name != _UNUSED_TENSOR:
+            entries.append((name, tuple(reversed(sizes)), kind, offset))
     alignment = header.find("general.alignment", int) or 32
     start = reader.position + -reader.position % abs(alignment)
     for name, shape, kind, offset in entries:
@@ -147,6 +179,19 @@ def parse(file: IO[bytes], label: str, size: int) -> Header:
         if (end := tensor.offset + tensor.bytes) > size:
             raise header.error(f"has {size} bytes, but its tensors need at least {end}")
     return header
+
+
+def has_key(file: IO[bytes], key: str) -> bool:
+    """Whether the metadata has `key`. It searches the bytes, in a hundredth of a parse's time."""
+    wanted, window = struct.pack("<Q", len(key)) + key.encode(), b""
+    for _ in range(MAX_BYTES >> 18):
+        window = window[-len(wanted) :] + (chunk := file.read(1 << 18))
+        if wanted in window:
+            return True
+        # The tensors' names come after the metadata.
+        if not chunk or b"\0blk.0." in window:
+            break
+    return False
 
 
 def _kind(number: int, where: str) -> tuple[str, tuple[int, int]]:

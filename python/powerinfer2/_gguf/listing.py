@@ -15,10 +15,10 @@ from . import parts
 from .config import config
 from .header import Header
 from .tensors import Translator
-from .tokenizer import Vocabulary
+from .tokenizer import TokenList, Vocabulary
 
 Opener = Callable[[str], AbstractContextManager[tuple[IO[bytes], int]]]
-"""Gives a part from its start, and its size."""
+"""Gives a part from its start, and its size. The file must be seekable."""
 
 _MAX_TENSORS = 1 << 19
 _DIVISORS = "rope_freqs.weight"
@@ -27,6 +27,7 @@ _DIVISORS = "rope_freqs.weight"
 @dataclass(frozen=True)
 class Listing:
     json: str
+    token_list: TokenList
     sizes: dict[str, int]
     """Of the parts."""
     kind: str
@@ -59,25 +60,24 @@ def describe(name: str, opener: Opener) -> Listing:
             entries.update(translator.entries(key, tensor, part))
             if len(entries) > _MAX_TENSORS:
                 raise first.error(f"has over {_MAX_TENSORS} matrices")
-    files = {"config.json": settings} | Vocabulary(first).files()
+    vocabulary = Vocabulary(first)
+    files = {"config.json": settings} | vocabulary.files()
     texts = {file: json.dumps(contents, ensure_ascii=False) for file, contents in files.items()}
 
     weights: Counter[tuple[str, float]] = Counter()
     for tensor in tensors.values():
         weights[tensor.kind, 8 * tensor.block[1] / tensor.block[0]] += math.prod(tensor.shape)
-    listing = json.dumps({"files": texts, "tensors": entries}, ensure_ascii=False)
-    return Listing(listing, sizes, *weights.most_common(1)[0][0])
+    listing = json.dumps({"files": texts, "tensors": entries})
+    return Listing(listing, vocabulary.token_list, sizes, *weights.most_common(1)[0][0])
 
 
 def _divisors(header: Header, opener: Opener) -> list[float]:
-    """Llama 3's rope scaling is a small tensor, which comes first or soon after."""
+    """Llama 3's rope scaling is a small tensor, which may come after a large one."""
     tensor = header.tensors.pop(_DIVISORS)
     if tensor.kind != "F32" or tensor.bytes > 4096:
         raise header.error(f"has a wrong {_DIVISORS}")
     with opener(header.label) as (file, _):
-        left = tensor.offset - (file.seek(tensor.offset) if file.seekable() else 0)
-        while left > 0 and (skipped := len(file.read(min(left, 1 << 20)))):
-            left -= skipped
+        file.seek(tensor.offset)
         data = file.read(tensor.bytes)
     values = array("f", data if len(data) == tensor.bytes else b"").tolist()
     if not values or not all(map(math.isfinite, values)):

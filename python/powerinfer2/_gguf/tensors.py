@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from .header import Header, Tensor
@@ -75,37 +76,67 @@ class Translator:
         layer, own = "", ""
         if match := re.fullmatch(r"blk\.(\d+)\.(\w+)", module):
             layer, own = f"{self._layers}.{match[1]}", match[2]
-        shape, transposed = tensor.shape, own == "ffn_down_t"
-        own = own.removesuffix("_t")
-        entry = {
-            "shard": shard,
-            "offset": tensor.offset,
-            "kind": tensor.kind,
-            "block": tensor.block,
-        }
-        entry["paired"] = self._head if own in ("attn_q", "attn_k") else None
-        if len(shape) == 1 and tensor.block[0] > 1:
+        if len(tensor.shape) == 1 and tensor.block[0] > 1:
             raise self._header.error(f"has the vector {name} in {tensor.kind}")
 
-        if own in ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps") and len(shape) == 3:
-            hidden, (count, *matrix) = self._config["hidden_size"], shape
-            transposed = own == "ffn_down_exps" and matrix[1] == hidden
-            transposed &= matrix[0] != hidden or self._by_name
-            entry |= {"shape": matrix[::-1] if transposed else matrix, "transposed": transposed}
-            for expert in range(min(count, _MAX_EXPERTS + 1)):
-                offset = tensor.offset + expert * tensor.bytes // count
-                yield (
-                    f"{layer}.mlp.experts.{expert}.{own[4:-5]}_proj.{suffix}",
-                    entry | {"offset": offset},
-                )
-            return
-        transposed &= len(shape) == 2
-        entry |= {"shape": shape[::-1] if transposed else shape, "transposed": transposed}
+        if re.fullmatch("ffn_(gate|up|gate_up|down)_exps", own) and len(tensor.shape) == 3:
+            yield from self._experts(layer, own.removesuffix("_exps"), suffix, tensor, shard)
         # Early files of Mixtral have a tensor for each expert.
-        if old := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)\.(\d+)", module):
+        elif old := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)\.(\d+)", module):
             name = f"{self._layers}.{old[1]}.mlp.experts.{old[3]}.{old[2]}_proj.{suffix}"
-        elif own in self._inner:
-            name = f"{layer}.{self._inner[own]}.{suffix}"
+            yield name, _entry(tensor, shard)
         elif module in self._outer:
-            name = f"{self._outer[module]}.{suffix}"
-        yield name, entry
+            yield f"{self._outer[module]}.{suffix}", _entry(tensor, shard)
+        else:
+            transposed = own == "ffn_down_t" and len(tensor.shape) == 2
+            for part, rows in self._unfused(own.removesuffix("_t"), tensor).items():
+                entry = _entry(rows, shard, transposed=transposed)
+                entry["paired"] = self._head if part in ("attn_q", "attn_k") else None
+                known = self._inner.get(part)
+                yield f"{layer}.{known}.{suffix}" if known else name, entry
+
+    def _experts(
+        self, layer: str, own: str, suffix: str, tensor: Tensor, shard: str
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Cuts up a tensor that has a matrix for each expert."""
+        hidden, (count, height, width) = self._config["hidden_size"], tensor.shape
+        transposed = own == "ffn_down" and width == hidden and (height != hidden or self._by_name)
+        for expert in range(min(count, _MAX_EXPERTS + 1)):
+            offset = tensor.offset + expert * tensor.bytes // count
+            matrix = replace(tensor, shape=(height, width), offset=offset)
+            parts = self._unfused(own, matrix) if own == "ffn_gate_up" else {own: matrix}
+            for part, rows in parts.items():
+                name = f"{layer}.mlp.experts.{expert}.{part.removeprefix('ffn_')}_proj.{suffix}"
+                yield name, _entry(rows, shard, transposed=transposed)
+
+    def _unfused(self, own: str, tensor: Tensor) -> dict[str, Tensor]:
+        """The parts of a tensor that has several matrices, or their biases, one below another."""
+        config, height = self._config, tensor.shape[0]
+        # llama.cpp keeps the name of up for a dense FFN's gate and up together.
+        is_double_up = own == "ffn_up" and height == 2 * (config["intermediate_size"] or 0)
+        if own == "attn_qkv" and own not in self._inner:
+            heads, head_dim = config["num_attention_heads"] or 0, config["head_dim"]
+            keys = (config["num_key_value_heads"] or heads) * head_dim
+            heights = {"attn_q": heads * head_dim, "attn_k": keys, "attn_v": keys}
+        elif own == "ffn_gate_up" or is_double_up:
+            heights = {"ffn_gate": height // 2, "ffn_up": height // 2}
+        else:
+            return {own: tensor}
+        if sum(heights.values()) != height or min(heights.values()) < 1:
+            raise self._header.error(f"has {own} with {height} rows, against its metadata")
+        parts, offset = {}, tensor.offset
+        for part, rows in heights.items():
+            parts[part] = replace(tensor, shape=(rows, *tensor.shape[1:]), offset=offset)
+            offset += parts[part].bytes
+        return parts
+
+
+def _entry(tensor: Tensor, shard: str, *, transposed: bool = False) -> dict[str, Any]:
+    return {
+        "shard": shard,
+        "offset": tensor.offset,
+        "kind": tensor.kind,
+        "block": tensor.block,
+        "shape": tensor.shape[::-1] if transposed else tensor.shape,
+        "transposed": transposed,
+    }

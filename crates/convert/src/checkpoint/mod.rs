@@ -16,7 +16,8 @@ use serde::Deserialize;
 
 use self::reading::Tensor;
 use crate::blueprint::{Blueprint, Expert, Layer, View};
-use crate::{Error, Origin, Result, quantize, settings};
+use crate::head::HEAD;
+use crate::{Error, Origin, Result, adapter, quantize, settings};
 
 /// How a file keeps a tensor.
 #[derive(Clone, Deserialize)]
@@ -66,7 +67,8 @@ impl<'a> Checkpoint<'a> {
         } else if !has(safetensors::SINGLE)
             && (has("pytorch_model.bin") || has("pytorch_model.bin.index.json"))
         {
-            let why = "has only pickled weights, which can run code; convert them to safetensors";
+            let why = "has only pickled weights, which can run code; convert them to safetensors, \
+                       as transformers' `save_pretrained` does";
             return Err(Error::checkpoint(origin.path, why));
         } else {
             this.shard(safetensors::SINGLE)?.tensors.iter().map(placed).collect()
@@ -151,25 +153,36 @@ impl<'a> Checkpoint<'a> {
         })
     }
 
-    /// Checks that it has every tensor that `blueprint` needs. If one is lacking, or one that
-    /// matters would be ignored, the error lists the tensors that were not understood.
+    /// Checks that it has every tensor that `blueprint` needs, and tells the user of any that would
+    /// be ignored. That is an error where such a tensor is sure to matter.
     pub fn check_names(&self, blueprint: &Blueprint) -> Result<()> {
         let outer = blueprint.outer_views().map(|view| view.tensor.clone());
         let known: BTreeSet<_> = outer.chain(blueprint.layers.iter().flat_map(names)).collect();
-        let mut strangers: Vec<_> =
-            self.places.keys().filter(|name| !known.contains(*name)).collect();
-        // A folder may have buffers, or a copy of a tied table. A GGUF file has only what it uses.
-        let matters = |name: &&String| name.contains("predictor") || self.origin.listing.is_some();
-        strangers.sort_by_key(|name| !matters(name));
-        let first: Vec<_> = strangers.iter().take(6).map(|name| name.as_str()).collect();
-        let listed =
-            format!("{} tensors are not understood: {}", strangers.len(), first.join(", "));
-        match blueprint.views().find(|view| !self.has(&view.tensor)).map(|v| self.lacks(&v.tensor))
-        {
-            Some(error) if strangers.is_empty() => Err(error),
-            Some(error) => Err(Error::Unsupported(format!("{error}, and {listed}"))),
-            None if strangers.first().is_some_and(matters) => Err(Error::Unsupported(listed)),
-            None => Ok(()),
+        let all = self.places.keys().map(String::as_str);
+        adapter::refuse_tensors(all.clone())?;
+        let mut unknown =
+            Vec::from_iter(all.filter(|&name| !known.contains(name) && !is_harmless(name)));
+        // transformers ignores a folder's unknown tensors too. A GGUF file has only what it uses.
+        let matters = |name: &&str| name.contains("predictor") || self.origin.listing.is_some();
+        unknown.sort_by_key(|name| !matters(name));
+        let first = unknown[..unknown.len().min(6)].join(", ").escape_debug().to_string();
+        let listed = format!("{} tensors are not understood: {first}", unknown.len());
+        match blueprint.views().map(|view| &view.tensor).find(|name| !self.has(name)) {
+            Some(name) if name == HEAD && unknown.is_empty() => Err(Error::checkpoint(
+                self.origin.path,
+                format_args!(
+                    "lacks the tensor {HEAD}; if its embedding table is its head too, set \
+                     `tie_word_embeddings` in config.json"
+                ),
+            )),
+            Some(name) if unknown.is_empty() => Err(self.lacks(name)),
+            Some(name) => Err(Error::Unsupported(format!("{}, and {listed}", self.lacks(name)))),
+            None if unknown.is_empty() => Ok(()),
+            None if matters(&unknown[0]) => Err(Error::Unsupported(listed)),
+            None => self.origin.notify(&format!(
+                "in {}, {listed}; they are left out, so answers may differ from the original's",
+                self.origin.path.display()
+            )),
         }
     }
 
@@ -195,6 +208,18 @@ impl<'a> Checkpoint<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether a tensor that no blueprint names can be left out without changing the model.
+fn is_harmless(name: &str) -> bool {
+    // Older versions of transformers saved these buffers, which follow from the config.
+    const BUFFERS: [&str; 5] =
+        [".inv_freq", ".cos_cached", ".sin_cached", ".position_ids", ".masked_bias"];
+    // A tied model's head is compared with its table later. SmallThinker's profiler only guesses
+    // which logits could be skipped.
+    name == HEAD
+        || name.contains("lm_head_profiler")
+        || BUFFERS.iter().any(|buffer| name.ends_with(buffer))
 }
 
 fn predictor_names(expert: &Expert) -> [String; 2] {

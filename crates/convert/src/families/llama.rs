@@ -3,13 +3,22 @@
 use std::num::NonZero;
 
 use engine::format::{Activation, Architecture, Mixing};
+use serde::Deserialize;
 
-use super::Has;
 use super::decoder::{activation, architecture, decoder};
 use super::ffn::{self, Mixture, Names};
+use super::{Has, require};
 use crate::Result;
 use crate::blueprint::Blueprint;
 use crate::settings::Settings;
+
+#[derive(Clone, Deserialize, PartialEq)]
+enum Attention {
+    #[serde(rename = "full_attention")]
+    Full,
+    #[serde(rename = "sliding_attention")]
+    Sliding,
+}
 
 /// Also ReluLLaMA and ProSparse, which differ only in their activation.
 pub(super) fn llama(config: &Settings, _: Has) -> Result<Blueprint> {
@@ -18,7 +27,7 @@ pub(super) fn llama(config: &Settings, _: Has) -> Result<Blueprint> {
 
 pub(super) fn mistral(config: &Settings, has: Has) -> Result<Blueprint> {
     let default = (!config.mentions("sliding_window")).then_some(4096);
-    Ok(windowed(llama(config, has)?, window(config)?.or(default)))
+    with_layer_types(llama(config, has)?, config, window(config)?.or(default), 0)
 }
 
 /// Bamboo and TurboSparse-Mistral. Their configs say `relu`, and mean it for up as well.
@@ -57,6 +66,19 @@ pub(super) fn granitemoe(config: &Settings, has: Has) -> Result<Blueprint> {
 }
 
 pub(super) fn smallthinker(config: &Settings, has: Has) -> Result<Blueprint> {
+    require(
+        config,
+        &[
+            ("moe_enable_early_router", true),
+            ("moe_enable_secondary_experts", false),
+            ("use_qk_norm", false),
+        ],
+    )?;
+    let config = &config
+        .with_default("tie_word_embeddings", true)
+        .with_default("head_dim", 128)
+        .with_default("rope_theta", 1e6)
+        .with_default("sliding_window_size", 4096);
     let active_experts = config.get("moe_num_active_primary_experts")?;
     let shape = Architecture { active_experts, ..architecture(config, Activation::Reglu(0.0))? };
     let softmax = config.or("moe_primary_router_apply_softmax", false)?;
@@ -102,4 +124,19 @@ pub(super) fn window(config: &Settings) -> Result<Option<usize>> {
 pub(super) fn windowed(mut blueprint: Blueprint, window: Option<usize>) -> Blueprint {
     blueprint.layers.iter_mut().for_each(|layer| layer.window = window);
     blueprint
+}
+
+/// Gives `window` to the layers that `layer_types` names, or else to all but the first `full`.
+pub(super) fn with_layer_types(
+    mut blueprint: Blueprint,
+    config: &Settings,
+    window: Option<usize>,
+    full: usize,
+) -> Result<Blueprint> {
+    let usual = |index| if index < full { Attention::Full } else { Attention::Sliding };
+    let kinds = config.list("layer_types", (0..blueprint.layers.len()).map(usual).collect())?;
+    for (layer, kind) in blueprint.layers.iter_mut().zip(kinds) {
+        layer.window = window.filter(|_| kind == Attention::Sliding);
+    }
+    Ok(blueprint)
 }

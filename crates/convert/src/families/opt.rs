@@ -29,7 +29,7 @@ pub(super) fn opt(config: &Settings, has: Has) -> Result<Blueprint> {
     let (neurons, biased) = (config.get("ffn_dim")?, config.or("enable_bias", true)?);
     let layers = layers(config, &shape, (1, neurons))?;
 
-    let root = if has("decoder.embed_tokens.weight") { "decoder" } else { "model.decoder" };
+    let root = if has("decoder.embed_positions.weight") { "decoder" } else { "model.decoder" };
     let layer = |index| {
         let prefix = format!("{root}.layers.{index}");
         let norm = |name| Affine::module(&format!("{prefix}.{name}_layer_norm"), &[hidden], true);

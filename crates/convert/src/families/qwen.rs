@@ -1,7 +1,6 @@
 //! Qwen2 has biases on query, key and value. Qwen3 has norms on their heads instead.
 
 use engine::format::{Architecture, Mixing};
-use serde::Deserialize;
 
 use super::decoder::{activation, architecture, decoder};
 use super::ffn::{self, Mixture, Names};
@@ -9,14 +8,6 @@ use super::{Has, llama};
 use crate::Result;
 use crate::blueprint::{Blueprint, View};
 use crate::settings::Settings;
-
-#[derive(Clone, Deserialize, PartialEq)]
-enum Attention {
-    #[serde(rename = "full_attention")]
-    Full,
-    #[serde(rename = "sliding_attention")]
-    Sliding,
-}
 
 pub(super) fn qwen2(config: &Settings, has: Has) -> Result<Blueprint> {
     let mut blueprint = llama::llama(config, has)?;
@@ -79,12 +70,6 @@ fn window(config: &Settings) -> Result<Option<usize>> {
 }
 
 /// The first layers see everything, unless `layer_types` says which do.
-fn with_late_windows(mut blueprint: Blueprint, config: &Settings) -> Result<Blueprint> {
-    let (window, full) = (window(config)?, config.or("max_window_layers", 28)?);
-    let usual = |index| if index < full { Attention::Full } else { Attention::Sliding };
-    let kinds = config.list("layer_types", (0..blueprint.layers.len()).map(usual).collect())?;
-    for (layer, kind) in blueprint.layers.iter_mut().zip(kinds) {
-        layer.window = window.filter(|_| kind == Attention::Sliding);
-    }
-    Ok(blueprint)
+fn with_late_windows(blueprint: Blueprint, config: &Settings) -> Result<Blueprint> {
+    llama::with_layer_types(blueprint, config, window(config)?, config.or("max_window_layers", 28)?)
 }

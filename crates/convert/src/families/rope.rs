@@ -12,6 +12,9 @@ pub(super) fn frequencies(config: &Settings, shape: &mut Architecture) -> Result
     let head_dim = shape.head_dim;
     let legacy = config.section("rope_scaling");
     let rope = if legacy.is_empty() { config.section("rope_parameters") } else { legacy };
+    if rope.mentions("full_attention") || rope.mentions("sliding_attention") {
+        return Err(Error::Unsupported("its rope differs between kinds of layers".into()));
+    }
     let theta: f64 = rope.or("rope_theta", config.or("rope_theta", 10_000.0)?)?;
     if rope.or("partial_rotary_factor", config.or("partial_rotary_factor", 1.0)?)? != 1.0 {
         return Err(Error::Unsupported("it sets `partial_rotary_factor`".into()));

@@ -74,7 +74,10 @@ pub(crate) fn write(
         total: source.parameters,
     };
     let mut state = match state {
-        Some(state) => state,
+        Some(state) => {
+            drop(text);
+            state
+        }
         None => State { header: writer.outer(source, text)?, miss_curve: MissCurve::new() },
     };
     writer.layers(&mut state, job.origin.streamed)?;
@@ -88,6 +91,7 @@ impl Writer<'_, '_> {
         let Blueprint { architecture, rope, embedding, positions, head_norm, head, .. } =
             self.blueprint;
         let tokenizer = self.output.section(text.tokenizer_json.as_bytes())?;
+        drop(text.tokenizer_json);
         let positions =
             positions.as_ref().map(|view| self.matrix(view, Encoding::Q8, None, |_| {}));
         Ok(Header {
