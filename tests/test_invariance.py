@@ -2,18 +2,20 @@
 
 import checkpoints
 import pytest
+from steady_device import steady_cache  # noqa: F401
 
 import powerinfer2
 
 CONTEXT = 256
 PROMPT = "the sky is blue, " * 8
-OPTIONS = {"max_tokens": 30, "temperature": 1.0, "seed": 3}
+OPTIONS = {"max_tokens": 30, "temperature": 2.0, "seed": 3}
 
 
 @pytest.fixture(scope="module")
 def expected(streamed_file):
     with powerinfer2.load(streamed_file, context=CONTEXT, threads=1) as model:
         answer = model.generate(PROMPT, **OPTIONS)
+        assert len(answer.tokens) == OPTIONS["max_tokens"]
         assert (answer.stats.flash_bytes, answer.stats.cache_hit_rate) == (0, 1.0)
         return model.logits(checkpoints.IDS).tobytes(), answer.tokens
 
@@ -23,7 +25,8 @@ def expected(streamed_file):
 )
 @pytest.mark.parametrize(("spare", "hit_rates"), [(0, (0, 0.3)), (0.6, (0.3, 0.95))])
 def test_streaming(streamed_file, least_memory, expected, spare, hit_rates, reader, threads):
-    options = {"context": CONTEXT, "reader": reader, "threads": threads}
+    # Speculation decides by the clock how many tokens share a read, which would move the hit rate.
+    options = {"context": CONTEXT, "reader": reader, "threads": threads, "speculate": False}
     memory = least_memory(streamed_file, **options) + int(spare * streamed_file.stat().st_size)
     with powerinfer2.load(streamed_file, memory=memory, **options) as model:
         answer = model.generate(PROMPT, **OPTIONS)
@@ -42,8 +45,9 @@ def test_scalar_kernels(streamed_file, expected):
 
 
 def test_the_kv_cache_takes_pages_and_gives_them_back(streamed_file, least_memory, expected):
-    memory = least_memory(streamed_file, context=CONTEXT) + (1 << 20)
-    with powerinfer2.load(streamed_file, memory=memory, context=CONTEXT) as model:
+    options = {"context": CONTEXT, "speculate": False}
+    memory = least_memory(streamed_file, **options) + (1 << 20)
+    with powerinfer2.load(streamed_file, memory=memory, **options) as model:
         before = model.generate("the", max_tokens=20).stats.cache_hit_rate
         full = model.logits((checkpoints.IDS * 2)[:CONTEXT]).tobytes()
         assert full.startswith(expected[0])

@@ -1,4 +1,4 @@
-"""Making, saving and following plans on this device."""
+"""Making, saving and following plans, and their predictions against sums done by hand."""
 
 import json
 import os
@@ -7,9 +7,12 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import checkpoints
 import pytest
+import steady_device
+from steady_device import steady_cache  # noqa: F401
 from synthetic import Synthetic
 from test_cli import cli
 from test_damaged_files import leaves
@@ -76,7 +79,8 @@ def test_z3_plans_the_same_from_outside_the_process(streamed_file, plan, python)
     assert Plan.from_json(python(code, streamed_file, plan.memory, POWERINFER2_SOLVER="z3")) == plan
 
 
-def test_a_damaged_or_unwritable_cache_costs_only_time(tiny_file, cache, tmp_path, monkeypatch):
+def test_a_damaged_or_unwritable_cache_costs_only_time(tiny_file, tmp_path, monkeypatch):
+    cache = Path(os.environ["POWERINFER2_CACHE"])
     expected = powerinfer2.load(tiny_file).plan
     for file in (cache / "plans").iterdir():
         file.write_bytes(b"\xff{")
@@ -85,6 +89,101 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tiny_file, cache, tmp_pat
     (tmp_path / "plans").touch()
     monkeypatch.setenv("POWERINFER2_CACHE", str(tmp_path))
     assert powerinfer2.load(tiny_file).plan == expected
+
+
+# A model whose sizes need no padding, so that its work can be counted by hand.
+HIDDEN, LAYERS, KV_WIDTH, VOCABULARY = 256, 4, 128, 352
+COUNTED = {"hidden_size": HIDDEN, "num_hidden_layers": LAYERS, "vocab_size": VOCABULARY}
+COUNTED |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+Q8_BYTES = 34 / 32
+# A plan predicts decode at this position, and prefill of this many tokens.
+POSITION, PROMPT_TOKENS = 192, 512
+INSTANT = dict.fromkeys(("gemv", "gemm", "attention", "stream", "flash"), 1e18) | {
+    "read_seconds": 0
+}
+
+
+class Counted(NamedTuple):
+    """A converted model, and the weights that one token goes through."""
+
+    path: Path
+    attention_weights: int
+    ffn_weights: int
+    head_weights: int
+
+    @property
+    def weights(self):
+        return self.attention_weights + self.ffn_weights + self.head_weights
+
+
+@pytest.fixture(scope="module", params=["dense", "mixture"])
+def counted(request, tmp_path_factory):
+    if request.param == "dense":
+        config, neurons = checkpoints.LLAMA | {"intermediate_size": 3072}, 3072
+    else:
+        experts = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 512}
+        config, neurons = checkpoints.MIXTRAL | experts, 2 * 512
+    folder = checkpoints.write(tmp_path_factory.mktemp("counted"), config | COUNTED)
+    return Counted(
+        powerinfer2.convert(folder, weights="q8"),
+        attention_weights=LAYERS * HIDDEN * (2 * HIDDEN + 2 * KV_WIDTH),
+        ffn_weights=LAYERS * 3 * HIDDEN * neurons,
+        head_weights=VOCABULARY * HIDDEN,
+    )
+
+
+@pytest.fixture
+def plan_with(counted, tmp_path):
+    """Plans for one core of a device on which only the given rates cost any time."""
+
+    def make(memory=None, context=PROMPT_TOKENS, **rates):
+        (tmp_path / "device").write_text(steady_device.profile(**INSTANT | rates).to_json())
+        device = {"device": tmp_path / "device", "cores": 1}
+        return make_plan(counted.path, memory=memory, context=context, **device)
+
+    return make
+
+
+def test_slow_arithmetic_is_predicted_from_the_multiply_adds(counted, plan_with):
+    plan = plan_with(gemv=1e8, gemm=4e8, attention=5e7)
+    per_position = LAYERS * 2 * HIDDEN  # A score, and a share of the values' sum, in every head.
+    decode = counted.weights / 1e8 + per_position * POSITION / 5e7
+    # Only the last token of a prompt needs the head.
+    prefill = (counted.weights - counted.head_weights) / 4e8
+    prefill += per_position * (PROMPT_TOKENS / 2) / 5e7
+    assert plan.bottleneck == "compute"
+    assert 1 / plan.tokens_per_second == pytest.approx(decode, rel=0.005)
+    assert 1 / plan.prefill_tokens_per_second == pytest.approx(prefill, rel=0.005)
+
+
+def test_slow_memory_is_predicted_from_the_bytes(counted, plan_with):
+    plan = plan_with(stream=1e8)
+    kv_bytes = POSITION * LAYERS * 2 * KV_WIDTH * 2
+    assert plan.bottleneck == "memory"
+    # The 2% are for the clusters' partial sums, which the model counts too.
+    expected = (counted.weights * Q8_BYTES + kv_bytes) / 1e8
+    assert 1 / plan.tokens_per_second == pytest.approx(expected, rel=0.02)
+
+
+def test_slow_flash_is_predicted_from_the_bytes_that_do_not_fit(counted, plan_with):
+    """At the least memory, with a context that the KV cache fills, no cluster stays resident."""
+    with pytest.raises(powerinfer2.BudgetError) as refusal:
+        plan_with(memory=1, context=POSITION)
+    plan = plan_with(memory=refusal.value.minimum, context=POSITION, flash=1e6)
+    assert plan.bottleneck == "flash"
+    assert 1e6 / plan.tokens_per_second == pytest.approx(counted.ffn_weights * Q8_BYTES, rel=0.02)
+
+
+@pytest.mark.parametrize("counted", ["dense"], indirect=True)
+def test_the_predicted_reads_are_those_that_the_engine_makes(counted, plan_with):
+    ffn_bytes, cluster_bytes = counted.ffn_weights * Q8_BYTES, 128 * 3 * HIDDEN * Q8_BYTES
+    plan = plan_with(memory=plan_with().memory - int(0.8 * ffn_bytes), flash=1e6)
+    with powerinfer2.load(counted.path, plan=plan, speculate=False) as model:
+        chunks = list(model.stream("0" * (POSITION - 12), max_tokens=13, temperature=2.0, seed=0))
+    read = (chunks[12].stats.flash_bytes - chunks[2].stats.flash_bytes) / 10
+    assert read > 20 * cluster_bytes
+    # The engine holds whole pages, and the cost model fractions of them.
+    assert 1e6 / plan.tokens_per_second == pytest.approx(read, abs=3 * cluster_bytes)
 
 
 def test_a_speed_alone_gets_the_least_memory(streamed_file, least_memory):
@@ -146,7 +245,8 @@ def test_a_pread_pool_keeps_to_the_allowed_cores(streamed_file, plan):
 def test_the_engine_obeys_the_sizes(streamed_file, plan):
     def load(**changes):
         traced = replace(plan, memory=plan.memory + (9 << 20), prefill_chunk=16)
-        return powerinfer2.load(streamed_file, plan=replace(traced, **changes), trace=True)
+        edited = replace(traced, **changes)
+        return powerinfer2.load(streamed_file, plan=edited, trace=True, speculate=False)
 
     assert max(read_sizes(load(cluster_request_bytes=None))) > 16384
     assert max(read_sizes(load(cluster_request_bytes=16384))) == 16384
@@ -260,6 +360,7 @@ def test_the_command_line(streamed_file, plan, tmp_path):
 
     work = ("--prompt-tokens", 20, "--max-tokens", 8, "--plan", tmp_path / "plan")
     result = json.loads(cli("bench", streamed_file, *work, "--json")[0])
+    # `bench` predicts for a shorter prompt than the plan does, but from the same plan.
     assert result["decode"]["predicted"] == pytest.approx(plan.tokens_per_second, rel=0.3)
     assert min(result["decode"]["measured"], result["flash_bytes_per_token"]) > 0
     assert "predicted" in cli("bench", streamed_file, *work)[0]

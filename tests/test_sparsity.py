@@ -10,6 +10,7 @@ import checkpoints
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from steady_device import steady_cache  # noqa: F401
 from synthetic import Synthetic
 from test_cli import cli
 from test_damaged_files import join, leaves, split
@@ -178,7 +179,8 @@ def test_predicted_logits_do_not_depend_on_the_cache(
 
 def test_predictors_save_reads(scarce):
     def per_token(mode):
-        chunks = list(scarce(mode=mode).stream("the", max_tokens=30, temperature=1, seed=0))
+        model = scarce(mode=mode, speculate=False)
+        chunks = list(model.stream("the", max_tokens=30, temperature=1, seed=0))
         return chunks[-1].stats.flash_bytes - chunks[0].stats.flash_bytes
 
     assert 0 < per_token("auto") < 0.8 * per_token("exact")  # Small bundles merge into long reads.
