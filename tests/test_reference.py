@@ -9,7 +9,16 @@ import pytest
 import powerinfer2
 
 RECORDED = np.load(Path(__file__).parent / "reference" / "logits.npz")
-TOLERANCE = {"q8": 0.04, "q4": 0.33}
+Q8_TOLERANCE = 0.04
+# Random weights magnify 4-bit rounding, each family's by its own factor. These bounds are a tenth
+# above the errors that were measured. `test_q4.py` takes the rounding out, and so is far stricter.
+Q4_TOLERANCES = {
+    **{"llama": 0.32, "llama-tied-mha": 0.27, "llama-llama3-rope": 0.27, "llama-linear-rope": 0.3},
+    **{"llama-biases": 0.09, "llama-yarn": 0.3, "llama-yarn-tuned": 0.27, "mistral": 0.31},
+    **{"granitemoe": 0.09, "mixtral": 0.25, "qwen3_moe": 0.26, "qwen3_moe-mixed": 0.21},
+    **{"qwen2": 0.14, "qwen3": 0.24, "opt": 0.13},
+    **{"falcon": 0.14, "falcon-grouped-relu": 0.13, "falcon-serial": 0.17},
+}
 
 
 def errors(folder, name, weights, stepwise=False):
@@ -22,18 +31,16 @@ def errors(folder, name, weights, stepwise=False):
     return distances / np.linalg.norm(expected, axis=1)
 
 
-@pytest.mark.parametrize("weights", TOLERANCE)
+@pytest.mark.parametrize("weights", ["q8", "q4"])
 @pytest.mark.parametrize("name", checkpoints.RECORDED)
 def test_logits_match(tmp_path, name, weights):
     folder = checkpoints.write(tmp_path, checkpoints.RECORDED[name])
+    tolerance = Q8_TOLERANCE if weights == "q8" else Q4_TOLERANCES[name]
     for stepwise in (False, True):
         relative = errors(folder, name, weights, stepwise)
-        assert np.median(relative) < TOLERANCE[weights]
+        assert np.median(relative) < tolerance
         # Rounding can flip a token's choice of expert.
-        assert (
-            np.sort(relative)[-2 if "moe" in name or "mixtral" in name else -1]
-            < 2 * TOLERANCE[weights]
-        )
+        assert np.sort(relative)[-2 if "moe" in name or "mixtral" in name else -1] < 2 * tolerance
 
 
 def test_other_names_for_the_same_tensors(tmp_path):
@@ -122,7 +129,7 @@ def test_relu_models_with_no_up_take_the_sparse_path(tmp_path, least_memory, nam
 def test_the_tolerance_would_catch_a_mistake(tmp_path, name, mistake):
     config = checkpoints.RECORDED[name]
     folder = checkpoints.write(tmp_path, config | mistake, tensors=checkpoints.weights(config))
-    assert np.median(errors(folder, name, "q8")) > 1.5 * TOLERANCE["q8"]
+    assert np.median(errors(folder, name, "q8")) > 1.5 * Q8_TOLERANCE
 
 
 def test_perplexity_agrees_with_the_logits(model):

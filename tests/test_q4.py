@@ -1,0 +1,82 @@
+"""The 4-bit path in two halves, so that neither check has to allow for the other's rounding.
+
+The converter must store weights that are close to the checkpoint's, and the engine must compute
+what a plain forward pass does with exactly those stored weights.
+"""
+
+import checkpoints
+import numpy as np
+import numpy_forward
+import pytest
+from stored_weights import ModelFile
+from test_damaged_files import join, split
+
+import powerinfer2
+
+CONFIGS = {
+    "dense": checkpoints.LLAMA | {"intermediate_size": 300},
+    "mixture": checkpoints.MIXTRAL,
+}
+# The best 16 fixed levels leave 9.7% of a normal variable. A scale for each block does better.
+WEIGHT_TOLERANCE = 0.09
+# What is left is the rounding of activations to 8 bits, and of the KV cache to 16.
+LOGIT_TOLERANCE = 0.03
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def config(request):
+    return CONFIGS[request.param]
+
+
+@pytest.fixture(scope="module")
+def path(config, tmp_path_factory):
+    folder = checkpoints.write(tmp_path_factory.mktemp("q4"), config)
+    return powerinfer2.convert(folder, weights="q4")
+
+
+def error(found, expected, axis=None):
+    expected = expected.astype(np.float64)
+    return np.linalg.norm(found - expected, axis=axis) / np.linalg.norm(expected, axis=axis)
+
+
+def logit_error(path, expected, **options):
+    """The median over the positions. At a few, rounding flips the choice of an expert."""
+    with powerinfer2.load(path) as model:
+        return np.median(error(model.logits(checkpoints.IDS, **options), expected, axis=1))
+
+
+def test_the_stored_weights_are_close_to_the_checkpoints(config, path):
+    original, stored = checkpoints.weights(config), ModelFile(path).tensors(config)
+    assert stored.keys() == original.keys()
+    roles = (
+        ("gate_proj", "up_proj", "down_proj") if config is CONFIGS["dense"] else ("w1", "w3", "w2")
+    )
+    inputs = np.random.RandomState(0).standard_normal((config["hidden_size"], 500))
+
+    def swiglu(tensors, gate_name):
+        gate, up, down = (tensors[gate_name.replace(roles[0], role)] for role in roles)
+        return down @ (gate @ inputs / (1 + np.exp(-gate @ inputs)) * (up @ inputs))
+
+    for name in original:
+        if not any(role in name for role in roles):
+            assert error(stored[name], original[name]) < WEIGHT_TOLERANCE, name
+        elif roles[0] in name:
+            # Neurons are reordered and rescaled, so an FFN is compared by its outputs. Each of its
+            # three matrices adds its own error, and SiLU steepens the gate's.
+            assert error(swiglu(stored, name), swiglu(original, name)) < 1.8 * WEIGHT_TOLERANCE
+
+
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_the_engine_computes_with_the_stored_weights(config, path, stepwise):
+    expected = numpy_forward.logits(config, ModelFile(path).tensors(config), checkpoints.IDS)
+    assert logit_error(path, expected, stepwise=stepwise) < LOGIT_TOLERANCE
+
+
+@pytest.mark.parametrize("role", range(3), ids=["gate", "up", "down"])
+def test_the_tolerance_would_catch_two_codes_swapped_in_one_matrix(config, path, role, tmp_path):
+    expected = numpy_forward.logits(config, ModelFile(path).tensors(config), checkpoints.IDS)
+    body, header = split(path.read_bytes())
+    table = header["layers"][0]["ffn"]["formats"][role]["q4"]
+    table[11], table[12] = table[12], table[11]
+    (tmp_path / "wrong.pi2").write_bytes(join(body, header))
+    assert logit_error(tmp_path / "wrong.pi2", expected) > LOGIT_TOLERANCE
