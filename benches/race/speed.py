@@ -1,7 +1,12 @@
-"""Races powerinfer2 against a natively built llama.cpp, in RAM and under a memory cap."""
+"""Races powerinfer2 against a natively built llama.cpp, in RAM and under a memory cap.
+
+A capped row is compared with llama.cpp in RAM: under a cap it only thrashes.
+"""
 
 import argparse
 import json
+import platform
+import re
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -17,6 +22,9 @@ from peer import Peer
 
 HERE = Path(__file__).parent
 ANSWER_TOKENS = 128
+# llama.cpp stops decoding after this long, at the rate that it has reached.
+PEER_SECONDS = 8
+PHASES = ("decode", "prefill")
 CHART_CAPS = (300, 400, 500, 600, 700, 900)
 Result = dict[str, Any]
 
@@ -33,38 +41,57 @@ class Race:
     threads: int
     prompt_tokens: int
     context: int = 512
-    peer_seconds: int = 8
 
-    def round(self, seed: int, *, with_peer: bool = True) -> Result:
+    def job(self, seed: int) -> Result:
         prompt, ids = models.prompt(self.ours, self.prompt_tokens)
         job = {"prompt": prompt, "prompt_ids": ids, "tokens": ANSWER_TOKENS, "seed": seed}
-        job |= {"context": self.context, "threads": self.threads, "seconds": self.peer_seconds}
-        job["path"] = str(self.ours)
-        ours = cap.contest(sys.executable, "powerinfer2", job, self.cap_mib)
-        if not with_peer:
-            return {"ours": ours}
-        # Which of llama.cpp's two kinds of attention is faster varies, so it gets the better.
-        job |= {"answer": ours["answer"], "path": str(self.theirs)}
+        return job | {"context": self.context, "threads": self.threads}
+
+    def run_ours(self, job: Result, cap_mib: int | None) -> Result:
+        return cap.contest(sys.executable, "powerinfer2", job | {"path": str(self.ours)}, cap_mib)
+
+    def run_peer(self, job: Result, answer: list[int], cap_mib: int | None) -> Result:
+        """Which of llama.cpp's two kinds of attention is faster varies, so it gets the better."""
+        job = job | {"answer": answer, "path": str(self.theirs), "seconds": PEER_SECONDS}
         tries = [
-            cap.contest(self.peer.python, "llama.cpp", job | {"flash_attention": on}, self.cap_mib)
+            cap.contest(self.peer.python, "llama.cpp", job | {"flash_attention": on}, cap_mib)
             for on in (False, True)
         ]
-        theirs = {phase: max(result[phase] for result in tries) for phase in ("prefill", "decode")}
-        theirs["peak"] = min(result["peak"] for result in tries)
-        return {"ours": ours, "theirs": theirs}
+        best = {phase: max(result[phase] for result in tries) for phase in PHASES}
+        return best | {"peak": min(result["peak"] for result in tries)}
 
-    def speeds(self, count: int) -> list[float]:
-        """Of decoding. llama.cpp is slow under a cap, and runs in the first round only."""
-        rounds = [self.round(seed, with_peer=seed == 0) for seed in range(count)]
-        return [median(own["ours"]["decode"] for own in rounds), rounds[0]["theirs"]["decode"]]
+    def round(self, seed: int) -> dict[str, Result]:
+        """Ours, then llama.cpp with all the memory that it wants, then llama.cpp under our cap."""
+        job = self.job(seed)
+        ours = self.run_ours(job, self.cap_mib)
+        results = {"ours": ours, "in RAM": self.run_peer(job, ours["answer"], None)}
+        if self.cap_mib:
+            results["thrashing"] = self.run_peer(job, ours["answer"], self.cap_mib)
+        return results
+
+    def curve(self, count: int) -> publish.Curve:
+        """Each round runs ours under every cap, and then llama.cpp under none."""
+        ours: dict[int | None, list[float]] = {mib: [] for mib in (*CHART_CAPS, None)}
+        peer = []
+        for job in map(self.job, range(count)):
+            for mib, speeds in ours.items():
+                result = self.run_ours(job, mib)
+                speeds.append(result["decode"])
+            peer.append(self.run_peer(job, result["answer"], None)["decode"])
+        return publish.Curve(
+            ours={mib: median(speeds) for mib, speeds in ours.items()},
+            peer_in_ram=median(peer),
+            context=self.context,
+            prompt_tokens=self.prompt_tokens,
+            machine=machine(self.threads),
+        )
 
     def limit(self, medium: str) -> float:
         tool = ["cargo", "run", "--quiet", "--release", "--package", "pi2-benches"]
         tool += ["--bin", "limits", "--", medium, str(self.ours), str(self.threads)]
         return float(subprocess.check_output(tool, cwd=HERE))
 
-    def run(self, count: int) -> dict[str, str]:
-        """Its row of the table."""
+    def run(self, count: int) -> publish.Rows:
         medium, rounds, limit = "flash" if self.cap_mib else "memory", [], 0.0
         for seed in range(count):
             rounds.append(self.round(seed))
@@ -73,23 +100,34 @@ class Race:
         def middle(side: str, key: str) -> float:
             return median(result[side][key] for result in rounds)
 
-        def pair(key: str, unit: float = 1, digits: int = 1) -> str:
-            return " / ".join(f"{middle(side, key) / unit:.{digits}f}" for side in rounds[0])
+        def compared(peer: str) -> publish.Row:
+            row = {"model": self.name, "cap": f"{self.cap_mib} MiB" if self.cap_mib else "none"}
+            row |= {"context": str(self.context), "prompt": str(self.prompt_tokens)}
+            for phase in PHASES:
+                ours, theirs = middle("ours", phase), middle(peer, phase)
+                row[f"{phase} tok/s"] = f"{ours:.1f} / {theirs:.1f}"
+                row[f"{phase} ratio"] = publish.two_digits(ours / theirs)
+            peaks = (f"{middle(side, 'peak') / 2**20:.0f}" for side in ("ours", peer))
+            return row | {"peak MiB": " / ".join(peaks)}
 
         per_token = middle("ours", "flash_per_token") or touched_bytes(
             self.ours, self.prompt_tokens
         )
         share = per_token * middle("ours", "decode") / limit
-        row = {"model": self.name, "cap": f"{self.cap_mib} MiB" if self.cap_mib else "none"}
-        row["prompt"] = str(self.prompt_tokens)
-        for phase in ("decode", "prefill"):
-            row[f"{phase} tok/s"] = pair(phase)
-            row[f"{phase} ratio"] = f"**{middle('ours', phase) / middle('theirs', phase):.2f}**"
-        return row | {
-            "peak MiB": pair("peak", 2**20, 0),
+        in_ram = compared("in RAM") | {
             "our decode uses": f"{share:.0%} of {medium}'s {limit / 1e9:.1f} GB/s",
             "hit rate": f"{middle('ours', 'hit_rate'):.0%}",
+            "rounds": "alternating",
+            "machine": machine(self.threads),
         }
+        return publish.Rows(in_ram, compared("thrashing") if self.cap_mib else None)
+
+
+def machine(threads: int) -> str:
+    """Each row names its own, because a table keeps the rows that were not measured again."""
+    name = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    words = re.sub(r"\((R|TM)\)|Processor|@.*", "", name[1] if name else platform.machine())
+    return f"{threads} threads, {' '.join(words.split())}"
 
 
 def touched_bytes(path: Path, prompt_tokens: int) -> float:
@@ -112,7 +150,7 @@ def touched_bytes(path: Path, prompt_tokens: int) -> float:
     return total
 
 
-def main() -> None:
+def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=[*REAL, "synthetic"], default=REAL)
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
@@ -121,7 +159,7 @@ def main() -> None:
     parser.add_argument("--publish", action="store_true", help="rewrite the docs' rows and chart")
     parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
     parser.add_argument("--only", choices=("ram", "capped", "chart"), help="do one part only")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(command_line)
 
     peer = Peer(HOME)
     peer.install()
@@ -138,22 +176,18 @@ def main() -> None:
         if name == "moe":
             races.append(replace(races[-1], cap_mib=None, prompt_tokens=4000, context=8192))
 
-    print("Pairs are powerinfer2 / llama.cpp.\n")
-    rows: list[dict[str, str]] = []
-    for race in (
-        own for own in races if arguments.only in (None, "capped" if own.cap_mib else "ram")
-    ):
-        rows.append(race.run(arguments.rounds))
-        print(*publish.table(rows)[-1 if rows[1:] else 0 :], sep="\n", flush=True)
-    if arguments.publish:
-        publish.tables(rows)
+    print("Pairs are powerinfer2 / llama.cpp with all the memory that it wants.\n")
+    in_ram: list[publish.Row] = []
+    for race in races:
+        if arguments.only in (None, "capped" if race.cap_mib else "ram"):
+            rows = race.run(arguments.rounds)
+            in_ram.append(rows.in_ram)
+            print(*publish.table(in_ram)[-1 if in_ram[1:] else 0 :], sep="\n", flush=True)
+            if arguments.publish:  # At once, so that a later failure loses no row.
+                publish.tables([rows])
     if arguments.publish and arguments.only in (None, "chart"):
         for race in (race for race in races if race.name == "moe" and race.cap_mib):
-            short = replace(race, prompt_tokens=32, peer_seconds=4)
-            caps = (*CHART_CAPS, None)
-            publish.chart(
-                {mib: replace(short, cap_mib=mib).speeds(arguments.rounds) for mib in caps}
-            )
+            publish.chart(replace(race, prompt_tokens=32).curve(arguments.rounds))
 
 
 if __name__ == "__main__":

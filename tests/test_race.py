@@ -1,0 +1,89 @@
+"""The race and its publishing, with made-up results in place of the engines."""
+
+import re
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import cap
+import models
+import peer
+import publish
+import pytest
+import speed
+
+PAGES = ("README.md", "docs/benchmarks.md", "docs/speed.svg")
+
+
+@pytest.fixture
+def pages(tmp_path, monkeypatch):
+    """Reads a page from the copy that publishing rewrites."""
+    (tmp_path / "docs").mkdir()
+    for page in PAGES:
+        shutil.copy(publish.ROOT / page, tmp_path / page)
+    monkeypatch.setattr(publish, "ROOT", tmp_path)
+    return lambda page: (tmp_path / page).read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def contests(monkeypatch):
+    """Lists the engine and the cap of each run. llama.cpp gains from flash attention."""
+    runs = []
+
+    def contest(_, engine, job, mib):
+        runs.append((engine, mib))
+        if engine == "powerinfer2":
+            decode = mib / 10 + job["seed"] if mib else 120
+        else:
+            decode = (0.3 if mib else 80 + job["seed"]) * (1 if job["flash_attention"] else 0.5)
+        result = {"decode": decode, "prefill": 10 * decode, "peak": (mib or 999) << 20}
+        return result | {"flash_per_token": 1e7, "hit_rate": 0.5, "answer": [1, 2]}
+
+    monkeypatch.setattr(cap, "contest", contest)
+    monkeypatch.setattr(models, "prompt", lambda _, length: ("text", [0] * length))
+    monkeypatch.setattr(models.Subject, "converted", lambda *_, **__: Path("ours.pi2"))
+    monkeypatch.setattr(peer.Peer, "install", lambda _: None)
+    monkeypatch.setattr(peer.Peer, "gguf", lambda *_: Path("theirs.gguf"))
+    monkeypatch.setattr(speed.Race, "limit", lambda *_: 1e9)
+    return runs
+
+
+def test_the_readme_has_the_rows_of_the_benchmarks(pages):
+    before = list(map(pages, PAGES))
+    publish.tables([])
+    assert list(map(pages, PAGES)) == before
+
+
+def test_a_capped_row_is_set_beside_llama_cpp_in_ram_from_the_same_rounds(pages, contests):
+    speed.main(["--publish", "--models", "moe", "--only", "capped"])
+    one_round = [("powerinfer2", 400), *[("llama.cpp", None)] * 2, *[("llama.cpp", 400)] * 2]
+    assert contests == 3 * one_round
+    readme, benchmarks = pages("README.md"), pages("docs/benchmarks.md")
+    assert "| Granite 1B-A400M | 400 MiB | 41.0 / 81.0 | 0.51x | 410.0 / 810.0 | 0.51x |" in readme
+    assert "context is 512 tokens" in readme
+    assert "| moe | 400 MiB | 512 | 256 | 41.0 / 0.3 | 140 |" in benchmarks
+    assert "/ 0.3 " not in readme
+
+
+def test_a_whole_run_replaces_its_rows_and_the_chart(pages, contests):
+    before = pages("docs/benchmarks.md")
+    speed.main(["--publish", "--models", "small", "moe", "dense", "synthetic", "--threads", "7"])
+    readme, chart = pages("README.md"), ElementTree.fromstring(pages("docs/speed.svg"))
+    assert pages("docs/benchmarks.md").count("\n") == before.count("\n")
+    assert len(re.findall(r"^\| Synthetic sparse 7B † \|", readme, re.MULTILINE)) == 2
+    assert "**lossy** and **not like for like**" in readme
+    assert "‡" not in readme
+    assert "Machine: 7 threads" in readme
+    labels = {element.text for element in chart}
+    assert {"31", "91", "120", "llama.cpp with all the memory it wants: 81"} <= labels
+
+
+def test_rows_from_two_machines_each_name_theirs(pages, contests):
+    speed.main(["--publish", "--models", "small", "--threads", "7"])
+    assert "Machine:" not in pages("README.md")
+    assert re.search(r"^\| SmolLM2 135M \|.*\| 7 threads, ", pages("README.md"), re.MULTILINE)
+
+
+def test_ratios_have_two_significant_digits():
+    ratios = (0.0449, 0.5, 0.996, 2.004, 9.96, 29.76, 136.7)
+    assert " ".join(map(publish.two_digits, ratios)) == "0.045 0.50 1.0 2.0 10 30 140"
