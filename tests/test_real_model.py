@@ -4,21 +4,24 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
-from pathlib import Path
 
 import hybrid
+import numpy as np
 import pytest
 import serving
 from huggingface_hub import hf_hub_download
 from test_cli import cli
+from test_examples import ROOT, python_examples
 from test_text import AWKWARD
 from tokenizers import Tokenizer
 
 import powerinfer2
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
-README = (Path(__file__).parent.parent / "README.md").read_text()
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+PROSE = (ROOT / "benches" / "race" / "prompt.txt").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +36,11 @@ def small():
         yield model
 
 
+@pytest.fixture(scope="module")
+def small_q4(small):
+    return powerinfer2.convert(HUB_ID, weights="q4")
+
+
 def test_it_answers(small):
     answer = small.chat([{"role": "user", "content": "What is the capital of France?"}])
     assert "Paris" in answer.text
@@ -42,8 +50,8 @@ def test_it_answers(small):
 @hybrid.needs_adapter[0]
 @hybrid.needs_adapter[1]
 @pytest.mark.parametrize("how", hybrid.SPLITS)
-def test_the_gpu_agrees_with_the_cpu(small, how):
-    ids, path = small.tokenize(README)[:36], powerinfer2.convert(HUB_ID)
+def test_the_gpu_agrees_with_the_cpu(small, small_q4, how):
+    ids, path = small.tokenize(PROSE)[:36], small_q4
     with powerinfer2.load(path) as cpu, hybrid.load(path, **hybrid.SPLITS[how]) as gpu:
         logits = gpu.logits(ids)
         assert hybrid.divergence(cpu.logits(ids), logits) < 0.005
@@ -55,7 +63,7 @@ def test_the_gpu_agrees_with_the_cpu(small, how):
 def test_the_profile_counts_hot_neurons_that_no_threshold_silences(small):
     path = powerinfer2.convert(HUB_ID, sparsity=0.5)
     with powerinfer2.load(path, gpu_memory="16MiB") as model:
-        share = model.generate(README[:300], max_tokens=1).stats.gpu_share
+        share = model.generate(PROSE[:300], max_tokens=1).stats.gpu_share
         assert share == pytest.approx(model.plan.gpu.firing_share, abs=0.015)
 
 
@@ -66,11 +74,54 @@ def test_its_ids_are_the_reference_tokenizers(small):
     assert small.detokenize(small.tokenize(README)) == README
 
 
-def test_the_readmes_python_runs_offline(small, python):
-    examples = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-    *text, city = python("\n".join(examples), HF_HUB_OFFLINE="1").splitlines()
-    assert len(" ".join(text).split()) > 20
-    assert json.loads(city).keys() == {"city", "country"}
+@pytest.mark.parametrize(("weights", "bounds"), [("q4", (0.06, 0.095)), ("q8", (0.0042, 0.005))])
+def test_it_predicts_what_transformers_does(small, small_q4, weights, bounds):
+    """The mean KL divergence in nats, on prose and on a chat, with the unlikely tokens as one.
+
+    It measures 0.050 and 0.080 for q4, and 0.0033 and 0.0040 for q8.
+    """
+    with (
+        np.load(ROOT / "tests" / "reference" / "real.npz") as recorded,
+        powerinfer2.load(small_q4 if weights == "q4" else small.path, context=256) as model,
+    ):
+        texts = zip(recorded["ids"], recorded["top_ids"], recorded["top_logprobs"], strict=True)
+        for (ids, top_ids, top_logprobs), bound in zip(texts, bounds, strict=True):
+            logits = model.logits(ids.tolist()).astype(np.float64)
+            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+            ours = np.take_along_axis(odds, top_ids, axis=1) / odds.sum(axis=1, keepdims=True)
+            p, q = with_the_rest(np.exp(top_logprobs.astype(np.float64))), with_the_rest(ours)
+            assert (p * np.log(p / q)).sum(axis=1).mean() < bound
+
+
+def with_the_rest(probabilities):
+    """Adds a column for all other tokens. Rounding must not leave it at 0 or below."""
+    return np.column_stack([probabilities, np.maximum(1 - probabilities.sum(axis=1), 1e-7)])
+
+
+def check_free_text(printed, small):
+    continuation = small.generate("The sky is blue because", max_tokens=64).text
+    reply = small.chat([{"role": "user", "content": "Why is the sky blue?"}], max_tokens=64).text
+    assert printed == f"{continuation}\n{reply}\n"
+    assert len(continuation.split()) > 20
+    assert "scatter" in reply
+
+
+def check_city(printed, _):
+    city = json.loads(printed)
+    assert city.keys() == {"city", "country"}
+    assert all(re.fullmatch(r"[A-Z][\w ,.]+", name) for name in city.values())
+
+
+@pytest.mark.parametrize(
+    ("example", "check"),
+    list(zip(python_examples(ROOT / "README.md"), [check_free_text, check_city], strict=True)),
+    ids=["text", "json"],
+)
+def test_each_example_in_the_readme_runs_alone_and_offline(small, example, check):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, "-c", example], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    check(done.stdout.decode(), small)
 
 
 def test_the_readmes_commands_run(small):

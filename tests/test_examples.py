@@ -1,0 +1,93 @@
+"""Runs each Python example in docs/ on its own. `test_real_model.py` runs the README's.
+
+The pages assume `powerinfer2`, `openai`, a `source` and a `model`. Here the last two are a tiny
+model, which also stands in for any hub id. An example that has no check fails the suite.
+"""
+
+import contextlib
+import re
+from pathlib import Path
+
+import hybrid
+import openai
+import pytest
+import serving
+
+import powerinfer2
+
+ROOT = Path(__file__).parent.parent
+
+
+def python_examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+def check_ceiling(names):
+    assert names["model"].runtime.memory == 400 << 20
+
+
+def check_samples(names):
+    scores = [sum(own.logprob for own in answer.logprobs) for answer in names["answers"]]
+    assert len(set(scores)) == 4
+    assert names["best"] is names["answers"][scores.index(max(scores))]
+
+
+def check_chat(names):
+    prompt = "<|turn|>system\nBe brief.<|end|><|turn|>user\nWhy is the sky blue?<|end|>"
+    assert names["answer"].tokens == names["model"].generate(f"{prompt}<|turn|>assistant:").tokens
+
+
+def check_plan(names):
+    assert names["model"].plan == names["plan"] == powerinfer2.Plan.load("plan.json")
+    assert names["plan"].tokens_per_second >= 20
+
+
+def check_draft(names):
+    assert names["model"].generate("the sky", max_tokens=8).stats.guessed_tokens > 0
+
+
+def check_gpu(names):
+    assert names["model"].generate("the sky", max_tokens=2).stats.gpu_share == 1
+
+
+def check_reply(names):
+    expected = names["model"].chat([{"role": "user", "content": "Hi"}])
+    assert names["reply"].choices[0].message.content == expected.text
+
+
+# By a piece of text that only that example has.
+CHECKS = {
+    'source, memory="400MiB"': check_ceiling,
+    "model.sample(": check_samples,
+    "Be brief.": check_chat,
+    "make_plan(": check_plan,
+    "draft=": check_draft,
+    "gpu_memory=": check_gpu,
+    "openai.OpenAI(": check_reply,
+}
+
+
+def examples_in_the_docs():
+    for page in sorted((ROOT / "docs").glob("*.md")):
+        for index, example in enumerate(python_examples(page)):
+            if "from transformers import" not in example:  # The tests do without torch.
+                marks = hybrid.needs_adapter if "gpu_memory=" in example else ()
+                yield pytest.param(example, id=f"{page.stem}-{index}", marks=marks)
+
+
+@pytest.mark.parametrize("example", list(examples_in_the_docs()))
+def test_an_example_runs(example, tiny_file, model, tmp_path, monkeypatch):
+    checks = [check for text, check in CHECKS.items() if text in example]
+    assert len(checks) == 1, "add a check for this example to CHECKS"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    example = re.sub(r'"HuggingFaceTB/[\w.-]+"', "source", example)
+    # The examples give no seed, and a test needs one.
+    example = example.replace("temperature=", "seed=0, temperature=")
+    names = {"powerinfer2": powerinfer2, "openai": openai, "source": tiny_file, "model": model}
+    with contextlib.ExitStack() as stack:
+        if "127.0.0.1:8000" in example:
+            server = stack.enter_context(serving.serve(tiny_file))
+            example = example.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")
+        exec(example, names)
+    checks[0](names)
