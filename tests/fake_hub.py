@@ -76,7 +76,9 @@ class Hub(contextlib.ExitStack):
         return f"http://127.0.0.1:{server.server_port}"
 
     def _answer_as_hub(self, request):
-        name = unquote(re.fullmatch(r"/[^/]+/[^/]+/resolve/[^/]+/(.*)", request.path)[1])
+        if not (route := re.fullmatch(r"/[^/]+/[^/]+/resolve/[^/]+/(.*)", request.path)):
+            return _reply(request, 404, {})
+        name = unquote(route[1])
         if self.is_gated:
             return _reply(request, 403, {"X-Error-Code": "GatedRepo"})
         if not (self.folder / name).is_file():

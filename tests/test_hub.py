@@ -161,7 +161,7 @@ def test_a_gated_model_names_both_ways_to_log_in(hub):
         powerinfer2.load("owner/name")
 
 
-def test_a_plan_reads_only_a_gguf_files_header(folder, hub):
+def test_a_plan_reads_only_a_gguf_files_header(folder, hub, tmp_path):
     config = checkpoints.STREAMED["dense"]
     tensors = gguf_files.arranged(config, checkpoints.weights(config))
     # It comes last, so that reading up to it would take the whole file.
@@ -170,3 +170,4 @@ def test_a_plan_reads_only_a_gguf_files_header(folder, hub):
     assert powerinfer2.make_plan("owner/name/m.gguf").model_checksum is None
     assert max(hub.starts("m.gguf")) > size - 4096
     assert hub.served("m.gguf") < 100_000 < size / 20
+    assert not list(tmp_path.glob("hub/models--*"))

@@ -87,3 +87,14 @@ def test_lines_break_between_words(tiny_file):
     with chat(tiny_file, "--json-schema", f'{{"const": "{text}"}}') as terminal:
         assert text in say(terminal, "go")
         assert '"Every word of this rather long sentence\r\nstays whole' in terminal.before
+
+
+def test_a_long_paste_is_refused_before_all_of_it_is_tokenized(parrot):
+    with chat(parrot, "--context", 128) as terminal:
+        terminal.delaybeforesend = None
+        for _ in range(30):
+            terminal.sendline("0" * 1000 + "\\")
+            terminal.expect(r"\n(\x1b\[\?2004.\r?)*  ")
+        counted = re.search(r"at least (\d+) tokens, but the context holds 128", say(terminal, ""))
+        assert int(counted[1]) < 10_000
+        assert "OK" in say(terminal, "go")

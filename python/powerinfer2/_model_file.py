@@ -84,5 +84,5 @@ def marking_damage(files: Sequence[ModelFile]) -> Iterator[None]:
         if not damage_mark(damaged.path).exists():
             raise
         cause = str(error).rpartition("; ")[0]
-        how = "the model again" if damaged.conversion else "the folder or file that it came from"
+        how = "the model again" if damaged.conversion else "it by the source that it came from"
         raise ModelFileError(f"{cause}; load {how}, and it will be converted again") from None

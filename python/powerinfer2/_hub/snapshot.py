@@ -33,8 +33,11 @@ class Snapshot:
         self._root, self._locks = cache / name, cache / ".locks" / name
         self._remote_files: dict[str, RemoteFile] = {}
         self._unreachable: DownloadError | None = None
-        self.commit = self._resolve(repository.revision or "main", main_file)
+        self._revision = repository.revision or "main"
+        self.commit = self._resolve(self._revision, main_file)
         self.folder = self._root / "snapshots" / self.commit
+        if self.is_reachable and self.cached(main_file):
+            self._record_revision()
 
     def _resolve(self, revision: str, main_file: str) -> str:
         try:
@@ -43,15 +46,17 @@ class Snapshot:
         except ValueError as error:
             raise DownloadError(f"cannot download {self._id}: check the name ({error})") from error
         try:
-            commit = look_up(url, f"{self._id}/{main_file}", patient=False).commit
+            return look_up(url, f"{self._id}/{main_file}", patient=False).commit
         except DownloadError as error:
             if not isinstance(cached, str):
                 raise
             self._unreachable = error
             return Path(cached).parents[main_file.count("/")].name
-        if revision != commit and not {"", ".."} & set(revision.split("/")):
-            _cache.store(self._root / "refs" / revision, commit)
-        return commit
+
+    def _record_revision(self) -> None:
+        """Only once the commit has a file here, or it would hide an older one from offline use."""
+        if self._revision != self.commit and not {"", ".."} & set(self._revision.split("/")):
+            _cache.store(self._root / "refs" / self._revision, self.commit)
 
     @property
     def is_reachable(self) -> bool:
@@ -144,6 +149,7 @@ class Snapshot:
             link.symlink_to(os.path.relpath(self._blob(remote), link.parent))
         except OSError:  # Android's shared storage has no links. The hub's client moves it too.
             self._blob(remote).replace(link)
+        self._record_revision()
         return link
 
     @contextmanager
