@@ -9,6 +9,7 @@ import re
 import shutil
 import threading
 from dataclasses import dataclass
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -131,9 +132,9 @@ def _reply(request, status, headers):
 
 def standing_in(folder, home, monkeypatch, cache):
     """A fixture's body: a hub for this process and its children, and new caches under `home`."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, hf_hub_url
 
-    from powerinfer2._hub import remote
+    from powerinfer2._hub import remote, snapshot
 
     monkeypatch.setenv("POWERINFER2_CACHE", str(home / "cache"))
     shutil.copytree(cache / "devices", home / "cache" / "devices")
@@ -141,7 +142,8 @@ def standing_in(folder, home, monkeypatch, cache):
         for name, value in hub.environment(home).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        # The client in this process read HF_ENDPOINT when it was imported.
+        monkeypatch.setattr(snapshot, "hf_hub_url", partial(hf_hub_url, endpoint=hub.url))
+        assert snapshot.hf_hub_url("owner/name", "file").startswith(hub.url)
         monkeypatch.setattr(remote, "_PAUSES", (0, 0))
         yield hub
