@@ -238,6 +238,7 @@ def test_a_stopped_download_resumes(hub, tmp_path, is_right, victim, sent, statu
     assert process.returncode == status
     assert "Downloading weights" in printed
     assert "Traceback" not in printed
+    assert "\x1b" not in printed
     assert ("lack of memory" in printed) == (victim == "child")
     assert is_right("owner/name")
     assert hub.starts(SHARD) == [0, PART]

@@ -24,7 +24,7 @@ def announce(remark: str) -> None:
 class ProgressBar(ExitStack):
     """Appears at the first report, so that work that is skipped shows nothing.
 
-    A bar that opens inside another is erased when it ends.
+    On a terminal, a download's bar that opens below another is erased when it ends.
     """
 
     def __init__(self, label: str, *, in_bytes: bool = False, hidden: bool = False) -> None:
@@ -56,5 +56,7 @@ class ProgressBar(ExitStack):
             unit_scale=self._in_bytes,
             unit_divisor=1024,
             mininterval=0.1 if stream.isatty() else 5,
-            leave=None,
+            leave=None if self._in_bytes else True,
+            # Stacking bars moves the cursor, and a log is to get no escape sequence.
+            position=None if stream.isatty() else 0,
         )
