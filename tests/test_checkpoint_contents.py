@@ -114,10 +114,9 @@ def rewrite_header(path, change):
 
 
 def is_reused(source):
-    path = powerinfer2._sources.converted_path(source, "q4", None)
-    before = path.stat().st_ino
-    powerinfer2.load(source).close()
-    return path.stat().st_ino == before
+    before = {path: path.stat().st_ino for path in powerinfer2._cache.folder().glob("*.pi2")}
+    with powerinfer2.load(source) as model:
+        return model.path.stat().st_ino == before[model.path]
 
 
 @pytest.mark.parametrize("is_copy", [False, True])

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from synthetic import Synthetic
-from test_reference import TOLERANCE, errors
+from test_reference import Q8_TOLERANCE, errors
 from test_sparse_families import FAMILIES, THINKER
 from test_text import AWKWARD
 
@@ -154,12 +154,12 @@ def test_rope_scaling(tmp_path):
     linear = {f"{prefix}.type": "linear", f"{prefix}.factor": 4.0}
     for name, metadata in (("llama-yarn", yarn), ("llama-linear-rope", linear)):
         path = gguf_files.write(tmp_path / f"{name}.gguf", metadata=metadata)
-        assert np.median(errors(path, name, "q8")) < TOLERANCE["q8"]
+        assert np.median(errors(path, name, "q8")) < Q8_TOLERANCE
     kept = np.clip((64 * 500.0 ** (-np.arange(10) / 10) / (2 * np.pi) - 1) / 3, 0, 1)
     tensors = gguf_files.arranged(config, checkpoints.weights(config))
     tensors["rope_freqs.weight"] = (1 / (kept + (1 - kept) / 8)).astype(np.float32)
     path = gguf_files.write(tmp_path / "llama3.gguf", config, tensors)
-    assert np.median(errors(path, "llama-llama3-rope", "q8")) < TOLERANCE["q8"]
+    assert np.median(errors(path, "llama-llama3-rope", "q8")) < Q8_TOLERANCE
 
 
 def random_blocks(kind, shape, random):
