@@ -115,7 +115,9 @@ def overlong_prompt(draw: random.Random, context: int) -> Visit:
 
 def many_messages(draw: random.Random, context: int) -> Visit:
     turns = [{"role": role, "content": "0"} for role in ("user", "assistant")]
-    return Visit(chat(messages=turns * draw.choice([context, 14_000])), Outcome.REFUSAL)
+    return Visit(
+        chat(messages=turns * draw.choice([context // 4, context, 14_000])), Outcome.REFUSAL
+    )
 
 
 def many_stops(draw: random.Random, context: int) -> Visit:
@@ -151,7 +153,7 @@ def schema(draw: random.Random, context: int) -> Visit:
 
 def tools(draw: random.Random, context: int) -> Visit:
     # A tool that fits the context is all prompt, so the large ones are made not to fit.
-    functions: list[Json] = [{"name": f"f{i}"} for i in range(draw.choice([1, context, 9000]))]
+    functions: list[Json] = [{"name": f"f{i}"} for i in range(draw.choice([1, context // 4, 9000]))]
     if len(functions) > 1:
         functions[0]["parameters"] = _extreme_schema(draw)
     listed = [{"type": "function", "function": function} for function in functions]
