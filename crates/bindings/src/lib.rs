@@ -12,6 +12,10 @@ mod tokenizer;
 
 use pyo3::prelude::*;
 
+/// It lets the engine hold a schema to its room.
+#[global_allocator]
+static ALLOCATOR: platform::MeteredAllocator = platform::MeteredAllocator;
+
 /// The native half of powerinfer2. It is private, and can change in any release.
 #[pymodule]
 mod _core {

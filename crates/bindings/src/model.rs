@@ -18,6 +18,7 @@ use crate::tokenizer::Tokenizer;
 #[pyo3(from_item_all)]
 struct Loading {
     plan: Plan,
+    headroom: usize,
     mode: String,
     speculate: bool,
     draft: Option<PathBuf>,
@@ -83,6 +84,8 @@ impl Engine {
         let model = detached(py, |caller| {
             let options = LoadOptions {
                 memory: Some(loading.plan.memory),
+                is_planned: true,
+                headroom: loading.headroom,
                 context: Some(loading.plan.context),
                 offload: loading.plan.gpu.take().map(Into::into).unwrap_or_default(),
                 schedule: loading.plan.into(),

@@ -35,7 +35,9 @@ impl Model {
 
     fn draw(&mut self, sequence: &mut Sequence, row: usize, rules: &Rules) -> Result<u32> {
         let not_finite = || self.runner.file.damaged("its logits are not finite");
-        sequence.extend((&mut self.sampler, self.runner.transformer.logits(row)), rules, not_finite)
+        let (logits, vocabulary) =
+            (self.runner.transformer.logits(row), self.tokenizer.vocabulary());
+        sequence.extend((&mut self.sampler, logits), vocabulary, rules, not_finite)
     }
 
     /// Caches all of `tokens` but the last, if another sequence has displaced some. Each goes the

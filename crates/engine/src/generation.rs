@@ -1,5 +1,6 @@
 //! The answers to one request, handed out a token at a time.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::decoding::Guesses;
@@ -7,7 +8,7 @@ use crate::planning::within;
 use crate::runner::Fork;
 use crate::sampling::{Draw, Likelihood, MAX_ALTERNATIVES};
 use crate::sequence::{Rules, Sequence};
-use crate::text::TextStream;
+use crate::text::{Constraint, OneLine, TextStream};
 use crate::{Error, Interrupt, Model, Result, Sampling};
 
 /// The most answers to one request.
@@ -174,15 +175,18 @@ impl Generation {
             let draw = Draw { sampling, seed: seed.wrapping_add(index) };
             Sequence::new(&prompt, &rules, draw, constraint.clone())
         };
+        let sequences: Vec<_> = (0..count as u64).map(sequence).collect();
+        constraint.as_ref().map(Constraint::check_room).transpose()?;
+        let stops = Arc::<[_]>::from(request.stop);
         let output = |_| {
-            let text = TextStream::new(
-                request.stop.clone(),
-                starts_text && vocabulary.marks_first_space(),
-            )?;
+            let drop_first_space = starts_text && vocabulary.marks_first_space();
+            let mut text = TextStream::new(Arc::clone(&stops), drop_first_space)?;
+            text.one_line =
+                constraint.as_ref().is_some_and(Constraint::is_one_line).then(OneLine::default);
             Ok(Output { text, length: prompt.len(), finished: false })
         };
         Ok(Self {
-            sequences: (0..count as u64).map(sequence).collect(),
+            sequences,
             outputs: (0..count).map(output).collect::<Result<_>>()?,
             batch: None,
             stats: Stats { prompt_tokens: prompt.len(), ..Stats::default() },

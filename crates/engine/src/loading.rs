@@ -14,7 +14,7 @@ use crate::planning::{Demands, Schedule, Storage, automatic_ceiling};
 use crate::runner::{Pools, Runner};
 use crate::sampling::Sampler;
 use crate::speculation::{Speculator, draft_header};
-use crate::text::{Footprint, Tokenizer};
+use crate::text::{Footprint, Schemas, Tokenizer};
 use crate::trace::Trace;
 use crate::weights::Fixed;
 use crate::{Budget, Interrupt, Model, Offload, Result};
@@ -36,6 +36,10 @@ pub enum Mode {
 pub struct LoadOptions {
     /// A ceiling on all that the model and its draft add to the process.
     pub memory: Option<usize>,
+    /// Whether `memory` and `schedule` are those of a plan.
+    pub is_planned: bool,
+    /// Bytes beyond `memory` that are free, and that a large schema may take.
+    pub headroom: usize,
     /// The most tokens in one sequence.
     pub context: Option<usize>,
     /// The threads, the reads and the segments.
@@ -87,6 +91,10 @@ impl Model {
             Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
         drop(json);
         platform::trim_heap();
+        // If the weights will leave no room to index the vocabulary for schemas, it is done now.
+        let schemas = (budget.request_room < footprint.indexing)
+            .then(|| Schemas::new(tokenizer.vocabulary(), budget.request_room))
+            .transpose()?;
 
         let gpu =
             (!split.is_empty()).then(|| Gpu::load(&file, &header, split, budget.chunk, interrupt));
@@ -121,7 +129,7 @@ impl Model {
             speculator: options.speculate.then(|| Speculator::new(draft)),
             tokenizer: Arc::new(tokenizer),
             sampler,
-            schemas: None,
+            schemas,
             mode: options.mode,
             reader: reader_name,
         })

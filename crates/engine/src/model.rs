@@ -148,12 +148,11 @@ impl Model {
         }
     }
 
-    /// The first call indexes the vocabulary.
+    /// The first call indexes the vocabulary, unless loading has done that.
     pub(crate) fn constraint(&mut self, schema: &str) -> Result<Constraint> {
-        match &self.schemas {
-            Some(schemas) => schemas.compile(schema),
-            None => self.schemas.insert(Schemas::new(self.tokenizer.vocabulary())?).compile(schema),
-        }
+        let index = || Schemas::new(self.tokenizer.vocabulary(), self.runner.budget.request_room);
+        let schemas = self.schemas.take().map_or_else(index, Ok)?;
+        self.schemas.insert(schemas).compile(schema)
     }
 
     pub(crate) fn traffic(&self) -> Traffic {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::forward::FEW;
 use crate::sampling::{Draw, Likelihood, Sampler};
-use crate::text::Constraint;
+use crate::text::{Constraint, Vocabulary};
 use crate::{Error, FinishReason, Result};
 
 /// What all the answers to one request share.
@@ -41,19 +41,25 @@ impl Sequence {
     pub fn extend(
         &mut self,
         (sampler, logits): (&mut Sampler, &[f32]),
+        vocabulary: &Vocabulary,
         rules: &Rules,
         not_finite: impl FnOnce() -> Error,
     ) -> Result<u32> {
-        let allowed = self.constraint.as_mut().map(Constraint::allowed).transpose()?;
-        let restrict =
-            |scores: &mut [f32]| allowed.iter().for_each(|own| own.apply(scores, &rules.ends));
-        let Some(token) = sampler.sample_among(logits, &self.tokens, &self.draw, restrict) else {
-            let stuck = "`json_schema` needs text that this model has no token for; simplify it";
-            let is_sound = logits.iter().all(|logit| logit.is_finite()) && allowed.is_some();
+        let mut sample = |restrict: &dyn Fn(&mut [f32])| {
+            sampler.sample_among(logits, &self.tokens, &self.draw, restrict)
+        };
+        let token = match &mut self.constraint {
+            Some(constraint) => constraint.draw(vocabulary, &rules.ends, sample)?,
+            None => sample(&|_| {}),
+        };
+        let Some(token) = token else {
+            let stuck = "no token of this model can go on within `json_schema`; simplify it";
+            let is_sound =
+                logits.iter().all(|logit| logit.is_finite()) && self.constraint.is_some();
             return Err(if is_sound { Error::Argument(stuck.into()) } else { not_finite() });
         };
-        let constraint = self.constraint.as_mut();
-        if rules.ends.contains(&token) || constraint.map_or(Ok(false), |own| own.consume(token))? {
+        let completes = |constraint: &mut Constraint| constraint.consume(token, vocabulary);
+        if rules.ends.contains(&token) || self.constraint.as_mut().map_or(Ok(false), completes)? {
             self.end = Some(FinishReason::Stop);
         }
         self.likelihoods

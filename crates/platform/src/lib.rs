@@ -5,6 +5,7 @@ mod arena;
 mod cores;
 pub mod flash;
 mod memory;
+mod metered;
 pub mod page_cache;
 mod signal;
 mod slots;
@@ -13,6 +14,7 @@ mod team;
 pub use arena::{Arena, Buffer};
 pub use cores::{Class, Cores};
 pub use memory::{MemoryLimit, available_memory, memory_limit, trim_heap};
+pub use metered::{MeteredAllocator, heap_growth};
 pub use slots::{Slot, Slots};
 pub use team::{Pool, Team};
 

@@ -152,5 +152,4 @@ def _follow(plan: Plan, path: Path, limits: Limits) -> Planned:
         raise PlanError(f"the plan's `memory` is {excess}; {_REDO}")
     # A plan's memory is the model's alone, so the caller's reserve comes on top of it.
     beside = max(_core.automatic_ceiling() - min(plan.memory, survey.memory.ample), 0)
-    reserved = min(limits.reserve, beside)
-    return Planned(plan, plan.context, reserved, beside - reserved)
+    return Planned(plan, plan.context, min(limits.reserve, beside), headroom=0)

@@ -3,7 +3,7 @@
 use platform::flash::QUEUE_DEPTH;
 
 use super::Demands;
-use super::demands::{DRAFT_CHUNK, MIN_COLD};
+use super::demands::{DRAFT_CHUNK, MIN_COLD, REQUEST_BYTES};
 use crate::pipeline::MIN_STAGING;
 use crate::{Error, LoadOptions, Result};
 
@@ -30,6 +30,8 @@ pub struct Budget {
     pub holds_embedding: bool,
     /// Whether decoding uses predictors.
     pub predicts: bool,
+    /// The bytes that one request's schema may take: those set aside, and any that nothing needs.
+    pub request_room: usize,
 }
 
 /// What the system can spare, less a margin for page tables, kernel buffers and the caller.
@@ -71,6 +73,7 @@ impl Budget {
             most_cold_pages: 0,
             holds_embedding: false,
             predicts: demands.cold.is_some(),
+            request_room: REQUEST_BYTES,
         }
     }
 
@@ -78,17 +81,25 @@ impl Budget {
         let (schedule, page_bytes) = (&options.schedule, demands.page_bytes);
         let (context, _) = demands.contexts(options.context)?;
         let minimum = demands.minimum(context, schedule.chunk, schedule.bundle_request);
+        let whole = demands.whole(context, schedule.chunk);
+        // A plan from before requests had room of their own keeps its layout, and they go without.
+        let planned = if schedule.staging_bytes == 0 { whole } else { minimum };
+        let ceiling = match planned.checked_sub(ceiling) {
+            Some(lacking) if options.is_planned && lacking <= REQUEST_BYTES => planned,
+            _ => ceiling,
+        };
         if ceiling < minimum {
             let given = options.memory.is_some();
             return Err(Error::Budget { budget: ceiling, minimum, context, given });
         }
-        let whole = demands.whole(context, schedule.chunk);
         let held_whole = Self {
             holds_embedding: demands.embedding > 0 && whole + demands.embedding <= ceiling,
             ..Self::whole(demands, ceiling, context, schedule.chunk)
         };
         if whole <= ceiling {
-            return Ok(held_whole);
+            let used = whole + if held_whole.holds_embedding { demands.embedding } else { 0 };
+            let unused = (ceiling - used).saturating_add(options.headroom);
+            return Ok(Self { request_room: unused.saturating_add(REQUEST_BYTES), ..held_whole });
         }
         let unpaged = demands.unpaged(context, schedule.chunk)
             + demands.cold_overhead(schedule.bundle_request);

@@ -9,7 +9,7 @@ use crate::forward::Scratch;
 use crate::kv::KvShape;
 use crate::offload::Split;
 use crate::pipeline::{ColdShape, MIN_STAGING};
-use crate::text::{Footprint, Tokenizer};
+use crate::text::Footprint;
 use crate::trace::Trace;
 use crate::weights::Fixed;
 use crate::{Error, Offload, Result};
@@ -24,6 +24,12 @@ pub(super) const MIN_COLD: usize = 4;
 pub(super) const DRAFT_CHUNK: usize = 32;
 /// This library's code as it is paged in, the planner, the template engine and allocator slack.
 const RUNTIME_BYTES: usize = 12 * MIB;
+
+/// Room for one request. It serves in turn to render the chat template, to encode the prompt, and
+/// to compile and follow a schema.
+pub(super) const REQUEST_BYTES: usize = 10 * MIB;
+/// What the copies of a prompt's text and ids take besides, for each token of the context.
+const BYTES_PER_PROMPT_TOKEN: usize = 640;
 
 /// What reading from a disk asks of memory.
 #[derive(Clone, Copy)]
@@ -58,7 +64,7 @@ pub(crate) struct Demands<'a> {
     pub(super) clusters: usize,
     /// The fixed segment.
     pub(super) weights: usize,
-    /// The tokenizer, code and bookkeeping.
+    /// The tokenizer, the room for a request, code and bookkeeping.
     runtime: usize,
     /// The peak while the tokenizer is parsed, which is over before the weights arrive.
     parsing: usize,
@@ -98,10 +104,11 @@ impl<'a> Demands<'a> {
             clusters: clusters - split.clusters(),
             weights: Fixed::bytes(&fixed, alignment),
             runtime: bookkeeping
+                + REQUEST_BYTES
                 + tokenizer.resident
                 + page_cache
                 + if trace { Trace::BYTES } else { 0 },
-            parsing: bookkeeping + tokenizer.parsing,
+            parsing: bookkeeping + tokenizer.peak,
             embedding: if apart { header.embeddings().data.buffer_bytes(alignment) } else { 0 },
             draft: None,
             shared: if offload.shares_ram { split.bytes() } else { 0 },
@@ -111,7 +118,7 @@ impl<'a> Demands<'a> {
 
     /// A draft shares the tokenizer and the threads, and uses no predictors and no GPU.
     pub fn with_draft(self, draft: Option<&'a (&ModelFile, Header)>) -> Result<Self> {
-        let (none, threads) = (Footprint { resident: 0, parsing: 0 }, self.threads);
+        let (none, threads) = (Footprint::default(), self.threads);
         let of = |(file, header): &'a (&ModelFile, Header)| {
             Self::new(header, Storage::of(file), none, threads, (true, false), &Offload::default())
         };
@@ -137,7 +144,7 @@ impl<'a> Demands<'a> {
 
     /// It includes the draft.
     pub(super) fn runtime(&self, context: usize) -> usize {
-        self.runtime + context * Tokenizer::BYTES_PER_PROMPT_TOKEN + self.draft_bytes(context)
+        self.runtime + context * BYTES_PER_PROMPT_TOKEN + self.draft_bytes(context)
     }
 
     pub(super) fn scratch(&self, context: usize, chunk: usize) -> usize {

@@ -1,15 +1,22 @@
 //! Text to tokens, and tokens back to text as they stream.
 
+mod bpe;
+mod footprint;
 mod schema;
+mod stages;
 mod stream;
 mod tokenizer;
+mod version2;
 mod vocabulary;
+mod windows;
 
-pub(crate) use schema::{Constraint, Schemas};
+pub(crate) use footprint::Footprint;
+pub(crate) use schema::{Constraint, OneLine, Schemas};
 pub(crate) use stream::TextStream;
-pub(crate) use tokenizer::Footprint;
 pub use tokenizer::{Framing, Tokenizer};
 pub use vocabulary::Vocabulary;
+
+const MAX_TOKENS: usize = 1 << 22;
 
 /// The text of a file as editors save it: UTF-8, or UTF-16 with a BOM. Any BOM is left out.
 /// `None` if `bytes` are neither.

@@ -1,13 +1,18 @@
 //! Releases generated text as soon as it is certain: whole characters that no stop string claims.
 
+use std::sync::Arc;
+
+use super::OneLine;
 use crate::{Error, Result};
 
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;
 
 pub(crate) struct TextStream {
-    stops: Vec<String>,
+    stops: Arc<[String]>,
     drop_first_space: bool,
+    /// Set if the text is JSON that is to be respaced.
+    pub one_line: Option<OneLine>,
     /// The start of a character whose other bytes have yet to come.
     partial: Vec<u8>,
     /// Released text, and after it text that may turn out to begin a stop string.
@@ -17,7 +22,7 @@ pub(crate) struct TextStream {
 }
 
 impl TextStream {
-    pub fn new(stops: Vec<String>, drop_first_space: bool) -> Result<Self> {
+    pub fn new(stops: Arc<[String]>, drop_first_space: bool) -> Result<Self> {
         if stops.len() > MAX_STOPS || stops.iter().any(|s| !(1..=MAX_STOP_BYTES).contains(&s.len()))
         {
             return Err(Error::Argument(format!(
@@ -25,14 +30,25 @@ impl TextStream {
             )));
         }
         let (partial, text) = (Vec::with_capacity(1024), String::with_capacity(2 * MAX_STOP_BYTES));
-        Ok(Self { stops, drop_first_space, partial, text, released: 0, stopped: false })
+        Ok(Self {
+            stops,
+            drop_first_space,
+            one_line: None,
+            partial,
+            text,
+            released: 0,
+            stopped: false,
+        })
     }
 
     pub fn push(&mut self, mut bytes: &[u8]) {
         if !bytes.is_empty() && std::mem::take(&mut self.drop_first_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-        self.partial.extend(bytes);
+        match &mut self.one_line {
+            Some(one_line) => one_line.push(bytes, &mut self.partial),
+            None => self.partial.extend(bytes),
+        }
         let mut incomplete = 0;
         let mut chunks = self.partial.utf8_chunks().peekable();
         while let Some(chunk) = chunks.next() {

@@ -1,12 +1,18 @@
 //! Encoding, through the stages of the `tokenizers` crate.
 
-use tokenizers::{Model, ModelWrapper, OffsetReferential, OffsetType, PreTokenizer, Token};
+use std::ops::ControlFlow;
+
+use tokenizers::{Model, NormalizerWrapper, OffsetType, PreTokenizer, Token};
 
 use super::Vocabulary;
+use super::stages::Stages;
+use super::windows::{Located, Windows};
 use crate::{Error, Result};
 
-/// The longest text that is encoded in one call. Encoding takes about 100 bytes for each byte.
+/// The longest text that is encoded in one call.
 const MAX_TEXT_BYTES: usize = 64 << 20;
+/// A prompt that is too long is counted this far, and the rest of it estimated.
+const COUNTED_BYTES: usize = 256 << 10;
 
 /// Where a text came from.
 #[derive(Clone, Copy)]
@@ -23,53 +29,23 @@ pub enum Framing<'a> {
 
 /// A model's tokenizer.
 pub struct Tokenizer {
-    stages: tokenizers::Tokenizer,
+    stages: Stages,
     vocabulary: Vocabulary,
     bos: Option<u32>,
-}
-
-/// Upper estimates of a tokenizer's memory, which are known before it is parsed.
-#[derive(Clone, Copy)]
-pub(crate) struct Footprint {
-    /// Two hash maps of the tokens, and one of the merges.
-    pub resident: usize,
-    /// The parser first builds a tree of the whole file, with a node for every string.
-    pub parsing: usize,
-}
-
-impl Footprint {
-    pub fn of(json: &[u8], tokens: usize) -> Self {
-        let (resident, quotes) =
-            ((3 << 20) + 320 * tokens, json.iter().filter(|&&byte| byte == b'"'));
-        Self { resident, parsing: resident + json.len() + 100 * quotes.count() }
-    }
-
-    /// For a BPE tokenizer that has not been seen: each token has an entry, and about one merge.
-    pub fn typical(tokens: usize) -> Self {
-        let Self { resident, parsing } = Self::of(&[], tokens);
-        Self { resident, parsing: parsing + tokens * (60 + 100 * 6) }
-    }
+    /// Whether a token or the normalizer can swallow the whitespace before it.
+    strips_whitespace: bool,
 }
 
 impl Tokenizer {
-    /// Memory to set aside, for each token of the context, for encoding a prompt.
-    pub(crate) const BYTES_PER_PROMPT_TOKEN: usize = 1024;
-
     /// Reads a `tokenizer.json`. The error says what is wrong with it.
     pub fn parse(json: &[u8], bos: Option<u32>) -> std::result::Result<Self, String> {
         // The crate panics on some malformed files instead of returning an error.
-        let mut stages = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_bytes(json))
+        let stages = std::panic::catch_unwind(|| Stages::parse(json))
             .unwrap_or_else(|_| Err("it is malformed".into()))
             .map_err(|error| format!("its tokenizer cannot be read ({error})"))?;
-        // The model's cache of words can reach 80 MB on each thread, and is never freed.
-        let mut model = stages.get_model().clone();
-        model.resize_cache(0);
-        stages
-            .with_model(model)
-            .with_padding(None)
-            .with_truncation(None)
-            .map_err(|e| e.to_string())?;
-        Ok(Self { vocabulary: Vocabulary::of(&stages)?, stages, bos })
+        let strips_whitespace = stages.normalizer.as_ref().is_some_and(strips)
+            || stages.added.get_added_tokens_decoder().values().any(|token| token.lstrip);
+        Ok(Self { vocabulary: Vocabulary::of(&stages)?, stages, bos, strips_whitespace })
     }
 
     /// Its tokens.
@@ -79,7 +55,7 @@ impl Tokenizer {
 
     /// A checksum of its tokens, but for the added ones, in which related models often differ.
     pub fn vocabulary_crc(&self) -> u32 {
-        let added = self.stages.get_added_vocabulary().get_added_tokens_decoder();
+        let added = self.stages.added.get_added_tokens_decoder();
         let mut hasher = crc32fast::Hasher::new();
         let is_own = |id: &u32| self.vocabulary.has(*id) && !added.contains_key(id);
         for id in (0..self.vocabulary.count() as u32).filter(is_own) {
@@ -91,66 +67,72 @@ impl Tokenizer {
 
     /// The id of the token that is spelled so.
     pub fn id_of(&self, spelling: &str) -> Option<u32> {
-        self.stages.token_to_id(spelling)
+        self.stages.added.token_to_id(spelling, &self.stages.words)
     }
 
     /// The tokens that are matched whole, before any splitting, with their ids.
     pub fn added_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
-        let added = self.stages.get_added_vocabulary().get_added_tokens_decoder();
+        let added = self.stages.added.get_added_tokens_decoder();
         added.iter().map(|(&id, token)| (id, token.content.as_str()))
     }
 
     /// The token that the file's own post-processor puts before a text.
     pub fn inserted_bos(&self) -> Option<u32> {
-        let encoding = self.stages.encode("a", true).ok()?;
-        (encoding.get_special_tokens_mask().first() == Some(&1)).then(|| encoding.get_ids()[0])
+        self.stages.inserted_bos
     }
 
     /// The tokens of `text`.
     pub fn encode(&self, text: &str, framing: Framing) -> Result<Vec<u32>> {
-        check_length(text)?;
-        let stand_ins = if let Framing::Chat(stand_ins) = framing { stand_ins } else { &[] };
-        let mut ids = self
-            .run_stages(text, stand_ins)
-            .map_err(|error| Error::Argument(format!("the text cannot be tokenized: {error}")))?;
-        if let (Framing::Plain, Some(bos)) = (framing, self.bos)
-            && ids.first() != Some(&bos)
-        {
-            ids.insert(0, bos);
+        self.encode_prompt(text, framing, usize::MAX)
+    }
+
+    /// [`Self::encode`] for a prompt, which is refused quickly if it does not fit the `context`.
+    pub fn encode_prompt(&self, text: &str, framing: Framing, context: usize) -> Result<Vec<u32>> {
+        if text.len() > MAX_TEXT_BYTES && context == usize::MAX {
+            return Err(Error::Argument(format!(
+                "the text has {} bytes; split it into parts of at most {MAX_TEXT_BYTES}",
+                text.len()
+            )));
+        }
+        let (stand_ins, bos) = match framing {
+            Framing::Plain => (&[][..], self.bos),
+            Framing::Chat(stand_ins) => (stand_ins, None),
+        };
+        let encode = |window: &str| {
+            self.run_stages(window, stand_ins)
+                .map_err(|error| Error::Argument(format!("the text cannot be tokenized: {error}")))
+        };
+        let (mut ids, mut count, mut stopped_at) = (Vec::new(), 0, None);
+        let windows = Windows { text, encode: &encode, strips_whitespace: self.strips_whitespace };
+        windows.for_each(|tokens| {
+            if count == 0 && tokens.first().map(|token| token.id) != bos {
+                ids.extend(bos);
+                count = ids.len();
+            }
+            count += tokens.len();
+            let bytes = tokens.last().map_or(0, |token| token.bytes.end);
+            if count <= context {
+                ids.extend(tokens.iter().map(|token| token.id));
+            } else if (COUNTED_BYTES..text.len()).contains(&bytes) {
+                stopped_at = Some(bytes);
+                return ControlFlow::Break(());
+            }
+            ControlFlow::Continue(())
+        })?;
+        if count > context {
+            let tokens = stopped_at.map_or(count, |bytes| count * text.len() / bytes);
+            return Err(Error::ContextOverflow { tokens, exact: stopped_at.is_none(), context });
         }
         Ok(ids)
     }
 
-    /// [`Self::encode`] for a prompt. One that is far too long is only counted, piece by piece,
-    /// so that refusing it is quick and does not break the memory ceiling.
-    pub fn encode_prompt(&self, text: &str, framing: Framing, context: usize) -> Result<Vec<u32>> {
-        const PIECE: usize = 8 << 10;
-        check_length(text)?;
-        if text.len() > PIECE.max(4 * context) {
-            let (mut rest, mut tokens, mut cuts) = (text, 0, 0);
-            // Each cut may have changed the count a little.
-            let overflows = |tokens, cuts: usize| tokens > context + 16 * cuts;
-            while !rest.is_empty() && (cuts < 64 || !overflows(tokens, cuts)) {
-                let mut end = rest.floor_char_boundary(PIECE);
-                if end < rest.len() {
-                    end = rest[..end].rfind(' ').filter(|&space| space > PIECE / 2).unwrap_or(end);
-                }
-                let as_part = if cuts == 0 { framing } else { framing.without_bos() };
-                tokens += self.encode(&rest[..end], as_part)?.len();
-                (rest, cuts) = (&rest[end..], cuts + 1);
-            }
-            if overflows(tokens, cuts) {
-                let tokens = tokens * text.len() / (text.len() - rest.len());
-                return Err(Error::ContextOverflow { tokens, exact: false, context });
-            }
-        }
-        self.encode(text, framing)
-    }
-
-    fn run_stages(&self, text: &str, stand_ins: &[(char, char)]) -> tokenizers::Result<Vec<u32>> {
-        let stages = &self.stages;
-        let mut pieces =
-            stages.get_added_vocabulary().extract_and_normalize(stages.get_normalizer(), text);
+    fn run_stages(
+        &self,
+        text: &str,
+        stand_ins: &[(char, char)],
+    ) -> tokenizers::Result<Vec<Located>> {
+        let Stages { added, normalizer, pre_tokenizer, .. } = &self.stages;
+        let mut pieces = added.extract_and_normalize(normalizer.as_ref(), text);
         if !stand_ins.is_empty() {
             let original = |c| stand_ins.iter().find(|pair| pair.0 == c).map_or(c, |pair| pair.1);
             pieces.normalize(|piece| {
@@ -158,21 +140,23 @@ impl Tokenizer {
                 Ok(())
             })?;
         }
-        if let Some(pre_tokenizer) = stages.get_pre_tokenizer() {
+        if let Some(pre_tokenizer) = pre_tokenizer {
             pre_tokenizer.pre_tokenize(&mut pieces)?;
         }
-        pieces.tokenize(|piece| self.tokenize_text(stages.get_model(), piece.get()))?;
-        let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::None);
-        Ok(pieces.iter().flat_map(|piece| piece.2.iter().flatten()).map(|token| token.id).collect())
+        pieces.tokenize(|piece| self.tokenize_text(piece.get()))?;
+        let encoding = pieces.into_encoding(None, 0, OffsetType::Byte)?;
+        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+        Ok(tokens.map(|(&id, &(start, end))| Located { id, bytes: start..end }).collect())
     }
 
     /// Some models have control tokens in their own vocabulary, and would match them in text.
-    fn tokenize_text(&self, model: &ModelWrapper, text: &str) -> tokenizers::Result<Vec<Token>> {
-        let mut tokens = Vec::new();
-        for token in model.tokenize(text)? {
-            if self.vocabulary.is_control(token.id) && text.contains(&token.value) {
+    fn tokenize_text(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let (model, mut tokens) = (&self.stages.words, Vec::new());
+        for token in model.tokenize(word)? {
+            if self.vocabulary.is_control(token.id) && word.contains(&token.value) {
                 for letter in token.value.chars() {
-                    tokens.extend(model.tokenize(letter.encode_utf8(&mut [0; 4]))?);
+                    let parts = model.tokenize(letter.encode_utf8(&mut [0; 4]))?.into_iter();
+                    tokens.extend(parts.map(|part| Token { offsets: token.offsets, ..part }));
                 }
             } else {
                 tokens.push(token);
@@ -182,15 +166,10 @@ impl Tokenizer {
     }
 }
 
-impl Framing<'_> {
-    fn without_bos(self) -> Self {
-        if let Self::Plain = self { Self::Chat(&[]) } else { self }
+fn strips(normalizer: &NormalizerWrapper) -> bool {
+    match normalizer {
+        NormalizerWrapper::StripNormalizer(_) => true,
+        NormalizerWrapper::Sequence(steps) => steps.as_ref().iter().any(strips),
+        _ => false,
     }
-}
-
-fn check_length(text: &str) -> Result<()> {
-    let bytes = text.len();
-    let complaint =
-        || format!("the text has {bytes} bytes; split it into parts of at most {MAX_TEXT_BYTES}");
-    (bytes <= MAX_TEXT_BYTES).then_some(()).ok_or_else(|| Error::Argument(complaint()))
 }

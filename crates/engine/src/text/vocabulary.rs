@@ -6,7 +6,8 @@
 use serde_json::Value;
 use tokenizers::Model;
 
-const MAX_TOKENS: usize = 1 << 22;
+use super::MAX_TOKENS;
+use super::stages::Stages;
 
 /// How a tokenizer's decoder turns a token's spelling into bytes.
 #[derive(Default)]
@@ -79,36 +80,40 @@ enum Kind {
 pub struct Vocabulary {
     bytes: Vec<u8>,
     /// Token `id` is `bytes[bounds[id]..bounds[id + 1]]`.
-    bounds: Vec<usize>,
+    bounds: Vec<u32>,
     kinds: Vec<Kind>,
     marks_first_space: bool,
 }
 
 impl Vocabulary {
-    pub(super) fn of(tokenizer: &tokenizers::Tokenizer) -> Result<Self, String> {
+    pub(super) fn of(stages: &Stages) -> Result<Self, String> {
         let mut spelling = Spelling::default();
-        spelling.add(&serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default())?;
-        let (model, added) = (tokenizer.get_model(), tokenizer.get_added_tokens_decoder());
-        let count = model.get_vocab().into_values().chain(added.keys().copied()).max();
-        let count = count.map(|last| last as usize + 1).filter(|&count| count <= MAX_TOKENS);
-        let count = count.ok_or(format!("its tokenizer must have from 1 to {MAX_TOKENS} ids"))?;
+        spelling.add(&stages.decoder)?;
+        let (added, count) = (stages.added.get_added_tokens_decoder(), stages.id_limit());
+        if !(1..=MAX_TOKENS).contains(&count) {
+            return Err(format!("its tokenizer must have from 1 to {MAX_TOKENS} ids"));
+        }
 
         let (mut bytes, mut bounds, mut kinds) = (Vec::new(), vec![0], Vec::with_capacity(count));
         for id in 0..count as u32 {
             kinds.push(if let Some(token) = added.get(&id) {
                 // A token that is matched after normalizing stands for its normalized spelling.
-                match tokenizer.id_to_token(id).filter(|spelled| *spelled != token.content) {
+                match stages
+                    .added
+                    .simple_id_to_token(id)
+                    .filter(|spelled| *spelled != token.content)
+                {
                     Some(normalized) => bytes.extend(spelling.bytes(normalized)),
                     None => bytes.extend(token.content.bytes()),
                 }
                 if token.special { Kind::Control } else { Kind::Text }
-            } else if let Some(token) = model.id_to_token(id) {
+            } else if let Some(token) = stages.words.id_to_token(id) {
                 bytes.extend(spelling.bytes(token));
                 Kind::Text
             } else {
                 Kind::Missing
             });
-            bounds.push(bytes.len());
+            bounds.push(bytes.len() as u32);
         }
         Ok(Self { bytes, bounds, kinds, marks_first_space: spelling.marks_first_space })
     }
@@ -130,7 +135,8 @@ impl Vocabulary {
 
     /// Empty if no token has this id.
     pub fn bytes(&self, id: u32) -> &[u8] {
-        self.bounds.get(id as usize..=id as usize + 1).map_or(&[], |at| &self.bytes[at[0]..at[1]])
+        let bounds = self.bounds.get(id as usize..=id as usize + 1);
+        bounds.map_or(&[], |at| &self.bytes[at[0] as usize..at[1] as usize])
     }
 
     /// Whether encoding puts a space before a text, which decoding must take off.

@@ -1,0 +1,115 @@
+//! How far one answer has got through its schema, and which tokens may come next.
+
+use std::sync::{Arc, Mutex};
+
+use llguidance::Matcher;
+use llguidance::toktrie::SimpleVob;
+use platform::lock;
+
+use super::keys::Keys;
+use super::refusal;
+use crate::text::Vocabulary;
+use crate::{Error, Result};
+
+/// What does not change while an answer grows.
+#[derive(Clone, Copy)]
+pub(super) struct Rules {
+    /// The token of llguidance's vocabulary that stands for all that end an answer.
+    pub end: u32,
+    /// The bytes that the constraints of one request may take together.
+    pub room: usize,
+    /// Whether the schema has a `minProperties` that a repeated key would cheat.
+    pub counts_keys: bool,
+    pub is_one_line: bool,
+}
+
+pub(crate) struct Constraint {
+    matcher: Matcher,
+    keys: Keys,
+    rules: Rules,
+    /// The heap that this constraint and its clones have taken. They share a lexer, whose states
+    /// are made as the answers reach them.
+    heap_bytes: Arc<Mutex<isize>>,
+}
+
+impl Clone for Constraint {
+    fn clone(&self) -> Self {
+        let matcher = platform::heap_growth(&mut lock(&self.heap_bytes), || self.matcher.clone());
+        let heap_bytes = Arc::clone(&self.heap_bytes);
+        Self { matcher, keys: self.keys.clone(), rules: self.rules, heap_bytes }
+    }
+}
+
+impl Constraint {
+    pub(super) fn new(matcher: Matcher, rules: Rules, heap_bytes: isize) -> Self {
+        Self { matcher, keys: Keys::default(), rules, heap_bytes: Arc::new(Mutex::new(heap_bytes)) }
+    }
+
+    /// Whether the answer's text is to be respaced onto one line.
+    pub fn is_one_line(&self) -> bool {
+        self.rules.is_one_line
+    }
+
+    /// Refuses to go on once the constraints of the request have outgrown their room.
+    pub fn check_room(&self) -> Result<()> {
+        if *lock(&self.heap_bytes) <= self.rules.room.cast_signed() {
+            return Ok(());
+        }
+        Err(Error::Argument(format!(
+            "following `json_schema` takes over the {} MiB that there is for it; ask for fewer or \
+             shorter answers, or leave out long `maxLength`s and patterns",
+            self.rules.room >> 20
+        )))
+    }
+
+    /// Draws a token that keeps to the schema. `ends` are the tokens that end an answer.
+    ///
+    /// `sample` is given a function that rules tokens out of a row of scores, and draws from the
+    /// rest. It returns `None` if there is nothing to draw, and then so does this.
+    pub fn draw(
+        &mut self,
+        vocabulary: &Vocabulary,
+        ends: &[u32],
+        mut sample: impl FnMut(&dyn Fn(&mut [f32])) -> Option<u32>,
+    ) -> Result<Option<u32>> {
+        self.check_room()?;
+        let mut mask_bytes = 0;
+        let mask = platform::heap_growth(&mut mask_bytes, || self.matcher.compute_mask_or_eos());
+        let mut mask = mask.map_err(refusal)?;
+        let mut draw = |mask: &SimpleVob| sample(&|scores| self.rule_out(mask, ends, scores));
+        let mut token = draw(&mask);
+        let spoils_a_key = |id| !ends.contains(&id) && !self.keys.accept(vocabulary.bytes(id));
+        if token.is_some_and(spoils_a_key) {
+            for id in 0..self.rules.end {
+                if mask.is_allowed(id) && spoils_a_key(id) {
+                    mask.disallow_token(id);
+                }
+            }
+            // If nothing else is left, a repeated key is still valid unless keys are counted.
+            token = draw(&mask).or(token.filter(|_| !self.rules.counts_keys));
+        }
+        platform::heap_growth(&mut mask_bytes, || drop(mask));
+        *lock(&self.heap_bytes) += mask_bytes;
+        Ok(token)
+    }
+
+    fn rule_out(&self, mask: &SimpleVob, ends: &[u32], scores: &mut [f32]) {
+        let is_whole = mask.is_allowed(self.rules.end);
+        for (score, id) in scores.iter_mut().zip(0..) {
+            let as_text = id < self.rules.end && mask.is_allowed(id);
+            if (as_text || is_whole) && if ends.contains(&id) { is_whole } else { as_text } {
+                continue;
+            }
+            *score = f32::NEG_INFINITY;
+        }
+    }
+
+    /// Takes in a token of text that was drawn, and says whether nothing can follow it.
+    pub fn consume(&mut self, token: u32, vocabulary: &Vocabulary) -> Result<bool> {
+        platform::heap_growth(&mut lock(&self.heap_bytes), || {
+            self.keys.consume(vocabulary.bytes(token));
+            self.matcher.consume_token(token).map_err(refusal)
+        })?;
+        Ok(self.matcher.is_stopped())
+    }
+}

@@ -1,0 +1,409 @@
+//! Works out what llguidance would take to compile a rewritten schema, before it is asked to.
+//!
+//! llguidance merges the parts of an `allOf`, and a `$ref` or an `anyOf` with the keywords beside
+//! it, by copying. A few hundred bytes of schema can so grow exponentially. The same merges are
+//! made here on outlines, which share what llguidance would copy and only count its size.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde_json::{Map, Value};
+
+use super::refusal;
+use super::rewrite::definition;
+use crate::Result;
+
+// Measured bytes, rounded up.
+/// A JSON value, in the rewritten schema and in llguidance's copy of it.
+const VALUE_BYTES: usize = 300;
+/// A literal or a plain type, in llguidance's tree and then in its lexer.
+const SCALAR_BYTES: usize = 500;
+/// A range of numbers, or a pattern, besides its text.
+const REGEX_BYTES: usize = 2000;
+/// Each byte of a literal or a name, and of a pattern.
+const TEXT_BYTES: usize = 16;
+const PATTERN_BYTES: usize = 250;
+/// A class of characters that has hundreds of ranges, such as `\p{L}`.
+const UNICODE_CLASS_BYTES: usize = 12_000;
+/// An object or an array, and each member that it names, in the grammar and on the stack.
+const CONTAINER_BYTES: usize = 2000;
+const MEMBER_BYTES: usize = 6000;
+/// The stack for each schema on the way from a definition to a `$ref` in it.
+const LEVEL_BYTES: usize = 5000;
+
+/// Steps of llguidance's quadratic loops, each of some tens of nanoseconds.
+const MAX_STEPS: usize = 10_000_000;
+/// The steps that merging two schemas counts as, and checking that two patterns are disjoint.
+const MERGE_STEPS: usize = 200;
+const PATTERN_PAIR_STEPS: usize = 20_000;
+const CASELESS_CLASS_STEPS: usize = 200_000;
+/// How deep merges may reach, through members and references.
+const MAX_DEPTH: usize = 256;
+
+/// The memory and the work that one schema has left.
+pub(super) struct Allowance {
+    room: usize,
+    bytes: usize,
+    steps: usize,
+}
+
+impl Allowance {
+    pub fn new(room: usize) -> Self {
+        Self { room, bytes: 0, steps: 0 }
+    }
+
+    /// Checks that there is room to parse `json`. That tree is freed before llguidance starts.
+    pub fn spend_on_parsing(&mut self, json: &str) -> Result<()> {
+        let separators = json.bytes().filter(|byte| b"[{,".contains(byte)).count();
+        self.check(2 * json.len() + separators * VALUE_BYTES)
+    }
+
+    pub fn spend_on_values(&mut self, count: usize) -> Result<()> {
+        self.spend(count * VALUE_BYTES)
+    }
+
+    pub fn copy(&mut self, value: &Value) -> Result<Value> {
+        self.spend(sum_over(value, &|text| VALUE_BYTES + 2 * text))?;
+        Ok(value.clone())
+    }
+
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.check(bytes)?;
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    fn check(&self, bytes: usize) -> Result<()> {
+        if self.bytes.saturating_add(bytes) > self.room {
+            let room = self.room >> 20;
+            return Err(refusal(format_args!("it needs over the {room} MiB that there is for it")));
+        }
+        Ok(())
+    }
+
+    fn work(&mut self, steps: usize) -> Result<()> {
+        self.steps = self.steps.saturating_add(steps);
+        if self.steps > MAX_STEPS {
+            return Err(refusal("it has too many combinations of options or properties"));
+        }
+        Ok(())
+    }
+}
+
+/// Adds up `cost` for `value` and each value in it. `cost` is given the length of its text.
+fn sum_over(value: &Value, cost: &dyn Fn(usize) -> usize) -> usize {
+    match value {
+        Value::String(text) => cost(text.len()),
+        Value::Array(items) => {
+            cost(0) + items.iter().map(|item| sum_over(item, cost)).sum::<usize>()
+        }
+        Value::Object(fields) => {
+            let field = |(name, value): (&String, _)| cost(name.len()) + sum_over(value, cost);
+            cost(0) + fields.iter().map(field).sum::<usize>()
+        }
+        _ => cost(0),
+    }
+}
+
+/// Refuses `schema` if compiling it would take more than is left of the `allowance`.
+pub(super) fn spend_on_compiling(schema: &Value, allowance: &mut Allowance) -> Result<()> {
+    let schemas = Vec::from_iter(schema["$defs"].as_object().into_iter().flat_map(Map::values));
+    let outlines = vec![Definition::Unvisited; schemas.len()];
+    let mut outliner = Outliner { schemas, outlines, depth: 0, allowance };
+    (0..outliner.schemas.len()).try_for_each(|number| outliner.definition(number).map(drop))
+}
+
+/// What matters of a schema for its cost.
+struct Outline {
+    form: Form,
+    /// With all that it holds, as often as llguidance would hold it.
+    bytes: usize,
+    steps: usize,
+}
+
+type Shared = Rc<Outline>;
+
+enum Form {
+    Anything,
+    Nothing,
+    /// A type that has no members.
+    Scalar(&'static str),
+    Reference(usize),
+    Options(Vec<Shared>),
+    Container(Container),
+}
+
+/// An object, or an array, whose members are named by their indices.
+struct Container {
+    kind: &'static str,
+    named: BTreeMap<Rc<str>, Shared>,
+    /// The schemas of all the other members.
+    others: Shared,
+    /// Whether it has `minProperties` or `maxProperties`, for which llguidance repeats the list
+    /// of members once for each of them.
+    is_counted: bool,
+}
+
+#[derive(Clone)]
+enum Definition {
+    Unvisited,
+    Open,
+    Done(Shared),
+}
+
+struct Outliner<'a> {
+    schemas: Vec<&'a Value>,
+    outlines: Vec<Definition>,
+    depth: usize,
+    allowance: &'a mut Allowance,
+}
+
+fn leaf(form: Form, bytes: usize) -> Shared {
+    Rc::new(Outline { form, bytes, steps: 0 })
+}
+
+fn anything() -> Shared {
+    leaf(Form::Anything, 0)
+}
+
+impl Outliner<'_> {
+    fn definition(&mut self, number: usize) -> Result<Shared> {
+        match std::mem::replace(&mut self.outlines[number], Definition::Open) {
+            Definition::Open => {
+                Err(refusal("a `$ref` that leads to itself has keywords beside it"))
+            }
+            Definition::Done(outline) => Ok(outline),
+            Definition::Unvisited => {
+                let outline = self.outline(self.schemas[number])?;
+                self.allowance.spend(outline.bytes)?;
+                self.allowance.work(outline.steps)?;
+                Ok(outline)
+            }
+        }
+        .inspect(|outline| self.outlines[number] = Definition::Done(Rc::clone(outline)))
+    }
+
+    fn deeper(&mut self, work: impl FnOnce(&mut Self) -> Result<Shared>) -> Result<Shared> {
+        if self.depth == MAX_DEPTH {
+            return Err(refusal(format_args!("it merges schemas over {MAX_DEPTH} levels deep")));
+        }
+        self.depth += 1;
+        let outline = work(self)?;
+        self.depth -= 1;
+        self.allowance.check(outline.bytes).map(|()| outline)
+    }
+
+    fn outline(&mut self, schema: &Value) -> Result<Shared> {
+        let Value::Object(keywords) = schema else {
+            return Ok(if schema == false { leaf(Form::Nothing, 0) } else { anything() });
+        };
+        self.deeper(|this| {
+            let mut merged = this.own_keywords(keywords)?;
+            for (keyword, value) in keywords {
+                let list = value.as_array().map_or(&[][..], Vec::as_slice);
+                let parts = match keyword.as_str() {
+                    "$ref" => {
+                        this.allowance.spend(this.depth * LEVEL_BYTES)?;
+                        let reference = definition(keywords).map(Form::Reference);
+                        Vec::from_iter(reference.map(|form| leaf(form, SCALAR_BYTES)))
+                    }
+                    "const" => vec![this.literal(value)?],
+                    "enum" => {
+                        let literals = list.iter().map(|value| this.literal(value));
+                        vec![options(literals.collect::<Result<_>>()?)]
+                    }
+                    "allOf" => this.each(list)?,
+                    "anyOf" => vec![options(this.each(list)?)],
+                    "oneOf" => {
+                        // llguidance compares every pair of its options.
+                        let all = options(this.each(list)?);
+                        this.allowance.work(all.bytes / SCALAR_BYTES * list.len() / 2)?;
+                        vec![all]
+                    }
+                    _ => continue,
+                };
+                merged = parts.iter().try_fold(merged, |merged, part| this.merge(&merged, part))?;
+            }
+            Ok(merged)
+        })
+    }
+
+    fn each(&mut self, schemas: &[Value]) -> Result<Vec<Shared>> {
+        schemas.iter().map(|schema| self.outline(schema)).collect()
+    }
+
+    fn literal(&mut self, value: &Value) -> Result<Shared> {
+        let members: Vec<(Rc<str>, _)> = match value {
+            Value::Array(items) => (0..).map(|i: usize| i.to_string().into()).zip(items).collect(),
+            Value::Object(fields) => fields.iter().map(|(k, v)| (k.as_str().into(), v)).collect(),
+            Value::String(text) => {
+                return Ok(leaf(Form::Scalar("string"), SCALAR_BYTES + text.len() * TEXT_BYTES));
+            }
+            Value::Number(_) => return Ok(leaf(Form::Scalar("number"), REGEX_BYTES)),
+            Value::Bool(_) | Value::Null => return Ok(leaf(Form::Scalar("word"), SCALAR_BYTES)),
+        };
+        let named = members.into_iter().map(|(name, value)| Ok((name, self.literal(value)?)));
+        let (named, others) = (named.collect::<Result<_>>()?, leaf(Form::Nothing, 0));
+        let kind = if value.is_array() { "array" } else { "object" };
+        Ok(container(Container { kind, named, others, is_counted: false }))
+    }
+
+    /// The keywords that describe a type, as opposed to those that bring in other schemas.
+    fn own_keywords(&mut self, keywords: &Map<String, Value>) -> Result<Shared> {
+        const OTHERS: [&str; 6] = ["$ref", "const", "enum", "allOf", "anyOf", "oneOf"];
+        if keywords.keys().all(|keyword| OTHERS.contains(&keyword.as_str())) {
+            return Ok(anything());
+        }
+        let kinds = match keywords.get("type") {
+            Some(Value::Array(kinds)) => kinds.iter().filter_map(Value::as_str).collect(),
+            Some(kind) => Vec::from_iter(kind.as_str()),
+            None => vec!["null", "number", "string", "array", "object"],
+        };
+        let has = |keys: &[&str]| keys.iter().any(|key| keywords.contains_key(*key));
+        let pattern =
+            self.pattern_bytes(keywords.get("pattern").and_then(Value::as_str).unwrap_or(""))?;
+        let scalar = |kind, bytes| Ok(leaf(Form::Scalar(kind), bytes));
+        let outlines = kinds.into_iter().map(|kind| match kind {
+            "object" => self.object(keywords),
+            "array" => self.array(keywords),
+            "string" if has(&["pattern", "format"]) => scalar("string", REGEX_BYTES + pattern),
+            "string" => scalar("string", SCALAR_BYTES),
+            "number" | "integer" => scalar("number", REGEX_BYTES),
+            _ => scalar("word", SCALAR_BYTES),
+        });
+        Ok(options(outlines.collect::<Result<_>>()?))
+    }
+
+    fn pattern_bytes(&mut self, pattern: &str) -> Result<usize> {
+        let mut classes = pattern.matches(r"\p").count() + pattern.matches(r"\P").count();
+        let flags =
+            |group: &str| group.split([':', ')']).next().is_some_and(|own| own.contains('i'));
+        if pattern.split("(?").skip(1).any(flags) {
+            // Ignoring case can turn any class into a large one, a character at a time.
+            classes += pattern.matches('[').count();
+            self.allowance.work(classes * CASELESS_CLASS_STEPS)?;
+        }
+        Ok(pattern.len() * PATTERN_BYTES + classes * UNICODE_CLASS_BYTES)
+    }
+
+    fn object(&mut self, keywords: &Map<String, Value>) -> Result<Shared> {
+        let fields = |key| keywords.get(key).and_then(Value::as_object).into_iter().flatten();
+        let mut others = Vec::new();
+        for (pattern, schema) in fields("patternProperties") {
+            self.allowance.work(others.len() * PATTERN_PAIR_STEPS)?;
+            let bytes = self.pattern_bytes(pattern)?;
+            self.allowance.spend(10 * REGEX_BYTES + 2 * bytes)?;
+            others.push(self.outline(schema)?);
+        }
+        // A named property may match a pattern as well.
+        let patterned = if others.is_empty() { anything() } else { options(others.clone()) };
+        others.push(self.outline(keywords.get("additionalProperties").unwrap_or(&true.into()))?);
+        let (mut named, others) = (BTreeMap::new(), options(others));
+        for (name, schema) in fields("properties") {
+            let own = self.outline(schema)?;
+            let both = self.merge(&own, &patterned)?;
+            let own = if both.bytes > own.bytes { both } else { own };
+            named.insert(name.as_str().into(), own);
+        }
+        let required = keywords.get("required").and_then(Value::as_array).into_iter().flatten();
+        for name in required.filter_map(Value::as_str) {
+            named.entry(name.into()).or_insert_with(|| Rc::clone(&others));
+        }
+        let is_counted =
+            ["minProperties", "maxProperties"].iter().any(|k| keywords.contains_key(*k));
+        Ok(container(Container { kind: "object", named, others, is_counted }))
+    }
+
+    fn array(&mut self, keywords: &Map<String, Value>) -> Result<Shared> {
+        let (mut first, mut others) = (Vec::new(), Vec::new());
+        for key in ["prefixItems", "items", "additionalItems"] {
+            match keywords.get(key) {
+                Some(Value::Array(schemas)) => first.extend(self.each(schemas)?),
+                Some(schema) => others.push(self.outline(schema)?),
+                None => {}
+            }
+        }
+        let named = (0..).map(|index: usize| index.to_string().into()).zip(first).collect();
+        let others = if others.is_empty() { anything() } else { options(others) };
+        Ok(container(Container { kind: "array", named, others, is_counted: false }))
+    }
+
+    /// The schema of the values that match both.
+    fn merge(&mut self, one: &Shared, other: &Shared) -> Result<Shared> {
+        self.allowance.work(MERGE_STEPS)?;
+        self.deeper(|this| match (&one.form, &other.form) {
+            (Form::Anything, _) | (_, Form::Nothing) => Ok(Rc::clone(other)),
+            (_, Form::Anything) | (Form::Nothing, _) => Ok(Rc::clone(one)),
+            (&Form::Reference(number), _) => {
+                let target = this.definition(number)?;
+                this.allowance.work(target.bytes / SCALAR_BYTES)?;
+                this.merge(&target, other)
+            }
+            (_, Form::Reference(_)) => this.merge(other, one),
+            (Form::Options(all), _) => {
+                this.allowance.work(all.len().saturating_mul(other.bytes / SCALAR_BYTES))?;
+                let mut merged = Vec::with_capacity(all.len());
+                let mut bytes = 0;
+                for option in all {
+                    merged.push(this.merge(option, other)?);
+                    bytes += merged[merged.len() - 1].bytes;
+                    this.allowance.check(bytes)?;
+                }
+                Ok(options(merged))
+            }
+            (_, Form::Options(_)) => this.merge(other, one),
+            (&Form::Scalar(kind), &Form::Scalar(same)) if kind == same => {
+                // Two ranges make one, and so do a plain type and anything. Two regexes are joined.
+                let is_joined = kind == "string" && one.bytes.min(other.bytes) > SCALAR_BYTES;
+                let joined = one.bytes + other.bytes + REGEX_BYTES;
+                Ok(leaf(
+                    Form::Scalar(kind),
+                    if is_joined { joined } else { one.bytes.max(other.bytes) },
+                ))
+            }
+            (Form::Container(one), Form::Container(other)) if one.kind == other.kind => {
+                this.merge_containers(one, other)
+            }
+            _ => Ok(leaf(Form::Nothing, 0)),
+        })
+    }
+
+    fn merge_containers(&mut self, one: &Container, other: &Container) -> Result<Shared> {
+        let mut named = BTreeMap::new();
+        for name in one.named.keys().chain(other.named.keys()) {
+            if !named.contains_key(name) {
+                let [first, second] =
+                    [one, other].map(|own| own.named.get(name).unwrap_or(&own.others));
+                named.insert(Rc::clone(name), self.merge(first, second)?);
+            }
+        }
+        let others = self.merge(&one.others, &other.others)?;
+        let is_counted = one.is_counted || other.is_counted;
+        Ok(container(Container { kind: one.kind, named, others, is_counted }))
+    }
+}
+
+fn options(mut all: Vec<Shared>) -> Shared {
+    all.retain(|option| !matches!(option.form, Form::Nothing));
+    match &all[..] {
+        [] => leaf(Form::Nothing, 0),
+        [only] => Rc::clone(only),
+        _ => {
+            let bytes = all.iter().map(|option| option.bytes).sum();
+            let steps = all.iter().fold(0, |sum: usize, option| sum.saturating_add(option.steps));
+            Rc::new(Outline { form: Form::Options(all), bytes, steps })
+        }
+    }
+}
+
+fn container(container: Container) -> Shared {
+    let count = container.named.len();
+    let lists = if container.is_counted { count.max(1) } else { 1 };
+    let held = || container.named.values().chain([&container.others]);
+    let names: usize = container.named.keys().map(|name| name.len() * TEXT_BYTES).sum();
+    let own = CONTAINER_BYTES + names + lists * count * MEMBER_BYTES;
+    let bytes = own + held().map(|member| member.bytes).sum::<usize>();
+    // For each member, llguidance hashes the list of those that follow it.
+    let steps = held().fold(lists * count * count / 4, |sum, own| sum.saturating_add(own.steps));
+    Rc::new(Outline { form: Form::Container(container), bytes, steps })
+}

@@ -1,0 +1,117 @@
+//! Keeps the keys of each object distinct, which no grammar can.
+//!
+//! A parser keeps only the last value of a repeated key. So a repeat loses data, cheats
+//! `minProperties`, and, if it is spelled with `\u` escapes, slips past its property's schema.
+
+/// Follows valid JSON as it is written.
+#[derive(Clone, Default)]
+pub(super) struct Keys {
+    /// The objects and arrays that are open, the outermost first.
+    open: Vec<Container>,
+    /// The keys of the open objects, as they are spelled. The last may still be being written.
+    keys: Vec<Vec<u8>>,
+    place: Place,
+    /// Whether the last byte was the backslash that starts an escape.
+    escaping: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Container {
+    Array,
+    /// Its keys are those from this index on.
+    Object {
+        first_key: usize,
+    },
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Place {
+    #[default]
+    AroundValues,
+    BeforeKey,
+    InKey,
+    InString,
+}
+
+impl Keys {
+    /// Whether `bytes` can come next without repeating a key or hiding one in escapes.
+    pub fn accept(&self, bytes: &[u8]) -> bool {
+        let starts_escape = self.escaping && bytes.first() == Some(&b'u');
+        let is_harmless = !starts_escape && !bytes.contains(&b'"') && !bytes.contains(&b'\\');
+        is_harmless || self.clone().consume(bytes)
+    }
+
+    /// Takes in `bytes`, and says whether they kept the keys distinct.
+    pub fn consume(&mut self, bytes: &[u8]) -> bool {
+        bytes.iter().fold(true, |distinct, &byte| self.step(byte) & distinct)
+    }
+
+    fn step(&mut self, byte: u8) -> bool {
+        let is_escaped = self.escaping;
+        self.escaping = byte == b'\\' && !is_escaped;
+        match (self.place, byte) {
+            (Place::InKey, b'"') if !is_escaped => {
+                self.place = Place::AroundValues;
+                let (key, earlier) = self.innermost_keys().split_last().expect("a key is open");
+                return !earlier.contains(key);
+            }
+            (Place::InKey, _) => {
+                self.keys.last_mut().expect("a key is open").push(byte);
+                return !(is_escaped && byte == b'u');
+            }
+            (Place::InString, b'"') if !is_escaped => self.place = Place::AroundValues,
+            (Place::InString, _) => {}
+            (Place::BeforeKey, b'"') => {
+                self.keys.push(Vec::new());
+                self.place = Place::InKey;
+            }
+            (_, b'"') => self.place = Place::InString,
+            (_, b'{') => {
+                self.open.push(Container::Object { first_key: self.keys.len() });
+                self.place = Place::BeforeKey;
+            }
+            (_, b'[') => self.open.push(Container::Array),
+            (_, b',') if matches!(self.open.last(), Some(Container::Object { .. })) => {
+                self.place = Place::BeforeKey;
+            }
+            (_, b'}' | b']') => {
+                if let Some(Container::Object { first_key }) = self.open.pop() {
+                    self.keys.truncate(first_key);
+                }
+                self.place = Place::AroundValues;
+            }
+            _ => {}
+        }
+        true
+    }
+
+    fn innermost_keys(&self) -> &[Vec<u8>] {
+        match self.open.last() {
+            Some(&Container::Object { first_key }) => &self.keys[first_key..],
+            _ => &self.keys,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_repeat_in_the_same_object_is_refused() {
+        let cases = [
+            (r#"{"a": {"a": 1, "b": "a"}, "b": ["a", "a", {"b": 2}], "a\"": "\u0001"}"#, true),
+            (r#"{"a": "\\", "b": "\", \"b\": {"}"#, true),
+            (r#"{"a": {"b": []}, "a": 1}"#, false),
+            (r#"[{}, {"": 1,"": 2}]"#, false),
+            (r#"{"\u0061": 1}"#, false),
+        ];
+        for (text, expected) in cases {
+            for size in [1, 2, 5, 100] {
+                let mut keys = Keys::default();
+                let accept = |token: &[u8]| keys.accept(token) && keys.consume(token);
+                assert_eq!(text.as_bytes().chunks(size).all(accept), expected, "{text}");
+            }
+        }
+    }
+}
