@@ -8,6 +8,7 @@ import checkpoints
 import pytest
 
 import powerinfer2
+from powerinfer2 import _cache
 from powerinfer2._planning.host import Host
 from powerinfer2._planning.limits import Limits
 
@@ -25,7 +26,9 @@ def cache(tmp_path_factory):
         patch.setenv("POWERINFER2_GPU", "llvmpipe")
         # That layer of Mesa's complains if there is no screen.
         patch.setenv("NODEVICE_SELECT", "1")
-        Host(None, Limits()).profile()
+        # Keeping it even if the machine was busy gives all the tests the same plans.
+        host = Host(None, Limits())
+        _cache.store(host._saved, host.profile().to_json())
         yield folder
 
 

@@ -1,12 +1,17 @@
 """Tokenizing, and the text that comes out of a stream."""
 
+import itertools
 import json
+import random
+from pathlib import Path
 
 import checkpoints
 import pytest
+import tokenizers
 
 import powerinfer2
 
+VERSION_2 = Path(__file__).parent / "reference" / "tokenizers_version_2.json"
 AWKWARD = [
     "",
     " the sky  is   blue ",
@@ -108,3 +113,51 @@ def test_padding_rows_of_the_head_are_never_sampled(scripted):
     count = checkpoints.tokenizer("bytes").get_vocab_size()
     for temperature in (0, 1):
         assert max(model.generate("the", temperature=temperature, seed=1).tokens) < count
+
+
+def long_texts():
+    """Seeded texts of several windows, in which runs and words cross the windows' edges."""
+    parts = [*checkpoints.WORDS, *checkpoints.CONTROLS, *AWKWARD[1:6], " ", "\n", "a", "7", "é"]
+    for seed in range(12):
+        draw = random.Random(seed)
+        runs = (draw.choice(parts) * round(10 ** draw.uniform(0, seed / 3)) for _ in range(9000))
+        yield "".join(itertools.islice(runs, 9000 >> seed))[:60_000]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "spaces", "stripping"])
+def test_a_long_text_gets_the_ids_of_the_whole(tmp_path, kind):
+    reference = checkpoints.tokenizer(kind.replace("stripping", "bytes"))
+    texts = ["the " + text for text in long_texts()]
+    if kind == "stripping":
+        reference.add_tokens([tokenizers.AddedToken("<mask>", lstrip=True, rstrip=True)])
+        texts = [f"{'sky ' * 1500}{' ' * n}<mask>{' ' * n}the" for n in (9, 3000, 20_000)]
+    reference.save(str(checkpoints.write(tmp_path) / "tokenizer.json"))
+    model = powerinfer2.load(tmp_path)
+    for text in texts:
+        assert model.tokenize(text) == reference.encode(text).ids
+
+
+def test_a_prompt_that_is_far_too_long_is_estimated(model):
+    with pytest.raises(powerinfer2.ContextError, match="about") as refusal:
+        model.generate("0" * 70_000_000)
+    assert refusal.value.tokens == 70_000_000
+
+
+def test_a_tokenizer_that_is_not_bpe(tmp_path):
+    pieces = [("<unk>", 0.0), *((piece, -1.0 / len(piece)) for piece in ["▁", "▁the", *"thesky"])]
+    reference = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    reference.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    reference.decoder = tokenizers.decoders.Metaspace()
+    reference.save(str(checkpoints.write(tmp_path) / "tokenizer.json"))
+    assert powerinfer2.load(tmp_path).tokenize("the sky?") == reference.encode("the sky?").ids
+
+
+@pytest.mark.parametrize("case", json.loads(VERSION_2.read_text()), ids=lambda case: case["name"])
+def test_a_file_of_version_2(tmp_path, case):
+    first = json.loads(checkpoints.tokenizer(case["kind"]).to_str())
+    model = case["file"]["model"] | {key: first["model"][key] for key in ("vocab", "merges")}
+    file = case["file"] | {"model": model}
+    (checkpoints.write(tmp_path) / "tokenizer.json").write_text(json.dumps(file))
+    loaded = powerinfer2.load(tmp_path)
+    assert {text: loaded.tokenize(text) for text in case["ids"]} == case["ids"]
+    assert loaded.detokenize(loaded.tokenize("the sky")[-2:]).endswith("sky")

@@ -195,10 +195,14 @@ class Generator:
 def is_valid(text: str, schema: Schema) -> bool:
     """Numbers are compared exactly. A pattern that Python cannot read counts as matched."""
     answer, exact = (json.loads(own, parse_float=_exact) for own in (text, json.dumps(schema)))
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(20_000)  # The validator recurses through chains of references.
     try:
         return jsonschema.Draft202012Validator(exact).is_valid(answer)
     except re.error:
         return True
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def _exact(spelling: str) -> Fraction | int:
@@ -241,7 +245,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="the longest answer")
     arguments = parser.parse_args()
 
-    sys.setrecursionlimit(20_000)
     endings: Counter[str] = Counter()
     slowest = 0.0
     with powerinfer2.load(arguments.model, memory=arguments.memory, context=512) as model:

@@ -1,8 +1,10 @@
 //! Running native code for Python: without the GIL, open to Ctrl-C, and with typed errors.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
+use engine::format::ModelFile;
 use pyo3::prelude::*;
 
 /// Taking the GIL can take milliseconds when other threads want it, so it is not done often.
@@ -77,6 +79,24 @@ impl Caller {
         outcome.ok_or(engine::Error::Interrupted)?.map_err(|raised| {
             self.raised = Some(raised);
             engine::Error::Interrupted
+        })
+    }
+
+    /// Opens the model file at `path` and runs `work` on it, open to Ctrl-C if its storage stalls.
+    pub fn with_file<T: Send + 'static>(
+        &mut self,
+        path: &Path,
+        work: impl FnOnce(ModelFile) -> engine::Result<T> + Send + 'static,
+    ) -> engine::Result<T> {
+        let owned = path.to_owned();
+        engine::patiently(path, &mut || self.poll(), move || work(ModelFile::open(&owned)?))
+    }
+
+    /// Gives a `PowerInferWarning`.
+    pub fn warn(&mut self, message: &str) -> engine::Result<()> {
+        self.call(|py| {
+            let category = py.import("powerinfer2.errors")?.getattr("PowerInferWarning")?;
+            py.import("warnings")?.call_method1("warn", (message, category)).map(drop)
         })
     }
 

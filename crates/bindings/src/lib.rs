@@ -21,7 +21,6 @@ static ALLOCATOR: platform::MeteredAllocator = platform::MeteredAllocator;
 mod _core {
     use std::path::PathBuf;
 
-    use engine::format::ModelFile;
     use pyo3::prelude::*;
 
     #[pymodule_export]
@@ -36,7 +35,7 @@ mod _core {
     use crate::planning::to_json;
     #[pymodule_export]
     use crate::planning::{
-        MemoryLimit, measure_hardware, memory_limit, survey, survey_config, topology,
+        MemoryLimit, is_busy, measure_hardware, memory_limit, survey, survey_config, topology,
     };
     #[pymodule_export]
     use crate::tokenizer::Tokenizer;
@@ -77,15 +76,16 @@ mod _core {
     #[pyfunction]
     fn verify(py: Python, path: PathBuf, progress: Py<PyAny>) -> PyResult<()> {
         detached(py, |caller| {
+            let (header, file) = caller.with_file(&path, |file| Ok((file.header()?, file)))?;
             let mut report =
                 |done, total| caller.call(|py| progress.call1(py, (done, total)).map(drop));
-            Ok(ModelFile::open(&path)?.verify_all(&mut report)?)
+            Ok(file.verify_all(&header, &mut report)?)
         })
     }
 
     /// A model file's checked header, as JSON.
     #[pyfunction]
     fn read_header(py: Python, path: PathBuf) -> PyResult<String> {
-        detached(py, |_| to_json(&ModelFile::open(&path)?.header()?))
+        detached(py, |caller| to_json(&caller.with_file(&path, |file| file.header())?))
     }
 }

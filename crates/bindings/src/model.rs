@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, TryLockError};
 
-use engine::format::ModelFile;
 use engine::{Interrupt, LoadOptions, Mode, Model};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict};
 
 use crate::answer::{Answer, AnswerRequest, AnswerStep};
-use crate::boundary::{Failure, detached};
+use crate::boundary::{Caller, Failure, detached};
 use crate::planning::{Plan, kernels_named, reader_named};
 use crate::tokenizer::Tokenizer;
 
@@ -39,7 +38,7 @@ impl Engine {
     fn with<T: Send>(
         &self,
         py: Python,
-        work: impl FnOnce(&mut Option<Model>, &mut Interrupt) -> Result<T, Failure> + Send,
+        work: impl FnOnce(&mut Option<Model>, &mut Caller) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
         detached(py, |caller| {
             if self.process != std::process::id() {
@@ -63,7 +62,7 @@ impl Engine {
                     model
                 }
             };
-            work(&mut model, &mut || caller.poll())
+            work(&mut model, caller)
         })
     }
 
@@ -73,7 +72,12 @@ impl Engine {
         work: impl FnOnce(&mut Model, &mut Interrupt) -> engine::Result<T> + Send,
     ) -> PyResult<T> {
         let closed = || Failure::new("StateError", "the model is closed; load it again");
-        self.with(py, |model, interrupt| Ok(work(model.as_mut().ok_or_else(closed)?, interrupt)?))
+        self.with(py, |model, caller| {
+            let model = model.as_mut().ok_or_else(closed)?;
+            let result = work(model, &mut || caller.poll())?;
+            model.take_notice().map(|notice| caller.warn(notice)).transpose()?;
+            Ok(result)
+        })
     }
 }
 
@@ -97,10 +101,16 @@ impl Engine {
                     _ => Mode::Auto,
                 },
                 speculate: loading.speculate,
-                draft: loading.draft.as_deref().map(ModelFile::open).transpose()?,
+                draft: loading
+                    .draft
+                    .as_deref()
+                    .map(|path| caller.with_file(path, Ok))
+                    .transpose()?,
                 trace: loading.trace,
+                stall_limit: None,
             };
-            Ok(Model::load(ModelFile::open(&path)?, &options, &mut || caller.poll())?)
+            let file = caller.with_file(&path, Ok)?;
+            Ok(Model::load(file, &options, &mut || caller.poll())?)
         })?;
         Ok(Self { model: Mutex::new(Some(model)), process: std::process::id() })
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use engine::format::{ModelFile, Part};
+use engine::format::Part;
 use engine::planning::{Adapter, GpuProfile, Stock};
 use engine::{Error, Offload};
 use pyo3::prelude::*;
@@ -48,7 +48,9 @@ pub fn measure_gpu(py: Python, sweep_bytes: usize) -> PyResult<String> {
 /// All of a converted model that could go to a GPU.
 #[pyfunction]
 pub fn stock(py: Python, path: PathBuf, exact: bool) -> PyResult<String> {
-    detached(py, |_| to_json(&Stock::of(&ModelFile::open(&path)?.header()?, exact)))
+    detached(py, |caller| {
+        to_json(&Stock::of(&caller.with_file(&path, |file| file.header())?, exact))
+    })
 }
 
 /// The same from a checkpoint's config.

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use engine::format::ModelFile;
 use engine::planning::{Hardware, Placement, Schedule, Survey, SurveyOptions};
 use engine::{BundleReads, Error};
 use kernels::Kernels;
@@ -111,7 +110,9 @@ pub fn to_json(value: &impl serde::Serialize) -> Result<String, Failure> {
 /// What a converted model needs and does.
 #[pyfunction]
 pub fn survey(py: Python, path: PathBuf, options: Surveying) -> PyResult<String> {
-    detached(py, |_| to_json(&Survey::of(&ModelFile::open(&path)?, options.into())?))
+    detached(py, |caller| {
+        to_json(&caller.with_file(&path, |file| Survey::of(&file, options.into()))?)
+    })
 }
 
 /// The same from a checkpoint's config, and the size of its download.
@@ -139,6 +140,12 @@ pub fn topology(py: Python, kernels: &str) -> PyResult<(Classes, usize, &'static
         let classes = cores.classes().map(|(class, ids)| (class.name(), ids)).collect();
         Ok((classes, cores.usable(), kernels_named(kernels)?.name()))
     })
+}
+
+/// Whether other programs are using the cores now.
+#[pyfunction]
+pub fn is_busy(py: Python) -> PyResult<bool> {
+    detached(py, |_| Ok(Hardware::is_busy()?))
 }
 
 /// Measures the cores, the memory, and the disk that `path` is on.

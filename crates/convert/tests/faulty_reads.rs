@@ -21,6 +21,8 @@ enum Fault {
     Lasting,
     /// Reads report success and bring the wrong bytes.
     Lying,
+    /// No read finishes.
+    Stalled,
 }
 
 struct Faulty {
@@ -42,11 +44,13 @@ impl Device for Faulty {
     }
 
     fn reap(&mut self, patience: Duration) -> Option<Outcome> {
-        self.held.extend(self.device.reap(if self.held.is_empty() {
-            patience
-        } else {
-            Duration::ZERO
-        }));
+        if *self.fault.lock().unwrap() == Fault::Stalled {
+            std::thread::sleep(patience);
+            return None;
+        }
+        // Only a stall that is made here may count as one, however slow the real disk is.
+        let waits = self.held.is_empty() && !patience.is_zero();
+        self.held.extend(self.device.reap(Duration::from_secs(if waits { 60 } else { 0 })));
         if self.held.is_empty() || self.noise.below(3) > 0 {
             return None;
         }
@@ -171,5 +175,36 @@ fn an_interruption_at_any_point_loses_no_page() {
             assert!(matches!(logits(&mut model, polls % 3 == 0, polls), Err(Error::Interrupted)));
         }
         assert!(logits(&mut model, true, usize::MAX).unwrap() == expected(&tiny)[1]);
+    }
+}
+
+#[test]
+fn a_stalled_disk_can_be_interrupted_and_times_out() {
+    for tiny in Tiny::all() {
+        let (expected, scarce) = (expected(&tiny), scarce(&tiny.open(), 2, 0));
+        // The first read of a step is an embedding's. Later ones are those of clusters and bundles.
+        for (from_the_start, stepwise) in [(true, true), (false, true), (false, false)] {
+            let fault = Arc::new(Mutex::new(Fault::None));
+            let options =
+                LoadOptions { stall_limit: Some(Duration::from_millis(600)), ..scarce.clone() };
+            let mut model = load(tiny.open(), &options, &fault).unwrap();
+            let mut stall = |most_polls: usize| {
+                let mut polls = 0;
+                let mut interrupt = || {
+                    *fault.lock().unwrap() = Fault::Stalled;
+                    polls += 1;
+                    if polls > most_polls { Err(Error::Interrupted) } else { Ok(()) }
+                };
+                if from_the_start {
+                    interrupt().unwrap();
+                }
+                model.logits(&[1; 12], stepwise, &mut |_| {}, &mut interrupt).unwrap_err()
+            };
+            assert!(matches!(stall(8), Error::Interrupted));
+            assert!(stall(usize::MAX).to_string().contains("does not answer"));
+            *fault.lock().unwrap() = Fault::None;
+            let logits = logits(&mut model, stepwise, usize::MAX).unwrap();
+            assert!(logits == expected[usize::from(stepwise)]);
+        }
     }
 }

@@ -115,7 +115,7 @@ impl Model {
             return Ok(None);
         };
         self.catch_up(&sequences[0].tokens, rules, interrupt)?;
-        self.runner.fork(count).map(Some)
+        self.runner.fork(count, interrupt).map(Some)
     }
 
     /// Gives each of the fork's `sequences` that goes on one more token, in one pass over the

@@ -7,9 +7,9 @@
 use kernels::{KvTile, TILE_POSITIONS, f16};
 use platform::Buffer;
 
-use crate::Result;
 use crate::format::Header;
 use crate::pipeline::Pipeline;
+use crate::{Interrupt, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) struct KvShape {
@@ -73,6 +73,8 @@ impl Branching {
 pub(crate) struct KvCache {
     pub shape: KvShape,
     pub branching: Branching,
+    /// Whether a key or a value has ever been too large for an f16, and was clamped.
+    pub has_clamped: bool,
     page_bytes: usize,
     pages: Vec<Buffer>,
 }
@@ -82,6 +84,7 @@ impl KvCache {
         Self {
             shape,
             branching: Branching::NONE,
+            has_clamped: false,
             page_bytes,
             pages: Vec::with_capacity(most_pages),
         }
@@ -102,10 +105,15 @@ impl KvCache {
     }
 
     /// Takes or returns pages so as to hold just `positions`, keeping what those hold.
-    pub fn resize(&mut self, positions: usize, pipeline: &mut Pipeline) -> Result<()> {
+    pub fn resize(
+        &mut self,
+        positions: usize,
+        pipeline: &mut Pipeline,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
         let needed = self.shape.pages(positions, self.page_bytes);
         while self.pages.len() < needed {
-            self.pages.push(pipeline.surrender_page()?);
+            self.pages.push(pipeline.surrender_page(interrupt)?);
         }
         self.pages.drain(needed..).rev().for_each(|page| pipeline.receive_page(page));
         Ok(())

@@ -26,6 +26,7 @@ mod sequence;
 mod speculation;
 pub mod text;
 mod trace;
+mod waiting;
 mod weights;
 
 pub use error::{Error, Result};
@@ -37,6 +38,7 @@ pub use offload::Offload;
 pub use pipeline::BundleReads;
 use planning::Budget;
 pub use sampling::{Likelihood, Sampling};
+pub use waiting::patiently;
 
 /// Seeded, so that a failure can be repeated.
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Loading: dividing the memory, and reading all that stays in it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use kernels::Kernels;
 use platform::flash::{Device, Reader, ReaderKind, ReaderOptions};
@@ -13,7 +14,7 @@ use crate::pipeline::{BundlePipeline, Pipeline, Sources};
 use crate::planning::{Demands, Schedule, Storage, automatic_ceiling};
 use crate::runner::{Pools, Runner};
 use crate::sampling::Sampler;
-use crate::speculation::{Speculator, draft_header};
+use crate::speculation::{Speculator, checked_draft};
 use crate::text::{Footprint, Schemas, Tokenizer};
 use crate::trace::Trace;
 use crate::weights::Fixed;
@@ -58,6 +59,8 @@ pub struct LoadOptions {
     pub draft: Option<ModelFile>,
     /// Record events for [`Model::take_trace`].
     pub trace: bool,
+    /// Replaces the time after which storage that finishes nothing is an error.
+    pub stall_limit: Option<Duration>,
 }
 
 impl Model {
@@ -76,10 +79,12 @@ impl Model {
         let (schedule, threads) = (&options.schedule, options.schedule.threads());
         schedule.validate()?;
         let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
-        let header = file.header()?;
-        let draft = options.draft.as_ref().map(|own| draft_header(own, &header).map(|h| (own, h)));
+        let header = file.patiently(interrupt, ModelFile::header)?;
+        let draft = options.draft.as_ref().map(|own| -> Result<_> {
+            Ok((own, checked_draft(own.patiently(interrupt, ModelFile::header)?, &header)?))
+        });
         let draft = draft.transpose()?;
-        let json = file.section(header.text.tokenizer)?;
+        let json = file.section(header.text.tokenizer, interrupt)?;
         let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
         let modes = (options.mode == Mode::Exact, options.trace);
         let (storage, offload) = (Storage::of(&file), &options.offload);
@@ -101,26 +106,34 @@ impl Model {
         let gpu = gpu.transpose()?;
         let trace = options.trace.then(Trace::new);
         let shared_cores = &[&schedule.prefill.cores[..], &schedule.decode.cores].concat();
+        let (kind, stall_limit) = (options.reader, options.stall_limit);
+        let plain = ReaderOptions { kind, shared_cores, stall_limit, ..Default::default() };
         let open_reader = |index, request_bytes| {
-            let (kind, core) = (options.reader, schedule.io_core);
             let watch =
                 |device| trace.iter().fold(device, |device, trace| trace.watch(device, index));
-            let reader = file.reader(ReaderOptions { kind, core, shared_cores, request_bytes });
+            let reader =
+                file.reader(ReaderOptions { core: schedule.io_core, request_bytes, ..plain });
             reader.map(|reader| reader.through(&wrap).through(watch))
         };
+        let open_row_reader = |file: &ModelFile| {
+            let reader = file.reader(ReaderOptions { one_at_a_time: true, ..plain });
+            reader.map(|reader| reader.through(&wrap))
+        };
         let bundles = cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {
-            BundlePipeline::new(&file, &header, shape, open_reader(1, None)?, schedule, &budget)
+            let reader = open_reader(1, None)?;
+            BundlePipeline::new(&file, &header, shape, reader, schedule, &budget, interrupt)
         });
         let (bundles, reader) = (bundles.transpose()?, open_reader(0, schedule.cluster_request)?);
         let (reader_name, kernels) = (reader.name(), options.kernels.unwrap_or_else(Kernels::best));
         let sampler = Sampler::new(kernels, header.architecture.vocabulary, &tokenizer);
         let compute = (kernels, threads);
-        let mut runner = fill(&file, header, (budget, offload), reader, compute, interrupt)?;
+        let mut runner =
+            fill(&file, header, (budget, offload), reader, open_row_reader, compute, interrupt)?;
         runner.transformer.gpu = gpu;
         (runner.transformer.sources.bundles, runner.transformer.trace) = (bundles, trace);
         let draft = draft.zip(draft_budget).map(|((file, header), budget)| {
-            let (all_here, reader) = (Offload::default(), Reader::inline(&file.flash));
-            fill(file, header, (budget, &all_here), reader, compute, interrupt)
+            let (all_here, reader) = (Offload::default(), open_row_reader(file)?);
+            fill(file, header, (budget, &all_here), reader, open_row_reader, compute, interrupt)
         });
         let draft = draft.transpose()?;
         Ok(Self {
@@ -132,6 +145,7 @@ impl Model {
             schemas,
             mode: options.mode,
             reader: reader_name,
+            has_reported_clamping: false,
         })
     }
 }
@@ -142,15 +156,18 @@ fn fill(
     header: Header,
     (budget, offload): (Budget, &Offload),
     mut reader: Reader,
+    open_row_reader: impl Fn(&ModelFile) -> Result<Reader>,
     (kernels, threads): (Kernels, usize),
     interrupt: &mut Interrupt,
 ) -> Result<Runner> {
     let mut sections = header.fixed_sections(|part| offload.leaves(part, budget.predicts));
     sections.extend(budget.holds_embedding.then(|| header.embeddings().data));
+    let fixed = Fixed::load(file, &mut reader, &sections, interrupt)?;
+    let row_reader = (!fixed.holds(header.embeddings().data)).then(|| open_row_reader(file));
     let transformer = Transformer {
         kernels,
-        fixed: Fixed::load(file, &mut reader, &sections, interrupt)?,
-        embedder: Embedder::new(file),
+        fixed,
+        embedder: Embedder::new(file, row_reader.transpose()?),
         sources: Sources {
             clusters: Pipeline::load(file, &header, reader, (&budget, offload), interrupt)?,
             bundles: None,

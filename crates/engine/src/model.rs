@@ -25,6 +25,7 @@ pub struct Model {
     pub(crate) schemas: Option<Schemas>,
     pub(crate) mode: Mode,
     pub(crate) reader: &'static str,
+    pub(crate) has_reported_clamping: bool,
 }
 
 impl Model {
@@ -61,6 +62,15 @@ impl Model {
     /// A Chrome trace of the work since the last call, if the model was loaded to record one.
     pub fn take_trace(&self) -> Option<String> {
         self.runner.transformer.trace.as_ref().map(Trace::take)
+    }
+
+    /// What the user should know about the work so far. Each notice comes once.
+    pub fn take_notice(&mut self) -> Option<&'static str> {
+        let has_clamped = self.runner.transformer.kv.has_clamped;
+        (has_clamped && !std::mem::replace(&mut self.has_reported_clamping, true)).then_some(
+            "this model's attention has keys or values beyond 65504, which its f16 KV cache cannot \
+             hold; they were clamped, so its answers may be wrong",
+        )
     }
 
     /// Forgets the reusable prefix.

@@ -112,11 +112,11 @@ impl Runner {
     }
 
     /// Continues what it holds in `count` branches, for which it must have room.
-    pub fn fork(&mut self, count: usize) -> Result<Fork> {
+    pub fn fork(&mut self, count: usize, interrupt: &mut Interrupt) -> Result<Fork> {
         let length = self.history.len();
         self.transformer.kv.branching = Branching::after(length, count);
         (self.forks, self.branch_length) = (self.forks + 1, Some(length));
-        self.make_room(length + 1)?;
+        self.make_room(length + 1, interrupt)?;
         self.transformer.kv.copy_to_branches();
         self.unfinished = false;
         Ok(Fork { serial: self.forks, count })
@@ -142,12 +142,12 @@ impl Runner {
         Ok(())
     }
 
-    fn make_room(&mut self, length: usize) -> Result<()> {
+    fn make_room(&mut self, length: usize, interrupt: &mut Interrupt) -> Result<()> {
         let Transformer { sources, kv, .. } = &mut self.transformer;
         if std::mem::replace(&mut self.unfinished, true) {
-            sources.abandon()?;
+            sources.abandon(interrupt)?;
         }
-        sources.make_room(kv, kv.branching.span(length), &self.budget)
+        sources.make_room(kv, kv.branching.span(length), &self.budget, interrupt)
     }
 
     fn run(
@@ -158,7 +158,7 @@ impl Runner {
         logits: Logits,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
-        self.make_room(how.0.position(tokens.len() - 1) + 1)?;
+        self.make_room(how.0.position(tokens.len() - 1) + 1, interrupt)?;
         pools.enter(tokens.len(), |team| {
             self.transformer.step(team, tokens, how, logits, interrupt)
         })?;

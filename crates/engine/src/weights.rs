@@ -69,7 +69,7 @@ pub(crate) fn read_all(
         if reader.in_flight() == 0 {
             return Ok(());
         }
-        let Completion { tag, buffer, result } = file.wait(reader)?;
+        let Completion { tag, buffer, result } = file.wait(reader, interrupt)?;
         result.map_err(|error| file.unreadable(error))?;
         file.verify(started[tag], buffer.filled())?;
         deliver(tag, buffer);

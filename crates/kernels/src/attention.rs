@@ -38,7 +38,8 @@ impl KvTile {
     }
 
     /// Stores the key and value of the tile's `slot`-th position, saturating at f16's range.
-    pub fn store(self, tile: &mut [f16], slot: usize, key: &[f32], value: &[f32]) {
+    /// Returns whether they were within that range.
+    pub fn store(self, tile: &mut [f16], slot: usize, key: &[f32], value: &[f32]) -> bool {
         assert!(slot < TILE_POSITIONS && key.len() == self.head_dim && value.len() == key.len());
         let (keys, values) = tile.split_at_mut(self.head_dim * TILE_POSITIONS);
         for (key, rows) in key.chunks(LANES).zip(keys.chunks_mut(LANES * TILE_POSITIONS)) {
@@ -50,6 +51,10 @@ impl KvTile {
         for (value, halves) in value.chunks(LANES).zip(row) {
             *halves = to_halves(value);
         }
+        let fits = |row: &[f32]| {
+            row.iter().fold(true, |all, x| all & (x.abs() <= f16::MAX.to_f32_const()))
+        };
+        fits(key) & fits(value)
     }
 }
 

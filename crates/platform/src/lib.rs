@@ -20,6 +20,12 @@ pub use team::{Pool, Team};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+/// The processor time that the calling thread has had.
+pub fn thread_time() -> std::time::Duration {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    time.try_into().unwrap_or_default()
+}
+
 /// Locks `mutex` even if a holder panicked. That panic is reported where it happened, and
 /// raising a second one here would only hide it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -30,7 +30,7 @@ _SWEEP_BYTES = 160 << 20
 # A GPU's caches are larger. If it has less than this free, less is swept.
 _GPU_SWEEP_BYTES = (256 << 20, 16 << 20)
 
-# For when the cache folder cannot be written.
+# What this process has settled on, also if that could not be kept in the cache folder.
 _measured: dict[Path, Device] = {}
 _measured_gpus: dict[Path, Gpu] = {}
 
@@ -59,33 +59,46 @@ class Host:
         self._room = min(spare, limits.memory or spare)
         self._file = model if model and _size(model) >= _LEAST_FILE_BYTES else None
         identity = [name(), classes, self.usable_cores, self._kernels, self._reader]
-        self._saved = _cache.entry("devices", [*identity, _disk(self._file or _cache.folder())])
+        key = [*identity, _disk(self._file or _cache.folder())]
+        self._saved = _cache.entry("devices", key)
+        # A profile from while other programs were busy serves only for as long as they still are.
+        self._stopgap = _cache.entry("busy", key)
 
     def profile(self, *, afresh: bool = False) -> Device:
         gpu = _gpu(_core.find_gpu(), afresh) if self._wants_gpu else None
         return replace(self._without_gpu(afresh), gpu=gpu)
 
     def _without_gpu(self, afresh: bool) -> Device:
-        if not afresh and (device := self._recall()):
+        if not afresh and (device := self._recall(self._saved)):
             return device
         # Two processes that measured at once would each find half of the device.
         with _cache.turn("devices"):
-            if afresh or not (device := self._recall()):
-                device = _measured[self._saved] = self._measure()
-                _cache.store(self._saved, device.to_json())
+            if not afresh and (device := self._recall(self._saved) or self._recall_stopgap()):
+                _measured[self._saved] = device
+                return device
+            device, was_busy = self._measure()
+            if was_busy:
+                _say("The device is busy, so it will be measured again when it is not")
+            _measured[self._saved] = device
+            _cache.store(self._stopgap if was_busy else self._saved, device.to_json())
         return device
 
-    def _recall(self) -> Device | None:
+    def _recall_stopgap(self) -> Device | None:
+        device = self._recall(self._stopgap)
+        return device if device and _core.is_busy() else None
+
+    def _recall(self, path: Path) -> Device | None:
         try:
-            device = records.from_json(Device, _cache.recall(self._saved), VERSION)
+            device = records.from_json(Device, _cache.recall(path), VERSION)
         except records.RecordError:
-            return _measured.get(self._saved)
+            return _measured.get(path)
         # A short sweep may have measured the cache. It is redone once there is room for a longer.
         cramped = 2 * _sweep_bytes(device.memory) < _sweep_bytes(self._room)
         return device if device.cores == self.cores and not cramped else None
 
-    def _measure(self) -> Device:
-        _announce("this device")
+    def _measure(self) -> tuple[Device, bool]:
+        """The profile, and whether other programs were busy meanwhile."""
+        _say("Measuring this device, once")
         memory = _core.automatic_ceiling()
         with contextlib.nullcontext(self._file) if self._file else _scratch_file() as file:
             names, sweep = (self._kernels, self._reader), _sweep_bytes(memory)
@@ -94,7 +107,9 @@ class Host:
                 memory = self._room
                 text = _core.measure_hardware(file, *names, _sweep_bytes(memory))
         about = {"name": name(), "origin": "measured", "memory": memory, "kernels": self._kernels}
-        return records.build(Device, about | json.loads(text))
+        measured = json.loads(text)
+        was_busy = measured.pop("was_busy")
+        return records.build(Device, about | measured), was_busy
 
 
 def _gpu(adapter: str, afresh: bool) -> Gpu:
@@ -105,7 +120,7 @@ def _gpu(adapter: str, afresh: bool) -> Gpu:
         except records.RecordError:
             gpu = _measured_gpus.get(saved)
         if afresh or gpu is None:
-            _announce("the GPU")
+            _say("Measuring the GPU, once")
             long, short = _GPU_SWEEP_BYTES
             text = child.run(_MEASURE_GPU, str(long), seconds=120) or _core.measure_gpu(short)
             gpu = _measured_gpus[saved] = records.build(Gpu, json.loads(text))
@@ -113,9 +128,9 @@ def _gpu(adapter: str, afresh: bool) -> Gpu:
     return gpu
 
 
-def _announce(subject: str) -> None:
+def _say(news: str) -> None:
     if sys.stderr is not None:
-        print(f"Measuring {subject}, once", file=sys.stderr, flush=True)
+        print(news, file=sys.stderr, flush=True)
 
 
 def _sweep_bytes(memory: int) -> int:

@@ -1,5 +1,6 @@
 //! An open model file, whose every read is checked against a checksum.
 
+use std::cell::Cell;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,7 +9,8 @@ use platform::flash::{Completion, FlashFile, Reader, ReaderKind, ReaderOptions, 
 use platform::{Arena, Buffer};
 
 use super::{Extent, Header, Preamble};
-use crate::{Error, Result};
+use crate::waiting::{CHECK_PERIOD, patiently};
+use crate::{Error, Interrupt, Result};
 
 /// A `.pi2` file.
 #[derive(Clone)]
@@ -18,7 +20,8 @@ pub struct ModelFile {
 }
 
 impl ModelFile {
-    /// Opens the file without reading it.
+    /// Opens the file. This and [`Self::header`] block for as long as the storage takes, unless they
+    /// are run [`patiently`].
     pub fn open(path: &Path) -> Result<Self> {
         let flash =
             FlashFile::open(path).map_err(|source| Error::Read { path: path.into(), source })?;
@@ -33,47 +36,80 @@ impl ModelFile {
     /// Reads the header, and checks it.
     pub fn header(&self) -> Result<Header> {
         let length = self.flash.metadata().map_err(|error| self.unreadable(error))?.len();
-        let start =
-            self.read(Span { offset: 0, bytes: length.min(Preamble::BYTES as u64) as usize })?;
+        let preamble = Span { offset: 0, bytes: length.min(Preamble::BYTES as u64) as usize };
+        let start = self.read(preamble, self.buffer_for(preamble)?)?;
         let extent = Preamble::decode(start.filled(), length).map_err(|why| self.damaged(why))?;
-        let json = self.section(extent)?;
+        let json = self.read(extent.span(), self.buffer_for(extent.span())?)?;
+        self.verify(extent, json.filled())?;
         let header: Header = serde_json::from_slice(json.filled())
             .map_err(|error| self.damaged(format!("its header is not understood ({error})")))?;
         header.validate(extent.offset).map_err(|why| self.damaged(why))?;
         Ok(header)
     }
 
-    /// Checks every section against its checksum. `progress` is told the bytes done, and of how many.
-    pub fn verify_all(&self, progress: &mut dyn FnMut(u64, u64) -> Result<()>) -> Result<()> {
-        let sections = self.header()?.sections();
+    /// Checks the `header`'s sections against their checksums. `progress` is told the bytes done,
+    /// and of how many.
+    pub fn verify_all(
+        &self,
+        header: &Header,
+        progress: &mut dyn FnMut(u64, u64) -> Result<()>,
+    ) -> Result<()> {
+        let sections = header.sections();
         let total = sections.iter().map(|extent| extent.bytes as u64).sum();
-        let (mut scanner, mut done) = (Scanner::new(self), 0);
+        let (mut scanner, done) = (Scanner::new(self), Cell::new(0));
         sections.into_iter().try_for_each(|extent| {
-            scanner.scan(extent, 1, |_, piece| {
-                done += piece.len() as u64;
-                progress(done, total)
+            scanner.scan(extent, 1, &mut || progress(done.get(), total), |_, piece| {
+                done.update(|done| done + piece.len() as u64);
+                Ok(())
             })
         })
     }
 
+    /// Runs blocking `work` on this file [`patiently`].
+    pub(crate) fn patiently<T: Send + 'static>(
+        &self,
+        interrupt: &mut Interrupt,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let file = self.clone();
+        patiently(&self.path, interrupt, move || work(&file))
+    }
+
     /// Reads one section into memory of its own.
-    pub(crate) fn section(&self, extent: Extent) -> Result<Buffer> {
-        let buffer = self.read(extent.span())?;
+    pub(crate) fn section(&self, extent: Extent, interrupt: &mut Interrupt) -> Result<Buffer> {
+        let buffer = self.buffer_for(extent.span())?;
+        let buffer = self.patiently(interrupt, move |file| file.read(extent.span(), buffer))?;
         self.verify(extent, buffer.filled())?;
         Ok(buffer)
     }
 
-    fn read(&self, span: Span) -> Result<Buffer> {
+    fn buffer_for(&self, span: Span) -> Result<Buffer> {
         let bytes = self.flash.buffer_bytes(span);
+        Ok(self.arena(bytes)?.take(bytes))
+    }
+
+    /// Blocks until `span` is in `buffer`.
+    fn read(&self, span: Span, buffer: Buffer) -> Result<Buffer> {
         let mut reader = Reader::inline(&self.flash);
-        reader.start(0, span, self.arena(bytes)?.take(bytes));
-        let Completion { buffer, result, .. } = self.wait(&mut reader)?;
+        reader.start(0, span, buffer);
+        let Completion { buffer, result, .. } = self.wait(&mut reader, &mut || Ok(()))?;
         result.map_err(|error| self.unreadable(error))?;
         Ok(buffer)
     }
 
-    pub(crate) fn wait(&self, reader: &mut Reader) -> Result<Completion> {
-        reader.wait().map_err(|error| self.unreadable(error))
+    /// Waits for one of the reads that are in flight. After an error they still are.
+    pub(crate) fn wait(
+        &self,
+        reader: &mut Reader,
+        interrupt: &mut Interrupt,
+    ) -> Result<Completion> {
+        assert!(reader.in_flight() > 0);
+        loop {
+            match reader.poll(CHECK_PERIOD).map_err(|error| self.unreadable(error))? {
+                Some(completion) => return Ok(completion),
+                None => interrupt()?,
+            }
+        }
     }
 
     /// Memory that this file can be read into.
@@ -121,7 +157,6 @@ impl ModelFile {
 /// Reads sections of any size through one buffer.
 pub(crate) struct Scanner<'a> {
     file: &'a ModelFile,
-    reader: Reader,
     buffer: Option<Buffer>,
 }
 
@@ -130,7 +165,7 @@ impl<'a> Scanner<'a> {
     pub const PIECE: usize = 2 << 20;
 
     pub fn new(file: &'a ModelFile) -> Self {
-        Self { file, reader: Reader::inline(&file.flash), buffer: None }
+        Self { file, buffer: None }
     }
 
     /// Passes on each piece, which has whole `unit`s, with its start. The checksum comes last.
@@ -138,6 +173,7 @@ impl<'a> Scanner<'a> {
         &mut self,
         extent: Extent,
         unit: usize,
+        interrupt: &mut Interrupt,
         mut take: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let (file, step) = (self.file, Self::PIECE / unit * unit);
@@ -149,12 +185,12 @@ impl<'a> Scanner<'a> {
                 .buffer
                 .take()
                 .map_or_else(|| file.arena(room).map(|mut a| a.take(room)), Ok)?;
-            self.reader.start(0, Span { offset, bytes }, buffer);
-            let Completion { buffer, result, .. } = file.wait(&mut self.reader)?;
-            result.map_err(|error| file.unreadable(error))?;
+            let read = move |file: &ModelFile| file.read(Span { offset, bytes }, buffer);
+            let buffer = file.patiently(interrupt, read)?;
             let piece = self.buffer.insert(buffer).filled();
             hasher.update(piece);
             take(start, piece)?;
+            interrupt()?;
         }
         file.compare(extent, hasher.finalize())
     }

@@ -1,5 +1,7 @@
 //! Attention: rotating, caching, and sharing out the heads.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use kernels::{MAX_QUERIES, TILE_POSITIONS, normalize_heads, rotate};
 use platform::lock;
 
@@ -39,6 +41,7 @@ pub(super) fn store(step: Step, layer: usize, kv: &mut KvCache, scratch: &Scratc
     let shape = &step.header.architecture;
     let (dim, layout, [queries, keys, _]) = (shape.head_dim, kv.shape.tile, shape.qkv_heights());
     let (place, turned, mut first) = (step.place, turned(step, layer), 0);
+    let has_clamped = AtomicBool::new(false);
     // The tokens go in groups that share their tiles.
     while first < step.tokens {
         let run =
@@ -51,16 +54,15 @@ pub(super) fn store(step: Step, layer: usize, kv: &mut KvCache, scratch: &Scratc
             for token in first..end {
                 let row = &scratch.qkv.row(token)[queries + head * dim..];
                 rotate(&row[..dim], &scratch.rope.row(token)[..turned], 1.0, key);
-                layout.store(
-                    tile,
-                    place.position(token) % TILE_POSITIONS,
-                    key,
-                    &row[keys..][..dim],
-                );
+                let slot = place.position(token) % TILE_POSITIONS;
+                if !layout.store(tile, slot, key, &row[keys..][..dim]) {
+                    has_clamped.store(true, Relaxed);
+                }
             }
         });
         first = end;
     }
+    kv.has_clamped |= has_clamped.into_inner();
 }
 
 /// Attends, and leaves the result in `scratch.mixed`.

@@ -2,8 +2,9 @@
 //! down, and resident clusters compute while the missing ones load.
 
 use std::array::from_fn;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLockWriteGuard};
+use std::time::Instant;
 
 use kernels::{BLOCK, LANES};
 use platform::lock;
@@ -13,9 +14,10 @@ use super::projection::multiply;
 use super::routing::Route;
 use super::scratch::{Partial, Worker};
 use super::{FEW, Pass, Predictors, Scratch, Step, add_weighted, predictor};
-use crate::Result;
 use crate::format::Ffn;
 use crate::pipeline::{BundlePipeline, Entry, Flight, Job, Lease, Mask, Progress, Sources};
+use crate::waiting::CHECK_PERIOD;
+use crate::{Interrupt, Result};
 
 #[derive(Clone, Copy)]
 struct Layer<'a> {
@@ -30,6 +32,7 @@ pub(super) fn feed_forward(
     ffn: &Ffn,
     sources: &Sources,
     scratch: &mut Scratch,
+    interrupt: &mut Interrupt,
 ) -> Result<()> {
     let singles = sources.bundles.as_ref().filter(|_| !scratch.needs.scattered.is_empty());
     let Scratch { partial_bounds, needs, routes, .. } = scratch;
@@ -41,9 +44,21 @@ pub(super) fn feed_forward(
     singles.inspect(|singles| singles.begin(&scratch.needs.scattered, &sources.clusters));
     let unclaimed = AtomicUsize::new(scratch.needs.whole.len());
     let layer = Layer { pass: step.pass, ffn, sources, scratch };
-    step.team.share(0..step.threads, |_, worker| layer.work(worker, singles, &unclaimed));
-    if let Some(error) = sources.clusters.take_failure().or_else(|| singles?.take_failure()) {
-        return Err(error);
+    // Only the leader can see an interrupt, so workers that wait long for the disk come back here.
+    loop {
+        let is_unfinished = AtomicBool::new(false);
+        step.team.share(0..step.threads, |_, worker| {
+            if !layer.work(worker, singles, &unclaimed) {
+                is_unfinished.store(true, Relaxed);
+            }
+        });
+        if let Some(error) = sources.clusters.take_failure().or_else(|| singles?.take_failure()) {
+            return Err(error);
+        }
+        if !is_unfinished.into_inner() {
+            break;
+        }
+        interrupt()?;
     }
     add_partials(step, scratch);
     Ok(())
@@ -51,7 +66,14 @@ pub(super) fn feed_forward(
 
 impl<'a> Layer<'a> {
     /// Does jobs until none are left. Those that start reads, or free slots for more, go first.
-    fn work(self, worker: usize, singles: Option<&BundlePipeline>, unclaimed: &AtomicUsize) {
+    /// Returns false if it stopped early, after a failure or a long wait.
+    fn work(
+        self,
+        worker: usize,
+        singles: Option<&BundlePipeline>,
+        unclaimed: &AtomicUsize,
+    ) -> bool {
+        let mut waiting_since = None;
         let take_turn =
             || unclaimed.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
         loop {
@@ -59,21 +81,25 @@ impl<'a> Layer<'a> {
                 && let Some(job) = singles.next_job()
             {
                 self.advance(singles, job, worker);
+                waiting_since = None;
             } else if !singles.is_some_and(BundlePipeline::is_blocking) && take_turn() {
                 let Some(cluster) =
                     self.sources.clusters.claim(None, self.pass.threads, self.pass.may_spin)
                 else {
-                    return;
+                    unclaimed.fetch_add(1, Relaxed);
+                    return false;
                 };
                 match cluster.entry().first_bundle {
                     None => self.dense(&cluster, worker),
                     Some(_) => self.bundled(&cluster, worker),
                 }
             } else {
+                let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
                 match singles.map(|singles| singles.wait(self.pass.threads)) {
-                    Some(Progress::Pending) => {}
+                    Some(Progress::Pending) if waited <= CHECK_PERIOD => {}
                     Some(Progress::Done) if unclaimed.load(Relaxed) > 0 => {}
-                    Some(Progress::Done | Progress::Failed) | None => return,
+                    Some(Progress::Pending | Progress::Failed) => return false,
+                    Some(Progress::Done) | None => return true,
                 }
             }
         }

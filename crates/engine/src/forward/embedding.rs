@@ -5,27 +5,23 @@ use platform::flash::{Completion, Reader};
 use platform::{Buffer, lock};
 
 use super::{Place, Scratch, add_weighted};
-use crate::Result;
 use crate::format::{Extent, Header, ModelFile, Tensor};
 use crate::offload::Gpu;
 use crate::weights::Fixed;
+use crate::{Interrupt, Result};
 
 pub(crate) struct Embedder {
     file: ModelFile,
-    reader: Reader,
+    /// `None` if the table is in memory.
+    reader: Option<Reader>,
     /// Holds one panel of the table. It is made on first use.
     buffer: Option<Buffer>,
     pub flash_bytes: u64,
 }
 
 impl Embedder {
-    pub fn new(file: &ModelFile) -> Self {
-        Self {
-            file: file.clone(),
-            reader: Reader::inline(&file.flash),
-            buffer: None,
-            flash_bytes: 0,
-        }
+    pub fn new(file: &ModelFile, reader: Option<Reader>) -> Self {
+        Self { file: file.clone(), reader, buffer: None, flash_bytes: 0 }
     }
 
     pub fn embed(
@@ -34,6 +30,7 @@ impl Embedder {
         (fixed, gpu): (&Fixed, Option<&Gpu>),
         (tokens, place): (&[u32], Place),
         Scratch { residual, workers, .. }: &mut Scratch,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         let (shape, table) = (&header.architecture, header.embeddings());
         let (crcs, scales) = match &header.embedding {
@@ -46,7 +43,7 @@ impl Embedder {
             if fixed.holds(table.data) {
                 fixed.matrix(table, row.len()).dequantize_row(token as usize, row);
             } else {
-                self.read_row(table, crcs, token as usize, row)?;
+                self.read_row(table, crcs, token as usize, row, interrupt)?;
             }
             row.iter_mut()
                 .zip(scales.unwrap_or_default())
@@ -67,8 +64,13 @@ impl Embedder {
         crcs: &[u32],
         token: usize,
         row: &mut [f32],
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
-        let Self { file, reader, .. } = self;
+        let (file, reader) = (&self.file, self.reader.as_mut().expect("the table is on flash"));
+        if reader.in_flight() > 0 {
+            // A step that ended early has left its read behind.
+            self.buffer = Some(file.wait(reader, interrupt)?.buffer);
+        }
         let (encoding, panel) = (table.format.0, token / LANES);
         let bytes = encoding.bytes(LANES, row.len());
         let offset = table.data.offset + (panel * bytes) as u64;
@@ -78,7 +80,7 @@ impl Embedder {
         let buffer =
             self.buffer.take().map_or_else(|| file.arena(room).map(|mut a| a.take(room)), Ok)?;
         reader.start(0, extent.span(), buffer);
-        let Completion { buffer, result, .. } = file.wait(reader)?;
+        let Completion { buffer, result, .. } = file.wait(reader, interrupt)?;
         let panel = self.buffer.insert(buffer).filled();
         result.map_err(|error| file.unreadable(error))?;
         file.verify(extent, panel)?;

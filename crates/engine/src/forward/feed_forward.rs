@@ -101,7 +101,7 @@ impl Step<'_> {
         }
         let started = self.start_gpu(index, &sources.clusters, scratch)?;
         if self.tokens <= FEW {
-            decode::feed_forward(self, ffn, sources, scratch)?;
+            decode::feed_forward(self, ffn, sources, scratch, interrupt)?;
         } else {
             prefill::feed_forward(self, ffn, &sources.clusters, scratch, interrupt)?;
         }

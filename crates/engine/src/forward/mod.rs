@@ -154,7 +154,7 @@ impl Transformer {
     ) -> Result<()> {
         let Self { header, kernels, fixed, embedder, sources, gpu, kv, scratch, trace } = self;
         let gpu = gpu.as_ref();
-        embedder.embed(header, (fixed, gpu), (tokens, place), scratch)?;
+        embedder.embed(header, (fixed, gpu), (tokens, place), scratch, interrupt)?;
         let (kernels, trace, threads, tokens) =
             (*kernels, trace.as_ref(), team.threads(), tokens.len());
         let pass = Pass {

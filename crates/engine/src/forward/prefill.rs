@@ -42,6 +42,10 @@ pub(super) fn feed_forward(
         if let Some(error) = pipeline.take_failure() {
             return Err(error);
         }
+        if size == 0 {
+            interrupt()?;
+            continue;
+        }
         let _span = step.span("wave", 0);
         if dense {
             fire(step, &wave[..size], scratch);

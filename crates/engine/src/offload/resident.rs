@@ -92,9 +92,8 @@ struct Upload<'a, 'b> {
 
 impl Upload<'_, '_> {
     fn section(&mut self, extent: Extent, place: Place) -> Result<()> {
-        self.scanner.scan(extent, 1, |start, piece| {
-            self.device.write(place.after(start), piece)?;
-            (self.interrupt)()
+        self.scanner.scan(extent, 1, self.interrupt, |start, piece| {
+            Ok(self.device.write(place.after(start), piece)?)
         })
     }
 
@@ -106,7 +105,7 @@ impl Upload<'_, '_> {
         mut see: impl FnMut(&[u8]),
     ) -> Result<()> {
         let panel = tensor.data.bytes / (matrix.height() / LANES);
-        self.scanner.scan(tensor.data, panel, |start, piece| {
+        self.scanner.scan(tensor.data, panel, self.interrupt, |start, piece| {
             piece.chunks(panel).for_each(&mut see);
             let mut first = 0;
             for (place, bytes) in matrix.places() {
@@ -117,14 +116,16 @@ impl Upload<'_, '_> {
                 }
                 first += bytes;
             }
-            (self.interrupt)()
+            Ok(())
         })
     }
 
     /// All the tables of one expert.
     fn expert(&mut self, ffn: &Ffn, tables: &[Table]) -> Result<()> {
         let expert = &ffn.experts[tables[0].expert];
-        let read = |extent: Option<Extent>| extent.map(|e| self.file.section(e)).transpose();
+        let mut read = |extent: Option<Extent>| {
+            extent.map(|own| self.file.section(own, self.interrupt)).transpose()
+        };
         let biases = read(expert.biases)?;
         let thresholds = read(expert.cold.as_ref().and_then(|cold| cold.thresholds))?;
         for Table { slab, entries, .. } in tables {

@@ -15,7 +15,7 @@ use super::{Pipeline, Traffic};
 use crate::cache::ColdSegment;
 use crate::format::{Extent, Header, ModelFile};
 use crate::planning::Schedule;
-use crate::{Budget, Error, Result};
+use crate::{Budget, Error, Interrupt, Result};
 
 /// Submitting is a system call, and in a virtual machine an exit too, so reads go in batches.
 const BATCH: usize = QUEUE_DEPTH / 4;
@@ -116,6 +116,7 @@ impl BundlePipeline {
         reader: Reader,
         schedule: &Schedule,
         budget: &Budget,
+        interrupt: &mut Interrupt,
     ) -> Result<Self> {
         let (policy, request) = (schedule.bundle_reads, schedule.bundle_request);
         let (mut first_neurons, mut checksums) = (Vec::new(), Vec::with_capacity(shape.neurons));
@@ -129,7 +130,7 @@ impl BundlePipeline {
             }
             if cold.predictor.is_some() {
                 checksums.extend(bytemuck::cast_slice::<_, [u32; 2]>(
-                    file.section(cold.checksums)?.filled(),
+                    file.section(cold.checksums, interrupt)?.filled(),
                 ));
             }
         }
@@ -161,10 +162,15 @@ impl BundlePipeline {
     }
 
     /// Takes pages from the hot segment, or returns some, between steps.
-    pub fn resize(&mut self, pages: usize, pipeline: &mut Pipeline) -> Result<()> {
+    pub fn resize(
+        &mut self,
+        pages: usize,
+        pipeline: &mut Pipeline,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
         while self.slots.pages() != pages {
             if self.slots.pages() < pages {
-                self.slots.push(pipeline.surrender_page()?);
+                self.slots.push(pipeline.surrender_page(interrupt)?);
             } else if let Some(page) = self.slots.pop() {
                 pipeline.receive_page(page);
             }
@@ -297,10 +303,10 @@ impl BundlePipeline {
     }
 
     /// Makes a clean start after a step that ended early, waiting for the reads in flight.
-    pub fn abandon(&self) -> Result<()> {
+    pub fn abandon(&self, interrupt: &mut Interrupt) -> Result<()> {
         let mut reads = lock(&self.reads);
         while reads.reader.in_flight() > 0 {
-            let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader)?;
+            let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader, interrupt)?;
             reads.idle.push((tag, buffer));
         }
         let mut flights = lock(&self.flights);

@@ -26,6 +26,7 @@ pub(crate) use self::ledger::{IDLE_DEPTH, MIN_STAGING};
 pub(crate) use self::sources::Sources;
 use crate::cache::HotSegment;
 use crate::format::{Header, Layer, ModelFile};
+use crate::waiting::CHECK_PERIOD;
 use crate::weights::read_all;
 use crate::{Budget, Error, Interrupt, Offload, Result};
 
@@ -257,7 +258,8 @@ impl Pipeline {
         }
     }
 
-    /// Waits for the wanted cluster `only`, or for any. `None` if a read or a checksum has failed.
+    /// Waits for the wanted cluster `only`, or for any. `None` if a read or a checksum has failed,
+    /// or if it has not come within [`CHECK_PERIOD`] and must be claimed again.
     ///
     /// The wait counts as `1 / sharers` of the threads standing still.
     pub fn claim(&self, only: Option<usize>, sharers: usize, may_spin: bool) -> Option<Lease<'_>> {
@@ -268,10 +270,11 @@ impl Pipeline {
             if ledger.failure.is_some() {
                 return None;
             }
-            if let Some(id) = ledger.available(only) {
-                let waited = waiting_since.map(|since| since.elapsed() / sharers as u32);
-                ledger.traffic.waited += waited.unwrap_or_default();
-                return self.lend(ledger, id);
+            let available = ledger.available(only);
+            let waited = waiting_since.map(|since| since.elapsed()).unwrap_or_default();
+            if available.is_some() || waited > CHECK_PERIOD {
+                ledger.traffic.waited += waited / sharers as u32;
+                return self.lend(ledger, available?);
             }
             drop(ledger);
             // Most reads land sooner than a core that slept would be back. Yielding lets whatever
@@ -314,28 +317,28 @@ impl Pipeline {
         Some(Lease { pipeline: self, id, page: Some(page) })
     }
 
-    /// Why a claim came back empty.
+    /// Why a claim came back empty, unless it only ran out of time.
     pub fn take_failure(&self) -> Option<Error> {
         lock(&self.ledger).failure.take()
     }
 
     /// Makes a clean start after a step that ended early, waiting for the reads in flight.
-    pub fn abandon(&self) -> Result<()> {
+    pub fn abandon(&self, interrupt: &mut Interrupt) -> Result<()> {
         lock(&self.ledger).abandon();
         let mut reads = lock(&self.reads);
         while reads.reader.in_flight() > 0 {
-            let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader)?;
+            let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader, interrupt)?;
             lock(&self.ledger).arrive(tag, buffer, None, true);
         }
         Ok(())
     }
 
     /// Takes a page for another segment: from the hot segment while it has any, then from staging.
-    pub fn surrender_page(&mut self) -> Result<Buffer> {
+    pub fn surrender_page(&mut self, interrupt: &mut Interrupt) -> Result<Buffer> {
         if let Some(page) = lock(&self.ledger).surrender_page() {
             return Ok(page);
         }
-        self.abandon()?;
+        self.abandon(interrupt)?;
         Ok(lock(&self.ledger).surrender_staging_page())
     }
 

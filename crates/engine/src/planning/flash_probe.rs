@@ -70,7 +70,7 @@ impl<'a> FlashProbe<'a> {
             interrupt()?;
             let mut idle = self.buffers(bytes)?;
             let [bandwidth, cpu] = self.saturate(bytes, &mut idle, 4 * trial, compute)?;
-            *result = [bandwidth, cpu, self.latency(bytes, &mut idle, trial)?];
+            *result = [bandwidth, cpu, self.latency(bytes, &mut idle, trial, interrupt)?];
         }
         let reads = |(index, bytes): (usize, usize)| {
             let [bandwidth, cpu_seconds, latency_seconds] =
@@ -162,13 +162,19 @@ impl<'a> FlashProbe<'a> {
         Ok([reads * bytes as f64 / elapsed, (elapsed - bouts * bout).max(0.0) / reads])
     }
 
-    fn latency(&mut self, bytes: usize, idle: &mut Vec<Buffer>, time: Duration) -> Result<f64> {
+    fn latency(
+        &mut self,
+        bytes: usize,
+        idle: &mut Vec<Buffer>,
+        time: Duration,
+        interrupt: &mut Interrupt,
+    ) -> Result<f64> {
         let (start, mut reads) = (Instant::now(), 0.0);
         while (reads == 0.0 || start.elapsed() < time)
             && let Some(buffer) = idle.pop()
         {
             self.start(bytes, buffer);
-            let done = self.file.wait(&mut self.reader)?;
+            let done = self.file.wait(&mut self.reader, interrupt)?;
             idle.push(self.landed(done)?);
             reads += 1.0;
         }

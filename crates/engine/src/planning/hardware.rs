@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use kernels::{
@@ -9,7 +10,7 @@ use kernels::{
     SPAN, TILE_POSITIONS, Table, f16,
 };
 use platform::flash::ReaderKind;
-use platform::{Arena, Cores, Team};
+use platform::{Arena, Cores, Team, lock};
 use serde::Serialize;
 
 use super::Placement;
@@ -34,6 +35,8 @@ pub struct Hardware {
     sets: Vec<Set>,
     /// The share of its speed that the disk loses while every core computes.
     contention: f64,
+    /// Whether other programs took the cores meanwhile, so that these rates are too low.
+    was_busy: bool,
 }
 
 /// One core of a class, working alone.
@@ -175,6 +178,26 @@ impl Bench<'_> {
 }
 
 impl Hardware {
+    /// Whether other programs are using the cores now. It takes a tenth of a second.
+    ///
+    /// A thread spins on each core. Together they lose half of a core's time to each busy program.
+    pub fn is_busy() -> Result<bool> {
+        const SPELL: Duration = Duration::from_millis(100);
+        let threads = Cores::detect().usable().min(LADDER[LADDER.len() - 1]);
+        let mut everyone = Placement { threads, cores: Vec::new() }.pool()?;
+        let (start, had) = (Instant::now(), Mutex::new(Duration::ZERO));
+        everyone.enter(|team| {
+            team.share(0..threads, |_, _| {
+                let before = platform::thread_time();
+                while start.elapsed() < SPELL {}
+                *lock(&had) += platform::thread_time() - before;
+            });
+        });
+        let lost_cores = threads as f64 - lock(&had).div_duration_f64(SPELL);
+        // The more cores there are, the less one program in the background matters.
+        Ok(lost_cores > f64::max(0.3, 0.1 * threads as f64))
+    }
+
     /// Takes a few seconds. It sweeps `sweep_bytes` of memory, and reads at random from the file
     /// at `path`, which must have a few MiB.
     pub fn measure(
@@ -196,7 +219,13 @@ impl Hardware {
 
         let (cores, file) = (Cores::detect(), ModelFile::open(path)?);
         let mut counts = Vec::from(LADDER);
-        let mut this = Self { reader: "", classes: Vec::new(), sets: Vec::new(), contention: 0.0 };
+        let mut this = Self {
+            reader: "",
+            classes: Vec::new(),
+            sets: Vec::new(),
+            contention: 0.0,
+            was_busy: Self::is_busy()?,
+        };
         let bout = || _ = bench.in_cache(4 * LANES, 1);
         for (class, ids) in cores.classes() {
             let alone = Placement { threads: 1, cores: ids[..1].into() };
@@ -217,6 +246,7 @@ impl Hardware {
             })?;
             this.reader = probe.name();
             this.classes.push(class);
+            this.was_busy |= Self::is_busy()?;
             counts.push(this.classes.iter().map(|class| class.cores.len()).sum());
         }
 
@@ -231,6 +261,7 @@ impl Hardware {
             });
             this.sets.push(set);
         }
+        this.was_busy |= Self::is_busy()?;
         let mut probe = FlashProbe::new(&file, reader, None)?;
         let mut everyone = Placement { threads: most, cores: Vec::new() }.pool()?;
         this.contention = everyone.enter(|team| probe.contention(team, &bout))?;

@@ -12,7 +12,7 @@ use super::{Demands, Storage, automatic_ceiling};
 use crate::format::{Header, ModelFile};
 use crate::kv::KvShape;
 use crate::pipeline::MIN_STAGING;
-use crate::speculation::draft_header;
+use crate::speculation::checked_draft;
 use crate::text::Footprint;
 use crate::{Error, Offload, Result};
 
@@ -91,7 +91,7 @@ impl Survey {
     pub fn of(file: &ModelFile, options: SurveyOptions) -> Result<Self> {
         let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
         let mut header = file.header()?;
-        let json = file.section(header.text.tokenizer)?;
+        let json = file.section(header.text.tokenizer, &mut || Ok(()))?;
         let tokenizer = Footprint::of(json.filled(), header.architecture.vocabulary);
         let file_bytes = file.flash.metadata().map_err(|error| file.unreadable(error))?.len();
         let survey = Self::new(&header, Storage::of(file), tokenizer, options, spare)?;
@@ -118,8 +118,10 @@ impl Survey {
         let SurveyOptions { threads, exact, trace, ref offload, .. } = options;
         within("threads", threads, 1, MAX_THREADS)?;
         let draft = options.draft.as_deref().map(ModelFile::open).transpose()?;
-        let draft =
-            draft.as_ref().map(|own| draft_header(own, header).map(|h| (own, h))).transpose()?;
+        let draft = draft
+            .as_ref()
+            .map(|own| checked_draft(own.header()?, header).map(|h| (own, h)))
+            .transpose()?;
         let demands = Demands::new(header, storage, tokenizer, threads, (exact, trace), offload)?
             .with_draft(draft.as_ref())?;
         let (ceiling, predicts) = (demands.ceiling(options.memory, spare), demands.cold.is_some());

@@ -10,15 +10,14 @@ mod payoff;
 use std::time::{Duration, Instant};
 
 use self::payoff::{Kind, Payoff};
-use crate::format::{Header, ModelFile};
+use crate::format::Header;
 use crate::forward::FEW;
 use crate::runner::{Pools, Runner};
 use crate::sampling::{Draw, Sampler};
 use crate::{Error, Interrupt, Result};
 
-/// The header of a draft for the model that has `target`.
-pub(crate) fn draft_header(file: &ModelFile, target: &Header) -> Result<Header> {
-    let header = file.header()?;
+/// Returns a draft's `header` if it can guess for the model that has `target`.
+pub(crate) fn checked_draft(header: Header, target: &Header) -> Result<Header> {
     if header.text.vocabulary_crc != target.text.vocabulary_crc {
         let (draft, model) = (&header.source.name, &target.source.name);
         return Err(Error::Argument(format!(

@@ -24,9 +24,37 @@ impl FlashFile {
     pub fn open(path: &Path) -> io::Result<Self> {
         let mut this = Self::open_buffered(path)?;
         if let Some(alignment) = this.enable_direct()? {
-            (this.direct, this.alignment) = (true, alignment);
+            let direct = this.bypasses_cache(alignment)?;
+            // Buffered reads are dropped from the cache in whole pages.
+            let alignment = if direct { alignment } else { alignment.max(this.alignment) };
+            (this.direct, this.alignment) = (direct, alignment);
         }
         Ok(this)
+    }
+
+    /// Whether reads that are meant to be direct really are. tmpfs accepts them and has only RAM,
+    /// and f2fs quietly buffers those of an encrypted file.
+    fn bypasses_cache(&self, alignment: usize) -> io::Result<bool> {
+        let (file, length) = (&self.file, self.metadata()?.len());
+        if page_cache::is_only_in_ram(file) {
+            return Ok(false);
+        }
+        let mut buffer = Arena::new(alignment, alignment)?.take(alignment);
+        // Another process may be reading or writing some page, so one that stays out is enough.
+        for quarter in [2, 3, 1] {
+            let offset = (length / 4 * quarter).next_multiple_of(alignment as u64);
+            page_cache::evict(file, 0..length);
+            file.read_at(&mut buffer, offset)?;
+            if page_cache::holds(file, offset) != Some(true) {
+                return Ok(true);
+            }
+            if quarter == 2 {
+                // Pages that are still to be written cannot be dropped.
+                let _ = file.sync_data();
+            }
+        }
+        page_cache::evict(file, 0..length);
+        Ok(false)
     }
 
     /// Opens `path` for reads that go through the page cache, and drop their pages from it.
@@ -93,12 +121,17 @@ impl FlashFile {
 
     pub(super) fn pread(&self, transfer: &mut Transfer) -> io::Result<usize> {
         let offset = transfer.offset();
-        let destination = transfer.destination();
-        let result = self.file.read_at(destination, offset);
-        if !self.direct {
-            page_cache::evict(&self.file, offset..offset + destination.len() as u64);
-        }
+        let result = self.file.read_at(transfer.destination(), offset);
+        self.forget(transfer);
         result
+    }
+
+    /// Drops what a buffered `transfer` has left in the page cache.
+    pub(super) fn forget(&self, transfer: &Transfer) {
+        if !self.direct {
+            let offset = transfer.offset();
+            page_cache::evict(&self.file, offset..offset + transfer.part.len() as u64);
+        }
     }
 }
 
@@ -128,6 +161,18 @@ fn direct_alignment(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn reads_that_fill_the_cache_are_not_taken_for_direct() {
+        for folder in [std::env::current_dir().unwrap(), "/dev/shm".into()] {
+            let temporary = tempfile::NamedTempFile::new_in(&folder).unwrap();
+            std::fs::write(&temporary, vec![1; 1 << 20]).unwrap();
+            // This file never gets `O_DIRECT`, as if its file system had ignored the flag.
+            let buffered = FlashFile::open_buffered(temporary.path()).unwrap();
+            assert!(!buffered.bypasses_cache(4096).unwrap(), "{folder:?}");
+        }
+    }
 
     #[test]
     fn direct_reads_must_prove_themselves() {

@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 pub use file::FlashFile;
-pub use reader::{Completion, Reader, ReaderKind, ReaderOptions};
+pub use reader::{Completion, Reader, ReaderKind, ReaderOptions, STALL_LIMIT, stalled};
 
 use crate::Buffer;
 

@@ -13,7 +13,12 @@ use crate::Buffer;
 const DIRECT_PIECE: usize = 8 << 20;
 const BUFFERED_PIECE: usize = 256 << 10;
 /// A device that finishes nothing for this long is taken for dead.
-const STALL: Duration = Duration::from_secs(30);
+pub const STALL_LIMIT: Duration = Duration::from_secs(30);
+
+/// The error for a device that has reached that limit.
+pub fn stalled() -> io::Error {
+    io::Error::new(ErrorKind::TimedOut, "the storage does not answer")
+}
 
 /// Which device to read with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +43,10 @@ pub struct ReaderOptions<'a> {
     pub shared_cores: &'a [usize],
     /// A longer read goes to the disk in requests of this size, one after another.
     pub request_bytes: Option<usize>,
+    /// Whether only one read is ever in flight, so that a pread pool needs only one thread.
+    pub one_at_a_time: bool,
+    /// Replaces the [`STALL_LIMIT`].
+    pub stall_limit: Option<Duration>,
 }
 
 /// A read that is over. On success the span is in [`Buffer::filled`].
@@ -59,6 +68,7 @@ pub struct Reader {
     in_flight: usize,
     /// How long callers have waited since the device last finished anything.
     waited: Duration,
+    stall_limit: Duration,
 }
 
 impl Reader {
@@ -66,24 +76,29 @@ impl Reader {
     pub fn new(file: &Arc<FlashFile>, options: ReaderOptions) -> io::Result<Self> {
         let boxed = |threads: Threads| Box::new(threads) as Box<dyn Device>;
         let cores = options.core.as_ref().map_or(options.shared_cores, std::slice::from_ref);
-        let pool = || Threads::pread(file, cores).map(boxed);
+        let threads = if options.one_at_a_time { 1 } else { threads::THREADS };
+        let pool = || Threads::pread(file, cores, threads).map(boxed);
         let ring = || match options.core {
             Some(core) => Threads::relay(uring(file)?, core).map(boxed),
             None => uring(file),
         };
         let mut this = match options.kind {
+            // A pool's few threads bound what buffered reads hold of the page cache.
+            ReaderKind::Auto if !file.is_direct() => pool(),
             ReaderKind::Auto => ring().or_else(|_| pool()),
             ReaderKind::IoUring => ring(),
             ReaderKind::Pread => pool(),
         }
         .map(|device| Self::on(file, device))?;
+        this.stall_limit = options.stall_limit.unwrap_or(STALL_LIMIT);
         if let Some(bytes) = options.request_bytes {
             this.piece = bytes.clamp(1, this.piece).next_multiple_of(file.alignment());
         }
         Ok(this)
     }
 
-    /// A reader that does its work inside [`Self::poll`], on the calling thread.
+    /// A reader that does its work inside [`Self::poll`], on the calling thread. That blocks
+    /// for as long as the storage takes, with no limit.
     pub fn inline(file: &Arc<FlashFile>) -> Self {
         let waiting = VecDeque::with_capacity(1);
         Self::on(file, Box::new(Inline { file: Arc::clone(file), waiting }))
@@ -91,7 +106,14 @@ impl Reader {
 
     fn on(file: &Arc<FlashFile>, device: Box<dyn Device>) -> Self {
         let piece = if file.is_direct() { DIRECT_PIECE } else { BUFFERED_PIECE };
-        Self { file: Arc::clone(file), device, piece, in_flight: 0, waited: Duration::ZERO }
+        Self {
+            file: Arc::clone(file),
+            device,
+            piece,
+            in_flight: 0,
+            waited: Duration::ZERO,
+            stall_limit: STALL_LIMIT,
+        }
     }
 
     /// Puts another device in front of this one, to watch its transfers or to disturb them.
@@ -142,9 +164,9 @@ impl Reader {
                 self.device.reap(patience.saturating_sub(start.elapsed()))
             else {
                 self.waited += start.elapsed().min(patience);
-                if self.waited > STALL {
+                if self.waited > self.stall_limit {
                     self.waited = Duration::ZERO;
-                    return Err(io::Error::new(ErrorKind::TimedOut, "the storage does not answer"));
+                    return Err(stalled());
                 }
                 break;
             };

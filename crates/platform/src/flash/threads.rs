@@ -32,9 +32,9 @@ pub(super) struct Threads {
 
 impl Threads {
     /// Threads that each block in one `pread` at a time. It works everywhere.
-    pub fn pread(file: &Arc<FlashFile>, cores: &[usize]) -> io::Result<Self> {
+    pub fn pread(file: &Arc<FlashFile>, cores: &[usize], threads: usize) -> io::Result<Self> {
         let this = Self::new("pread");
-        for _ in 0..THREADS {
+        for _ in 0..threads {
             let file = Arc::clone(file);
             this.spawn(cores.into(), move |shared| shared.serve(&file))?;
         }

@@ -23,9 +23,6 @@ impl Uring {
         if crate::android::is_android() {
             return Err(io::Error::other("Android forbids it"));
         }
-        if !file.is_direct() {
-            return Err(io::Error::other("the file system has no working direct I/O"));
-        }
         let ring = IoUring::builder().dontfork().build(QUEUE_DEPTH as u32)?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
@@ -39,6 +36,7 @@ impl Uring {
     fn take_completion(&mut self) -> Option<Outcome> {
         let entry = self.ring.completion().next()?;
         let transfer = self.in_flight[entry.user_data() as usize].take()?;
+        self.file.forget(&transfer);
         let code = entry.result();
         Some((transfer, usize::try_from(code).map_err(|_| io::Error::from_raw_os_error(-code))))
     }

@@ -73,24 +73,37 @@ impl Constraint {
         mut sample: impl FnMut(&dyn Fn(&mut [f32])) -> Option<u32>,
     ) -> Result<Option<u32>> {
         self.check_room()?;
-        let mut mask_bytes = 0;
-        let mask = platform::heap_growth(&mut mask_bytes, || self.matcher.compute_mask_or_eos());
-        let mut mask = mask.map_err(refusal)?;
-        let mut draw = |mask: &SimpleVob| sample(&|scores| self.rule_out(mask, ends, scores));
-        let mut token = draw(&mask);
-        let spoils_a_key = |id| !ends.contains(&id) && !self.keys.accept(vocabulary.bytes(id));
-        if token.is_some_and(spoils_a_key) {
-            for id in 0..self.rules.end {
-                if mask.is_allowed(id) && spoils_a_key(id) {
-                    mask.disallow_token(id);
+        let mut grown = 0;
+        let token = platform::heap_growth(&mut grown, || {
+            let mut mask = self.matcher.compute_mask_or_eos().map_err(refusal)?;
+            let mut draw = |mask: &SimpleVob| sample(&|scores| self.rule_out(mask, ends, scores));
+            let first = draw(&mask);
+            let mut token = first;
+            // Few tokens spoil a key, so each is looked at only once it has been drawn.
+            while let Some(id) = token.filter(|id| !ends.contains(id)) {
+                if !self.spoils_a_key(id, vocabulary.bytes(id)) {
+                    break;
                 }
+                mask.disallow_token(id);
+                token = draw(&mask);
             }
             // If nothing else is left, a repeated key is still valid unless keys are counted.
-            token = draw(&mask).or(token.filter(|_| !self.rules.counts_keys));
+            Ok(token.or(first.filter(|_| !self.rules.counts_keys)))
+        });
+        *lock(&self.heap_bytes) += grown;
+        token
+    }
+
+    /// Whether the token with these `bytes` repeats a key, or leaves no other way to end one.
+    fn spoils_a_key(&self, token: u32, bytes: &[u8]) -> bool {
+        let mut keys = self.keys.clone();
+        if !keys.consume(bytes) {
+            return true;
         }
-        platform::heap_growth(&mut mask_bytes, || drop(mask));
-        *lock(&self.heap_bytes) += mask_bytes;
-        Ok(token)
+        keys.may_be_repeating() && {
+            let mut ahead = self.matcher.clone();
+            ahead.consume_token(token).is_ok() && !keys.consume(&ahead.compute_ff_bytes())
+        }
     }
 
     fn rule_out(&self, mask: &SimpleVob, ends: &[u32], scores: &mut [f32]) {

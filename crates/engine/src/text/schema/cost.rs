@@ -36,7 +36,11 @@ const MAX_STEPS: usize = 10_000_000;
 /// The steps that merging two schemas counts as, and checking that two patterns are disjoint.
 const MERGE_STEPS: usize = 200;
 const PATTERN_PAIR_STEPS: usize = 20_000;
-const CASELESS_CLASS_STEPS: usize = 200_000;
+/// The steps for a class of characters that ignores case, for checking that a pattern has a text
+/// of some length, and for each pair of containers among a schema's options.
+const CASELESS_CLASS_STEPS: usize = 400_000;
+const LENGTH_CHECK_STEPS: usize = 20_000;
+const RIVAL_STEPS: usize = 30;
 /// How deep merges may reach, through members and references.
 const MAX_DEPTH: usize = 256;
 
@@ -266,7 +270,11 @@ impl Outliner<'_> {
         let outlines = kinds.into_iter().map(|kind| match kind {
             "object" => self.object(keywords),
             "array" => self.array(keywords),
-            "string" if has(&["pattern", "format"]) => scalar("string", REGEX_BYTES + pattern),
+            "string" if has(&["pattern", "format"]) => {
+                let steps = LENGTH_CHECK_STEPS * usize::from(has(&["minLength", "maxLength"]));
+                let (form, bytes) = (Form::Scalar("string"), REGEX_BYTES + pattern);
+                Ok(Rc::new(Outline { form, bytes, steps }))
+            }
             "string" => scalar("string", SCALAR_BYTES),
             "number" | "integer" => scalar("number", REGEX_BYTES),
             _ => scalar("word", SCALAR_BYTES),
@@ -323,6 +331,10 @@ impl Outliner<'_> {
                 None => {}
             }
         }
+        // llguidance counts items with some rules for each bit of a bound.
+        let bounds = ["minItems", "maxItems"].map(|key| keywords.get(key).and_then(Value::as_u64));
+        let bits: u32 = bounds.into_iter().flatten().filter_map(u64::checked_ilog2).sum();
+        self.allowance.spend(bits as usize * REGEX_BYTES)?;
         let named = (0..).map(|index: usize| index.to_string().into()).zip(first).collect();
         let others = if others.is_empty() { anything() } else { options(others) };
         Ok(container(Container { kind: "array", named, others, is_counted: false }))
@@ -390,7 +402,10 @@ fn options(mut all: Vec<Shared>) -> Shared {
         [only] => Rc::clone(only),
         _ => {
             let bytes = all.iter().map(|option| option.bytes).sum();
-            let steps = all.iter().fold(0, |sum: usize, option| sum.saturating_add(option.steps));
+            // The parser follows all the objects and arrays among them at once.
+            let rivals = all.iter().filter(|own| matches!(own.form, Form::Container(_))).count();
+            let own_steps = rivals * rivals * RIVAL_STEPS;
+            let steps = all.iter().fold(own_steps, |sum, option| sum.saturating_add(option.steps));
             Rc::new(Outline { form: Form::Options(all), bytes, steps })
         }
     }

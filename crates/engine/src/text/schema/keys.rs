@@ -34,14 +34,13 @@ enum Place {
 }
 
 impl Keys {
-    /// Whether `bytes` can come next without repeating a key or hiding one in escapes.
-    pub fn accept(&self, bytes: &[u8]) -> bool {
-        let starts_escape = self.escaping && bytes.first() == Some(&b'u');
-        let is_harmless = !starts_escape && !bytes.contains(&b'"') && !bytes.contains(&b'\\');
-        is_harmless || self.clone().consume(bytes)
+    /// Whether the key that is being written is the start of an earlier one.
+    pub fn may_be_repeating(&self) -> bool {
+        let open = self.innermost_keys().split_last().filter(|_| self.place == Place::InKey);
+        open.is_some_and(|(key, earlier)| earlier.iter().any(|other| other.starts_with(key)))
     }
 
-    /// Takes in `bytes`, and says whether they kept the keys distinct.
+    /// Takes in `bytes`, and says whether they neither repeated a key nor hid one in escapes.
     pub fn consume(&mut self, bytes: &[u8]) -> bool {
         bytes.iter().fold(true, |distinct, &byte| self.step(byte) & distinct)
     }
@@ -109,7 +108,7 @@ mod tests {
         for (text, expected) in cases {
             for size in [1, 2, 5, 100] {
                 let mut keys = Keys::default();
-                let accept = |token: &[u8]| keys.accept(token) && keys.consume(token);
+                let accept = |token: &[u8]| keys.consume(token);
                 assert_eq!(text.as_bytes().chunks(size).all(accept), expected, "{text}");
             }
         }

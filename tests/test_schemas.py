@@ -1,0 +1,147 @@
+"""Schemas at their edges: hostile ones, large numbers, spacing, and what pydantic writes."""
+
+import enum
+import json
+import uuid
+from pathlib import Path
+from typing import Annotated, Literal
+
+import checkpoints
+import pydantic
+import pytest
+import schemas
+
+import powerinfer2
+
+INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+
+
+def answers(model, schema, count=12):
+    found = model.sample("the", count, json_schema=schema, seed=0, temperature=3, max_tokens=400)
+    texts = [answer.text for answer in found if answer.finish_reason == "stop"]
+    assert texts
+    return texts
+
+
+def test_random_schemas_are_answered_validly_or_refused(model):
+    outcomes = [schemas.attempt(model, schemas.Generator(n).schema(), n, 80) for n in range(200)]
+    endings = [outcome.ending for outcome in outcomes]
+    assert "invalid" not in endings, outcomes[endings.index("invalid")]
+    assert endings.count("stop") > 70
+
+
+def test_no_extreme_crashes_a_thread_with_a_small_stack(tiny_file, python):
+    code = """
+        import threading
+        sys.path.append(sys.argv[2])
+        import schemas
+
+        def attack():
+            for make in schemas.EXTREMES.values():
+                for size in (30, 900, 1200, 20_000):
+                    assert schemas.attempt(model, make(size), 0, 4).ending != "invalid"
+            print("survived")
+
+        model = powerinfer2.load(sys.argv[1])
+        threading.stack_size(512 << 10)
+        threading.Thread(target=attack).start()
+    """
+    assert python(code, tiny_file, Path(schemas.__file__).parent) == "survived"
+
+
+def test_a_long_chain_of_references_has_a_stated_limit(model):
+    assert answers(model, schemas.EXTREMES["chain"](300))
+    with pytest.raises(powerinfer2.ArgumentError, match="over 1000 schemas"):
+        model.stream("the", json_schema=schemas.EXTREMES["chain"](1200))
+
+
+def test_the_model_spaces_json_as_it_likes_and_the_text_is_one_line(tmp_path):
+    pieces = ["{\n  ", '"name"', ":", '"a,\\"b: "', ",\n\t", '"age" : [', "1 ,2", "]\n}"]
+    tokenizer = checkpoints.tokenizer("bytes")
+    tokenizer.add_tokens(pieces)
+    script = list(map(tokenizer.token_to_id, pieces))
+    folder = checkpoints.write_scripted(tmp_path, ["x", *script])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    answer = powerinfer2.load(folder).generate("x", json_schema={"type": "object"})
+    assert (answer.tokens, answer.finish_reason) == (script, "stop")
+    assert answer.text == '{"name": "a,\\"b: ", "age": [1, 2]}'
+
+
+def test_a_model_that_loves_whitespace_still_ends(tmp_path):
+    model = powerinfer2.load(checkpoints.write_scripted(tmp_path, ["[", "Ċ", "Ġ", "Ġ"]))
+    schema = {"const": [True]}
+    assert model.generate("x", json_schema=schema, max_tokens=100).text == "[true]"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        INT64,
+        INT64 | {"minimum": 1234567890123456789},
+        {"type": "integer", "exclusiveMinimum": 2**53, "maximum": 2**53 + 99},
+        {"type": "integer", "maximum": -(2**62) - 1},
+        {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
+        {"type": "number", "minimum": -1.7e308, "maximum": 1.7e308},
+        {"enum": [10**18, 2**53 - 1, 0.12345678901234568]},
+    ],
+    ids=str,
+)
+def test_large_numbers_are_in_range(model, schema):
+    assert all(schemas.is_valid(text, schema) for text in answers(model, schema))
+
+
+@pytest.mark.parametrize("literal", [1234567890123456789, [{"a": 2**53 + 1}], 10**25 + 1])
+def test_a_number_that_would_change_is_refused(model, literal):
+    with pytest.raises(powerinfer2.ArgumentError, match="too many digits"):
+        model.stream("the", json_schema={"enum": [1, literal]})
+
+
+def test_keys_are_not_repeated(model):
+    schema = {"type": "object", "minProperties": 3, "maxProperties": 3}
+    schema |= {"patternProperties": {"^[abc]$": {"type": "null"}}, "additionalProperties": False}
+    for text in answers(model, schema):
+        assert json.loads(text).keys() == set("abc")
+    with pytest.raises(powerinfer2.ArgumentError, match="json_schema"):
+        answers(model, schema | {"minProperties": 4, "maxProperties": 4})
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Path,
+        bytes,
+        pydantic.UUID4,
+        pydantic.SecretStr,
+        dict[Colour, bool],
+        dict[Literal["a", "b"], None],
+        dict[uuid.UUID, None],
+        dict[Annotated[str, pydantic.Field(max_length=2)], bool],
+        Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
+    ],
+    ids=str,
+)
+def test_pydantic_accepts_the_answers_to_its_schemas(model, kind):
+    adapter = pydantic.TypeAdapter(kind)
+    for text in answers(model, adapter.json_schema()):
+        adapter.validate_json(text)
+
+
+def test_references_by_id_anchor_and_pointer(model):
+    inner = {"$id": "urn:inner", "$ref": "#/$defs/a", "$defs": {"a": {"const": "inner"}}}
+    definitions = {"a": {"const": "outer"}, "b/c": {"$anchor": "here", "const": 1}}
+    items = [inner, {"$ref": "#/$defs/a"}, {"$ref": "#here"}, {"$ref": "#/$defs/b~1c"}]
+    schema = {"type": "array", "prefixItems": items, "minItems": 4, "items": False}
+    assert set(answers(model, schema | {"$defs": definitions})) == {'["inner", "outer", 1, 1]'}
