@@ -6,6 +6,7 @@ forwards only, so it also works on a download that has just begun.
 
 import math
 import struct
+import sys
 from array import array
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
@@ -36,6 +37,8 @@ _MAX_DIMENSION = 1 << 24
 _UNUSED_TENSOR = "lm_head_profiler.weight"
 # A real token or merge takes about half of this, while its list is read and then handed over.
 _BYTES_PER_STRING = 32
+# Importing the `gguf` package, and numpy with it.
+_IMPORT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -171,6 +174,8 @@ def parse(file: IO[bytes], label: str, size: int) -> Header:
             entries.append((name, tuple(reversed(sizes)), kind, offset))
     alignment = header.find("general.alignment", int) or 32
     start = reader.position + -reader.position % abs(alignment)
+    if "gguf" not in sys.modules:
+        require_tokenizer_memory(label, _IMPORT_BYTES)
     for name, shape, kind, offset in entries:
         spelled, block = _kind(kind, f"{name} in {label}")
         tensor = header.tensors[name] = Tensor(shape, spelled, block, start + offset)
