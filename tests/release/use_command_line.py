@@ -31,7 +31,7 @@ def command(line, status=0):
 def limits(draft):
     """The flags that `plan` shares with every command that loads a model."""
     return (
-        f"{SOURCE} --memory 64MiB --gpu-memory 0 --context 128 --threads 1 --mode exact "
+        f"{SOURCE} --memory 64MiB --gpu-memory 0 --context 512 --threads 1 --mode exact "
         f"--draft '{draft}' --reader auto --kernels auto --bundle-reads whole"
     )
 

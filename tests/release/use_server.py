@@ -55,7 +55,7 @@ def describe(client):
     listing = client.request("/v1/models")
     assert (listing["object"], listing["data"]) == ("list", [client.request("/v1/models/a/name")])
     (own,) = listing["data"]
-    assert (own["id"], own["object"], own["max_model_len"]) == ("a/name", "model", 128)
+    assert (own["id"], own["object"], own["max_model_len"]) == ("a/name", "model", 512)
     assert (own["owned_by"], type(own["created"])) == ("powerinfer2", int)
 
 
@@ -142,7 +142,7 @@ def be_refused(client):
     assert error(404, "/v1/models/other") == (invalid, "model", "model_not_found")
     unknown = {"prompt": PROMPT, "mystery": 1}
     assert error(400, COMPLETIONS, unknown) == (invalid, "mystery", "unsupported_parameter")
-    assert error(400, COMPLETIONS, {"prompt": "0" * 200})[2] == "context_length_exceeded"
+    assert error(400, COMPLETIONS, {"prompt": "0" * 600})[2] == "context_length_exceeded"
     assert error(413, COMPLETIONS, {"prompt": "0" * 9000})[0] == invalid
 
 
