@@ -138,9 +138,10 @@ def test_a_long_text_gets_the_ids_of_the_whole(tmp_path, kind):
 
 
 def test_a_prompt_that_is_far_too_long_is_estimated(model):
-    with pytest.raises(powerinfer2.ContextError, match="about") as refusal:
-        model.generate("0" * 70_000_000)
-    assert refusal.value.tokens == 70_000_000
+    for text in ("0" * 70_000_000, "é" * 2_000_000):
+        with pytest.raises(powerinfer2.ContextError, match="about") as refusal:
+            model.generate(text)
+        assert refusal.value.tokens == len(text.encode())
 
 
 def test_a_tokenizer_that_is_not_bpe(tmp_path):

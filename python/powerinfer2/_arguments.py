@@ -17,6 +17,7 @@ PathLike = str | os.PathLike[str]
 
 _MOST_CORES = 4096
 _LARGEST = 2**63 - 1
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(i?b?)|b?)\s*", re.I)
 
 
@@ -47,12 +48,10 @@ def real(name: str, value: object) -> float:
 def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise wrong_type(name, "a string", value)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
+    if not value.isascii() and (surrogate := _SURROGATE.search(value)):
         raise ArgumentError(
-            f"`{name}` has a lone surrogate at index {error.start}; decode it from UTF-8"
-        ) from None
+            f"`{name}` has a lone surrogate at index {surrogate.start()}; decode it from UTF-8"
+        )
     return value
 
 

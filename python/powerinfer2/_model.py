@@ -1,11 +1,11 @@
 """A loaded model."""
 
+import io
 import math
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -16,11 +16,13 @@ from ._options import Options
 from ._planning.loading import Planned
 from ._planning.plan import Plan
 from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats
-from .errors import ArgumentError, PowerInferWarning, StateError
+from .errors import ArgumentError, ContextError, PowerInferWarning, StateError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+_JUDGED_CHARACTERS = 1 << 19
 
 
 class Model:
@@ -63,7 +65,10 @@ class Model:
                 f"do not fit in {plan.memory >> 20} MiB"
             )
         if not facts["direct_io"]:
-            _notify(f"{self.path.parent} has no working direct I/O, so reading from it is slower")
+            _notify(
+                f"{self.path.parent} has no working direct I/O, so reading from it is slower or, "
+                "if it is a tmpfs, the whole file takes RAM"
+            )
         if plan.gpu and plan.gpu.is_empty:
             _notify(
                 f"{plan.gpu.adapter} is not used: nothing that fits in "
@@ -92,9 +97,11 @@ class Model:
         Outside fast mode, each is what one call would give with `seed` plus its index.
         """
         stream = self.stream(prompt_or_messages, n=n, **options)
+        answers = [_Answer() for _ in range(n)]
         with self._turn():
-            chunks = sorted(stream, key=lambda chunk: chunk.index)
-        return [_join(list(own)) for _, own in groupby(chunks, lambda chunk: chunk.index)]
+            for chunk in stream:
+                answers[chunk.index].add(chunk)
+        return [answer.whole() for answer in answers]
 
     def stream(
         self, prompt_or_messages: str | Sequence[Message], *, n: int = 1, **options: Unpack[Options]
@@ -196,7 +203,7 @@ class Model:
             return chat.encode(prompt, variables, context, opening)
         if variables:
             raise ArgumentError("`tools` and `chat_template_kwargs` need messages, not a prompt")
-        return tokenizer.encode(_arguments.text("prompt", prompt), None, context)
+        return _encode_text(tokenizer, _arguments.text("prompt", prompt), context)
 
     def _start(
         self,
@@ -225,14 +232,39 @@ class Model:
             yield Chunk(step["text"], tokens, reason, stats, step["index"], scores)
 
 
-def _join(chunks: list[Chunk]) -> Generation:
-    return Generation(
-        text="".join(chunk.text for chunk in chunks),
-        tokens=[token for chunk in chunks for token in chunk.tokens],
-        finish_reason=chunks[-1].finish_reason or "length",
-        stats=chunks[-1].stats,
-        logprobs=[score for chunk in chunks for score in chunk.logprobs],
-    )
+class _Answer:
+    """Gathers chunks. Keeping them all would take ten times the memory."""
+
+    def __init__(self) -> None:
+        self._text = io.StringIO(newline="")
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprob] = []
+
+    def add(self, chunk: Chunk) -> None:
+        self._text.write(chunk.text)
+        self._tokens += chunk.tokens
+        self._logprobs += chunk.logprobs
+        self._last = chunk
+
+    def whole(self) -> Generation:
+        reason, stats = self._last.finish_reason or "length", self._last.stats
+        return Generation(self._text.getvalue(), self._tokens, reason, stats, self._logprobs)
+
+
+def _encode_text(tokenizer: _core.Tokenizer, text: str, context: int | None) -> list[int]:
+    """The engine needs a copy of text that is not ASCII, so a long one is judged by its start."""
+    if context is not None and len(text) > _JUDGED_CHARACTERS and not text.isascii():
+        try:
+            tokenizer.encode(text[:_JUDGED_CHARACTERS], None, 2 * context)
+        except ContextError as error:
+            tokens = error.tokens * len(text) // _JUDGED_CHARACTERS
+            raise ContextError(
+                f"the input has about {tokens} tokens, but the context holds {context}; shorten "
+                "it, or load the model with a larger `context`",
+                tokens,
+                context,
+            ) from None
+    return tokenizer.encode(text, None, context)
 
 
 def _notify(message: str) -> None:

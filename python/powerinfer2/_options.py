@@ -1,5 +1,6 @@
 """The options of `generate`, `chat` and `stream`."""
 
+import io
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,6 +8,8 @@ from typing import Any, TypedDict
 
 from . import _arguments
 from .errors import ArgumentError
+
+_MOST_SCHEMA_CHARACTERS = 256 << 10
 
 
 class Options(TypedDict, total=False):
@@ -39,14 +42,19 @@ def _stop(name: str, value: object) -> list[str]:
 def _json_schema(name: str, value: object) -> str:
     if not isinstance(value, str | Mapping):
         raise _arguments.wrong_type(name, "a dict, or JSON text", value)
+    text = io.StringIO()
     try:
         schema = json.loads(value.encode()) if isinstance(value, str) else dict(value)
-        text = json.dumps(schema, allow_nan=False)
+        # A dict whose parts are shared can spell out to any size. The engine refuses this much.
+        for part in json.JSONEncoder(allow_nan=False, separators=(",", ":")).iterencode(schema):
+            text.write(part)
+            if text.tell() > _MOST_SCHEMA_CHARACTERS:
+                break
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"`{name}` is not JSON: {error}") from None
     if not isinstance(schema, dict):
         raise ArgumentError(f'`{name}` must be an object, such as {{"type": "string"}}')
-    return text
+    return text.getvalue()
 
 
 def _tools(name: str, value: object) -> list[Mapping[str, Any]]:

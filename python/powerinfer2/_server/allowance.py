@@ -17,7 +17,7 @@ LIBRARY_BYTES = 16 * _MIB
 LEAST_BYTES = 2 * _MIB
 """The server can count on this even if it reserved nothing: the model's own budget has slack."""
 # A large schema may take up to this much of the memory that the model has no use for.
-_SCHEMA_BYTES = 64 * _MIB
+_SCHEMA_BYTES = 32 * _MIB
 # Room for one request's connection, headers and tasks, beside its body.
 _QUEUED_REQUEST_BYTES = 64 * _KIB
 
@@ -45,7 +45,6 @@ class Allowance:
     def ample(cls, max_body: int, max_queue: int, context: int) -> "Allowance":
         """With so much, no request within the stated limits is refused for memory."""
         reply = expected_bytes(MAX_CHOICES * context, MAX_TOP_LOGPROBS)
-        # The parse of a long list of stop strings is cheap, which leaves room for their copies.
         turn = max_body * MOST_PARSED_BYTES_PER_BYTE + 2 * reply + LEAST_BYTES
         backlog = (max_queue + 2) * (max_body + _QUEUED_REQUEST_BYTES) + reply + LEAST_BYTES
         return cls(16 * _MIB, backlog, turn)

@@ -20,7 +20,7 @@ from .transcript import Recorder, Transcript, expected_bytes
 Reader = Callable[[object], Request]
 """Checks the parsed body of one route."""
 
-# What the engine keeps for each choice, beside its token ids and its copy of the stop strings.
+# What the engine keeps for each choice, beside its token ids.
 _CHOICE_BYTES = 16 << 10
 _TOKEN_ID_BYTES = 4
 # After a job that took less, returning freed memory to the system is not worth the time.
@@ -115,8 +115,7 @@ def _prompt_ids(model: Model, request: Request) -> list[int]:
 
 def _engine_bytes(request: Request, context: int) -> int:
     """What the choices after the first add inside the engine. The model's budget covers one."""
-    stop_bytes = sum(len(stop.encode()) for stop in request.options["stop"])
-    return (request.form.choices - 1) * (_CHOICE_BYTES + _TOKEN_ID_BYTES * context + stop_bytes)
+    return (request.form.choices - 1) * (_CHOICE_BYTES + _TOKEN_ID_BYTES * context)
 
 
 def _check_reply_fits(request: Request, context_left: int, room: int) -> None:

@@ -10,7 +10,9 @@ from .._sources import WEIGHTS
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub id, a checkpoint folder, or a GGUF or .pi2 file")
+    parser.add_argument(
+        "model", help="a hub id, a checkpoint folder, a GGUF or .pi2 file, or a name from `list`"
+    )
     parser.add_argument("--weights", choices=WEIGHTS, default="q4", help="precision to convert to")
     parser.add_argument("--revision", help="branch, tag or commit on the hub")
 
