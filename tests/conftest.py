@@ -6,11 +6,9 @@ import textwrap
 
 import checkpoints
 import pytest
+import steady_device
 
 import powerinfer2
-from powerinfer2 import _cache
-from powerinfer2._planning.host import Host
-from powerinfer2._planning.limits import Limits
 
 # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,9 +24,7 @@ def cache(tmp_path_factory):
         patch.setenv("POWERINFER2_GPU", "llvmpipe")
         # That layer of Mesa's complains if there is no screen.
         patch.setenv("NODEVICE_SELECT", "1")
-        # Keeping it even if the machine was busy gives all the tests the same plans.
-        host = Host(None, Limits())
-        _cache.store(host._saved, host.profile().to_json())
+        steady_device.store()
         yield folder
 
 

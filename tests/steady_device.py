@@ -1,10 +1,8 @@
 """A made-up profile in place of the measured one, so that plans are the same on every machine.
 
-The hit rate, the bytes read and the threads all follow from the plan. A test module that asserts
-anything about them imports the fixture `steady_cache`, which then applies to all of its tests.
+The hit rate, the bytes read and the threads all follow from the plan. Only the tests that have a
+cache folder of their own measure the real device.
 """
-
-import pytest
 
 from powerinfer2 import _cache
 from powerinfer2._planning import host
@@ -39,12 +37,3 @@ def store():
     """In the cache folder, where this process and its children find it and so measure nothing."""
     for limits in (Limits(), Limits(reader="pread"), Limits(kernels="scalar")):
         _cache.store(host.Host(None, limits)._saved, profile().to_json())
-
-
-@pytest.fixture(scope="module", autouse=True)
-def steady_cache(cache, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("steady")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("POWERINFER2_CACHE", str(folder))
-        store()
-        yield folder

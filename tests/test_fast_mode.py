@@ -3,7 +3,6 @@
 import checkpoints
 import numpy as np
 import pytest
-from steady_device import steady_cache  # noqa: F401
 
 import powerinfer2
 

@@ -5,6 +5,7 @@ import struct
 from types import SimpleNamespace
 
 import checkpoints
+import fake_hub
 import gguf_files
 import jinja2
 import pytest
@@ -134,6 +135,17 @@ SENTENCEPIECE_IDS = [
 @pytest.mark.parametrize(("settings", "text", "ids"), SENTENCEPIECE_IDS)
 def test_a_folder_with_only_sentencepieces_model(tmp_path, settings, text, ids):
     assert powerinfer2.load(write_with_sentencepiece(tmp_path, settings)).tokenize(text) == ids
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch, cache):
+    yield from fake_hub.standing_in(folder, tmp_path, monkeypatch, cache)
+
+
+def test_the_rarer_files_come_from_the_hub_too(folder, hub):
+    write_with_sentencepiece(folder)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": CONTENT + "<tool>"}))
+    assert powerinfer2.load("owner/name").tokenize(MESSAGES) == [261, 264, 278]
 
 
 def test_sentencepieces_special_tokens(tmp_path):

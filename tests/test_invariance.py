@@ -2,7 +2,6 @@
 
 import checkpoints
 import pytest
-from steady_device import steady_cache  # noqa: F401
 
 import powerinfer2
 

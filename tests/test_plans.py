@@ -12,7 +12,6 @@ from typing import NamedTuple
 import checkpoints
 import pytest
 import steady_device
-from steady_device import steady_cache  # noqa: F401
 from synthetic import Synthetic
 from test_cli import cli
 from test_damaged_files import leaves

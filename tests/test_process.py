@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import checkpoints
 import pytest
-from steady_device import steady_cache  # noqa: F401
 
 import powerinfer2
 

@@ -56,7 +56,7 @@ def test_a_long_chain_of_references_has_a_stated_limit(model):
 
 
 def test_the_model_spaces_json_as_it_likes_and_the_text_is_one_line(tmp_path):
-    pieces = ["{\n  ", '"name"', ":", '"a,\\"b: "', ",\n\t", '"age" : [', "1 ,2", "]\n}"]
+    pieces = ["{\n  ", '"name"', ":", '"a,\\"b: "', ",\n\t", '"age":[', "1 ,2", "]\n}"]
     tokenizer = checkpoints.tokenizer("bytes")
     tokenizer.add_tokens(pieces)
     script = list(map(tokenizer.token_to_id, pieces))
@@ -70,7 +70,7 @@ def test_the_model_spaces_json_as_it_likes_and_the_text_is_one_line(tmp_path):
 def test_a_model_that_loves_whitespace_still_ends(tmp_path):
     model = powerinfer2.load(checkpoints.write_scripted(tmp_path, ["[", "Ċ", "Ġ", "Ġ"]))
     schema = {"const": [True]}
-    assert model.generate("x", json_schema=schema, max_tokens=100).text == "[true]"
+    assert model.generate("x", json_schema=schema, max_tokens=16).text == "[true]"
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,8 @@ def test_the_least_memory_answers_ordinary_requests_and_refuses_the_rest(frugal,
         return response.status, json.loads(response.text)["error"]["param"]
 
     assert refusal(completion(max_tokens=500, **EVERY_SCORE)) == (400, "max_tokens")
-    assert refusal(completion(n=16, stop=["x" * 4000] * 14)) == (400, "n")
+    # The choices share one copy of the stop strings.
+    assert frugal.fetch(completion(n=16, max_tokens=1, stop=["x" * 4000] * 14)).status == 200
     assert refusal(completion(user="x" * (MIB - 99))) == (413, None)
     assert refusal(completion(metadata=[[]] * 9000)) == (413, None)
 

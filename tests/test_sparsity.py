@@ -10,7 +10,6 @@ import checkpoints
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from steady_device import steady_cache  # noqa: F401
 from synthetic import Synthetic
 from test_cli import cli
 from test_damaged_files import join, leaves, split

@@ -12,7 +12,6 @@ from collections import Counter
 import checkpoints
 import numpy as np
 import pytest
-from steady_device import steady_cache  # noqa: F401
 from synthetic import Synthetic
 from test_cli import cli
 

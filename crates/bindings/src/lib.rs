@@ -46,8 +46,8 @@ mod _core {
 
     /// The files of a checkpoint, besides its config and weights, that conversion reads.
     #[pyfunction]
-    fn text_files() -> [&'static str; 7] {
-        convert::TEXT_FILES
+    fn text_files() -> Vec<&'static str> {
+        convert::text_files()
     }
 
     /// `None` unless `data` is UTF-8, or UTF-16 with a BOM.

@@ -17,6 +17,7 @@ use crate::tokenizer::Tokenizer;
 #[pyo3(from_item_all)]
 struct Loading {
     plan: Plan,
+    is_given: bool,
     headroom: usize,
     mode: String,
     speculate: bool,
@@ -88,7 +89,7 @@ impl Engine {
         let model = detached(py, |caller| {
             let options = LoadOptions {
                 memory: Some(loading.plan.memory),
-                is_planned: true,
+                is_from_a_saved_plan: loading.is_given,
                 headroom: loading.headroom,
                 context: Some(loading.plan.context),
                 offload: loading.plan.gpu.take().map(Into::into).unwrap_or_default(),

@@ -42,9 +42,7 @@ pub use crate::origin::{Host, Listing, Origin};
 use crate::output::Output;
 use crate::settings::Settings;
 use crate::text::TextFiles;
-pub use crate::text::{
-    Scheme, SpacePrefix, Strings, TokenKind, TokenList, USUAL_FILES as TEXT_FILES,
-};
+pub use crate::text::{Scheme, SpacePrefix, Strings, TokenKind, TokenList};
 
 /// The most weights of one matrix that are handled at a time.
 const PIECE_WEIGHTS: usize = 1 << 21;
@@ -158,6 +156,11 @@ fn source(
         fingerprint: String::new(),
         parameters: blueprint.parameters(),
     })
+}
+
+/// The files of a checkpoint, besides its config and its weights, that conversion looks for.
+pub fn text_files() -> Vec<&'static str> {
+    [&text::USUAL_FILES[..], &text::RARE_FILES, &[adapter::CONFIG]].concat()
 }
 
 /// The files of weights that the index in `folder` names, or the single one if there is no index.

@@ -37,8 +37,8 @@ pub enum Mode {
 pub struct LoadOptions {
     /// A ceiling on all that the model and its draft add to the process.
     pub memory: Option<usize>,
-    /// Whether `memory` and `schedule` are those of a plan.
-    pub is_planned: bool,
+    /// Whether `memory` and `schedule` are those of a plan that an earlier version may have made.
+    pub is_from_a_saved_plan: bool,
     /// Bytes beyond `memory` that are free, and that a large schema may take.
     pub headroom: usize,
     /// The most tokens in one sequence.

@@ -32,6 +32,8 @@ class Planned:
     """The bytes that the caller got of those that it asked for with `Limits.reserve`."""
     headroom: int
     """Bytes under the ceiling that the plan has no use for. Large schemas may take them."""
+    is_given: bool = False
+    """Whether the caller gave the plan, which an earlier version may then have made."""
 
 
 def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
@@ -152,4 +154,4 @@ def _follow(plan: Plan, path: Path, limits: Limits) -> Planned:
         raise PlanError(f"the plan's `memory` is {excess}; {_REDO}")
     # A plan's memory is the model's alone, so the caller's reserve comes on top of it.
     beside = max(_core.automatic_ceiling() - min(plan.memory, survey.memory.ample), 0)
-    return Planned(plan, plan.context, min(limits.reserve, beside), headroom=0)
+    return Planned(plan, plan.context, min(limits.reserve, beside), headroom=0, is_given=True)

@@ -32,7 +32,7 @@ const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 /// The files that most checkpoints' text comes from. Their order is part of every fingerprint.
-pub const USUAL_FILES: [&str; 7] =
+pub(crate) const USUAL_FILES: [&str; 7] =
     [TOKENIZER, VOCABULARY, MERGES, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, GENERATION_CONFIG];
 /// The other files that are read here.
 pub(crate) const RARE_FILES: [&str; 4] =

@@ -83,11 +83,12 @@ impl Budget {
         let minimum = demands.minimum(context, schedule.chunk, schedule.bundle_request);
         let whole = demands.whole(context, schedule.chunk);
         // A plan from before requests had room of their own keeps its layout, and they go without.
-        let planned = if schedule.staging_bytes == 0 { whole } else { minimum };
-        let ceiling = match planned.checked_sub(ceiling) {
-            Some(lacking) if options.is_planned && lacking <= REQUEST_BYTES => planned,
-            _ => ceiling,
-        };
+        let is_whole = schedule.staging_bytes == 0;
+        let layouts = if is_whole { [whole + demands.embedding, whole] } else { [minimum; 2] };
+        let nearly_fits = |&needs: &usize| needs <= ceiling.saturating_add(REQUEST_BYTES);
+        let falls_short = options.is_from_a_saved_plan && ceiling < layouts[1];
+        let ceiling =
+            layouts.into_iter().find(nearly_fits).filter(|_| falls_short).unwrap_or(ceiling);
         if ceiling < minimum {
             let given = options.memory.is_some();
             return Err(Error::Budget { budget: ceiling, minimum, context, given });

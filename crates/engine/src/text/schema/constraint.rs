@@ -6,7 +6,7 @@ use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 use platform::lock;
 
-use super::keys::Keys;
+use super::manners::Manners;
 use super::refusal;
 use crate::text::Vocabulary;
 use crate::{Error, Result};
@@ -25,7 +25,7 @@ pub(super) struct Rules {
 
 pub(crate) struct Constraint {
     matcher: Matcher,
-    keys: Keys,
+    manners: Manners,
     rules: Rules,
     /// The heap that this constraint and its clones have taken. They share a lexer, whose states
     /// are made as the answers reach them.
@@ -36,13 +36,18 @@ impl Clone for Constraint {
     fn clone(&self) -> Self {
         let matcher = platform::heap_growth(&mut lock(&self.heap_bytes), || self.matcher.clone());
         let heap_bytes = Arc::clone(&self.heap_bytes);
-        Self { matcher, keys: self.keys.clone(), rules: self.rules, heap_bytes }
+        Self { matcher, manners: self.manners.clone(), rules: self.rules, heap_bytes }
     }
 }
 
 impl Constraint {
     pub(super) fn new(matcher: Matcher, rules: Rules, heap_bytes: isize) -> Self {
-        Self { matcher, keys: Keys::default(), rules, heap_bytes: Arc::new(Mutex::new(heap_bytes)) }
+        Self {
+            matcher,
+            manners: Manners::new(rules.is_one_line),
+            rules,
+            heap_bytes: Arc::new(Mutex::new(heap_bytes)),
+        }
     }
 
     /// Whether the answer's text is to be respaced onto one line.
@@ -79,9 +84,9 @@ impl Constraint {
             let mut draw = |mask: &SimpleVob| sample(&|scores| self.rule_out(mask, ends, scores));
             let first = draw(&mask);
             let mut token = first;
-            // Few tokens spoil a key, so each is looked at only once it has been drawn.
+            // Few tokens lack manners, so each is looked at only once it has been drawn.
             while let Some(id) = token.filter(|id| !ends.contains(id)) {
-                if !self.spoils_a_key(id, vocabulary.bytes(id)) {
+                if !self.lacks_manners(id, vocabulary.bytes(id)) {
                     break;
                 }
                 mask.disallow_token(id);
@@ -94,15 +99,15 @@ impl Constraint {
         token
     }
 
-    /// Whether the token with these `bytes` repeats a key, or leaves no other way to end one.
-    fn spoils_a_key(&self, token: u32, bytes: &[u8]) -> bool {
-        let mut keys = self.keys.clone();
-        if !keys.consume(bytes) {
+    /// Whether the token with these `bytes` breaks a rule, or leaves no way on but to repeat a key.
+    fn lacks_manners(&self, token: u32, bytes: &[u8]) -> bool {
+        let mut manners = self.manners.clone();
+        if !manners.consume(bytes) {
             return true;
         }
-        keys.may_be_repeating() && {
+        manners.may_be_repeating() && {
             let mut ahead = self.matcher.clone();
-            ahead.consume_token(token).is_ok() && !keys.consume(&ahead.compute_ff_bytes())
+            ahead.consume_token(token).is_ok() && !manners.consume(&ahead.compute_ff_bytes())
         }
     }
 
@@ -120,7 +125,7 @@ impl Constraint {
     /// Takes in a token of text that was drawn, and says whether nothing can follow it.
     pub fn consume(&mut self, token: u32, vocabulary: &Vocabulary) -> Result<bool> {
         platform::heap_growth(&mut lock(&self.heap_bytes), || {
-            self.keys.consume(vocabulary.bytes(token));
+            self.manners.consume(vocabulary.bytes(token));
             self.matcher.consume_token(token).map_err(refusal)
         })?;
         Ok(self.matcher.is_stopped())

@@ -6,7 +6,7 @@
 
 mod constraint;
 mod cost;
-mod keys;
+mod manners;
 mod numbers;
 mod one_line;
 mod rewrite;
@@ -30,7 +30,7 @@ const MAX_SCHEMA_BYTES: usize = 256 << 10;
 const MAX_ROOM: usize = 32 << 20;
 /// A model may write a space, or start an indented line, between two parts of the JSON. If it may
 /// not, it writes something that it finds unlikely instead. If it may write any amount, a model
-/// that is unsure writes nothing else.
+/// that is unsure writes nothing else. `manners` narrows this further.
 const WHITESPACE: &str = r" | ?\n[ \t]{0,32}";
 
 fn refusal(why: impl Display) -> Error {

@@ -1,11 +1,18 @@
-//! Keeps the keys of each object distinct, which no grammar can.
+//! What an answer keeps to beyond its grammar: distinct keys, and modest whitespace.
 //!
 //! A parser keeps only the last value of a repeated key. So a repeat loses data, cheats
 //! `minProperties`, and, if it is spelled with `\u` escapes, slips past its property's schema.
+//! Whitespace is never shown, but each token of it takes time and counts towards `max_tokens`.
+
+const INDENT_PER_LEVEL: usize = 4;
 
 /// Follows valid JSON as it is written.
 #[derive(Clone, Default)]
-pub(super) struct Keys {
+pub(super) struct Manners {
+    /// Whether whitespace is held to what a pretty-printer would write.
+    limits_whitespace: bool,
+    /// The spaces and tabs since the last other byte, outside strings.
+    blanks: usize,
     /// The objects and arrays that are open, the outermost first.
     open: Vec<Container>,
     /// The keys of the open objects, as they are spelled. The last may still be being written.
@@ -30,27 +37,33 @@ enum Place {
     AroundValues,
     BeforeKey,
     InKey,
+    AfterKey,
     InString,
 }
 
-impl Keys {
+impl Manners {
+    pub fn new(limits_whitespace: bool) -> Self {
+        Self { limits_whitespace, ..Self::default() }
+    }
+
     /// Whether the key that is being written is the start of an earlier one.
     pub fn may_be_repeating(&self) -> bool {
         let open = self.innermost_keys().split_last().filter(|_| self.place == Place::InKey);
         open.is_some_and(|(key, earlier)| earlier.iter().any(|other| other.starts_with(key)))
     }
 
-    /// Takes in `bytes`, and says whether they neither repeated a key nor hid one in escapes.
+    /// Takes in `bytes`, and says whether they kept to the rules.
     pub fn consume(&mut self, bytes: &[u8]) -> bool {
-        bytes.iter().fold(true, |distinct, &byte| self.step(byte) & distinct)
+        bytes.iter().fold(true, |kept, &byte| self.step(byte) & kept)
     }
 
     fn step(&mut self, byte: u8) -> bool {
         let is_escaped = self.escaping;
         self.escaping = byte == b'\\' && !is_escaped;
+        let blanks = std::mem::take(&mut self.blanks);
         match (self.place, byte) {
             (Place::InKey, b'"') if !is_escaped => {
-                self.place = Place::AroundValues;
+                self.place = Place::AfterKey;
                 let (key, earlier) = self.innermost_keys().split_last().expect("a key is open");
                 return !earlier.contains(key);
             }
@@ -60,6 +73,13 @@ impl Keys {
             }
             (Place::InString, b'"') if !is_escaped => self.place = Place::AroundValues,
             (Place::InString, _) => {}
+            (Place::AfterKey, b':') => self.place = Place::AroundValues,
+            (Place::AfterKey, _) => return !self.limits_whitespace,
+            (_, b' ' | b'\t') => {
+                self.blanks = blanks + 1;
+                return !self.limits_whitespace
+                    || self.blanks <= INDENT_PER_LEVEL * self.open.len();
+            }
             (Place::BeforeKey, b'"') => {
                 self.keys.push(Vec::new());
                 self.place = Place::InKey;
@@ -97,18 +117,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_repeat_in_the_same_object_is_refused() {
+    fn repeated_keys_and_needless_whitespace_are_refused() {
         let cases = [
             (r#"{"a": {"a": 1, "b": "a"}, "b": ["a", "a", {"b": 2}], "a\"": "\u0001"}"#, true),
             (r#"{"a": "\\", "b": "\", \"b\": {"}"#, true),
             (r#"{"a": {"b": []}, "a": 1}"#, false),
             (r#"[{}, {"": 1,"": 2}]"#, false),
+            ("{\n    \"a     \": [\n        1\n    ]\n}", true),
+            ("[\n     1]", false),
+            (r#"{"a" : 1}"#, false),
             (r#"{"\u0061": 1}"#, false),
         ];
         for (text, expected) in cases {
             for size in [1, 2, 5, 100] {
-                let mut keys = Keys::default();
-                let accept = |token: &[u8]| keys.consume(token);
+                let mut manners = Manners::new(true);
+                let accept = |token: &[u8]| manners.consume(token);
                 assert_eq!(text.as_bytes().chunks(size).all(accept), expected, "{text}");
             }
         }
