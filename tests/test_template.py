@@ -1,5 +1,6 @@
 """The interpreter renders as Jinja's compiler does, and no template outruns its meter."""
 
+import contextlib
 import json
 import random
 import tracemalloc
@@ -53,6 +54,7 @@ t.startswith((' ', 'x')), t.isdigit(), 'a'.center(5, '*'), '7'.zfill(3), 'a\tb'.
 t | trim, t | capitalize, t | title, t | lower, t | center(40), t | wordcount, t | urlencode
 t | indent(2, true), t | indent('> ', blank=true), t | wordwrap(4), t | truncate(9), t | e
 (t | safe) + '<', '<' + (t | safe), (t | safe).replace('e', '&'), t | striptags, m | pprint
+(t * 200) | striptags, m | striptags, u | striptags
 t | replace('e', 3), t | reverse, t | list, t | length, m | string, 'a.com' | urlize, m | xmlattr
 '3' | int, 'x' | int(7), '2.5' | float, -2 | abs, 2.55 | round(1, 'floor'), 2000 | filesizeformat
 u | default(1), '' | d('e', true), u | length, u | list, u | items | list, u | trim, [] | first
@@ -197,6 +199,7 @@ t.replace('', t); t | replace('x', t); [1] | batch(2000000000, 0) | list
 ([1] * 999) | tojson(separators=(t, t)); lipsum(2000000000); lipsum(1, max=2000000000)
 strftime_now('%999Y' * 999); ([t] * 999) | map('upper') | list; ([t] * 999) | sort
 ([[1] * 999] * 999) | sum(start=[]); ('ab ' * 99999).split(); ('😀' * 99999) | list
+('<a>b' * 99999) | striptags; ('&lt;' * 99999) | striptags; ('ab ' * 99999) | striptags
 ('ab\\n' * 99999).splitlines(); ('ab ' * 99999) | title; ('<' * 500000) | e
 (t | safe) + '<' * 500000; (t * 9).rfind('xy' + t); (t * 9).strip('y' * 9999 + 'x'); t | pprint
 dict(*('x' * 99999)); [t] * 999; range(100000) | map('string') | select('eq', 'x') | list
@@ -299,3 +302,26 @@ def test_a_template_that_is_costly_to_parse(source, complaint):
     with pytest.raises(TemplateError, match=complaint) as refusal:
         Template(source, {})
     assert len(str(refusal.value)) < 700
+
+
+@pytest.mark.parametrize("repeats", [9_000, 19_000, 120_000])
+@pytest.mark.parametrize(
+    ("form", "part"),
+    [
+        ("{{ %s }}", "1"),
+        ("{{ 0x%s }}", "f"),
+        ("{{ 1.%s1 }}", "1_"),
+        ("{{ '%s' }}", "\\n"),
+        ("%s", "\N{GRINNING FACE}\n"),
+        ("%s", "\N{GRINNING FACE}\r"),
+    ],
+)
+def test_lexing_takes_little_memory(form, part, repeats):
+    source = form % (part * repeats)
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(TemplateError):
+            Template(source, {})
+        assert tracemalloc.get_traced_memory()[1] < 6 << 20
+    finally:
+        tracemalloc.stop()

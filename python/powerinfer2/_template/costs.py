@@ -132,7 +132,7 @@ def _search(meter: Meter, text: str, part: object = "", /, *bounds: object) -> i
 
 
 def _contains(meter: Meter, value: object, seq: object) -> int:
-    """`Sandbox` makes a list of a lazy sequence first."""
+    """`value in seq`. `Sandbox` searches a lazy sequence itself, item by item."""
     if isinstance(seq, str):
         return _search(meter, seq, value)
     if isinstance(seq, Mapping):
@@ -204,6 +204,14 @@ def _split(meter: Meter, text: str, sep: str | None = None, maxsplit: int = -1) 
 
 def _partition(meter: Meter, text: str, sep: str) -> int:
     return _split(meter, text, sep, 2)
+
+
+def _strip_tags(meter: Meter, value: object) -> int:
+    """It cuts the text at tags, words and entities. Older MarkupSafe copies it for each tag."""
+    text = as_text(meter, value)
+    tags, entities = text.count("<"), text.count("&")
+    meter.spend(tags * len(text) * character_bytes(text) // 4096 + 16 * entities)
+    return 4 * _prints(meter, text) + _split(meter, text) + _pieces(meter, text, tags + entities)
 
 
 def _line_count(meter: Meter, text: str) -> int:
@@ -436,7 +444,8 @@ FILTERS = _named(
         "wordwrap": _wrap,
         "format": _format,
         "tojson": _to_json,
-        "pprint striptags urlize xmlattr": _quadratic,
+        "striptags": _strip_tags,
+        "pprint urlize xmlattr": _quadratic,
         "map select reject selectattr rejectattr": _each_item,
         "list reverse": _copy,
         "join": _join,

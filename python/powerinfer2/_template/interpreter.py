@@ -94,9 +94,7 @@ class Interpreter:
         self._meter.spend(len(body))
         for node in body:
             if (run := self._STATEMENTS.get(type(node))) is None:
-                raise TemplateRuntimeError(
-                    f"line {node.lineno} loads another template or sets `autoescape`"
-                )
+                raise TemplateRuntimeError("it loads another template or sets `autoescape`")
             if jump := run(self, node, scope, out):
                 return jump
         return None

@@ -1,5 +1,6 @@
 """Parses a template with Jinja's parser, and works out its scopes as Jinja's compiler does."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,13 @@ from .meter import OverLimitError, check_bits
 # The largest of llama.cpp's templates has 155,000 characters, 37,000 tokens and 21,000 nodes.
 MAX_CHARACTERS = 256 << 10
 MAX_TOKENS = 50_000
+
+# Jinja's lexer takes up to 300 bytes for each line, each escape in a string and each digit of a
+# number, before the limit on tokens can apply.
+_MAX_LINES = 20_000
+_MAX_BACKSLASHES = 20_000
+_MAX_DIGITS = 10_000
+_DIGITS = re.compile(r"[\da-fA-F_]+")
 
 _NODE_BYTES = 160
 # Jinja's analysis copies a scope's table of names for each branch of an `if`.
@@ -52,12 +60,22 @@ class _TokenLimits(Extension):
             yield token
 
 
+def _check_before_lexing(source: str) -> None:
+    if len(source) > MAX_CHARACTERS:
+        raise OverLimitError(f"is longer than {MAX_CHARACTERS:,} characters")
+    if source.count("\n") + source.count("\r") - source.count("\r\n") > _MAX_LINES:
+        raise OverLimitError(f"has more than {_MAX_LINES:,} lines")
+    if source.count("\\") > _MAX_BACKSLASHES:
+        raise OverLimitError(f"has more than {_MAX_BACKSLASHES:,} backslashes")
+    if any(run.end() - run.start() > _MAX_DIGITS for run in _DIGITS.finditer(source)):
+        raise OverLimitError(f"has more than {_MAX_DIGITS:,} digits in a row")
+
+
 class Syntax:
     """A template's tree, and the layout of each scope in it."""
 
     def __init__(self, source: str) -> None:
-        if len(source) > MAX_CHARACTERS:
-            raise OverLimitError(f"is longer than {MAX_CHARACTERS:,} characters")
+        _check_before_lexing(source)
         extensions = [_GenerationTag, _TokenLimits, loopcontrols]
         parser = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.root = parser.parse(source)
