@@ -16,6 +16,7 @@ FOREIGN = {"Host": "foreign.example", "Origin": "https://foreign.example"}
 @pytest.fixture(scope="module")
 def server(tiny_file):
     flags = ["--allow-origin", "HTTPS://Chat.example:443/", "--allow-origin", "app://notes"]
+    flags += ["--allow-origin", "file://"]
     with serving.serve(tiny_file, *flags, "--allow-host", "llm.example") as own:
         yield own
 
@@ -28,7 +29,7 @@ def server(tiny_file):
         ({"Host": "a.localhost."}, 200),
         ({"Origin": "http://localhost:3000"}, 200),
         ({"Host": "llm.example:8000", "Origin": "http://llm.example:8000"}, 200),
-        ({"Origin": "app://notes"}, 200),
+        *(({"Origin": origin}, 200) for origin in ("app://notes", "file://")),
         ({"Origin": "https://foreign.example", "Content-Type": "text/plain"}, 403),
         (FOREIGN, 403),
         *(({"Origin": origin}, 403) for origin in ("null", "", "http://chat.example", "http://[")),

@@ -16,10 +16,14 @@ from .errors import ApiError
 
 _HOST = r"(?P<host>\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(?::\d{1,5})?"
 _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://(?P<authority>{_HOST})", re.ASCII)
+# The origin of a desktop app whose pages are files. It is the only one that has no host.
+_LOCAL_FILE = "file://"
 
 
 def allowed_origin(given: str) -> str:
     """The value of `--allow-origin`, as a browser would send it."""
+    if given.lower() == _LOCAL_FILE:
+        return _LOCAL_FILE
     origin = given.lower().removesuffix("/")
     if origin not in ("*", "null") and not _ORIGIN.fullmatch(origin):
         raise ArgumentError(
