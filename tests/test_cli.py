@@ -125,6 +125,12 @@ def test_files_join_the_prompt(tiny_file, model, tmp_path, pipe, capsys):
     assert "--file" not in err
 
 
+def test_an_empty_file_gets_a_notice(tiny_file, pipe, capsys):
+    pipe.close()
+    assert main(["run", str(tiny_file), "Summarize", "--file", "-", "--max-tokens", "2"]) == 0
+    assert "the piped input is empty" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("piped", [b"", b"a document"])
 def test_piped_text_beside_a_prompt_stays_unread(tiny_file, pipe, capsys, piped):
     pipe.write(piped)

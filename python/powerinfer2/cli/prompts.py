@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from .. import ArgumentError, ContextError, Model
 from .._text_files import read_pieces
+from .screen import notify
 
 _COUNTED_CHARACTERS = 8192
 # Cutting a text can add a few tokens to its count.
@@ -18,14 +19,19 @@ _MOST_CHARACTERS_PER_TOKEN = 256
 def open_parts(files: list[str], own_text: str | None) -> Iterator[str]:
     """The text of the files and then `own_text`, in pieces, with a blank line between the parts."""
     parts: list[Iterable[str]] = []
+    empty = []
     for name in files:
         pieces = read_pieces(name)
         if first := next(pieces, ""):
             parts.append(itertools.chain([first], pieces))
+        else:
+            empty.append("the piped input" if name == "-" else name)
     if own_text is not None:
         parts.append([own_text])
     if not parts:
         raise ArgumentError("give a prompt after the model, or pipe one in")
+    for label in empty:  # A model that is asked about a missing text invents one.
+        notify(f"{label} is empty, so it adds nothing to the prompt")
     return _joined(parts)
 
 
