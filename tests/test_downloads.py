@@ -148,6 +148,18 @@ def test_a_damaged_partial_file_is_downloaded_again(hub, tmp_path, is_right, off
     assert hub.starts(SHARD)[-1] == 0
 
 
+@pytest.mark.parametrize("name", [SHARD, "m.gguf"])
+def test_a_file_cut_short_in_the_hubs_cache_is_downloaded_again(hub, folder, tmp_path, name):
+    gguf_files.write(folder / "m.gguf")
+    source = "owner/name" if name == SHARD else f"owner/name/{name}"
+    expected = powerinfer2.convert(source).read_bytes()
+    (cached,) = tmp_path.glob(f"hub/*/snapshots/*/{name}")
+    os.truncate(cached, 5000)
+    assert powerinfer2.convert(source).read_bytes() == expected
+    assert filecmp.cmp(cached, folder / name, shallow=False)
+    assert not leftovers(tmp_path)
+
+
 def test_wrong_bytes_never_become_a_model(hub, tmp_path):
     hub.corrupts = True
     with pytest.raises(powerinfer2.DownloadError, match="SHA-256"):
@@ -191,6 +203,17 @@ def test_list_shows_and_rm_removes_an_unfinished_download(hub, tmp_path, capsys,
     with pytest.raises(powerinfer2.CheckpointError, match="unfinished"):
         powerinfer2.load("owner--name-q4")
     assert main(["rm", "owner--name-q4" if drop_shards else "owner/name"]) == 0
+    assert not leftovers(tmp_path)
+
+
+def test_rm_keeps_a_part_that_the_other_precision_needs(hub, tmp_path):
+    cut_off(hub)
+    cut_off(hub, weights="q8")
+    assert main(["rm", "owner/name", "--weights", "q8"]) == 0
+    assert [part.stat().st_size for part in partials(tmp_path)] == [2 * PART]
+    assert not list(tmp_path.glob("cache/*q8*"))
+    cut_off(hub, weights="q8")
+    assert main(["rm", "owner/name"]) == 0
     assert not leftovers(tmp_path)
 
 

@@ -36,6 +36,7 @@ class Stored:
             with partial.open("ab") as lock:
                 if not _cache.try_lock(lock):
                     raise StorageError(f"{self.path.stem} is being converted; stop that first")
+                Partials(self.path).disown_shared()
                 Partials(self.path).remove()
                 for path in sorted(self._files(), key=partial.__eq__):
                     path.unlink()

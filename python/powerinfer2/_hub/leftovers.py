@@ -32,14 +32,21 @@ class Partials:
 
     def add(self, partial: Path) -> None:
         partial.touch()
-        _cache.store(self.record, json.dumps(sorted(map(str, {*self.paths(), partial}))))
+        self._store({*self.paths(), partial})
+
+    def disown_shared(self) -> None:
+        """Leaves the files that another model's record names too to that model."""
+        others = (other for other in self._all() if other.record != self.record)
+        shared = {path for other in others for path in other.paths()}
+        if shared & (own := set(self.paths())):
+            self._store(own - shared)
 
     def forget_finished(self) -> None:
         """Other models' records too: its conversions to q4 and to q8 share a partial file."""
-        for record in self.record.parent.glob(f"*.pi2{_RECORD_SUFFIX}"):
-            if not Partials(record.with_suffix("")).paths():
+        for partials in self._all():
+            if not partials.paths():
                 with suppress(OSError):
-                    record.unlink()
+                    partials.record.unlink()
 
     def remove(self, but_etags: Collection[str] = ()) -> None:
         """Deletes them, but for any that another process is writing."""
@@ -49,6 +56,14 @@ class Partials:
                     if _cache.try_lock(file):
                         path.unlink()
         self.forget_finished()
+
+    def _store(self, paths: Collection[Path]) -> None:
+        _cache.store(self.record, json.dumps(sorted(map(str, paths))))
+
+    def _all(self) -> list["Partials"]:
+        """One for each record in the cache folder."""
+        records = self.record.parent.glob(f"*.pi2{_RECORD_SUFFIX}")
+        return [Partials(record.with_suffix("")) for record in records]
 
 
 def shard_folder(output: Path, commit: str) -> Path:

@@ -103,7 +103,7 @@ class Download(Origin):
     def _find(self, shard: str) -> Path | None:
         if self._own and (self._own / shard).is_file():
             return self._own / shard
-        return self._snapshot.cached(shard)
+        return self._snapshot.cached_whole(shard)
 
     def _shards(self) -> list[str]:
         return list(self._described.sizes) if self._described else _core.weight_files(self.path)

@@ -82,6 +82,18 @@ class Snapshot:
     def cached(self, name: str) -> Path | None:
         return self.folder / name if os.path.isfile(self.folder / name) else None  # noqa: PTH113
 
+    def cached_whole(self, name: str) -> Path | None:
+        """As `cached`, but a blob counts as missing if the hub gives another size for it."""
+        if (cached := self.cached(name)) is None or not self.is_reachable:
+            return cached
+        try:
+            remote = self.remote(name)
+        except NotOnHubError:
+            return cached
+        # A file that the user has put in the link's place is not a download.
+        is_blob = cached.resolve() == self._blob(remote).resolve()
+        return None if is_blob and not self._has_blob(remote) else cached
+
     @contextmanager
     def stream(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
         """A seekable file and its size. Only about as much as is read gets downloaded."""
@@ -101,7 +113,7 @@ class Snapshot:
         remote = self.remote(name)
         try:
             with self._turn(remote):
-                if cached := self.cached(name):
+                if cached := self.cached_whole(name):
                     return cached
                 if not self._has_blob(remote):
                     if folder:
