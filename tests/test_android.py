@@ -47,7 +47,7 @@ def restricted(streamed_file, least_memory, python):
 def test_measuring_planning_and_generating_never_probe_io_uring(restricted, tmp_path):
     fresh = {"POWERINFER2_CACHE": str(tmp_path), "POWERINFER2_SOLVER": "auto"}
     assert restricted(FORBIDDEN, **ANDROID, **fresh) == ["pread", []]
-    assert list((tmp_path / "devices").glob("*.json"))
+    assert [*tmp_path.glob("devices/*.json"), *tmp_path.glob("busy/*.json")]
 
 
 def test_the_filter_does_kill_a_process_that_probes(restricted, streamed_file):

@@ -126,6 +126,7 @@ def test_relu_models_with_no_up_take_the_sparse_path(tmp_path, least_memory, nam
         ("falcon-grouped-relu", {"activation": "gelu"}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*tensors are not understood")
 def test_the_tolerance_would_catch_a_mistake(tmp_path, name, mistake):
     config = checkpoints.RECORDED[name]
     folder = checkpoints.write(tmp_path, config | mistake, tensors=checkpoints.weights(config))

@@ -1,5 +1,6 @@
 """Schemas at their edges: hostile ones, large numbers, spacing, and what pydantic writes."""
 
+import datetime
 import enum
 import json
 import uuid
@@ -82,7 +83,7 @@ def test_a_model_that_loves_whitespace_still_ends(tmp_path):
         {"type": "integer", "maximum": -(2**62) - 1},
         {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
         {"type": "number", "minimum": -1.7e308, "maximum": 1.7e308},
-        {"enum": [10**18, 2**53 - 1, 0.12345678901234568]},
+        {"enum": [10**18, 1e16, 2**53 - 1, 0.12345678901234568]},
     ],
     ids=str,
 )
@@ -103,6 +104,39 @@ def test_keys_are_not_repeated(model):
         assert json.loads(text).keys() == set("abc")
     with pytest.raises(powerinfer2.ArgumentError, match="json_schema"):
         answers(model, schema | {"minProperties": 4, "maxProperties": 4})
+    # A model that goes on after the last key has to repeat one.
+    for text in answers(model, schema | {"maxProperties": 9}):
+        assert json.loads(text).keys() == set("abc")
+
+
+@pytest.mark.parametrize(
+    ("field", "more"),
+    [
+        ({"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1}, {}),
+        ({"type": "string", "pattern": "(?i)^[a-f0-9]{8}-[a-f0-9]{4}$"}, {"minProperties": 1}),
+    ],
+)
+def test_a_large_form_fits_in_the_least_memory(tiny_file, least_memory, field, more):
+    model = powerinfer2.load(tiny_file, memory=least_memory(tiny_file, context=512), context=512)
+    properties = {f"field{index}": field for index in range(800)}
+    schema = {"type": "object", "properties": properties, "required": [*properties]} | more
+    assert model.generate("the", json_schema=schema, max_tokens=30).text.startswith('{"field0": ')
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {
+            "type": "object",
+            "properties": {"child": {"$ref": "#"}},
+            "patternProperties": {"^x-$": {"type": "null"}},
+            "additionalProperties": False,
+        },
+        {"type": "array", "maxItems": 1, "items": {"oneOf": [{"$ref": "#"}, {"type": "null"}]}},
+    ],
+)
+def test_recursive_schemas(model, schema):
+    assert all(schemas.is_valid(text, schema) for text in answers(model, schema))
 
 
 class Colour(enum.Enum):
@@ -115,7 +149,12 @@ class Cat(pydantic.BaseModel, extra="forbid"):
 
 
 class Dog(pydantic.BaseModel, extra="forbid"):
-    kind: Literal["dog"]
+    kind: Literal["dog"] = "dog"
+
+
+class Box(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["box"]
+    holds: "Annotated[Cat | Box, pydantic.Field(discriminator='kind')]"
 
 
 @pytest.mark.parametrize(
@@ -128,6 +167,9 @@ class Dog(pydantic.BaseModel, extra="forbid"):
         dict[Colour, bool],
         dict[Literal["a", "b"], None],
         dict[uuid.UUID, None],
+        dict[datetime.date, None],
+        dict[datetime.datetime, None],
+        Box,
         dict[Annotated[str, pydantic.Field(max_length=2)], bool],
         Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
     ],

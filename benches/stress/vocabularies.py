@@ -31,6 +31,11 @@ before = resident("VmRSS:")
 model = powerinfer2.load(sys.argv[1], memory=int(sys.argv[2]), context={CONTEXT})
 schema = {{"type": "array", "items": {{"type": "string", "maxLength": 300}}, "minItems": 2}}
 model.chat([{{"role": "user", "content": "Hello"}}], json_schema=schema, max_tokens=20)
+try:  # This automaton grows with each character, until it has filled its room.
+    endless = {{"type": "string", "pattern": r"^[\\p{{L}} ]{{5000,9000}}$"}}
+    model.generate("Hello", json_schema=endless, temperature=9, seed=0)
+except powerinfer2.ArgumentError:
+    pass
 for text in (" " * 500_000, "1,2." * 100_000):
     try:
         model.chat([{{"role": "user", "content": text}}], max_tokens=1)

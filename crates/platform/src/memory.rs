@@ -9,7 +9,7 @@ pub fn available_memory() -> Option<u64> {
     available_under(Path::new("/"), crate::android::is_android()).or_else(half_of_ram)
 }
 
-/// A limit, in bytes, at which the system kills this process.
+/// A limit, in bytes, at which the system kills or throttles this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryLimit {
     /// The cgroup's limit, or the device's RAM and swap.

@@ -79,6 +79,8 @@ class Host:
             device, was_busy = self._measure()
             if was_busy:
                 _say("The device is busy, so it will be measured again when it is not")
+                with contextlib.suppress(OSError):
+                    self._saved.unlink()
             _measured[self._saved] = device
             _cache.store(self._stopgap if was_busy else self._saved, device.to_json())
         return device

@@ -82,13 +82,16 @@ impl Budget {
         let (context, _) = demands.contexts(options.context)?;
         let minimum = demands.minimum(context, schedule.chunk, schedule.bundle_request);
         let whole = demands.whole(context, schedule.chunk);
-        // A plan from before requests had room of their own keeps its layout, and they go without.
-        let is_whole = schedule.staging_bytes == 0;
-        let layouts = if is_whole { [whole + demands.embedding, whole] } else { [minimum; 2] };
-        let nearly_fits = |&needs: &usize| needs <= ceiling.saturating_add(REQUEST_BYTES);
-        let falls_short = options.is_from_a_saved_plan && ceiling < layouts[1];
-        let ceiling =
-            layouts.into_iter().find(nearly_fits).filter(|_| falls_short).unwrap_or(ceiling);
+        let ceiling = if options.is_from_a_saved_plan && ceiling < minimum {
+            // Version 0.1.0 set no room aside for requests. If the plan lacks only that, it keeps
+            // the largest layout that it had, and the room comes on top.
+            let layouts = [whole + demands.embedding, whole, minimum];
+            let lacks_only_room = |&needs: &usize| needs <= ceiling + REQUEST_BYTES;
+            let possible = &layouts[if schedule.staging_bytes == 0 { 0 } else { 2 }..];
+            possible.iter().copied().find(lacks_only_room).unwrap_or(ceiling)
+        } else {
+            ceiling
+        };
         if ceiling < minimum {
             let given = options.memory.is_some();
             return Err(Error::Budget { budget: ceiling, minimum, context, given });

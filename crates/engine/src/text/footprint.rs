@@ -8,8 +8,8 @@ use super::stages::TokenizerJson;
 const MIB: usize = 1 << 20;
 /// The pre-tokenizer's regexes, and the states that they cache.
 const REGEX_BYTES: usize = 3 * MIB;
-/// A vocabulary's index for schemas has a node for about every third byte of its tokens.
-const INDEX_BYTES_PER_TOKEN: usize = 64;
+/// A vocabulary's index for schemas is two copies of a trie, with some nodes for each token.
+const INDEX_BYTES_PER_TOKEN: usize = 116;
 const INDEXING_BYTES_PER_TOKEN: usize = 160;
 
 /// In bytes.

@@ -6,8 +6,8 @@ use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 use platform::lock;
 
-use super::manners::Manners;
 use super::refusal;
+use super::tracker::Tracker;
 use crate::text::Vocabulary;
 use crate::{Error, Result};
 
@@ -18,14 +18,14 @@ pub(super) struct Rules {
     pub end: u32,
     /// The bytes that the constraints of one request may take together.
     pub room: usize,
-    /// Whether the schema has a `minProperties` that a repeated key would cheat.
-    pub counts_keys: bool,
+    /// The schema's largest `minProperties`.
+    pub least_keys: usize,
     pub is_one_line: bool,
 }
 
 pub(crate) struct Constraint {
     matcher: Matcher,
-    manners: Manners,
+    tracker: Tracker,
     rules: Rules,
     /// The heap that this constraint and its clones have taken. They share a lexer, whose states
     /// are made as the answers reach them.
@@ -36,7 +36,7 @@ impl Clone for Constraint {
     fn clone(&self) -> Self {
         let matcher = platform::heap_growth(&mut lock(&self.heap_bytes), || self.matcher.clone());
         let heap_bytes = Arc::clone(&self.heap_bytes);
-        Self { matcher, manners: self.manners.clone(), rules: self.rules, heap_bytes }
+        Self { matcher, tracker: self.tracker.clone(), rules: self.rules, heap_bytes }
     }
 }
 
@@ -44,7 +44,7 @@ impl Constraint {
     pub(super) fn new(matcher: Matcher, rules: Rules, heap_bytes: isize) -> Self {
         Self {
             matcher,
-            manners: Manners::new(rules.is_one_line),
+            tracker: Tracker::new(rules.is_one_line),
             rules,
             heap_bytes: Arc::new(Mutex::new(heap_bytes)),
         }
@@ -84,30 +84,30 @@ impl Constraint {
             let mut draw = |mask: &SimpleVob| sample(&|scores| self.rule_out(mask, ends, scores));
             let first = draw(&mask);
             let mut token = first;
-            // Few tokens lack manners, so each is looked at only once it has been drawn.
+            // Few tokens break a rule of the tracker, so each is looked at only once it has been drawn.
             while let Some(id) = token.filter(|id| !ends.contains(id)) {
-                if !self.lacks_manners(id, vocabulary.bytes(id)) {
+                if !self.breaks_a_rule(id, vocabulary.bytes(id)) {
                     break;
                 }
                 mask.disallow_token(id);
                 token = draw(&mask);
             }
-            // If nothing else is left, a repeated key is still valid unless keys are counted.
-            Ok(token.or(first.filter(|_| !self.rules.counts_keys)))
+            // If nothing else is left, a repeated key is valid once its object has enough others.
+            Ok(token.or(first.filter(|_| self.tracker.has_distinct_keys(self.rules.least_keys))))
         });
         *lock(&self.heap_bytes) += grown;
         token
     }
 
     /// Whether the token with these `bytes` breaks a rule, or leaves no way on but to repeat a key.
-    fn lacks_manners(&self, token: u32, bytes: &[u8]) -> bool {
-        let mut manners = self.manners.clone();
-        if !manners.consume(bytes) {
+    fn breaks_a_rule(&self, token: u32, bytes: &[u8]) -> bool {
+        let mut tracker = self.tracker.clone();
+        if !tracker.consume(bytes) {
             return true;
         }
-        manners.may_be_repeating() && {
+        tracker.may_be_repeating() && {
             let mut ahead = self.matcher.clone();
-            ahead.consume_token(token).is_ok() && !manners.consume(&ahead.compute_ff_bytes())
+            ahead.consume_token(token).is_ok() && !tracker.consume(&ahead.compute_ff_bytes())
         }
     }
 
@@ -125,7 +125,7 @@ impl Constraint {
     /// Takes in a token of text that was drawn, and says whether nothing can follow it.
     pub fn consume(&mut self, token: u32, vocabulary: &Vocabulary) -> Result<bool> {
         platform::heap_growth(&mut lock(&self.heap_bytes), || {
-            self.manners.consume(vocabulary.bytes(token));
+            self.tracker.consume(vocabulary.bytes(token));
             self.matcher.consume_token(token).map_err(refusal)
         })?;
         Ok(self.matcher.is_stopped())

@@ -4,9 +4,10 @@
 //! it, by copying. A few hundred bytes of schema can so grow exponentially. The same merges are
 //! made here on outlines, which share what llguidance would copy and only count its size.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use llguidance::derivre::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
 use super::refusal;
@@ -113,7 +114,8 @@ fn sum_over(value: &Value, cost: &dyn Fn(usize) -> usize) -> usize {
 pub(super) fn spend_on_compiling(schema: &Value, allowance: &mut Allowance) -> Result<()> {
     let schemas = Vec::from_iter(schema["$defs"].as_object().into_iter().flat_map(Map::values));
     let outlines = vec![Definition::Unvisited; schemas.len()];
-    let mut outliner = Outliner { schemas, outlines, depth: 0, allowance };
+    let deepest_reference = vec![0; schemas.len()];
+    let mut outliner = Outliner { schemas, outlines, deepest_reference, depth: 0, allowance };
     (0..outliner.schemas.len()).try_for_each(|number| outliner.definition(number).map(drop))
 }
 
@@ -143,9 +145,10 @@ struct Container {
     named: BTreeMap<Rc<str>, Shared>,
     /// The schemas of all the other members.
     others: Shared,
-    /// Whether it has `minProperties` or `maxProperties`, for which llguidance repeats the list
-    /// of members once for each of them.
+    /// Whether it has `minProperties` or `maxProperties`, and optional members. With both,
+    /// llguidance repeats the list of members once for each of them.
     is_counted: bool,
+    has_optional: bool,
 }
 
 #[derive(Clone)]
@@ -158,6 +161,8 @@ enum Definition {
 struct Outliner<'a> {
     schemas: Vec<&'a Value>,
     outlines: Vec<Definition>,
+    /// For each definition, the deepest level at which a `$ref` points to it.
+    deepest_reference: Vec<usize>,
     depth: usize,
     allowance: &'a mut Allowance,
 }
@@ -207,9 +212,12 @@ impl Outliner<'_> {
                 let list = value.as_array().map_or(&[][..], Vec::as_slice);
                 let parts = match keyword.as_str() {
                     "$ref" => {
-                        this.allowance.spend(this.depth * LEVEL_BYTES)?;
-                        let reference = definition(keywords).map(Form::Reference);
-                        Vec::from_iter(reference.map(|form| leaf(form, SCALAR_BYTES)))
+                        let Some(number) = definition(keywords) else { continue };
+                        // llguidance descends into a definition once, from any of its references.
+                        let deeper = this.depth.saturating_sub(this.deepest_reference[number]);
+                        this.deepest_reference[number] += deeper;
+                        this.allowance.spend(deeper * LEVEL_BYTES)?;
+                        vec![leaf(Form::Reference(number), SCALAR_BYTES)]
                     }
                     "const" => vec![this.literal(value)?],
                     "enum" => {
@@ -249,7 +257,7 @@ impl Outliner<'_> {
         let named = members.into_iter().map(|(name, value)| Ok((name, self.literal(value)?)));
         let (named, others) = (named.collect::<Result<_>>()?, leaf(Form::Nothing, 0));
         let kind = if value.is_array() { "array" } else { "object" };
-        Ok(container(Container { kind, named, others, is_counted: false }))
+        Ok(container(Container { kind, named, others, is_counted: false, has_optional: false }))
     }
 
     /// The keywords that describe a type, as opposed to those that bring in other schemas.
@@ -285,9 +293,11 @@ impl Outliner<'_> {
     fn pattern_bytes(&mut self, pattern: &str) -> Result<usize> {
         let mut classes = pattern.matches(r"\p").count() + pattern.matches(r"\P").count();
         let flags =
-            |group: &str| group.split([':', ')']).next().is_some_and(|own| own.contains('i'));
-        if pattern.split("(?").skip(1).any(flags) {
-            // Ignoring case can turn any class into a large one, a character at a time.
+            |group: &str| group.split([':', ')']).next().is_some_and(|flags| flags.contains('i'));
+        let wide = [r"\p", r"\P", r"\x", r"\u", r"\U", r"\W", r"\S", r"\D", "[:^", "[[^"];
+        let is_wide = !pattern.is_ascii() || wide.iter().any(|start| pattern.contains(start));
+        if is_wide && pattern.split("(?").skip(1).any(flags) {
+            // To ignore case, a class beyond ASCII is gone through a character at a time.
             classes += pattern.matches('[').count();
             self.allowance.work(classes * CASELESS_CLASS_STEPS)?;
         }
@@ -296,30 +306,35 @@ impl Outliner<'_> {
 
     fn object(&mut self, keywords: &Map<String, Value>) -> Result<Shared> {
         let fields = |key| keywords.get(key).and_then(Value::as_object).into_iter().flatten();
-        let mut others = Vec::new();
+        let mut patterned = Vec::new();
         for (pattern, schema) in fields("patternProperties") {
-            self.allowance.work(others.len() * PATTERN_PAIR_STEPS)?;
+            self.allowance.work(patterned.len() * PATTERN_PAIR_STEPS)?;
             let bytes = self.pattern_bytes(pattern)?;
             self.allowance.spend(10 * REGEX_BYTES + 2 * bytes)?;
-            others.push(self.outline(schema)?);
+            patterned.push((key_regex(pattern)?, self.outline(schema)?));
         }
-        // A named property may match a pattern as well.
-        let patterned = if others.is_empty() { anything() } else { options(others.clone()) };
-        others.push(self.outline(keywords.get("additionalProperties").unwrap_or(&true.into()))?);
-        let (mut named, others) = (BTreeMap::new(), options(others));
+        let mut named = BTreeMap::new();
         for (name, schema) in fields("properties") {
-            let own = self.outline(schema)?;
-            let both = self.merge(&own, &patterned)?;
-            let own = if both.bytes > own.bytes { both } else { own };
-            named.insert(name.as_str().into(), own);
+            let mut outline = self.outline(schema)?;
+            for (regex, other) in &mut patterned {
+                if regex.is_match(name) {
+                    outline = self.merge(&outline, other)?;
+                }
+            }
+            named.insert(name.as_str().into(), outline);
         }
+        let mut others = Vec::from_iter(patterned.into_iter().map(|(_, outline)| outline));
+        others.push(self.outline(keywords.get("additionalProperties").unwrap_or(&true.into()))?);
+        let others = options(others);
         let required = keywords.get("required").and_then(Value::as_array).into_iter().flatten();
-        for name in required.filter_map(Value::as_str) {
+        let required = BTreeSet::from_iter(required.filter_map(Value::as_str));
+        for &name in &required {
             named.entry(name.into()).or_insert_with(|| Rc::clone(&others));
         }
+        let has_optional = named.len() > required.len();
         let is_counted =
             ["minProperties", "maxProperties"].iter().any(|k| keywords.contains_key(*k));
-        Ok(container(Container { kind: "object", named, others, is_counted }))
+        Ok(container(Container { kind: "object", named, others, is_counted, has_optional }))
     }
 
     fn array(&mut self, keywords: &Map<String, Value>) -> Result<Shared> {
@@ -337,7 +352,13 @@ impl Outliner<'_> {
         self.allowance.spend(bits as usize * REGEX_BYTES)?;
         let named = (0..).map(|index: usize| index.to_string().into()).zip(first).collect();
         let others = if others.is_empty() { anything() } else { options(others) };
-        Ok(container(Container { kind: "array", named, others, is_counted: false }))
+        Ok(container(Container {
+            kind: "array",
+            named,
+            others,
+            is_counted: false,
+            has_optional: false,
+        }))
     }
 
     /// The schema of the values that match both.
@@ -385,14 +406,23 @@ impl Outliner<'_> {
         for name in one.named.keys().chain(other.named.keys()) {
             if !named.contains_key(name) {
                 let [first, second] =
-                    [one, other].map(|own| own.named.get(name).unwrap_or(&own.others));
+                    [one, other].map(|side| side.named.get(name).unwrap_or(&side.others));
                 named.insert(Rc::clone(name), self.merge(first, second)?);
             }
         }
         let others = self.merge(&one.others, &other.others)?;
         let is_counted = one.is_counted || other.is_counted;
-        Ok(container(Container { kind: one.kind, named, others, is_counted }))
+        let has_optional = one.has_optional || other.has_optional;
+        Ok(container(Container { kind: one.kind, named, others, is_counted, has_optional }))
     }
+}
+
+/// A pattern of `patternProperties`, as llguidance reads it.
+fn key_regex(pattern: &str) -> Result<Regex> {
+    const FUEL: u64 = 10_000;
+    let mut builder = RegexBuilder::new();
+    let expression = builder.mk_regex_for_serach(&llguidance::regex_to_lark(pattern, "dw"));
+    builder.to_regex_limited(expression.map_err(refusal)?, FUEL).map_err(refusal)
 }
 
 fn options(mut all: Vec<Shared>) -> Shared {
@@ -403,9 +433,10 @@ fn options(mut all: Vec<Shared>) -> Shared {
         _ => {
             let bytes = all.iter().map(|option| option.bytes).sum();
             // The parser follows all the objects and arrays among them at once.
-            let rivals = all.iter().filter(|own| matches!(own.form, Form::Container(_))).count();
-            let own_steps = rivals * rivals * RIVAL_STEPS;
-            let steps = all.iter().fold(own_steps, |sum, option| sum.saturating_add(option.steps));
+            let rivals =
+                all.iter().filter(|option| matches!(option.form, Form::Container(_))).count();
+            let rivalry = rivals * rivals * RIVAL_STEPS;
+            let steps = all.iter().fold(rivalry, |sum, option| sum.saturating_add(option.steps));
             Rc::new(Outline { form: Form::Options(all), bytes, steps })
         }
     }
@@ -413,12 +444,13 @@ fn options(mut all: Vec<Shared>) -> Shared {
 
 fn container(container: Container) -> Shared {
     let count = container.named.len();
-    let lists = if container.is_counted { count.max(1) } else { 1 };
+    let lists = if container.is_counted && container.has_optional { count.max(1) } else { 1 };
     let held = || container.named.values().chain([&container.others]);
     let names: usize = container.named.keys().map(|name| name.len() * TEXT_BYTES).sum();
-    let own = CONTAINER_BYTES + names + lists * count * MEMBER_BYTES;
-    let bytes = own + held().map(|member| member.bytes).sum::<usize>();
+    let frame = CONTAINER_BYTES + names + lists * count * MEMBER_BYTES;
+    let bytes = frame + held().map(|member| member.bytes).sum::<usize>();
     // For each member, llguidance hashes the list of those that follow it.
-    let steps = held().fold(lists * count * count / 4, |sum, own| sum.saturating_add(own.steps));
+    let steps =
+        held().fold(lists * count * count / 4, |sum, member| sum.saturating_add(member.steps));
     Rc::new(Outline { form: Form::Container(container), bytes, steps })
 }

@@ -6,12 +6,14 @@
 
 mod constraint;
 mod cost;
-mod manners;
 mod numbers;
 mod one_line;
 mod rewrite;
+mod tracker;
+mod variants;
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use llguidance::api::{ParserLimits, TopLevelGrammar};
@@ -28,9 +30,11 @@ use crate::{Error, Result};
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// More memory than this would only buy a compilation that takes seconds.
 const MAX_ROOM: usize = 32 << 20;
+/// What one token can add before the room is checked again.
+const STEP_BYTES: usize = 2 << 20;
 /// A model may write a space, or start an indented line, between two parts of the JSON. If it may
 /// not, it writes something that it finds unlikely instead. If it may write any amount, a model
-/// that is unsure writes nothing else. `manners` narrows this further.
+/// that is unsure writes nothing else. `tracker` narrows this further.
 const WHITESPACE: &str = r" | ?\n[ \t]{0,32}";
 
 fn refusal(why: impl Display) -> Error {
@@ -50,7 +54,7 @@ pub(crate) struct Schemas {
 
 impl Schemas {
     pub fn new(vocabulary: &Vocabulary, room: usize) -> Result<Self> {
-        let (end, room) = (vocabulary.count() as u32, room.min(MAX_ROOM));
+        let (end, room) = (vocabulary.count() as u32, (room - STEP_BYTES).min(MAX_ROOM));
         // An empty word is never allowed. No text has the byte that marks a special one.
         let word = |id| match vocabulary.bytes(id) {
             _ if id == end => vec![TokTrie::SPECIAL_TOKEN_MARKER, b'$'],
@@ -80,15 +84,10 @@ impl Schemas {
         }
         // llguidance recurses through references and properties. `cost` counts that stack against
         // the room, so a stack of several times the room cannot overflow. Unused, it is free.
-        let compiler = std::thread::Builder::new().name("pi2-schema".into());
-        let compiled = std::thread::scope(|scope| {
-            let thread =
-                compiler.stack_size(4 * self.room).spawn_scoped(scope, || self.build(text));
-            let thread = thread.map_err(|source| Error::Resource { what: "a thread", source })?;
-            thread.join().unwrap_or_else(|_| Err(refusal("its compiler failed on it")))
-        });
+        let compiled =
+            stacker::grow(4 * self.room, || catch_unwind(AssertUnwindSafe(|| self.build(text))));
         platform::trim_heap();
-        compiled
+        compiled.unwrap_or_else(|_| Err(refusal("its compiler failed on it")))
     }
 
     fn build(&self, text: &str) -> Result<Constraint> {
@@ -111,7 +110,7 @@ impl Schemas {
         let rules = constraint::Rules {
             end: self.factory.tok_env().tok_trie().eos_token(),
             room: self.room,
-            counts_keys: rewritten.counts_keys,
+            least_keys: rewritten.least_keys,
             is_one_line,
         };
         Ok(Constraint::new(Matcher::new(Ok(parser.map_err(refusal)?)), rules, kept_bytes))

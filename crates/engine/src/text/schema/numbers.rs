@@ -17,11 +17,14 @@ pub(super) fn check_literal(literal: &Value) -> Result<()> {
         Value::Object(fields) => fields.values().try_for_each(check_literal),
         Value::Number(number) => {
             let float = number.as_f64().unwrap_or(f64::INFINITY).abs();
-            let survives = |integer: i64| i128::from(integer).abs() == float as i128;
-            if float < EXACT || float <= LARGEST && number.as_i64().is_some_and(survives) {
+            let survives = match number.as_i64() {
+                Some(integer) => i128::from(integer).abs() == float as i128,
+                None => float.to_string().parse() == Ok(float as i128),
+            };
+            if float < EXACT || float <= LARGEST && survives {
                 return Ok(());
             }
-            Err(refusal(format_args!("{number} has too many digits; make it a string")))
+            Err(refusal(format_args!("{number} has too many digits for a number")))
         }
         _ => Ok(()),
     }

@@ -9,12 +9,15 @@ use referencing::{Draft, Registry, Resolver};
 use serde_json::{Map, Value, json};
 
 use super::cost::Allowance;
+use super::variants::{self, Exclusive};
 use super::{numbers, refusal};
 use crate::Result;
 
 /// The most schemas that `$ref`s may point to, and so the longest chain of them.
 const MAX_DEFINITIONS: usize = 1000;
-pub(super) const DEFINITION_PREFIX: &str = "#/$defs/";
+/// The most ranges and patterns that properties share.
+const MAX_SHARED: usize = 64;
+const DEFINITION_PREFIX: &str = "#/$defs/";
 
 /// The formats that llguidance enforces. Any other is only a note to the reader.
 const FORMATS: [&str; 10] =
@@ -22,8 +25,8 @@ const FORMATS: [&str; 10] =
 
 pub(super) struct Rewritten {
     pub schema: Value,
-    /// Whether it has a `minProperties` over 1.
-    pub counts_keys: bool,
+    /// Its largest `minProperties`.
+    pub least_keys: usize,
 }
 
 /// With `is_lenient`, a keyword that cannot be enforced is dropped and not refused.
@@ -37,11 +40,11 @@ pub(super) fn rewrite(
     let resource = draft.create_resource(schema);
     let base = resource.id().unwrap_or("json-schema:///").to_owned();
     let registry = Registry::options().draft(draft).build([(&base, resource)]).map_err(refusal)?;
-    let root = registry.try_resolver(&base).and_then(|own| own.lookup(&base)).map_err(refusal)?;
+    let root = registry.try_resolver(&base).and_then(|root| root.lookup(&base)).map_err(refusal)?;
 
-    let (targets, numbers) = Default::default();
+    let (targets, indices, shared) = Default::default();
     let mut rewriter =
-        Rewriter { draft, is_lenient, targets, numbers, counts_keys: false, allowance };
+        Rewriter { draft, is_lenient, targets, indices, shared, least_keys: 0, allowance };
     let start = rewriter.define(root.contents(), root.resolver())?;
     let mut definitions = Map::new();
     // Each target may add more. A loop follows them, so that a long chain takes no stack.
@@ -53,7 +56,7 @@ pub(super) fn rewrite(
     if let Some(dialect) = dialect {
         schema["$schema"] = dialect;
     }
-    Ok(Rewritten { schema, counts_keys: rewriter.counts_keys })
+    Ok(Rewritten { schema, least_keys: rewriter.least_keys })
 }
 
 /// A schema that a `$ref` points to, and what its own references are relative to.
@@ -68,19 +71,21 @@ struct Rewriter<'a, 'b> {
     is_lenient: bool,
     targets: Vec<Target<'a>>,
     /// The index of each target, by its address.
-    numbers: HashMap<*const Value, usize>,
-    counts_keys: bool,
+    indices: HashMap<*const Value, usize>,
+    /// The reference to each range or pattern that a property has had, by its JSON.
+    shared: HashMap<String, String>,
+    least_keys: usize,
     allowance: &'b mut Allowance,
 }
 
 impl<'a> Rewriter<'a, '_> {
     /// The reference to `schema` in the result.
     fn define(&mut self, schema: &'a Value, resolver: &Resolver<'a>) -> Result<String> {
-        let number = *self.numbers.entry(schema).or_insert_with(|| {
+        let number = *self.indices.entry(schema).or_insert_with(|| {
             self.targets.push(Target { schema, resolver: resolver.clone() });
             self.targets.len() - 1
         });
-        if number > MAX_DEFINITIONS {
+        if number > MAX_DEFINITIONS + self.shared.len() {
             return Err(refusal(format_args!(
                 "its `$ref`s lead to over {MAX_DEFINITIONS} schemas"
             )));
@@ -95,6 +100,26 @@ impl<'a> Rewriter<'a, '_> {
         }
         let resolver = outer.in_subresource(self.draft.create_resource_ref(schema));
         self.keywords(schema, &resolver.map_err(refusal)?)
+    }
+
+    /// Properties often have the same range or pattern. Behind a `$ref`, it is compiled only once.
+    fn property(&mut self, schema: &'a Value, resolver: &Resolver<'a>) -> Result<Value> {
+        let rewritten = self.inner(schema, resolver)?;
+        let has = |keyword| rewritten.get(keyword).is_some();
+        let is_costly = ["minimum", "maximum", "pattern", "format"].into_iter().any(has);
+        let is_plain = |keywords: &Map<_, Value>| {
+            keywords.values().all(|value| !value.is_object() && !value.is_array())
+        };
+        if !is_costly || has("$ref") || has("const") || !rewritten.as_object().is_some_and(is_plain)
+        {
+            return Ok(rewritten);
+        }
+        let json = rewritten.to_string();
+        if !self.shared.contains_key(&json) && self.shared.len() < MAX_SHARED {
+            let reference = self.define(schema, resolver)?;
+            self.shared.insert(json.clone(), reference);
+        }
+        Ok(self.shared.get(&json).map_or(rewritten, |reference| json!({"$ref": reference})))
     }
 
     fn keywords(&mut self, schema: &'a Value, resolver: &Resolver<'a>) -> Result<Value> {
@@ -116,13 +141,22 @@ impl<'a> Rewriter<'a, '_> {
                 | "prefixItems"
                 | "additionalItems"
                 | "additionalProperties" => self.inner(value, resolver)?,
-                "oneOf" => with_options_unfolded(self.inner(value, resolver)?),
+                "oneOf" => {
+                    let options = self.inner(value, resolver)?;
+                    let listed = value.as_array().map_or(&[][..], Vec::as_slice);
+                    let Some(exclusive) = variants::exclusive(listed, resolver) else {
+                        result.insert(keyword.clone(), options);
+                        continue;
+                    };
+                    also.push(any_of(options, &exclusive));
+                    continue;
+                }
                 "properties" | "patternProperties" => {
                     let not_object = || refusal(format_args!("`{keyword}` must be an object"));
                     let mut rewritten = Map::new();
                     for (name, schema) in value.as_object().ok_or_else(not_object)? {
                         self.allowance.spend_on_values(1 + name.len() / 64)?;
-                        rewritten.insert(name.clone(), self.inner(schema, resolver)?);
+                        rewritten.insert(name.clone(), self.property(schema, resolver)?);
                     }
                     rewritten.into()
                 }
@@ -140,7 +174,7 @@ impl<'a> Rewriter<'a, '_> {
                     self.allowance.copy(value)?
                 }
                 "minProperties" => {
-                    self.counts_keys |= value.as_u64() > Some(1);
+                    self.least_keys = self.least_keys.max(value.as_u64().unwrap_or(0) as usize);
                     self.allowance.copy(value)?
                 }
                 "type" | "required" | "maxProperties" | "minItems" | "maxItems" | "minLength"
@@ -177,7 +211,9 @@ impl<'a> Rewriter<'a, '_> {
     /// Schemas that together allow only the keys that `names` does.
     fn property_names(&mut self, names: &'a Value, resolver: &Resolver<'a>) -> Result<Vec<Value>> {
         let mut names = self.inner(names, resolver)?;
-        if let Some(number) = names.as_object().filter(|own| own.len() == 1).and_then(definition) {
+        if let Some(number) =
+            names.as_object().filter(|names| names.len() == 1).and_then(definition)
+        {
             let Target { schema, resolver } = self.targets[number].clone();
             // A target that has `propertyNames` itself could lead back here.
             if !schema.to_string().contains("propertyNames") {
@@ -206,8 +242,8 @@ impl<'a> Rewriter<'a, '_> {
                 }
                 ("const", key) => schemas.push(only("properties", &mut key.as_str().into_iter())),
                 ("pattern", Value::String(pattern)) => schemas.push(matching(pattern)),
-                ("format", format) => {
-                    schemas.extend(format_pattern(format).as_deref().map(matching))
+                ("format", format) if format_pattern(format).is_some() => {
+                    schemas.extend(format_pattern(format).as_deref().map(matching));
                 }
                 _ if self.is_lenient => {}
                 _ => return Err(refusal(format_args!("its `propertyNames` has `{keyword}`"))),
@@ -222,21 +258,27 @@ pub(super) fn definition(schema: &Map<String, Value>) -> Option<usize> {
     schema.get("$ref")?.as_str()?.strip_prefix(DEFINITION_PREFIX)?.parse().ok()
 }
 
-/// llguidance takes a `oneOf` only if it can see that its options exclude each other, and it looks
-/// behind a `$ref` only to merge it with another keyword. This adds one that constrains nothing.
-fn with_options_unfolded(mut options: Value) -> Value {
-    let objects = options.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut);
-    for option in objects.filter(|option| option.len() == 1 && option.contains_key("$ref")) {
-        option.insert("minLength".into(), 0.into());
+/// The rewritten `options` of a `oneOf` as an `anyOf`, in which every object has its tag.
+fn any_of(mut options: Value, Exclusive { variants, tag }: &Exclusive) -> Value {
+    for (option, variant) in options.as_array_mut().into_iter().flatten().zip(variants) {
+        let Some(tag) = tag.filter(|_| variant["type"] == "object") else { continue };
+        if !variant["required"].as_array().is_some_and(|names| names.contains(&tag.into())) {
+            *option = json!({"allOf": [option.take(), {"required": [tag]}]});
+        }
     }
-    options
+    Map::from_iter([("anyOf".into(), options)]).into()
 }
 
-/// A pattern for the formats of a UUID, with pydantic's names for each version, and of a date.
+/// A pattern for a date, a time stamp, or a UUID under any of pydantic's names for its versions.
 fn format_pattern(format: &Value) -> Option<String> {
+    const DATE: &str = "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])\
+        |(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)";
+    const LEAP_DAY: &str = "[1-9][0-9](0[48]|[2468][048]|[13579][26])-02-29|2000-02-29";
+    const TIME: &str = "([01][0-9]|2[0-3])(:[0-5][0-9]){2}(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
     let hex = |count| format!("[0-9a-f]{{{count}}}");
     let version = match format.as_str()? {
-        "date" => return Some(r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])$".into()),
+        "date" => return Some(format!("^({DATE}|{LEAP_DAY})$")),
+        "date-time" => return Some(format!("^({DATE}|{LEAP_DAY})T{TIME}$")),
         "uuid" => "[1-8]",
         other => {
             other.strip_prefix("uuid").filter(|digit| digit.parse::<u8>().is_ok_and(|n| n < 9))?

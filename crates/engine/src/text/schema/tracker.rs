@@ -4,11 +4,13 @@
 //! `minProperties`, and, if it is spelled with `\u` escapes, slips past its property's schema.
 //! Whitespace is never shown, but each token of it takes time and counts towards `max_tokens`.
 
+use std::collections::BTreeSet;
+
 const INDENT_PER_LEVEL: usize = 4;
 
 /// Follows valid JSON as it is written.
 #[derive(Clone, Default)]
-pub(super) struct Manners {
+pub(super) struct Tracker {
     /// Whether whitespace is held to what a pretty-printer would write.
     limits_whitespace: bool,
     /// The spaces and tabs since the last other byte, outside strings.
@@ -41,7 +43,7 @@ enum Place {
     InString,
 }
 
-impl Manners {
+impl Tracker {
     pub fn new(limits_whitespace: bool) -> Self {
         Self { limits_whitespace, ..Self::default() }
     }
@@ -50,6 +52,13 @@ impl Manners {
     pub fn may_be_repeating(&self) -> bool {
         let open = self.innermost_keys().split_last().filter(|_| self.place == Place::InKey);
         open.is_some_and(|(key, earlier)| earlier.iter().any(|other| other.starts_with(key)))
+    }
+
+    /// Whether the innermost object has so many different keys, or is sure to get them.
+    pub fn has_distinct_keys(&self, count: usize) -> bool {
+        let keys = self.innermost_keys();
+        let whole = &keys[..keys.len() - usize::from(self.place == Place::InKey)];
+        count <= 1 || BTreeSet::from_iter(whole).len() >= count
     }
 
     /// Takes in `bytes`, and says whether they kept to the rules.
@@ -130,8 +139,8 @@ mod tests {
         ];
         for (text, expected) in cases {
             for size in [1, 2, 5, 100] {
-                let mut manners = Manners::new(true);
-                let accept = |token: &[u8]| manners.consume(token);
+                let mut tracker = Tracker::new(true);
+                let accept = |token: &[u8]| tracker.consume(token);
                 assert_eq!(text.as_bytes().chunks(size).all(accept), expected, "{text}");
             }
         }
