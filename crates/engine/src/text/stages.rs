@@ -109,7 +109,6 @@ fn inserted_bos(post_processor: &PostProcessorWrapper) -> Option<u32> {
 }
 
 /// Turns one word into tokens.
-#[expect(clippy::large_enum_variant, reason = "a model has only one")]
 pub(super) enum WordModel {
     Bpe(Bpe),
     /// Unigram and the like, from the `tokenizers` crate.
