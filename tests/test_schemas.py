@@ -91,6 +91,12 @@ def test_large_numbers_are_in_range(model, schema):
     assert all(schemas.is_valid(text, schema) for text in answers(model, schema))
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 0.5), (1, 1.5), (-0.5, 0), (-7.5, -7), (0, 1)])
+def test_an_exclusive_bound_is_never_the_answer(model, low, high):
+    schema = {"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high}
+    assert all(schemas.is_valid(text, schema) for text in answers(model, schema, 30))
+
+
 @pytest.mark.parametrize("literal", [1234567890123456789, [{"a": 2**53 + 1}], 10**25 + 1])
 def test_a_number_that_would_change_is_refused(model, literal):
     with pytest.raises(powerinfer2.ArgumentError, match="too many digits"):

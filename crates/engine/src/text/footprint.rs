@@ -9,7 +9,7 @@ const MIB: usize = 1 << 20;
 /// The pre-tokenizer's regexes, and the states that they cache.
 const REGEX_BYTES: usize = 3 * MIB;
 /// A vocabulary's index for schemas is two copies of a trie, with some nodes for each token.
-const INDEX_BYTES_PER_TOKEN: usize = 116;
+const INDEX_BYTES_PER_TOKEN: usize = 128;
 const INDEXING_BYTES_PER_TOKEN: usize = 160;
 
 /// In bytes.

@@ -1,4 +1,5 @@
-//! Numbers in a schema. llguidance holds each as an f64, which has gaps between large integers.
+//! Numbers in a schema that llguidance would get wrong. It holds each as an f64, which has gaps
+//! between large integers.
 
 use serde_json::{Map, Value};
 
@@ -9,6 +10,10 @@ use crate::Result;
 const EXACT: f64 = (1u64 << 53) as f64;
 /// llguidance writes the ranges of numbers through an i64.
 const LARGEST: f64 = (i64::MAX - 4095) as f64;
+
+/// The keywords for each end of a range, and the sign of a step from there into the range.
+const BOUNDS: [(&str, &str, f64); 2] =
+    [("minimum", "exclusiveMinimum", 1.0), ("maximum", "exclusiveMaximum", -1.0)];
 
 /// Refuses a `const` or an `enum` that has a number which would come out as another.
 pub(super) fn check_literal(literal: &Value) -> Result<()> {
@@ -32,9 +37,8 @@ pub(super) fn check_literal(literal: &Value) -> Result<()> {
 
 /// Moves each large bound inwards, to an f64 that is certain to be within it.
 pub(super) fn tighten_bounds(schema: &mut Map<String, Value>) -> Result<()> {
-    let bounds = [("minimum", "exclusiveMinimum", 1.0), ("maximum", "exclusiveMaximum", -1.0)];
     let mut has_large_bound = false;
-    for (inclusive, exclusive, inwards) in bounds {
+    for (inclusive, exclusive, inwards) in BOUNDS {
         for key in [inclusive, exclusive] {
             let bound = schema.get(key).and_then(Value::as_f64);
             let Some(bound) = bound.filter(|bound| bound.abs() >= EXACT) else { continue };
@@ -48,10 +52,35 @@ pub(super) fn tighten_bounds(schema: &mut Map<String, Value>) -> Result<()> {
         }
     }
     // An open range from a bound of 19 digits would overflow.
-    for (inclusive, exclusive, inwards) in bounds.into_iter().filter(|_| has_large_bound) {
+    for (inclusive, exclusive, inwards) in BOUNDS.into_iter().filter(|_| has_large_bound) {
         if !schema.get(exclusive).is_some_and(Value::is_number) {
             schema.entry(inclusive).or_insert((-inwards * LARGEST).into());
         }
     }
     Ok(())
+}
+
+/// For 0 < x < 0.5 llguidance allows "0", as it does any whole bound that is the nearer to zero of
+/// two with the same integer part. This replaces such a bound with an inclusive one just past it.
+pub(super) fn step_past_whole_bounds(schema: &mut Map<String, Value>) {
+    /// A fraction of so many digits can still be added to the bound's own.
+    const DIGITS: i32 = 14;
+    if schema.get("type").is_some_and(|kind| kind == "integer") {
+        return;
+    }
+    for (inclusive, exclusive, inwards) in BOUNDS {
+        let given = schema.get(inclusive).and_then(Value::as_f64);
+        let bound = match schema.get(exclusive) {
+            Some(Value::Bool(true)) => given, // As draft 4 spells it.
+            other => other.and_then(Value::as_f64),
+        };
+        // Mirrored, a maximum is a minimum too.
+        let Some(bound) = bound.map(|bound| bound * inwards) else { continue };
+        if bound.fract() == 0.0 && (0.0..10f64.powi(DIGITS)).contains(&bound) {
+            let past = bound + 10f64.powi(bound.max(1.0).log10() as i32 - DIGITS);
+            let tightest = given.map_or(past, |given| past.max(given * inwards));
+            schema.insert(inclusive.into(), (tightest * inwards).into());
+            schema.shift_remove(exclusive);
+        }
+    }
 }

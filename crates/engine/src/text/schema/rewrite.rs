@@ -201,6 +201,7 @@ impl<'a> Rewriter<'a, '_> {
             result.insert(keyword.clone(), rewritten);
         }
         numbers::tighten_bounds(&mut result)?;
+        numbers::step_past_whole_bounds(&mut result);
         if also.is_empty() {
             return Ok(result.into());
         }
