@@ -27,7 +27,7 @@ const RUNTIME_BYTES: usize = 12 * MIB;
 
 /// Room for one request. It serves in turn to render the chat template, to encode the prompt, and
 /// to compile and follow a schema.
-pub(super) const REQUEST_BYTES: usize = 12 * MIB;
+pub(super) const REQUEST_BYTES: usize = 15 * MIB;
 /// What the copies of a prompt's text and ids take besides, for each token of the context.
 const BYTES_PER_PROMPT_TOKEN: usize = 640;
 

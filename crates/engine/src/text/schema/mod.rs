@@ -30,8 +30,8 @@ use crate::{Error, Result};
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// More memory than this would only buy a compilation that takes seconds.
 const MAX_ROOM: usize = 32 << 20;
-/// What one token can add before the room is checked again.
-const STEP_BYTES: usize = 2 << 20;
+/// What one token can add before the room is checked again, as in a very ambiguous schema.
+const STEP_BYTES: usize = 5 << 20;
 /// A model may write a space, or start an indented line, between two parts of the JSON. If it may
 /// not, it writes something that it finds unlikely instead. If it may write any amount, a model
 /// that is unsure writes nothing else. `tracker` narrows this further.
