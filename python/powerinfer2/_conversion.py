@@ -28,7 +28,7 @@ class Conversion:
     recipe: Recipe
     output: Path
     listed_as: Path
-    """Its file in the cache folder, under whose name `list` shows an unfinished download."""
+    """The cached file under whose name `list` shows an unfinished download."""
 
     def run(self, *, reuse: bool) -> None:
         """With `reuse`, an output that was made from the source as it is now is kept."""

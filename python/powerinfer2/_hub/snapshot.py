@@ -143,7 +143,7 @@ class Snapshot:
             self._partials.forget_finished()
 
     def _partial_files(self, remote: RemoteFile) -> set[Path]:
-        """Those of earlier tries, and those that the hub's client left when it was killed."""
+        """Partial files from earlier tries, or from the hub's client when it was killed."""
         own = {path for path in self._partials.paths() if path.stem == remote.etag}
         return own | set((self._root / "blobs").glob(f"{remote.etag}*{PARTIAL_SUFFIX}"))
 

@@ -130,7 +130,7 @@ class Reply:
         }
 
     def _logprobs(self, steps: Callable[[], Iterable[Step]]) -> Json | None:
-        """Its lists are iterators, each of which calls `steps` for a pass of its own."""
+        """The result's lists are iterators. Each calls `steps` for a pass of its own."""
 
         def scores() -> Iterator[Logprob]:
             return (step.score for step in steps() if step.score)

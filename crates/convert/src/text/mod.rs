@@ -133,7 +133,7 @@ impl TextFiles {
     }
 }
 
-/// Those of [`RARE_FILES`] that a folder has, and that no usual file takes the place of.
+/// The [`RARE_FILES`] that a folder has, and that no usual file takes the place of.
 pub(crate) fn rare_files_in_use(origin: &Origin) -> Result<Vec<&'static str>> {
     let mut files = Vec::new();
     for name in RARE_FILES.into_iter().filter(|name| origin.has_file(name)) {

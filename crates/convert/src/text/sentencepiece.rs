@@ -71,7 +71,7 @@ pub(super) fn tokenizer_json(
     list.to_json(origin, &added)
 }
 
-/// Those that the tokenizer's config declares, or else those of the older `added_tokens.json`.
+/// The added tokens in the tokenizer's config, or else in the older `added_tokens.json`.
 /// SentencePiece's own tokenizer in transformers matches them all in the text as it was given.
 fn added_tokens(
     origin: &Origin,

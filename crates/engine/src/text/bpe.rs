@@ -164,7 +164,7 @@ pub(super) struct Bpe {
 struct Symbol {
     /// [`ABSENT`] once it has been joined to the symbol before it.
     id: u32,
-    /// Its bytes in the word.
+    /// The symbol's bytes in the word.
     start: usize,
     end: usize,
     previous: Option<usize>,

@@ -25,7 +25,7 @@ const FORMATS: [&str; 10] =
 
 pub(super) struct Rewritten {
     pub schema: Value,
-    /// Its largest `minProperties`.
+    /// The largest `minProperties` in the schema.
     pub least_keys: usize,
 }
 

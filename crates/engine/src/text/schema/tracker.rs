@@ -27,7 +27,7 @@ pub(super) struct Tracker {
 #[derive(Clone, Copy)]
 enum Container {
     Array,
-    /// Its keys are those from this index on.
+    /// The object's keys are those from `first_key` on.
     Object {
         first_key: usize,
     },
