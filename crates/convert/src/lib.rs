@@ -28,7 +28,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use engine::format::{Activation, Header, Source};
+use engine::format::{ActivationFunction, Header, Provenance};
 use kernels::Encoding;
 
 use crate::blueprint::Blueprint;
@@ -148,8 +148,8 @@ fn source(
     blueprint: &Blueprint,
     name: &str,
     weights: Weights,
-) -> Result<Source> {
-    Ok(Source {
+) -> Result<Provenance> {
+    Ok(Provenance {
         name: name.into(),
         family: families::name(config)?.into(),
         weights: weights.to_string(),
@@ -173,11 +173,12 @@ pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
 pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
     let projection = project(&job.origin, job.name, job.weights)?;
     let activation = projection.header.architecture.activation;
-    let is_valid = |&share: &f32| activation == Activation::Swiglu && share > 0.0 && share < 1.0;
+    let is_valid =
+        |&share: &f32| activation == ActivationFunction::Swiglu && share > 0.0 && share < 1.0;
     if let Some(share) = job.sparsity.filter(|share| !is_valid(share)) {
         let why = match activation {
-            Activation::Swiglu => "must be between 0 and 1",
-            Activation::Gelu => "it is only for SwiGLU models; leave it out",
+            ActivationFunction::Swiglu => "must be between 0 and 1",
+            ActivationFunction::Gelu => "it is only for SwiGLU models; leave it out",
             _ => "this model is sparse already; leave it out",
         };
         return Err(engine::Error::Argument(format!("`sparsity` is {share}, but {why}")).into());
@@ -228,7 +229,7 @@ fn write(
     for layer in blueprint.layers.iter().skip(done).filter(|_| !origin.streamed) {
         checkpoint.check_layer(layer)?;
     }
-    let source = Source { fingerprint, ..source(&config, &blueprint, job.name, job.weights)? };
+    let source = Provenance { fingerprint, ..source(&config, &blueprint, job.name, job.weights)? };
     let header =
         sections::write(job, (&checkpoint, &blueprint), (source, text, saved), output, progress)?;
     if self::fingerprint(job)? != header.source.fingerprint {

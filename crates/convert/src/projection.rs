@@ -5,7 +5,7 @@
 
 use engine::format::{
     self, Cluster, ClusterFormats, Cold, Embedding, Extent, Format, Header, Predictor, Profile,
-    Projection, SECTION_ALIGNMENT, Source, Tensor, Text,
+    Projection, Provenance, SECTION_ALIGNMENT, Tensor, Text,
 };
 use kernels::{Encoding, LANES, MAX_ROWS, padded};
 
@@ -28,7 +28,7 @@ struct Sizer {
 /// The header, and the size of the file.
 pub(crate) fn header(
     blueprint: &Blueprint,
-    source: Source,
+    source: Provenance,
     weights: Weights,
 ) -> Result<(Header, u64)> {
     let experts = blueprint.layers.iter().flat_map(|layer| &layer.ffn.experts);
@@ -111,7 +111,11 @@ impl Sizer {
 
     fn ffn(&mut self, blueprint: &Blueprint, ffn: &Ffn) -> format::Ffn {
         let (shape, bulk) = (blueprint.architecture, Format(self.bulk));
-        let formats = ClusterFormats(bulk, shape.activation.has_up().then_some(bulk), bulk);
+        let formats = ClusterFormats {
+            gate: bulk,
+            up: shape.activation.has_up().then_some(bulk),
+            down: bulk,
+        };
         let active = shape.active_experts.min(ffn.experts.len());
         let (width, neurons) = (shape.width(), padded(ffn.experts[0].gate.rows.len()));
         let sparse = shape.activation.threshold().is_some();
@@ -122,7 +126,7 @@ impl Sizer {
                 let (bytes, density) = match sparse {
                     // A curve that falls from 1 to 0, and whose mean is the profile's density.
                     true => (
-                        own.len() * formats.bundle(width)[3],
+                        own.len() * formats.bundle(width).bytes(),
                         (1.0 - (own.start + own.end) as f32 / (2 * neurons) as f32)
                             .powf(SPARSE.density.recip() - 1.0),
                     ),

@@ -4,10 +4,12 @@
 
 use std::time::Instant;
 
-use crate::forward::{FEW, Logits};
+use crate::error::{Interrupt, Result};
+use crate::forward::Logits;
+use crate::limits::MAX_DECODE_ROWS;
+use crate::model::Model;
 use crate::runner::Fork;
 use crate::sequence::{Rules, Sequence};
-use crate::{Interrupt, Model, Result};
 
 /// The guesses that a step checked, and those that were right.
 #[derive(Clone, Copy, Default)]
@@ -57,7 +59,7 @@ impl Model {
     }
 
     fn most_rows(&self) -> usize {
-        FEW.min(self.runner.budget.chunk)
+        MAX_DECODE_ROWS.min(self.runner.budget.chunk)
     }
 
     /// Runs the last token with some guesses after it. Each position gets the token that it would
@@ -70,7 +72,8 @@ impl Model {
     ) -> Result<Guesses> {
         self.catch_up(&sequence.tokens, rules, interrupt)?;
         let (known, shortcuts, began) = (sequence.tokens.len(), self.shortcuts(), Instant::now());
-        let (most, mut batch) = ((rules.limit - known).min(self.most_rows()) - 1, [0; FEW]);
+        let (most, mut batch) =
+            ((rules.limit - known).min(self.most_rows()) - 1, [0; MAX_DECODE_ROWS]);
         let guessed = self.speculator.as_mut().map_or(Ok(()), |speculator| {
             let tools = (&mut self.pools, &mut self.sampler);
             speculator.guess(&mut sequence.tokens, most, &sequence.draw, tools, interrupt)
@@ -127,7 +130,7 @@ impl Model {
         rules: &Rules,
         interrupt: &mut Interrupt,
     ) -> Result<bool> {
-        let (mut tokens, mut branches, mut rows) = ([0; FEW], [0; FEW], 0);
+        let (mut tokens, mut branches, mut rows) = ([0; MAX_DECODE_ROWS], [0; MAX_DECODE_ROWS], 0);
         for (branch, sequence) in sequences.iter().enumerate().filter(|(_, own)| own.end.is_none())
         {
             (tokens[rows], branches[rows]) = (sequence.tokens[sequence.tokens.len() - 1], branch);

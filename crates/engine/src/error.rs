@@ -5,6 +5,9 @@ use std::path::PathBuf;
 /// The engine's result.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Called on the caller's thread every few milliseconds of work. An error ends the work.
+pub type Interrupt<'a> = dyn FnMut() -> Result<()> + 'a;
+
 /// The engine's error.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]

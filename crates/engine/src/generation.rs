@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::decoding::Guesses;
-use crate::planning::within;
+use crate::error::{Error, Interrupt, Result};
+use crate::limits::within;
+use crate::model::Model;
 use crate::runner::Fork;
-use crate::sampling::{Draw, Likelihood, MAX_ALTERNATIVES};
+use crate::sampling::{Draw, Likelihood, MAX_ALTERNATIVES, Sampling};
 use crate::sequence::{Rules, Sequence};
 use crate::text::{Constraint, OneLine, TextStream};
-use crate::{Error, Interrupt, Model, Result, Sampling};
 
 /// The most answers to one request.
 const MAX_SAMPLES: usize = 128;

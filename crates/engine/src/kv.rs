@@ -7,9 +7,9 @@
 use kernels::{KvTile, TILE_POSITIONS, f16};
 use platform::Buffer;
 
+use crate::error::{Interrupt, Result};
 use crate::format::Header;
-use crate::pipeline::Pipeline;
-use crate::{Interrupt, Result};
+use crate::pipeline::FfnStore;
 
 #[derive(Clone, Copy)]
 pub(crate) struct KvShape {
@@ -108,14 +108,14 @@ impl KvCache {
     pub fn resize(
         &mut self,
         positions: usize,
-        pipeline: &mut Pipeline,
+        store: &mut FfnStore,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         let needed = self.shape.pages(positions, self.page_bytes);
         while self.pages.len() < needed {
-            self.pages.push(pipeline.surrender_page(interrupt)?);
+            self.pages.push(store.lend_page(interrupt)?);
         }
-        self.pages.drain(needed..).rev().for_each(|page| pipeline.receive_page(page));
+        self.pages.drain(needed..).rev().for_each(|page| store.take_back(page));
         Ok(())
     }
 

@@ -15,6 +15,7 @@ pub mod format;
 mod forward;
 mod generation;
 mod kv;
+pub mod limits;
 mod loading;
 mod model;
 mod offload;
@@ -29,14 +30,13 @@ mod trace;
 mod waiting;
 mod weights;
 
-pub use error::{Error, Result};
-pub use forward::{Interrupt, Recall};
+pub use error::{Error, Interrupt, Result};
+pub use forward::Recall;
 pub use generation::{FinishReason, Generation, Request, Stats, Step};
 pub use loading::{LoadOptions, Mode};
 pub use model::Model;
 pub use offload::Offload;
 pub use pipeline::BundleReads;
-use planning::Budget;
 pub use sampling::{Likelihood, Sampling};
 pub use waiting::patiently;
 

@@ -6,19 +6,20 @@ use std::time::Duration;
 use kernels::Kernels;
 use platform::flash::{Device, Reader, ReaderKind, ReaderOptions};
 
+use crate::error::{Interrupt, Result};
 use crate::format::{Header, ModelFile};
 use crate::forward::{Embedder, Scratch, Transformer};
 use crate::kv::{KvCache, KvShape};
-use crate::offload::Gpu;
-use crate::pipeline::{BundlePipeline, Pipeline, Sources};
-use crate::planning::{Demands, Schedule, Storage, automatic_ceiling};
+use crate::model::Model;
+use crate::offload::{Gpu, Offload};
+use crate::pipeline::{BundleOptions, BundlePipeline, ClusterPipeline, FfnStore};
+use crate::planning::{Budget, Demands, Schedule, Storage, automatic_ceiling};
 use crate::runner::{Pools, Runner};
 use crate::sampling::Sampler;
 use crate::speculation::{Speculator, checked_draft};
 use crate::text::{Footprint, Schemas, Tokenizer};
 use crate::trace::Trace;
 use crate::weights::Fixed;
-use crate::{Budget, Interrupt, Model, Offload, Result};
 
 /// What decoding may skip.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -121,7 +122,19 @@ impl Model {
         };
         let bundles = cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {
             let reader = open_reader(1, None)?;
-            BundlePipeline::new(&file, &header, shape, reader, schedule, &budget, interrupt)
+            let options = BundleOptions {
+                reads: schedule.bundle_reads,
+                request_bytes: schedule.bundle_request,
+            };
+            BundlePipeline::new(
+                &file,
+                &header,
+                shape,
+                reader,
+                options,
+                budget.page_shares(),
+                interrupt,
+            )
         });
         let (bundles, reader) = (bundles.transpose()?, open_reader(0, schedule.cluster_request)?);
         let (reader_name, kernels) = (reader.name(), options.kernels.unwrap_or_else(Kernels::best));
@@ -164,14 +177,16 @@ fn fill(
     sections.extend(budget.holds_embedding.then(|| header.embeddings().data));
     let fixed = Fixed::load(file, &mut reader, &sections, interrupt)?;
     let row_reader = (!fixed.holds(header.embeddings().data)).then(|| open_row_reader(file));
+    let shares = budget.page_shares();
     let transformer = Transformer {
         kernels,
         fixed,
         embedder: Embedder::new(file, row_reader.transpose()?),
-        sources: Sources {
-            clusters: Pipeline::load(file, &header, reader, (&budget, offload), interrupt)?,
-            bundles: None,
-        },
+        sources: FfnStore::new(
+            ClusterPipeline::load(file, &header, reader, shares, offload, interrupt)?,
+            None,
+            shares,
+        ),
         gpu: None,
         kv: KvCache::new(KvShape::of(&header), budget.most_kv_pages(), budget.page_bytes),
         scratch: Scratch::new(&header, budget.chunk, threads),

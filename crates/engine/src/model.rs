@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use kernels::Kernels;
 
+use crate::error::{Error, Interrupt, Result};
 use crate::format::Header;
 use crate::forward::{Audit, Logits, Predictors, Recall, Shortcuts, Transformer};
+use crate::loading::Mode;
 use crate::offload::Gpu;
 use crate::pipeline::Traffic;
+use crate::planning::Budget;
 use crate::runner::{Pools, Runner};
 use crate::sampling::Sampler;
 use crate::speculation::Speculator;
 use crate::text::{Constraint, Schemas, Tokenizer};
 use crate::trace::Trace;
-use crate::{Budget, Error, Interrupt, Mode, Result};
 
 /// A model that is ready to run.
 pub struct Model {

@@ -2,11 +2,12 @@
 
 use platform::{Pool, Team};
 
+use crate::error::{Interrupt, Result};
 use crate::format::ModelFile;
-use crate::forward::{FEW, Logits, Place, Shortcuts, Transformer};
+use crate::forward::{Logits, Place, Shortcuts, Transformer};
 use crate::kv::Branching;
-use crate::planning::Schedule;
-use crate::{Budget, Interrupt, Result};
+use crate::limits::MAX_DECODE_ROWS;
+use crate::planning::{Budget, Schedule};
 
 /// The compute threads. A model and its draft take turns on them.
 pub(crate) struct Pools {
@@ -22,7 +23,11 @@ impl Pools {
     }
 
     fn enter<R>(&mut self, tokens: usize, lead: impl FnOnce(&Team) -> R) -> R {
-        self.prefill.as_mut().filter(|_| tokens > FEW).unwrap_or(&mut self.decode).enter(lead)
+        self.prefill
+            .as_mut()
+            .filter(|_| tokens > MAX_DECODE_ROWS)
+            .unwrap_or(&mut self.decode)
+            .enter(lead)
     }
 }
 
@@ -147,7 +152,8 @@ impl Runner {
         if std::mem::replace(&mut self.unfinished, true) {
             sources.abandon(interrupt)?;
         }
-        sources.make_room(kv, kv.branching.span(length), &self.budget, interrupt)
+        kv.resize(kv.branching.span(length), sources, interrupt)?;
+        sources.rebalance(interrupt)
     }
 
     fn run(

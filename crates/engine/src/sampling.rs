@@ -10,8 +10,8 @@ use std::array::from_fn;
 use kernels::{Kernels, LANES};
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
 use crate::text::Tokenizer;
-use crate::{Error, Result};
 
 /// How to draw tokens. The default is greedy.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use crate::forward::FEW;
+use crate::error::{Error, Result};
+use crate::generation::FinishReason;
+use crate::limits::MAX_DECODE_ROWS;
 use crate::sampling::{Draw, Likelihood, Sampler};
 use crate::text::{Constraint, Vocabulary};
-use crate::{Error, FinishReason, Result};
 
 /// What all the answers to one request share.
 pub(crate) struct Rules {
@@ -34,7 +35,13 @@ impl Sequence {
         let mut tokens = Vec::with_capacity(rules.limit);
         tokens.extend(prompt);
         let end = (tokens.len() == rules.limit).then_some(FinishReason::Length);
-        Self { tokens, draw, constraint, likelihoods: VecDeque::with_capacity(FEW), end }
+        Self {
+            tokens,
+            draw,
+            constraint,
+            likelihoods: VecDeque::with_capacity(MAX_DECODE_ROWS),
+            end,
+        }
     }
 
     /// Draws the next token from its `logits`, and returns it. It fails with `not_finite` if they are.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use platform::flash::{STALL_LIMIT, stalled};
 
-use crate::{Error, Interrupt, Result};
+use crate::error::{Error, Interrupt, Result};
 
 /// The longest that a wait goes without asking whether it has been interrupted.
 pub(crate) const CHECK_PERIOD: Duration = Duration::from_millis(50);

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use bytemuck::Pod;
 use kernels::Matrix;
 use platform::Buffer;
-use platform::flash::{Completion, QUEUE_DEPTH, Reader};
+use platform::flash::Reader;
 
+use crate::error::{Interrupt, Result};
 use crate::format::{Extent, ModelFile, Tensor};
-use crate::{Interrupt, Result};
 
 /// The sections in memory, found by the extents that the header gives for them.
 pub(crate) struct Fixed(BTreeMap<(u64, usize), Buffer>);
@@ -29,7 +29,7 @@ impl Fixed {
         let reads =
             sections.iter().map(|&extent| (extent, arena.take(extent.buffer_bytes(alignment))));
         let mut loaded = BTreeMap::new();
-        read_all(file, reader, reads, interrupt, |index, buffer| {
+        file.read_all(reader, reads, interrupt, |index, buffer| {
             loaded.insert((sections[index].offset, sections[index].bytes), buffer);
         })?;
         Ok(Self(loaded))
@@ -49,30 +49,5 @@ impl Fixed {
 
     pub fn matrix(&self, tensor: Tensor, columns: usize) -> Matrix<'_> {
         Matrix::new(tensor.format.0, columns, self.values(tensor.data))
-    }
-}
-
-/// Fills buffers with many reads in flight, and passes each on with its index once it is checked.
-pub(crate) fn read_all(
-    file: &ModelFile,
-    reader: &mut Reader,
-    mut reads: impl Iterator<Item = (Extent, Buffer)>,
-    interrupt: &mut Interrupt,
-    mut deliver: impl FnMut(usize, Buffer),
-) -> Result<()> {
-    let mut started = Vec::new();
-    loop {
-        for (extent, buffer) in reads.by_ref().take(QUEUE_DEPTH / 4 - reader.in_flight()) {
-            reader.start(started.len(), extent.span(), buffer);
-            started.push(extent);
-        }
-        if reader.in_flight() == 0 {
-            return Ok(());
-        }
-        let Completion { tag, buffer, result } = file.wait(reader, interrupt)?;
-        result.map_err(|error| file.unreadable(error))?;
-        file.verify(started[tag], buffer.filled())?;
-        deliver(tag, buffer);
-        interrupt()?;
     }
 }

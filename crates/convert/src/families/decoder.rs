@@ -1,6 +1,6 @@
 //! The decoder that most families share, under Llama's config keys and tensor names.
 
-use engine::format::{Activation, Architecture, Norm};
+use engine::format::{ActivationFunction, Architecture, Norm};
 
 use super::{require, rope};
 use crate::blueprint::{Affine, Blueprint, Ffn, Layer, View};
@@ -11,11 +11,11 @@ use crate::{Error, Result};
 const MAX_EXPERTS: usize = 1 << 17;
 const MAX_NEURONS: usize = 1 << 17;
 
-pub(super) fn activation(config: &Settings) -> Result<Activation> {
+pub(super) fn activation(config: &Settings) -> Result<ActivationFunction> {
     match config.or("hidden_act", String::from("silu"))?.as_str() {
-        "silu" | "swish" => Ok(Activation::Swiglu),
-        "relu" => Ok(Activation::Reglu(0.0)),
-        "fatrelu" => Ok(Activation::Reglu(config.or("hidden_act_param", 0.01)?)),
+        "silu" | "swish" => Ok(ActivationFunction::Swiglu),
+        "relu" => Ok(ActivationFunction::Reglu(0.0)),
+        "fatrelu" => Ok(ActivationFunction::Reglu(config.or("hidden_act_param", 0.01)?)),
         other => Err(Error::Unsupported(format!(
             "its activation is {other:?}, not silu, relu or fatrelu"
         ))),
@@ -23,15 +23,22 @@ pub(super) fn activation(config: &Settings) -> Result<Activation> {
 }
 
 /// That of an FFN with no up matrix, as `key` names it.
-pub(super) fn plain_activation(config: &Settings, key: &str, default: &str) -> Result<Activation> {
+pub(super) fn plain_activation(
+    config: &Settings,
+    key: &str,
+    default: &str,
+) -> Result<ActivationFunction> {
     match config.or(key, String::from(default))?.as_str() {
-        "relu" => Ok(Activation::Relu),
-        "gelu" => Ok(Activation::Gelu),
+        "relu" => Ok(ActivationFunction::Relu),
+        "gelu" => Ok(ActivationFunction::Gelu),
         other => Err(Error::Unsupported(format!("its activation is {other:?}, not relu or gelu"))),
     }
 }
 
-pub(super) fn architecture(config: &Settings, activation: Activation) -> Result<Architecture> {
+pub(super) fn architecture(
+    config: &Settings,
+    activation: ActivationFunction,
+) -> Result<Architecture> {
     let (hidden, heads): (usize, usize) =
         (config.get("hidden_size")?, config.get("num_attention_heads")?);
     let head_dim = config.or("head_dim", hidden / heads.max(1))?;

@@ -2,7 +2,7 @@
 
 use std::num::NonZero;
 
-use engine::format::{Activation, Architecture, Mixing};
+use engine::format::{ActivationFunction, Architecture, Mixing};
 use serde::Deserialize;
 
 use super::decoder::{activation, architecture, decoder};
@@ -32,7 +32,7 @@ pub(super) fn mistral(config: &Settings, has: Has) -> Result<Blueprint> {
 
 /// Bamboo and TurboSparse-Mistral. Their configs say `relu`, and mean it for up as well.
 pub(super) fn bamboo(config: &Settings, _: Has) -> Result<Blueprint> {
-    Ok(windowed(dense(config, architecture(config, Activation::Drelu)?)?, window(config)?))
+    Ok(windowed(dense(config, architecture(config, ActivationFunction::Drelu)?)?, window(config)?))
 }
 
 pub(super) fn mixtral(config: &Settings, has: Has) -> Result<Blueprint> {
@@ -40,10 +40,10 @@ pub(super) fn mixtral(config: &Settings, has: Has) -> Result<Blueprint> {
 }
 
 pub(super) fn turbosparsemixtral(config: &Settings, has: Has) -> Result<Blueprint> {
-    like_mixtral(config, Activation::Drelu, has)
+    like_mixtral(config, ActivationFunction::Drelu, has)
 }
 
-fn like_mixtral(config: &Settings, activation: Activation, has: Has) -> Result<Blueprint> {
+fn like_mixtral(config: &Settings, activation: ActivationFunction, has: Has) -> Result<Blueprint> {
     let shape = Architecture {
         norm_epsilon: config.or("rms_norm_eps", 1e-5)?,
         ..architecture(config, activation)?
@@ -80,7 +80,8 @@ pub(super) fn smallthinker(config: &Settings, has: Has) -> Result<Blueprint> {
         .with_default("rope_theta", 1e6)
         .with_default("sliding_window_size", 4096);
     let active_experts = config.get("moe_num_active_primary_experts")?;
-    let shape = Architecture { active_experts, ..architecture(config, Activation::Reglu(0.0))? };
+    let shape =
+        Architecture { active_experts, ..architecture(config, ActivationFunction::Reglu(0.0))? };
     let softmax = config.or("moe_primary_router_apply_softmax", false)?;
     let mixture = Mixture {
         names: Names::Separate("block_sparse_moe", "primary_router", ["gate", "up", "down"]),

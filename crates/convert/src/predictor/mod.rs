@@ -5,7 +5,7 @@ mod picks;
 mod trial;
 
 use engine::Interrupt;
-use engine::format::{Activation as Function, ClusterFormats, Profile};
+use engine::format::{ActivationFunction, ClusterFormats, Profile};
 use kernels::{Activation, BLOCK, padded};
 use ndarray::{Array2, ArrayView2, Axis};
 
@@ -35,7 +35,7 @@ pub(crate) struct Predictor {
 pub(crate) struct Subject<'a> {
     pub checkpoint: &'a Checkpoint<'a>,
     pub pool: &'a rayon::ThreadPool,
-    pub function: Function,
+    pub function: ActivationFunction,
     pub formats: ClusterFormats,
     pub expert: &'a Expert,
     pub column_scales: &'a [f32],
@@ -69,7 +69,7 @@ impl Subject<'_> {
 
     /// Without a predictor every gate is computed, and the rest is skipped all the same.
     fn repays(&self, rank: usize, density: f32) -> bool {
-        let gates = self.layout.order.len() * self.formats.bundle(self.width())[1];
+        let gates = self.layout.order.len() * self.formats.bundle(self.width()).gate.len();
         self.bytes(rank) < (1.0 - density) * gates as f32
     }
 

@@ -28,7 +28,7 @@ impl Profiler<'_> {
             let scores: Vec<_> = weights.chunks(input.width).map(score).collect();
             rank_experts(&scores, &mut chosen);
             router.mixing.weigh(&mut chosen, self.blueprint.architecture.active_experts);
-            chosen.iter().for_each(|&(expert, weight)| routes[expert].push((token, weight)));
+            chosen.iter().for_each(|choice| routes[choice.expert].push((token, choice.score)));
         }
         Ok(routes)
     }

@@ -40,7 +40,11 @@ impl Writer<'_, '_> {
         let choose = |view, by_column| self.encoding(view, self.weights.bulk(), by_column);
         let (gate, down) = (choose(&first.gate, false)?, choose(&first.down, sparse)?);
         let up = first.up.as_ref().map(|view| choose(view, false)).transpose()?;
-        let formats = ClusterFormats(Format(gate.0), up.map(|up| Format(up.0)), Format(down.0));
+        let formats = ClusterFormats {
+            gate: Format(gate.0),
+            up: up.map(|up| Format(up.0)),
+            down: Format(down.0),
+        };
         if gate.1 || up.is_some_and(|up| up.1) {
             scaling = scaling.unscaled();
         }
@@ -151,12 +155,13 @@ impl Writer<'_, '_> {
                 pieces.extend(ranges(part.len(), step).map(piece));
             }
         }
-        let [_, gate_bytes, _, bundle_bytes] = formats.bundle(shape.width());
+        let bundle = formats.bundle(shape.width());
+        let (gate_bytes, bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         let mut written = vec![Written::default(); ffn.experts.len()];
         let make = |piece: &Piece| {
             Ok((
                 piece.clusters(checkpoint, size, formats, scaling)?,
-                (2 + usize::from(formats.1.is_some())) * piece.neurons.len() * shape.hidden,
+                (2 + usize::from(formats.up.is_some())) * piece.neurons.len() * shape.hidden,
             ))
         };
         self.pieces(&pieces, make, |output, piece, clusters| {

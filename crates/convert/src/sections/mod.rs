@@ -6,7 +6,7 @@ mod ffn;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use engine::format::{self, Embedding, Extent, Format, Header, Projection, Source, Tensor};
+use engine::format::{self, Embedding, Extent, Format, Header, Projection, Provenance, Tensor};
 use kernels::{BLOCK, Encoding, LANES, padded};
 use rayon::prelude::*;
 
@@ -44,7 +44,7 @@ struct Writer<'a, 'p> {
 pub(crate) fn write(
     job: &Job,
     (checkpoint, blueprint): (&Checkpoint, &Blueprint),
-    (source, mut text, saved): (Source, TextFiles, Option<Entry>),
+    (source, mut text, saved): (Provenance, TextFiles, Option<Entry>),
     output: &mut Output,
     progress: &mut Progress,
 ) -> Result<Header> {
@@ -87,7 +87,7 @@ pub(crate) fn write(
 
 impl Writer<'_, '_> {
     /// All but the layers. The head goes first, so that the shard of a tied table can be released.
-    fn outer(&mut self, source: Source, text: TextFiles) -> Result<Header> {
+    fn outer(&mut self, source: Provenance, text: TextFiles) -> Result<Header> {
         let Blueprint { architecture, rope, embedding, positions, head_norm, head, .. } =
             self.blueprint;
         let tokenizer = self.output.section(text.tokenizer_json.as_bytes())?;

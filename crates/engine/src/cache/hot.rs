@@ -69,6 +69,14 @@ impl HotSegment {
         clusters
     }
 
+    /// The score times the density of the best cluster that is neither resident nor held
+    /// `elsewhere`, or 0 if there is no such cluster.
+    pub fn marginal_use(&self, elsewhere: impl Fn(usize) -> bool) -> f32 {
+        let clusters = self.entries.iter().enumerate();
+        let missing = clusters.filter(|&(id, cluster)| !cluster.resident && !elsewhere(id));
+        missing.map(|(_, cluster)| cluster.score * cluster.density).fold(0.0, f32::max)
+    }
+
     /// Records that `tokens` went through `layer`, and that `uses(cluster)` of them used each.
     pub fn observe(&mut self, layer: usize, tokens: usize, uses: impl Fn(usize) -> usize) {
         let weight = 1.0 - (1.0 - DECAY).powi(tokens as i32);
@@ -165,6 +173,19 @@ mod tests {
             let hits = (0..150).map(|_| step(&mut segment, |c| topic.contains(&(c % WIDTH))));
             assert_eq!(hits.last(), Some([2; LAYERS]));
         }
+    }
+
+    #[test]
+    fn the_marginal_use_is_that_of_the_best_cluster_on_flash() {
+        let layers = [[(1.0, 1.0), (0.5, 0.25)], [(0.75, 1.0), (0.5, 0.5)]];
+        let mut segment = HotSegment::new(layers.into_iter().map(IntoIterator::into_iter));
+        let on_gpu = |cluster| cluster == 2;
+        for (expected, best) in [(1.0, 0), (0.25, 3), (0.125, 1)] {
+            assert_eq!(segment.marginal_use(on_gpu), expected);
+            segment.admit(best);
+        }
+        assert_eq!(segment.marginal_use(on_gpu), 0.0);
+        assert_eq!(segment.marginal_use(|_| false), 0.75);
     }
 
     proptest! {

@@ -1,5 +1,7 @@
 //! The header's description of a feed-forward network: experts, clusters, bundles and predictors.
 
+use std::ops::Range;
+
 use kernels::{Encoding, Kernels};
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +10,7 @@ use super::{Extent, Format, Tensor};
 /// What a neuron computes from its gate and up rows.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Activation {
+pub enum ActivationFunction {
     /// `silu(gate) * up`.
     Swiglu,
     /// `gate * up` where the gate exceeds this threshold, else 0.
@@ -21,10 +23,21 @@ pub enum Activation {
     Gelu,
 }
 
-impl Activation {
+impl ActivationFunction {
     /// Whether a neuron has an up row.
     pub fn has_up(self) -> bool {
-        !matches!(self, Self::Relu | Self::Gelu)
+        match self {
+            Self::Swiglu | Self::Reglu(_) | Self::Drelu => true,
+            Self::Relu | Self::Gelu => false,
+        }
+    }
+
+    /// Whether a negative output of the up row counts as 0.
+    pub fn rectifies_up(self) -> bool {
+        match self {
+            Self::Drelu => true,
+            Self::Swiglu | Self::Reglu(_) | Self::Relu | Self::Gelu => false,
+        }
     }
 
     /// The input up to which a gate is closed, if it ever is.
@@ -38,19 +51,21 @@ impl Activation {
 
     /// Replaces each gate's input by its output, which is 0 if the gate is closed.
     pub fn open(self, kernels: Kernels, gates: &mut [f32]) {
-        match (self.threshold(), self) {
-            (Some(threshold), _) => {
-                gates.iter_mut().for_each(|x| *x = if *x <= threshold { 0.0 } else { *x });
-            }
-            (None, Self::Gelu) => kernels.gelu(gates),
-            (None, _) => kernels.silu(gates),
+        let mut close_up_to = |threshold: f32| {
+            gates.iter_mut().for_each(|x| *x = if *x <= threshold { 0.0 } else { *x });
+        };
+        match self {
+            Self::Swiglu => kernels.silu(gates),
+            Self::Gelu => kernels.gelu(gates),
+            Self::Reglu(threshold) => close_up_to(threshold),
+            Self::Drelu | Self::Relu => close_up_to(0.0),
         }
     }
 
     /// Multiplies the gates' outputs by their up rows', if they have any.
     pub fn combine(self, gates: &mut [f32], ups: &[f32]) {
         let ups = if self.has_up() { ups } else { &[] };
-        let floor = if self == Self::Drelu { 0.0 } else { f32::NEG_INFINITY };
+        let floor = if self.rectifies_up() { 0.0 } else { f32::NEG_INFINITY };
         for (gate, &up) in gates.iter_mut().zip(ups) {
             *gate *= if up < floor { floor } else { up };
         }
@@ -100,28 +115,39 @@ pub enum Mixing {
     SoftmaxOfAll,
 }
 
-/// Fills `ranked` with every expert and its score, the best first.
-pub fn rank_experts(scores: &[f32], ranked: &mut Vec<(usize, f32)>) {
+/// An expert, and what the router thinks of it for one token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertScore {
+    /// The expert's index in its layer.
+    pub expert: usize,
+    /// The router's logit or, after [`Mixing::weigh`], the weight of the expert's output.
+    pub score: f32,
+}
+
+/// Fills `ranked` with every expert and its score, the best first. A tie goes to the lower index.
+pub fn rank_experts(scores: &[f32], ranked: &mut Vec<ExpertScore>) {
     ranked.clear();
-    ranked.extend(scores.iter().copied().enumerate());
-    ranked.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+    ranked.extend(scores.iter().enumerate().map(|(expert, &score)| ExpertScore { expert, score }));
+    ranked.sort_unstable_by(|a, b| b.score.total_cmp(&a.score).then(a.expert.cmp(&b.expert)));
 }
 
 impl Mixing {
-    /// Keeps the first `count` experts, the best among them, and turns their scores into weights.
-    pub fn weigh(self, ranked: &mut Vec<(usize, f32)>, count: usize) {
-        if !matches!(self, Self::SoftmaxOfAll) {
-            ranked.truncate(count);
+    /// Keeps the first `count` (top-k) of the `ranked` experts, and turns their scores into weights.
+    /// The first expert must have the best score.
+    pub fn weigh(self, ranked: &mut Vec<ExpertScore>, count: usize) {
+        match self {
+            Self::Softmax | Self::Sigmoid => ranked.truncate(count),
+            Self::SoftmaxOfAll => {}
         }
         let logarithm = |score: f32| match self {
             Self::Softmax | Self::SoftmaxOfAll => score,
             Self::Sigmoid => score.min(0.0) - (-score.abs()).exp().ln_1p(),
         };
-        let best = logarithm(ranked[0].1);
-        ranked.iter_mut().for_each(|(_, score)| *score = (logarithm(*score) - best).exp());
-        let total: f32 = ranked.iter().map(|(_, odds)| odds).sum();
+        let best = logarithm(ranked[0].score);
+        ranked.iter_mut().for_each(|choice| choice.score = (logarithm(choice.score) - best).exp());
+        let total: f32 = ranked.iter().map(|choice| choice.score).sum();
         ranked.truncate(count);
-        ranked.iter_mut().for_each(|(_, odds)| *odds /= total);
+        ranked.iter_mut().for_each(|choice| choice.score /= total);
     }
 }
 
@@ -142,29 +168,70 @@ pub struct Profile {
     pub persistence: f32,
 }
 
-/// The formats of gate, up and down, which clusters and bundles store in that order.
+/// The formats of a cluster's matrices. Clusters and bundles store them in this order.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct ClusterFormats(pub Format, pub Option<Format>, pub Format);
+#[serde(from = "FormatsArray", into = "FormatsArray")]
+pub struct ClusterFormats {
+    /// The format of the gate rows.
+    pub gate: Format,
+    /// The format of the up rows, if the activation function has any.
+    pub up: Option<Format>,
+    /// The format of the down matrix.
+    pub down: Format,
+}
+
+/// [`ClusterFormats`] as the header spells it: `[gate, up, down]`.
+type FormatsArray = (Format, Option<Format>, Format);
+
+impl From<FormatsArray> for ClusterFormats {
+    fn from((gate, up, down): FormatsArray) -> Self {
+        Self { gate, up, down }
+    }
+}
+
+impl From<ClusterFormats> for FormatsArray {
+    fn from(ClusterFormats { gate, up, down }: ClusterFormats) -> Self {
+        (gate, up, down)
+    }
+}
 
 impl ClusterFormats {
-    /// Where there is no up, it has the gate's encoding and no bytes.
+    /// The encodings of gate, up and down. An absent up has the gate's encoding, and no bytes.
     pub fn encodings(self) -> [Encoding; 3] {
-        [self.0, self.1.unwrap_or(self.0), self.2].map(|format| format.0)
+        [self.gate, self.up.unwrap_or(self.gate), self.down].map(|format| format.0)
     }
 
     fn sizes(self, size: impl Fn(Encoding) -> usize) -> [usize; 3] {
-        [Some(self.0), self.1, Some(self.2)].map(|format| format.map_or(0, |format| size(format.0)))
+        [size(self.gate.0), self.up.map_or(0, |up| size(up.0)), size(self.down.0)]
     }
 
-    /// The sizes of the three matrices in a dense cluster.
+    /// The bytes of gate, up and down in a dense cluster of `neurons` rows of `width` weights.
     pub fn bytes(self, neurons: usize, width: usize) -> [usize; 3] {
         self.sizes(|encoding| encoding.bytes(neurons, width))
     }
 
-    /// Where a bundle's gate, up and down rows start, and where it ends.
-    pub fn bundle(self, width: usize) -> [usize; 4] {
+    /// The layout of a bundle whose rows have `width` weights.
+    pub fn bundle(self, width: usize) -> BundleLayout {
         let [gate, up, down] = self.sizes(|encoding| encoding.row_bytes(width));
-        [0, gate, gate + up, gate + up + down]
+        BundleLayout { gate: 0..gate, up: gate..gate + up, down: gate + up..gate + up + down }
+    }
+}
+
+/// Where one neuron's three rows lie in its bundle, in bytes from the bundle's start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BundleLayout {
+    /// The gate row.
+    pub gate: Range<usize>,
+    /// The up row. Empty if the activation function has none.
+    pub up: Range<usize>,
+    /// The neuron's column of the down matrix, stored as a row.
+    pub down: Range<usize>,
+}
+
+impl BundleLayout {
+    /// The size of the whole bundle.
+    pub fn bytes(&self) -> usize {
+        self.down.end
     }
 }
 

@@ -5,12 +5,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use platform::flash::{Completion, FlashFile, Reader, ReaderKind, ReaderOptions, Span};
+use platform::flash::{
+    Completion, FlashFile, QUEUE_DEPTH, Reader, ReaderKind, ReaderOptions, Span,
+};
 use platform::{Arena, Buffer};
 
 use super::{Extent, Header, Preamble};
+use crate::error::{Error, Interrupt, Result};
 use crate::waiting::{CHECK_PERIOD, patiently};
-use crate::{Error, Interrupt, Result};
 
 /// A `.pi2` file.
 #[derive(Clone)]
@@ -81,6 +83,31 @@ impl ModelFile {
         let buffer = self.patiently(interrupt, move |file| file.read(extent.span(), buffer))?;
         self.verify(extent, buffer.filled())?;
         Ok(buffer)
+    }
+
+    /// Fills buffers with many reads in flight, and passes each on with its index once it is checked.
+    pub(crate) fn read_all(
+        &self,
+        reader: &mut Reader,
+        mut reads: impl Iterator<Item = (Extent, Buffer)>,
+        interrupt: &mut Interrupt,
+        mut deliver: impl FnMut(usize, Buffer),
+    ) -> Result<()> {
+        let mut started = Vec::new();
+        loop {
+            for (extent, buffer) in reads.by_ref().take(QUEUE_DEPTH / 4 - reader.in_flight()) {
+                reader.start(started.len(), extent.span(), buffer);
+                started.push(extent);
+            }
+            if reader.in_flight() == 0 {
+                return Ok(());
+            }
+            let Completion { tag, buffer, result } = self.wait(reader, interrupt)?;
+            result.map_err(|error| self.unreadable(error))?;
+            self.verify(started[tag], buffer.filled())?;
+            deliver(tag, buffer);
+            interrupt()?;
+        }
     }
 
     fn buffer_for(&self, span: Span) -> Result<Buffer> {

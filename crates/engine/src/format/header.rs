@@ -9,15 +9,15 @@ use kernels::{Encoding, Kernels, Table, padded};
 use platform::flash::Span;
 use serde::{Deserialize, Serialize};
 
-use super::{Activation, Ffn};
-use crate::Sampling;
+use super::{ActivationFunction, Ffn};
+use crate::sampling::Sampling;
 
 /// Everything about a model except its weights and its tokenizer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Header {
     /// What it was converted from.
-    pub source: Source,
+    pub source: Provenance,
     /// Its shapes and constants.
     pub architecture: Architecture,
     /// How text becomes tokens.
@@ -69,7 +69,7 @@ impl Extent {
 /// The origin of a file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Source {
+pub struct Provenance {
     /// The hub id or the folder's name.
     pub name: String,
     /// The checkpoint's `model_type`. The engine does not look at it.
@@ -101,7 +101,7 @@ pub struct Architecture {
     /// The experts that a token goes through; 1 for a dense model.
     pub active_experts: usize,
     /// What a neuron computes.
-    pub activation: Activation,
+    pub activation: ActivationFunction,
     /// The kind of each norm of the residual stream.
     #[serde(default)]
     pub norm: Norm,

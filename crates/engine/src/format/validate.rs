@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use kernels::{BLOCK, LANES, MAX_ROWS, padded};
 
 use super::{
-    Activation, Architecture, Cold, Extent, Ffn, Header, MAX_TOKENIZER_BYTES, Predictor, Profile,
-    Projection, SECTION_ALIGNMENT,
+    ActivationFunction, Architecture, Cold, Extent, Ffn, Header, MAX_TOKENIZER_BYTES, Predictor,
+    Profile, Projection, SECTION_ALIGNMENT,
 };
 
 type Checked = Result<(), String>;
@@ -42,7 +42,7 @@ impl Architecture {
         if !self.heads.is_multiple_of(self.kv_heads) || !self.head_dim.is_multiple_of(2) {
             return Err("KV heads must divide the heads, and the head size must be even".into());
         }
-        if matches!(self.activation, Activation::Reglu(threshold) if !threshold.is_finite() || threshold < 0.0)
+        if matches!(self.activation, ActivationFunction::Reglu(threshold) if !threshold.is_finite() || threshold < 0.0)
         {
             return Err("the activation's threshold is negative or infinite".into());
         }
@@ -113,7 +113,7 @@ impl Sections {
 
     fn ffn(&mut self, ffn: &Ffn, shape: &Architecture) -> Checked {
         let width = shape.width();
-        if ffn.formats.1.is_some() != shape.activation.has_up() {
+        if ffn.formats.up.is_some() != shape.activation.has_up() {
             return Err("an FFN's matrices do not suit its activation".into());
         }
         let most = if ffn.router.is_some() { usize::MAX } else { 1 };
@@ -133,7 +133,7 @@ impl Sections {
                 self.check("a cluster", cluster.data, bytes)?;
             }
             if let Some(cold) = &expert.cold {
-                self.cold(cold, ffn.formats.bundle(width)[3], width)?;
+                self.cold(cold, ffn.formats.bundle(width).bytes(), width)?;
             }
             let neurons = expert.all_clusters().map(|cluster| cluster.neurons).sum();
             self.floats("a vector of biases", expert.biases, neurons)?;

@@ -13,24 +13,28 @@ use super::neurons::{Neurons, all_of, count_nonzero, nonzero};
 use super::projection::multiply;
 use super::routing::Route;
 use super::scratch::{Partial, Worker};
-use super::{FEW, Pass, Predictors, Scratch, Step, add_weighted, predictor};
+use super::{Pass, Predictors, Scratch, Step, add_weighted, predictor};
+use crate::error::{Interrupt, Result};
 use crate::format::Ffn;
-use crate::pipeline::{BundlePipeline, Entry, Flight, Job, Lease, Mask, Progress, Sources};
+use crate::limits::MAX_DECODE_ROWS;
+use crate::pipeline::{
+    BundleFetch, BundleJob, BundlePipeline, ClusterInfo, ClusterMatrices, FfnStore, Lease, Mask,
+    Progress,
+};
 use crate::waiting::CHECK_PERIOD;
-use crate::{Interrupt, Result};
 
 #[derive(Clone, Copy)]
 struct Layer<'a> {
     pass: Pass<'a>,
     ffn: &'a Ffn,
-    sources: &'a Sources,
+    sources: &'a FfnStore,
     scratch: &'a Scratch,
 }
 
 pub(super) fn feed_forward(
     step: Step,
     ffn: &Ffn,
-    sources: &Sources,
+    sources: &FfnStore,
     scratch: &mut Scratch,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
@@ -120,7 +124,7 @@ impl<'a> Layer<'a> {
     fn dense(self, cluster: &Lease, worker: usize) {
         let _span = self.pass.span("dense cluster", worker);
         let (kernels, activation) = (self.pass.kernels, self.pass.header.architecture.activation);
-        let ([gate, up, down], entry) = (cluster.matrices(), cluster.entry());
+        let (ClusterMatrices { gate, up, down }, entry) = (cluster.matrices(), cluster.entry());
         let (routes, neurons) = (self.scratch.routes.to(entry.expert), down.columns());
         let Worker { row, blocks } = &mut *lock(&self.scratch.workers[worker]);
         let (gates, ups) = row[..2 * routes.len() * neurons].split_at_mut(routes.len() * neurons);
@@ -130,7 +134,9 @@ impl<'a> Layer<'a> {
                 outputs[i * neurons + row..][..LANES].copy_from_slice(sums);
             });
         }
-        gates.chunks_mut(neurons).for_each(|own| add_weighted(own, 1.0, self.pass.biases(entry)));
+        gates
+            .chunks_mut(neurons)
+            .for_each(|own| add_weighted(own, 1.0, self.pass.biases(self.ffn, entry)));
         activation.open(kernels, gates);
         activation.combine(gates, ups);
         kernels.quantize(gates, &mut blocks[..gates.len() / BLOCK]);
@@ -141,7 +147,7 @@ impl<'a> Layer<'a> {
         }
 
         let mut partials = self.partials(cluster.id);
-        let mut partials: [_; FEW] = from_fn(|_| partials.next());
+        let mut partials: [_; MAX_DECODE_ROWS] = from_fn(|_| partials.next());
         partials.iter_mut().flatten().for_each(|partial| partial.filled = true);
         let outputs = &mut partials.each_mut().map(|partial| match partial {
             Some(partial) => &mut partial.values[..],
@@ -153,7 +159,7 @@ impl<'a> Layer<'a> {
         });
     }
 
-    fn pick(self, entry: Entry, route: Route) -> Mask {
+    fn pick(self, entry: ClusterInfo, route: Route) -> Mask {
         let Scratch { picks, has_all_picks, middles, .. } = self.scratch;
         if *has_all_picks {
             return picks.row(route.index)[entry.index];
@@ -187,36 +193,36 @@ impl<'a> Layer<'a> {
     }
 
     /// One stage of a cluster whose bundles come singly. It fetches those that any token needs.
-    fn advance(self, singles: &BundlePipeline, job: Job, worker: usize) {
+    fn advance(self, singles: &BundlePipeline, job: BundleJob, worker: usize) {
         match job {
-            Job::Predict { flight, id } => {
+            BundleJob::Predict { fetch, id } => {
                 let _span = self.pass.span("predict", worker);
                 let (entry, mut wanted) = (self.sources.clusters.entry(id), 0);
                 for mut partial in self.partials(id) {
                     partial.picked = self.pick(entry, partial.route);
                     wanted |= partial.picked;
                 }
-                singles.pick(flight, wanted);
+                singles.pick(fetch, wanted);
             }
-            Job::Compute(flight) => {
+            BundleJob::Compute(fetch) => {
                 let _span = self.pass.span("fetched bundles", worker);
-                let lacking = self.compute(singles, &flight);
-                singles.release(&flight, lacking);
+                let lacking = self.compute(singles, &fetch);
+                singles.release(&fetch, lacking);
             }
         }
     }
 
     /// Goes as far as the bundles in memory allow, and returns those that are still lacking.
-    fn compute(self, singles: &BundlePipeline, flight: &Flight) -> Mask {
-        let (entry, slots) = (self.sources.clusters.entry(flight.id), singles.borrow(flight));
+    fn compute(self, singles: &BundlePipeline, fetch: &BundleFetch) -> Mask {
+        let (entry, slots) = (self.sources.clusters.entry(fetch.id), singles.borrow(fetch));
         let neurons =
             Neurons::new(self.pass, self.ffn, entry, |i| slots[i].as_deref().unwrap_or_default());
         let mut lacking = 0;
-        for mut partial in self.partials(flight.id).filter(|_| !flight.has_gates) {
+        for mut partial in self.partials(fetch.id).filter(|_| !fetch.has_gates) {
             self.open(&neurons, &mut partial);
-            lacking |= flight.partial & nonzero(&partial.gates);
+            lacking |= fetch.partial & nonzero(&partial.gates);
         }
-        for mut partial in self.partials(flight.id).filter(|_| lacking == 0) {
+        for mut partial in self.partials(fetch.id).filter(|_| lacking == 0) {
             self.finish(&neurons, &mut partial);
         }
         lacking

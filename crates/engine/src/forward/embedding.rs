@@ -5,10 +5,10 @@ use platform::flash::{Completion, Reader};
 use platform::{Buffer, lock};
 
 use super::{Place, Scratch, add_weighted};
+use crate::error::{Interrupt, Result};
 use crate::format::{Extent, Header, ModelFile, Tensor};
 use crate::offload::Gpu;
 use crate::weights::Fixed;
-use crate::{Interrupt, Result};
 
 pub(crate) struct Embedder {
     file: ModelFile,

@@ -4,16 +4,16 @@ use kernels::interleave;
 use platform::lock;
 
 use super::{
-    FEW, Interrupt, Pass, Predictors, Scratch, Step, add_weighted, decode, predictor, prefill,
-    score_experts,
+    Pass, Predictors, Scratch, Step, add_weighted, decode, predictor, prefill, score_experts,
 };
-use crate::Result;
+use crate::error::{Interrupt, Result};
 use crate::format::Layer;
-use crate::pipeline::{ReadAhead, Sources};
+use crate::limits::MAX_DECODE_ROWS;
+use crate::pipeline::{FfnStore, LayerDemand, ReadAhead};
 
 impl Step<'_> {
     /// Where the router reads the layer's input, starts the experts' reads before attention.
-    pub(super) fn route_early(self, index: usize, sources: &Sources, scratch: &mut Scratch) {
+    pub(super) fn route_early(self, index: usize, sources: &FfnStore, scratch: &mut Scratch) {
         let Pass { kernels, fixed, header, tokens, .. } = self.pass;
         let Some(router) = header.layers[index].ffn.router.filter(|router| router.early) else {
             return;
@@ -28,7 +28,7 @@ impl Step<'_> {
         self.route(index, sources, scratch);
     }
 
-    fn route(self, index: usize, sources: &Sources, scratch: &mut Scratch) {
+    fn route(self, index: usize, sources: &FfnStore, scratch: &mut Scratch) {
         let (Pass { header, tokens, .. }, predicting) = (self.pass, self.predicts());
         let Scratch { routes, expert_scores, needs, residence, .. } = scratch;
         let ffn = &header.layers[index].ffn;
@@ -52,13 +52,14 @@ impl Step<'_> {
             _ => ReadAhead::Nothing,
         };
         let uses = |expert| routes.to(expert).len();
-        sources.clusters.begin(index, (tokens, predicting), uses, read_ahead, needs);
+        let demand = LayerDemand { layer: index, tokens, predicting, read_ahead };
+        sources.clusters.begin(demand, uses, needs);
         sources.clusters.pump();
     }
 
     /// Has the next layer's router choose from this layer's residual, which differs little from
     /// its own. The pipeline reads those experts if the disk falls idle.
-    fn guess(self, next: usize, sources: &Sources, scratch: &mut Scratch) {
+    fn guess(self, next: usize, sources: &FfnStore, scratch: &mut Scratch) {
         let Pass { kernels, fixed, header, .. } = self.pass;
         let Some(Layer { ffn, ffn_norm, .. }) = header.layers.get(next) else { return };
         let Some(router) = ffn.router else { return };
@@ -77,7 +78,7 @@ impl Step<'_> {
     pub(super) fn feed_forward(
         self,
         index: usize,
-        sources: &Sources,
+        sources: &FfnStore,
         scratch: &mut Scratch,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
@@ -100,7 +101,7 @@ impl Step<'_> {
             predictor::begin(self, index, scratch)?;
         }
         let started = self.start_gpu(index, &sources.clusters, scratch)?;
-        if self.tokens <= FEW {
+        if self.tokens <= MAX_DECODE_ROWS {
             decode::feed_forward(self, ffn, sources, scratch, interrupt)?;
         } else {
             prefill::feed_forward(self, ffn, &sources.clusters, scratch, interrupt)?;

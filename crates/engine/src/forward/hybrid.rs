@@ -7,9 +7,9 @@ use gpu::Visit;
 
 use super::neurons::all_of;
 use super::{Scratch, Step, add_weighted};
-use crate::Result;
-use crate::offload::{BATCH, Gpu, Table};
-use crate::pipeline::Pipeline;
+use crate::error::Result;
+use crate::offload::{Gpu, NeuronTable, SUBMISSION_TOKENS};
+use crate::pipeline::ClusterPipeline;
 
 /// Work that the GPU is doing.
 #[must_use]
@@ -18,14 +18,16 @@ pub(super) struct Started<'a>(&'a Gpu);
 impl<'a> Step<'a> {
     /// The tokens of each submission.
     pub(super) fn batches(self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.tokens).step_by(BATCH).map(move |first| first..self.tokens.min(first + BATCH))
+        (0..self.tokens)
+            .step_by(SUBMISSION_TOKENS)
+            .map(move |first| first..self.tokens.min(first + SUBMISSION_TOKENS))
     }
 
     /// `None` if no token needs any of the layer's clusters there.
     pub(super) fn start_gpu(
         self,
         layer: usize,
-        pipeline: &Pipeline,
+        pipeline: &ClusterPipeline,
         Scratch { input, routes, picks, residual, .. }: &Scratch,
     ) -> Result<Option<Started<'a>>> {
         let Some(gpu) = self.pass.gpu else { return Ok(None) };
@@ -37,7 +39,7 @@ impl<'a> Step<'a> {
         let (_span, mut hits) = (self.span("submit to GPU", 0), 0);
         gpu.start(self.batches(), |program, tokens| {
             program.begin(tokens.clone().map(|t| input.row(t)), tokens.len(), residual.width());
-            for Table { slab, expert, entries } in needed.clone() {
+            for NeuronTable { slab, expert, entries } in needed.clone() {
                 let routes = routes.within(*expert, tokens.clone());
                 let visit = |i: usize| {
                     let row = routes[i].token - tokens.start;

@@ -27,19 +27,14 @@ pub(crate) use self::embedding::Embedder;
 pub use self::predictor::Recall;
 pub(crate) use self::predictor::{Audit, Predictors};
 pub(crate) use self::scratch::Scratch;
-use crate::Result;
-use crate::format::{Extent, Header, Router};
+use crate::error::{Interrupt, Result};
+use crate::format::{Extent, Ffn, Header, Router};
 use crate::kv::KvCache;
+use crate::limits::MAX_DECODE_ROWS;
 use crate::offload::Gpu;
-use crate::pipeline::{Entry, Sources};
+use crate::pipeline::{ClusterInfo, FfnStore};
 use crate::trace::{Span, Trace};
 use crate::weights::Fixed;
-
-/// The most tokens that decode takes together, and whose logits come from one sweep of the head.
-pub(crate) const FEW: usize = 8;
-
-/// Called on the caller's thread every few milliseconds of work. An error ends the work.
-pub type Interrupt<'a> = dyn FnMut() -> Result<()> + 'a;
 
 /// Where a step's tokens stand.
 #[derive(Clone, Copy)]
@@ -59,7 +54,7 @@ impl Place<'_> {
     }
 }
 
-/// What a step may do that can change its logits. Only a step of up to [`FEW`] tokens may do any of it.
+/// What a step may do that can change its logits. Only a step of up to [`MAX_DECODE_ROWS`] tokens may do any of it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shortcuts<'a> {
     pub predictors: Predictors<'a>,
@@ -71,7 +66,7 @@ pub(crate) struct Shortcuts<'a> {
 pub(crate) enum Logits<'a> {
     /// The last, for [`Transformer::logits`].
     Last,
-    /// All of up to [`FEW`], for the same.
+    /// All of up to [`MAX_DECODE_ROWS`], for the same.
     All,
     /// Each in turn.
     Each(&'a mut dyn FnMut(&[f32])),
@@ -82,7 +77,7 @@ pub(crate) struct Transformer {
     pub kernels: Kernels,
     pub fixed: Fixed,
     pub embedder: Embedder,
-    pub sources: Sources,
+    pub sources: FfnStore,
     pub gpu: Option<Gpu>,
     pub kv: KvCache,
     pub scratch: Scratch,
@@ -111,8 +106,9 @@ impl<'a> Pass<'a> {
     }
 
     /// Those of a cluster's gates, and of the gates after it. It is empty if there are none.
-    fn biases(self, entry: Entry) -> &'a [f32] {
-        entry.biases.map_or(&[], |(all, first)| &self.fixed.values(all)[first..])
+    fn biases(self, ffn: &Ffn, entry: ClusterInfo) -> &'a [f32] {
+        let biases = ffn.experts[entry.expert].biases;
+        biases.map_or(&[], |all| &self.fixed.values(all)[entry.first_neuron..])
     }
 
     /// Counts neurons that fired on the CPU, if there is a GPU to compare them with.
@@ -211,9 +207,12 @@ impl Transformer {
         let _span = pass.span("head", 0);
         let (scale, head) =
             (header.architecture.logit_scale, step.placed(&header.head, |split| &split.head));
-        for first in (0..step.tokens).step_by(FEW) {
+        for first in (0..step.tokens).step_by(MAX_DECODE_ROWS) {
             interrupt()?;
-            let rows = Step { team, pass: Pass { tokens: FEW.min(step.tokens - first), ..pass } };
+            let rows = Step {
+                team,
+                pass: Pass { tokens: MAX_DECODE_ROWS.min(step.tokens - first), ..pass },
+            };
             let range = first..first + rows.tokens;
             rows.normalize(scratch, range, header.head_norm, header.head.column_scales, None);
             rows.project(head, &scratch.input, &mut scratch.logits, |_, p| scale * p)?;

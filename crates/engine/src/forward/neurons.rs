@@ -4,16 +4,17 @@ use kernels::{Interleaved, MAX_ROWS, SPAN};
 
 use super::Pass;
 use crate::format::Ffn;
-use crate::pipeline::{Entry, Mask, members};
+use crate::pipeline::{ClusterInfo, Mask, members};
 
 /// One value for each bundle of a cluster.
 pub(super) type Values = [f32; MAX_ROWS];
 
 pub(super) struct Neurons<'a, F> {
     pass: Pass<'a>,
-    entry: Entry,
+    entry: ClusterInfo,
     /// Lossy, and usually empty.
     thresholds: &'a [f32],
+    biases: &'a [f32],
     bundle: F,
 }
 
@@ -31,22 +32,29 @@ pub(super) fn count_nonzero(outputs: &[f32]) -> u32 {
 }
 
 /// Every bundle of a cluster.
-pub(super) fn all_of(entry: Entry) -> Mask {
+pub(super) fn all_of(entry: ClusterInfo) -> Mask {
     Mask::MAX >> (MAX_ROWS - entry.cluster.neurons)
 }
 
 impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
     /// `bundle(i)` starts with the cluster's `i`-th bundle. Only those in a mask are asked for.
-    pub fn new(pass: Pass<'a>, ffn: &Ffn, entry: Entry, bundle: F) -> Self {
+    pub fn new(pass: Pass<'a>, ffn: &Ffn, entry: ClusterInfo, bundle: F) -> Self {
         let thresholds = ffn.experts[entry.expert].cold.as_ref().and_then(|cold| cold.thresholds);
         let thresholds =
             pass.fixed.scales(thresholds).map(|all| &all[entry.first_bundle.unwrap_or(0)..]);
-        Self { pass, entry, thresholds: thresholds.unwrap_or_default(), bundle }
+        Self {
+            pass,
+            entry,
+            thresholds: thresholds.unwrap_or_default(),
+            biases: pass.biases(ffn, entry),
+            bundle,
+        }
     }
 
     /// Passes on row `which` (gate, up or down) of the bundles in `mask`, and their indices.
     fn with_rows(&self, which: usize, mask: Mask, work: impl FnOnce(&[&'a [u8]], &[u8])) {
-        let bounds = self.entry.formats.bundle(self.pass.header.architecture.width());
+        let layout = self.entry.formats.bundle(self.pass.header.architecture.width());
+        let bounds = [0, layout.up.start, layout.down.start, layout.bytes()];
         let (mut rows, mut indices, count) =
             ([&[][..]; MAX_ROWS], [0; MAX_ROWS], mask.count_ones() as usize);
         for (at, index) in members(mask).enumerate() {
@@ -70,7 +78,7 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
     pub fn gates(&self, mask: Mask, inputs: &[&[Interleaved]], outputs: &mut [Values]) {
         outputs.as_flattened_mut().fill(0.0);
         self.dot(0, mask, inputs, outputs);
-        let biases = self.pass.biases(self.entry);
+        let biases = self.biases;
         for gates in outputs.iter_mut().filter(|_| !biases.is_empty()) {
             members(mask).for_each(|bundle| gates[bundle] += biases[bundle]);
         }
@@ -89,7 +97,7 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
     /// Up and down. It returns the neurons that fired and, if there are any, sets `output`.
     pub fn finish(&self, mut gates: Values, input: &[Interleaved], output: &mut [f32]) -> Mask {
         let mut ups = [[0.0; MAX_ROWS]];
-        if self.entry.formats.1.is_some() {
+        if self.entry.formats.up.is_some() {
             self.dot(1, nonzero(&gates), &[input], &mut ups);
         }
         self.pass.header.architecture.activation.combine(&mut gates, &ups[0]);
@@ -103,7 +111,7 @@ impl<'a, F: Fn(usize) -> &'a [u8]> Neurons<'a, F> {
                 .for_each(|(factor, &i)| *factor = gates[usize::from(i)]);
             let sums = &mut output[..input.len() * SPAN];
             sums.fill(0.0);
-            self.pass.kernels.add_rows(self.entry.formats.2.0, rows, factors, sums);
+            self.pass.kernels.add_rows(self.entry.formats.down.0, rows, factors, sums);
         });
         fired
     }

@@ -13,10 +13,10 @@ use platform::lock;
 use super::neurons::nonzero;
 use super::projection::{multiply, stripe_width};
 use super::{Pass, Scratch, Step};
-use crate::Result;
+use crate::error::Result;
 use crate::format::{Ffn, Predictor};
-use crate::offload::{Gpu, Table};
-use crate::pipeline::{Entry, Mask};
+use crate::offload::{Gpu, GpuPredictor, NeuronTable};
+use crate::pipeline::{ClusterInfo, Mask};
 
 /// The part that predictors play in a step.
 #[derive(Clone, Copy, Default)]
@@ -71,7 +71,7 @@ impl std::ops::Add for Recall {
 pub(crate) struct Audit(Mutex<Recall>);
 
 impl Audit {
-    pub(super) fn count(&self, entry: Entry, picked: u32, fired: u32, caught: u32) {
+    pub(super) fn count(&self, entry: ClusterInfo, picked: u32, fired: u32, caught: u32) {
         let [picked, fired, caught] = [picked, fired, caught].map(u64::from);
         let total = &mut *lock(&self.0);
         *total = *total + Recall { neurons: entry.cluster.neurons as u64, picked, fired, caught };
@@ -129,7 +129,7 @@ fn narrow(step: Step, ffn: &Ffn, scratch: &mut Scratch) {
 }
 
 /// The bundles of a predicted cluster that are worth computing.
-pub(super) fn pick(pass: Pass, ffn: &Ffn, entry: Entry, middle: &[Activation]) -> Mask {
+pub(super) fn pick(pass: Pass, ffn: &Ffn, entry: ClusterInfo, middle: &[Activation]) -> Mask {
     let predictor = ffn.experts[entry.expert].predictor().expect("the cluster is predicted");
     let first = entry.first_bundle.unwrap_or(0);
     let weights = pass
@@ -147,7 +147,7 @@ pub(super) fn pick(pass: Pass, ffn: &Ffn, entry: Entry, middle: &[Activation]) -
 }
 
 /// The GPU takes its masks with its work, so these cannot wait for their turn in the pipeline.
-fn pick_for_gpu(step: Step, ffn: &Ffn, tables: &[Table], scratch: &mut Scratch) {
+fn pick_for_gpu(step: Step, ffn: &Ffn, tables: &[NeuronTable], scratch: &mut Scratch) {
     let (Scratch { picks, routes, middles, .. }, pass) = (scratch, step.pass);
     let needed = tables.iter().filter(|table| !routes.to(table.expert).is_empty());
     let entries = needed.flat_map(|table| &table.entries).filter(|entry| entry.predicted);
@@ -168,7 +168,7 @@ fn pick_on_gpu(step: Step, gpu: &Gpu, layer: usize, scratch: &mut Scratch) -> Re
     let Pass { header, fixed, tokens, .. } = step.pass;
     let Scratch { input, raw_input, routes, picks, .. } = scratch;
     let (share, experts) = (&gpu.split.layers[layer], &header.layers[layer].ffn.experts);
-    let predictors = share.predictors.iter().filter_map(|(index, slab)| {
+    let predictors = share.predictors.iter().filter_map(|GpuPredictor { expert: index, slab }| {
         let expert = &experts[*index];
         Some((expert, expert.predictor()?, slab, routes.to(*index)))
     });

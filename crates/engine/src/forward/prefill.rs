@@ -6,10 +6,10 @@ use platform::lock;
 
 use super::neurons::{Neurons, all_of, count_nonzero};
 use super::projection::{multiply, stripe_width};
-use super::{Interrupt, Pass, Scratch, Step, add_weighted};
-use crate::Result;
+use super::{Pass, Scratch, Step, add_weighted};
+use crate::error::{Interrupt, Result};
 use crate::format::Ffn;
-use crate::pipeline::{Lease, Pipeline};
+use crate::pipeline::{ClusterMatrices, ClusterPipeline, Lease};
 
 /// The most clusters in a wave.
 pub(super) const WAVE: usize = 8;
@@ -17,7 +17,7 @@ pub(super) const WAVE: usize = 8;
 pub(super) fn feed_forward(
     step: Step,
     ffn: &Ffn,
-    pipeline: &Pipeline,
+    pipeline: &ClusterPipeline,
     scratch: &mut Scratch,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
@@ -48,7 +48,7 @@ pub(super) fn feed_forward(
         }
         let _span = step.span("wave", 0);
         if dense {
-            fire(step, &wave[..size], scratch);
+            fire(step, ffn, &wave[..size], scratch);
             pipeline.pump();
             project_down(step, &wave[..size], scratch);
         } else {
@@ -61,18 +61,19 @@ pub(super) fn feed_forward(
 }
 
 /// Gate, up and the activation. A task is one block of neurons, for all of its expert's tokens.
-fn fire(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
+fn fire(step: Step, ffn: &Ffn, wave: &[Option<Lease>], scratch: &mut Scratch) {
     let Step { team, pass: pass @ Pass { kernels, header, .. } } = step;
     let Scratch { input, routes, fired, .. } = scratch;
     let per_cluster = fired.width() / WAVE;
     team.share(fired.stripes(wave.len() * per_cluster, 1), |mut stripe, _| {
         let column = stripe.columns().start;
         let Some(cluster) = &wave[column / per_cluster] else { return };
-        let ([gate, up, down], first) = (cluster.matrices(), column % per_cluster * BLOCK);
+        let (ClusterMatrices { gate, up, down }, first) =
+            (cluster.matrices(), column % per_cluster * BLOCK);
         if first >= down.columns() {
             return;
         }
-        let biases = pass.biases(cluster.entry()).get(first..).unwrap_or_default();
+        let biases = pass.biases(ffn, cluster.entry()).get(first..).unwrap_or_default();
         let matrices = 1 + usize::from(header.architecture.activation.has_up());
         let mut outputs = [[[0.0; BLOCK]; MAX_INPUTS]; 2];
         for (tile, routes) in routes.to(cluster.entry().expert).chunks(MAX_INPUTS).enumerate() {
@@ -103,7 +104,7 @@ fn project_down(step: Step, wave: &[Option<Lease>], scratch: &mut Scratch) {
     let width = stripe_width(residual.width(), team.threads(), tokens);
     team.share(residual.stripes(residual.width(), width), |mut stripe, _| {
         for (slot, cluster) in wave.iter().enumerate().filter_map(|(i, c)| Some((i, c.as_ref()?))) {
-            let ([.., down], routes) = (cluster.matrices(), routes.to(cluster.entry().expert));
+            let (down, routes) = (cluster.matrices().down, routes.to(cluster.entry().expert));
             let input = |i| &fired.row(i)[slot * per_cluster..][..down.columns() / BLOCK];
             multiply(
                 kernels,

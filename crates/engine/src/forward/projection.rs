@@ -3,7 +3,7 @@
 use kernels::{Activation, BLOCK, Grid, Kernels, LANES, MAX_INPUTS, Matrix};
 
 use super::{Pass, Step, add_weighted};
-use crate::Result;
+use crate::error::Result;
 use crate::format::Projection;
 use crate::offload::{Gpu, Split};
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use kernels::Grid;
 
-use crate::format::{Architecture, Ffn, Mixing, rank_experts};
+use crate::format::{Architecture, ExpertScore, Ffn, Mixing, rank_experts};
 
 /// One token's visit to an expert.
 #[derive(Clone, Copy, Default)]
@@ -22,7 +22,7 @@ const BONUS: f32 = 0.24;
 
 pub(super) struct Routes {
     by_expert: Vec<Vec<Route>>,
-    chosen: Vec<(usize, f32)>,
+    chosen: Vec<ExpertScore>,
 }
 
 impl Routes {
@@ -49,13 +49,18 @@ impl Routes {
                 if ffn.router.is_some() { &scores.row(token)[..ffn.experts.len()] } else { &[0.0] };
             rank_experts(scores, chosen);
             if let Some(residence) = residence {
-                let bonus = BONUS * (chosen[0].1 - chosen[chosen.len() - 1].1);
-                let appeal = |&(expert, score): &(usize, f32)| score + bonus * residence[expert];
-                chosen[count.div_ceil(4)..]
-                    .sort_unstable_by(|a, b| appeal(b).total_cmp(&appeal(a)).then(a.0.cmp(&b.0)));
+                let bonus = BONUS * (chosen[0].score - chosen[chosen.len() - 1].score);
+                let appeal = |&ExpertScore { expert, score }: &ExpertScore| {
+                    score + bonus * residence[expert]
+                };
+                chosen[count.div_ceil(4)..].sort_unstable_by(|a, b| {
+                    appeal(b).total_cmp(&appeal(a)).then(a.expert.cmp(&b.expert))
+                });
             }
             mixing.weigh(chosen, count);
-            for (&(expert, weight), index) in chosen.iter().zip(token * count..) {
+            for (&ExpertScore { expert, score: weight }, index) in
+                chosen.iter().zip(token * count..)
+            {
                 let weight = weight * shape.residual_scale;
                 by_expert[expert].push(Route { token, weight, index });
             }
@@ -65,7 +70,7 @@ impl Routes {
     /// The `count` experts that these scores would choose, the best first.
     pub fn favourites(&mut self, scores: &[f32], count: usize) -> impl Iterator<Item = usize> {
         rank_experts(scores, &mut self.chosen);
-        self.chosen[..count.min(scores.len())].iter().map(|&(expert, _)| expert)
+        self.chosen[..count.min(scores.len())].iter().map(|choice| choice.expert)
     }
 
     pub fn to(&self, expert: usize) -> &[Route] {

@@ -4,12 +4,12 @@ use std::sync::{Mutex, RwLock};
 
 use kernels::{Activation, BLOCK, Grid, Interleaved, KvTile, MAX_QUERIES, MAX_ROWS, SPAN, padded};
 
-use super::FEW;
 use super::neurons::Values;
 use super::prefill::WAVE;
 use super::routing::{Route, Routes};
 use crate::format::{Expert, Header};
-use crate::pipeline::{Mask, Needs};
+use crate::limits::MAX_DECODE_ROWS;
+use crate::pipeline::{Mask, NeededClusters};
 
 /// The grids have one row per token.
 pub(crate) struct Scratch {
@@ -29,7 +29,7 @@ pub(crate) struct Scratch {
     /// The share of each expert that is in memory.
     pub(super) residence: Vec<f32>,
     pub(super) routes: Routes,
-    pub(super) needs: Needs,
+    pub(super) needs: NeededClusters,
     /// `input` in the order that bundles read it. It is empty without them.
     pub(super) interleaved: Grid<Interleaved>,
     /// Predicting: the residual, one predictor's middle, and that of each route's.
@@ -117,10 +117,14 @@ impl Scratch {
         let spans = if bundled { width.div_ceil(SPAN) } else { 0 };
         let rank = header.experts().filter_map(|e| Some(e.predictor()?.rank)).max().unwrap_or(0);
         let output = width.max(spans * SPAN);
-        let row = output.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * FEW * neurons);
-        let worker = |_| Worker { row: memory.vec(row), blocks: memory.vec(FEW * neurons / BLOCK) };
+        let row =
+            output.max(heights[0]).max(MAX_QUERIES * head_width).max(2 * MAX_DECODE_ROWS * neurons);
+        let worker = |_| Worker {
+            row: memory.vec(row),
+            blocks: memory.vec(MAX_DECODE_ROWS * neurons / BLOCK),
+        };
         let workers = (0..threads).map(worker).map(Mutex::new).collect();
-        memory.bytes += FEW * per_token * size_of::<RwLock<Partial>>();
+        memory.bytes += MAX_DECODE_ROWS * per_token * size_of::<RwLock<Partial>>();
         Self {
             workers,
             residual: memory.grid(chunk, width),
@@ -133,19 +137,19 @@ impl Scratch {
             guessed_scores: memory.vec(experts),
             residence: memory.vec(experts),
             routes: Routes::new((0..experts).map(|_| memory.vec(chunk)).collect()),
-            needs: Needs {
+            needs: NeededClusters {
                 all: memory.vec(clusters),
                 whole: memory.vec(clusters),
                 scattered: memory.vec(clusters),
             },
             interleaved: memory.grid(chunk, spans),
-            raw_input: memory.grid(FEW, width / BLOCK),
-            middle: memory.grid(FEW, rank),
-            middles: memory.grid(FEW * shape.active_experts, rank / BLOCK),
-            picks: memory.grid(FEW * shape.active_experts, in_expert),
+            raw_input: memory.grid(MAX_DECODE_ROWS, width / BLOCK),
+            middle: memory.grid(MAX_DECODE_ROWS, rank),
+            middles: memory.grid(MAX_DECODE_ROWS * shape.active_experts, rank / BLOCK),
+            picks: memory.grid(MAX_DECODE_ROWS * shape.active_experts, in_expert),
             has_all_picks: false,
             fired: memory.grid(chunk, WAVE * neurons / BLOCK),
-            partials: (0..FEW * per_token)
+            partials: (0..MAX_DECODE_ROWS * per_token)
                 .map(|_| Partial {
                     values: memory.vec(output),
                     route: Route::default(),
@@ -156,7 +160,7 @@ impl Scratch {
                 .map(RwLock::new)
                 .collect(),
             partial_bounds: memory.vec(clusters + 1),
-            logits: memory.grid(FEW, padded(shape.vocabulary)),
+            logits: memory.grid(MAX_DECODE_ROWS, padded(shape.vocabulary)),
         }
     }
 

@@ -7,10 +7,12 @@ mod resident;
 mod split;
 
 pub(crate) use self::resident::Gpu;
-pub(crate) use self::split::{BATCH, Split, Table, cluster_shape, predictor_shape};
+pub(crate) use self::split::{
+    GpuPredictor, NeuronTable, SUBMISSION_TOKENS, Split, cluster_shape, predictor_shape,
+};
+use crate::error::{Error, Result};
 use crate::format::{Ffn, Header, Part};
-use crate::pipeline::Entry;
-use crate::{Error, Result};
+use crate::pipeline::ClusterInfo;
 
 /// What a plan puts on the GPU. The default is nothing.
 #[derive(Clone, Debug, Default)]
@@ -26,7 +28,7 @@ pub struct Offload {
 }
 
 /// The indices of a layer's `entries`, those that fire most first.
-pub(crate) fn ranking(ffn: &Ffn, entries: &[Entry]) -> Vec<usize> {
+pub(crate) fn ranking(ffn: &Ffn, entries: &[ClusterInfo]) -> Vec<usize> {
     let mut indices: Vec<_> = (0..entries.len()).collect();
     indices.sort_by(|&a, &b| entries[b].firings(ffn).total_cmp(&entries[a].firings(ffn)));
     indices
@@ -49,9 +51,14 @@ impl Offload {
     }
 
     /// All of a layer's, each marked with its side.
-    pub(crate) fn entries(&self, header: &Header, layer: usize, predicts: bool) -> Vec<Entry> {
+    pub(crate) fn entries(
+        &self,
+        header: &Header,
+        layer: usize,
+        predicts: bool,
+    ) -> Vec<ClusterInfo> {
         let ffn = &header.layers[layer].ffn;
-        let mut entries = Entry::all(ffn, predicts);
+        let mut entries = ClusterInfo::of_layer(ffn, predicts);
         if let Some(&count @ 1..) = self.clusters.get(layer) {
             ranking(ffn, &entries).into_iter().take(count).for_each(|i| entries[i].on_gpu = true);
         }

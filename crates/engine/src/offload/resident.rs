@@ -7,10 +7,10 @@ use gpu::{Adapter, Device, Matrix, Place, Program};
 use kernels::LANES;
 use platform::lock;
 
-use super::{Split, Table};
+use super::{GpuPredictor, NeuronTable, Split};
+use crate::error::{Interrupt, Result};
 use crate::format::{Extent, Ffn, Header, ModelFile, Part, Scanner, Tensor};
 use crate::pipeline::Traffic;
-use crate::{Interrupt, Result};
 
 pub(crate) struct Gpu {
     pub split: Split,
@@ -40,7 +40,9 @@ impl Gpu {
                 upload.matrix(matrix, tensor, |_| {})?;
             }
             let tensors = header.matrices(Part::Predictors(index));
-            for ((_, slab), [narrow, widen]) in share.predictors.iter().zip(tensors.as_chunks().0) {
+            for (GpuPredictor { slab, .. }, [narrow, widen]) in
+                share.predictors.iter().zip(tensors.as_chunks().0)
+            {
                 upload.section(narrow.data, slab.cluster(0))?;
                 upload.section(widen.data, slab.cluster(0).after(narrow.data.bytes))?;
             }
@@ -121,18 +123,18 @@ impl Upload<'_, '_> {
     }
 
     /// All the tables of one expert.
-    fn expert(&mut self, ffn: &Ffn, tables: &[Table]) -> Result<()> {
+    fn expert(&mut self, ffn: &Ffn, tables: &[NeuronTable]) -> Result<()> {
         let expert = &ffn.experts[tables[0].expert];
         let mut read = |extent: Option<Extent>| {
             extent.map(|own| self.file.section(own, self.interrupt)).transpose()
         };
         let biases = read(expert.biases)?;
         let thresholds = read(expert.cold.as_ref().and_then(|cold| cold.thresholds))?;
-        for Table { slab, entries, .. } in tables {
+        for NeuronTable { slab, entries, .. } in tables {
             for (slot, entry) in entries.iter().enumerate() {
                 self.section(entry.cluster.data, slab.cluster(slot))?;
                 let vectors = [
-                    (&biases, entry.biases.map(|(_, first)| first), slab.biases(slot)),
+                    (&biases, Some(entry.first_neuron), slab.biases(slot)),
                     (&thresholds, entry.first_bundle, slab.thresholds(slot)),
                 ];
                 for (all, first, place) in vectors {

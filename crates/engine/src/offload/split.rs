@@ -4,34 +4,40 @@ use gpu::{Form, Function, Gate, Layout, Matrix, Room, Shape, Slab};
 use kernels::padded;
 
 use super::Offload;
-use crate::format::{Activation, Architecture, Expert, Ffn, Header, Part, Scanner, Tensor};
-use crate::forward::FEW;
-use crate::pipeline::Entry;
+use crate::format::{ActivationFunction, Architecture, Expert, Ffn, Header, Part, Scanner, Tensor};
+use crate::limits::MAX_DECODE_ROWS;
+use crate::pipeline::ClusterInfo;
 
 /// The most tokens in one submission. It bounds the working memory, whatever the prefill chunk.
-pub(crate) const BATCH: usize = 32;
+pub(crate) const SUBMISSION_TOKENS: usize = 32;
 
 /// A neuron table: which of one expert's clusters a slab has, and so where its rows belong among
 /// the expert's biases, thresholds and scores.
-pub(crate) struct Table {
+pub(crate) struct NeuronTable {
     pub slab: Slab,
     pub expert: usize,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ClusterInfo>,
+}
+
+/// One expert's predictor, which the GPU runs as a dense cluster whose outputs are the scores.
+pub(crate) struct GpuPredictor {
+    pub expert: usize,
+    pub slab: Slab,
 }
 
 /// What the GPU has of one layer. Any of the lists can be empty.
 #[derive(Default)]
-pub(crate) struct Share {
+pub(crate) struct LayerOnGpu {
     pub qkv: Vec<Matrix>,
     pub output: Vec<Matrix>,
-    /// Each with its expert, and the most scores that one gives.
-    pub predictors: Vec<(usize, Slab)>,
+    pub predictors: Vec<GpuPredictor>,
+    /// The most scores that one of the predictors gives.
     pub scores: usize,
-    pub tables: Vec<Table>,
+    pub tables: Vec<NeuronTable>,
 }
 
 pub(crate) struct Split {
-    pub layers: Vec<Share>,
+    pub layers: Vec<LayerOnGpu>,
     pub head: Vec<Matrix>,
     pub(super) layout: Layout,
     /// For a submission of which a step makes one for each batch, and for one that comes alone.
@@ -39,17 +45,19 @@ pub(crate) struct Split {
     single: Room,
 }
 
-pub(crate) fn cluster_shape(architecture: &Architecture, entry: &Entry) -> Shape {
+pub(crate) fn cluster_shape(architecture: &Architecture, entry: &ClusterInfo) -> Shape {
     let (activation, width, formats) =
         (architecture.activation, architecture.width(), entry.formats);
-    let smooth = if activation == Activation::Gelu { Gate::Gelu } else { Gate::Silu };
+    let gate = match activation {
+        ActivationFunction::Swiglu => Gate::Silu,
+        ActivationFunction::Gelu => Gate::Gelu,
+        ActivationFunction::Reglu(threshold) => Gate::Above(threshold),
+        ActivationFunction::Drelu | ActivationFunction::Relu => Gate::Above(0.0),
+    };
     Shape {
         form: if entry.first_bundle.is_some() { Form::Bundles } else { Form::Dense },
-        function: Function {
-            gate: activation.threshold().map_or(smooth, Gate::Above),
-            rectifies_up: activation == Activation::Drelu,
-        },
-        encodings: (formats.0.0, formats.1.map(|up| up.0), formats.2.0),
+        function: Function { gate, rectifies_up: activation.rectifies_up() },
+        encodings: (formats.gate.0, formats.up.map(|up| up.0), formats.down.0),
         inputs: width,
         neurons: entry.cluster.neurons,
         outputs: width,
@@ -80,13 +88,13 @@ impl Split {
             single: Room::default(),
         };
         for (index, layer) in header.layers.iter().enumerate() {
-            let mut share = Share::default();
+            let mut share = LayerOnGpu::default();
             if offload.has(Part::Attention(index)) {
                 let (heights, mut room) = (shape.qkv_heights(), Room::default());
                 share.qkv = this.projection(&layer.qkv.matrices, &heights, width, &mut room);
                 share.output =
                     this.projection(&layer.output.matrices, &[width], heights[0], &mut room);
-                this.batched = this.batched.or(room.times(BATCH));
+                this.batched = this.batched.or(room.times(SUBMISSION_TOKENS));
             }
             if predicts && offload.has(Part::Predictors(index)) {
                 this.place_predictors(shape, &layer.ffn, &mut share);
@@ -97,7 +105,7 @@ impl Split {
         if offload.has(Part::Head) {
             let (heights, mut room) = ([padded(shape.vocabulary)], Room::default());
             this.head = this.projection(&header.head.matrices, &heights, width, &mut room);
-            this.single = this.single.or(room.times(FEW));
+            this.single = this.single.or(room.times(MAX_DECODE_ROWS));
         }
         this
     }
@@ -118,22 +126,24 @@ impl Split {
         matrices
     }
 
-    fn place_predictors(&mut self, shape: &Architecture, ffn: &Ffn, share: &mut Share) {
+    fn place_predictors(&mut self, shape: &Architecture, ffn: &Ffn, share: &mut LayerOnGpu) {
         for (index, expert) in ffn.experts.iter().enumerate() {
             if let Some(own) = predictor_shape(shape, expert) {
-                share.predictors.push((index, self.layout.slab(own, 1)));
+                share
+                    .predictors
+                    .push(GpuPredictor { expert: index, slab: self.layout.slab(own, 1) });
                 share.scores = share.scores.max(own.outputs);
             }
         }
-        for (_, slab) in &share.predictors {
+        for GpuPredictor { slab, .. } in &share.predictors {
             // Each route has an output, and a token two inputs.
             let route =
                 Room::row(2 * shape.width(), share.scores).and(Room::visit(slab, share.scores));
-            self.single = self.single.or(route.times(FEW * shape.active_experts));
+            self.single = self.single.or(route.times(MAX_DECODE_ROWS * shape.active_experts));
         }
     }
 
-    fn tables(&mut self, shape: &Architecture, mut entries: Vec<Entry>) -> Vec<Table> {
+    fn tables(&mut self, shape: &Architecture, mut entries: Vec<ClusterInfo>) -> Vec<NeuronTable> {
         let (mut tables, width) = (Vec::new(), shape.width());
         entries.retain(|entry| entry.on_gpu);
         for own in entries.chunk_by(|a, b| a.expert == b.expert) {
@@ -143,11 +153,11 @@ impl Split {
                 for entries in alike.chunks(self.layout.slab_clusters(&common)) {
                     let slab = self.layout.slab(common, entries.len());
                     room = room.and(Room::visit(&slab, width));
-                    tables.push(Table { slab, expert, entries: entries.into() });
+                    tables.push(NeuronTable { slab, expert, entries: entries.into() });
                 }
             }
             let token = Room::row(width, width).and(room.times(shape.active_experts));
-            self.batched = self.batched.or(token.times(BATCH));
+            self.batched = self.batched.or(token.times(SUBMISSION_TOKENS));
         }
         tables
     }
@@ -171,7 +181,7 @@ impl Split {
 
     /// For all that is submitted at once, in a step of up to `chunk` tokens.
     pub(super) fn in_flight(&self, chunk: usize) -> Room {
-        self.batched.times(chunk.div_ceil(BATCH)).or(self.single)
+        self.batched.times(chunk.div_ceil(SUBMISSION_TOKENS)).or(self.single)
     }
 
     /// What driving the GPU takes in memory: the transfers, the program, and the upload's buffers.

@@ -10,12 +10,11 @@ use kernels::MAX_ROWS;
 use platform::flash::{Completion, QUEUE_DEPTH, Reader, Span};
 use platform::{Arena, Buffer, Slot, Slots, lock};
 
-use super::flights::{Flight, Flights, Location, Mask, Part, Request, members};
-use super::{Pipeline, Traffic};
+use super::fetches::{BundleFetch, BundleFetches, Location, Mask, Part, Request, members};
+use super::{ClusterPipeline, PageShares, Traffic};
 use crate::cache::ColdSegment;
+use crate::error::{Error, Interrupt, Result};
 use crate::format::{Extent, Header, ModelFile};
-use crate::planning::Schedule;
-use crate::{Budget, Error, Interrupt, Result};
 
 /// Submitting is a system call, and in a virtual machine an exit too, so reads go in batches.
 const BATCH: usize = QUEUE_DEPTH / 4;
@@ -32,6 +31,14 @@ pub enum BundleReads {
     Blocking,
 }
 
+/// A plan's choices for the [`BundlePipeline`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BundleOptions {
+    pub reads: BundleReads,
+    /// The largest merged read. A read goes through gaps of up to a quarter of this size.
+    pub request_bytes: usize,
+}
+
 /// The sizes that the cold segment of a model with predictors depends on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ColdShape {
@@ -39,19 +46,19 @@ pub(crate) struct ColdShape {
     pub slot_bytes: usize,
     neurons: usize,
     /// The most clusters of bundles in a layer that one token can need.
-    flights: usize,
+    fetches: usize,
 }
 
 impl ColdShape {
     pub fn of(header: &Header) -> Option<Self> {
         let (shape, mut this) =
-            (&header.architecture, Self { slot_bytes: 0, neurons: 0, flights: 0 });
+            (&header.architecture, Self { slot_bytes: 0, neurons: 0, fetches: 0 });
         for ffn in header.layers.iter().map(|layer| &layer.ffn) {
             let colds = ffn.experts.iter().filter_map(|expert| expert.cold.as_ref());
             for cold in colds.filter(|cold| cold.predictor.is_some()) {
-                this.slot_bytes = this.slot_bytes.max(ffn.formats.bundle(shape.width())[3]);
+                this.slot_bytes = this.slot_bytes.max(ffn.formats.bundle(shape.width()).bytes());
                 this.neurons += cold.neurons();
-                this.flights = this.flights.max(shape.active_experts * cold.clusters.len());
+                this.fetches = this.fetches.max(shape.active_experts * cold.clusters.len());
             }
         }
         (this.neurons > 0).then_some(this)
@@ -65,7 +72,7 @@ impl ColdShape {
     /// Its memory besides the pages, if it can have up to `slots`.
     pub fn bytes(self, alignment: usize, request: usize, slots: usize) -> usize {
         (QUEUE_DEPTH * self.buffer_bytes(alignment, request)).next_multiple_of(Arena::HUGE_PAGE)
-            + self.flights * (size_of::<Flight>() + MAX_ROWS * size_of::<Request>())
+            + self.fetches * (size_of::<BundleFetch>() + MAX_ROWS * size_of::<Request>())
             + self.neurons * (ColdSegment::BYTES_PER_NEURON + size_of::<[u32; 2]>())
             + slots * (ColdSegment::BYTES_PER_SLOT + 1)
     }
@@ -73,14 +80,14 @@ impl ColdShape {
 
 /// What a worker can do next.
 #[expect(clippy::large_enum_variant, reason = "boxing would allocate")]
-pub(crate) enum Job {
+pub(crate) enum BundleJob {
     /// Run the predictor for a cluster, and pass the result to [`BundlePipeline::pick`].
-    Predict { flight: usize, id: usize },
+    Predict { fetch: usize, id: usize },
     /// Compute a cluster's gates unless it has them, and then the rest if that is in memory.
-    Compute(Flight),
+    Compute(BundleFetch),
 }
 
-/// The state of the running layer's flights.
+/// The state of the running layer's fetches.
 pub(crate) enum Progress {
     Pending,
     Done,
@@ -103,9 +110,9 @@ pub(crate) struct BundlePipeline {
     first_neurons: Vec<usize>,
     /// For each of those neurons, the checksums of its gate and of the rest.
     checksums: Vec<[u32; 2]>,
-    /// Taken before `flights`.
+    /// Taken before `fetches`.
     reads: Mutex<Reads>,
-    flights: Mutex<Flights>,
+    fetches: Mutex<BundleFetches>,
 }
 
 impl BundlePipeline {
@@ -114,11 +121,10 @@ impl BundlePipeline {
         header: &Header,
         shape: ColdShape,
         reader: Reader,
-        schedule: &Schedule,
-        budget: &Budget,
+        BundleOptions { reads: policy, request_bytes: request }: BundleOptions,
+        shares: PageShares,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
-        let (policy, request) = (schedule.bundle_reads, schedule.bundle_request);
         let (mut first_neurons, mut checksums) = (Vec::new(), Vec::with_capacity(shape.neurons));
         for expert in header.experts() {
             first_neurons.extend(expert.clusters.iter().map(|_| 0));
@@ -134,10 +140,10 @@ impl BundlePipeline {
                 ));
             }
         }
-        let slots = Slots::new(shape.slot_bytes, budget.page_bytes, budget.most_cold_pages);
-        let segment = ColdSegment::new(shape.neurons, budget.most_cold_pages * slots.per_page());
+        let slots = Slots::new(shape.slot_bytes, shares.page_bytes, shares.most_cold_pages);
+        let segment = ColdSegment::new(shape.neurons, shares.most_cold_pages * slots.per_page());
         let first_part = if policy == BundleReads::TwoPhase { Part::Gate } else { Part::Whole };
-        let flights = Flights::new(segment, shape.flights, first_part, request);
+        let fetches = BundleFetches::new(segment, shape.fetches, first_part, request);
         let buffer_bytes = shape.buffer_bytes(file.flash.alignment(), request);
         let mut arena = file.huge_arena(QUEUE_DEPTH * buffer_bytes)?;
         let idle = (0..QUEUE_DEPTH).map(|tag| (tag, arena.take(buffer_bytes))).collect();
@@ -149,12 +155,12 @@ impl BundlePipeline {
             first_neurons,
             checksums,
             reads: Mutex::new(Reads { reader, idle, requests: vec![None; QUEUE_DEPTH] }),
-            flights: Mutex::new(flights),
+            fetches: Mutex::new(fetches),
         })
     }
 
     pub fn traffic(&self) -> Traffic {
-        lock(&self.flights).traffic
+        lock(&self.fetches).traffic
     }
 
     pub fn pages(&self) -> usize {
@@ -165,93 +171,98 @@ impl BundlePipeline {
     pub fn resize(
         &mut self,
         pages: usize,
-        pipeline: &mut Pipeline,
+        pipeline: &mut ClusterPipeline,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
+        // A pass that ended early has left slots pinned, and perhaps reads into them in flight.
+        if self.slots.pages() != pages && lock(&self.fetches).unfinished > 0 {
+            self.abandon(interrupt)?;
+        }
         while self.slots.pages() != pages {
             if self.slots.pages() < pages {
                 self.slots.push(pipeline.surrender_page(interrupt)?);
             } else if let Some(page) = self.slots.pop() {
                 pipeline.receive_page(page);
             }
-            lock(&self.flights).segment.resize(self.slots.pages() * self.slots.per_page());
+            lock(&self.fetches).segment.resize(self.slots.pages() * self.slots.per_page());
         }
         Ok(())
     }
 
     /// Starts a layer that needs some bundles of each of `clusters`.
-    pub fn begin(&self, clusters: &[usize], pipeline: &Pipeline) {
-        lock(&self.flights).begin(clusters.iter().map(|&id| {
+    pub fn begin(&self, clusters: &[usize], pipeline: &ClusterPipeline) {
+        lock(&self.fetches).begin(clusters.iter().map(|&id| {
             let entry = pipeline.entry(id);
-            let [_, gate_bytes, _, bundle_bytes] = entry.formats.bundle(self.width);
+            let layout = entry.formats.bundle(self.width);
+            let (gate_bytes, bundle_bytes) = (layout.gate.len(), layout.bytes());
             let (offset, first_neuron) = (entry.cluster.data.offset, self.first_neurons[id]);
             (id, Location { offset, gate_bytes, bundle_bytes, first_neuron })
         }));
     }
 
     /// Predictions come first, because they start reads.
-    pub fn next_job(&self) -> Option<Job> {
+    pub fn next_job(&self) -> Option<BundleJob> {
         if let Ok(reads) = self.reads.try_lock() {
             self.exchange(reads, Duration::ZERO);
         }
-        let mut flights = lock(&self.flights);
-        if let Some((flight, id)) = flights.next_unpredicted() {
-            return Some(Job::Predict { flight, id });
+        let mut fetches = lock(&self.fetches);
+        if let Some((fetch, id)) = fetches.next_unpredicted() {
+            return Some(BundleJob::Predict { fetch, id });
         }
-        let held = flights.failure.is_some() || self.holds_compute(&flights);
-        (!held).then(|| flights.next_ready().map(Job::Compute)).flatten()
+        let held = fetches.failure.is_some() || self.holds_compute(&fetches);
+        (!held).then(|| fetches.next_ready().map(BundleJob::Compute)).flatten()
     }
 
-    fn holds_compute(&self, flights: &Flights) -> bool {
-        self.policy == BundleReads::Blocking && flights.is_reading()
+    fn holds_compute(&self, fetches: &BundleFetches) -> bool {
+        self.policy == BundleReads::Blocking && fetches.is_reading()
     }
 
     /// Whether workers must leave resident clusters alone for now.
     pub fn is_blocking(&self) -> bool {
-        self.policy == BundleReads::Blocking && self.holds_compute(&lock(&self.flights))
+        self.policy == BundleReads::Blocking && self.holds_compute(&lock(&self.fetches))
     }
 
     /// Waits a little for a job. It sleeps at once: with a deep queue of small reads, waking late
     /// costs nothing, and whatever serves those reads may need the core.
     pub fn wait(&self, sharers: usize) -> Progress {
         let (start, reads) = (Instant::now(), lock(&self.reads));
-        let idle = !lock(&self.flights).has_ready() || self.is_blocking();
+        let idle = !lock(&self.fetches).has_ready() || self.is_blocking();
         self.exchange(reads, Duration::from_millis(if idle { 2 } else { 0 }));
         std::thread::yield_now();
-        let mut flights = lock(&self.flights);
-        flights.traffic.waited += start.elapsed() / sharers as u32;
-        match flights.failure {
+        let mut fetches = lock(&self.fetches);
+        fetches.traffic.waited += start.elapsed() / sharers as u32;
+        match fetches.failure {
             Some(_) => Progress::Failed,
-            None if flights.unfinished > 0 => Progress::Pending,
+            None if fetches.unfinished > 0 => Progress::Pending,
             None => Progress::Done,
         }
     }
 
-    pub fn pick(&self, flight: usize, picked: Mask) {
-        lock(&self.flights).pick(flight, picked);
+    pub fn pick(&self, fetch: usize, picked: Mask) {
+        lock(&self.fetches).pick(fetch, picked);
     }
 
-    /// The slots of a flight's picked bundles.
-    pub fn borrow(&self, flight: &Flight) -> [Option<Slot<'_>>; MAX_ROWS] {
+    /// The slots of a fetch's picked bundles.
+    pub fn borrow(&self, fetch: &BundleFetch) -> [Option<Slot<'_>>; MAX_ROWS] {
         let mut slots = [const { None }; MAX_ROWS];
-        members(flight.picked)
-            .for_each(|i| slots[i] = Some(self.slots.borrow(flight.slots[i] as usize)));
+        members(fetch.picked)
+            .for_each(|i| slots[i] = Some(self.slots.borrow(fetch.slots[i] as usize)));
         slots
     }
 
-    /// Ends a job, whose slots must be free again. The flight returns if it is `lacking` bundles.
-    pub fn release(&self, flight: &Flight, lacking: Mask) {
-        let mut flights = lock(&self.flights);
-        if lacking == 0 { flights.finish(flight) } else { flights.complete(flight, lacking) }
+    /// Ends a job, whose slots must be free again. The fetch returns if it is `lacking` bundles.
+    pub fn release(&self, fetch: &BundleFetch, lacking: Mask) {
+        let mut fetches = lock(&self.fetches);
+        if lacking == 0 { fetches.finish(fetch) } else { fetches.complete(fetch, lacking) }
     }
 
     fn exchange(&self, mut reads: MutexGuard<Reads>, mut patience: Duration) {
         let Reads { reader, idle, requests } = &mut *reads;
         loop {
             if idle.len() >= BATCH {
-                let mut flights = lock(&self.flights);
+                let mut fetches = lock(&self.fetches);
                 while !idle.is_empty()
-                    && let Some(request) = flights.requests.pop_front()
+                    && let Some(request) = fetches.requests.pop_front()
                     && let Some((tag, buffer)) = idle.pop()
                 {
                     let stretch = requests[tag].insert(request).stretch();
@@ -271,8 +282,8 @@ impl BundlePipeline {
                 Err(error) => Err(self.file.unreadable(error)),
             };
             match landed {
-                Ok(request) => lock(&self.flights).land(&request),
-                Err(error) => return lock(&self.flights).failure = Some(error),
+                Ok(request) => lock(&self.fetches).land(&request),
+                Err(error) => return lock(&self.fetches).failure = Some(error),
             }
         }
     }
@@ -299,7 +310,7 @@ impl BundlePipeline {
     }
 
     pub fn take_failure(&self) -> Option<Error> {
-        lock(&self.flights).failure.take()
+        lock(&self.fetches).failure.take()
     }
 
     /// Makes a clean start after a step that ended early, waiting for the reads in flight.
@@ -309,11 +320,11 @@ impl BundlePipeline {
             let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader, interrupt)?;
             reads.idle.push((tag, buffer));
         }
-        let mut flights = lock(&self.flights);
-        if flights.unfinished > 0 {
-            flights.segment.clear();
+        let mut fetches = lock(&self.fetches);
+        if fetches.unfinished > 0 {
+            fetches.segment.clear();
         }
-        flights.begin(std::iter::empty());
+        fetches.begin(std::iter::empty());
         Ok(())
     }
 }

@@ -3,9 +3,10 @@
 use platform::flash::QUEUE_DEPTH;
 
 use super::Demands;
-use super::demands::{DRAFT_CHUNK, MIN_COLD, REQUEST_BYTES};
-use crate::pipeline::MIN_STAGING;
-use crate::{Error, LoadOptions, Result};
+use super::demands::{DRAFT_CHUNK, REQUEST_BYTES};
+use crate::error::{Error, Result};
+use crate::loading::LoadOptions;
+use crate::pipeline::{MIN_COLD, MIN_STAGING, PageShares};
 
 /// Where a model's memory goes.
 #[derive(Clone, Debug)]
@@ -44,10 +45,10 @@ pub fn automatic_ceiling() -> Result<usize> {
 }
 
 impl Budget {
-    /// The pages for single bundles, when the KV cache has `kv_pages`.
-    pub(crate) fn cold_pages(&self, kv_pages: usize) -> usize {
-        let room = self.pages.saturating_sub(self.staging_pages + kv_pages);
-        room.max(MIN_COLD).min(self.most_cold_pages)
+    /// What the pipelines need to know of this budget.
+    pub(crate) fn page_shares(&self) -> PageShares {
+        let Self { page_bytes, pages, staging_pages, most_cold_pages, predicts, .. } = *self;
+        PageShares { page_bytes, pages, staging_pages, most_cold_pages, predicts }
     }
 
     /// At least a context's. Several answers at once can need more.

@@ -4,22 +4,20 @@ use kernels::{MAX_ROWS, TILE_POSITIONS};
 use platform::flash::Reader;
 
 use super::schedule::{BUNDLE_REQUESTS, CHUNKS};
+use crate::error::{Error, Result};
 use crate::format::{Header, ModelFile, Part, SECTION_ALIGNMENT};
 use crate::forward::Scratch;
 use crate::kv::KvShape;
-use crate::offload::Split;
-use crate::pipeline::{ColdShape, MIN_STAGING};
+use crate::offload::{Offload, Split};
+use crate::pipeline::{ColdShape, MIN_COLD, MIN_STAGING};
 use crate::text::Footprint;
 use crate::trace::Trace;
 use crate::weights::Fixed;
-use crate::{Error, Offload, Result};
 
 const MIB: usize = 1 << 20;
 const DEFAULT_CONTEXT: usize = 4096;
 /// The default context does not shrink below this.
 const LEAST_CONTEXT: usize = 256;
-/// The cold segment has at least this many pages, so that several clusters can be in flight.
-pub(super) const MIN_COLD: usize = 4;
 /// A draft is in memory, so a larger prefill chunk would save it no reads.
 pub(super) const DRAFT_CHUNK: usize = 32;
 /// This library's code as it is paged in, the planner, the template engine and allocator slack.

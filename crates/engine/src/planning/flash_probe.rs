@@ -7,8 +7,8 @@ use platform::flash::{Completion, QUEUE_DEPTH, Reader, ReaderKind, ReaderOptions
 use platform::{Buffer, Team};
 use serde::Serialize;
 
+use crate::error::{Error, Interrupt, Result};
 use crate::format::ModelFile;
-use crate::{Error, Interrupt, Result};
 
 const SIZES: [usize; 7] = [4 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20];
 /// The most bytes in flight.

@@ -15,8 +15,8 @@ use serde::Serialize;
 
 use super::Placement;
 use super::flash_probe::{FlashProbe, Reads};
+use crate::error::{Error, Interrupt, Result};
 use crate::format::ModelFile;
-use crate::{Error, Interrupt, Result};
 
 /// The width of a typical layer, and the rows in a typical task.
 const WIDTH: usize = 2048;

@@ -17,7 +17,6 @@ pub use budget::{Budget, automatic_ceiling};
 pub(crate) use demands::{Demands, Storage};
 pub use gpu::{Adapter, Profile as GpuProfile};
 pub use hardware::Hardware;
-pub(crate) use schedule::within;
 pub use schedule::{Placement, Schedule};
 pub use stock::Stock;
 pub use survey::{Survey, SurveyOptions};

@@ -2,7 +2,9 @@
 
 use platform::{Cores, Pool};
 
-use crate::{BundleReads, Error, Result};
+use crate::error::{Error, Result};
+use crate::limits::within;
+use crate::pipeline::BundleReads;
 
 pub(super) const MAX_THREADS: usize = 256;
 /// The prefill chunks to choose from. Each chunk reads the missing weights once.
@@ -79,9 +81,4 @@ impl Schedule {
         within("cluster_request_bytes", self.cluster_request.unwrap_or(4096), 4096, 1 << 30)?;
         within("bundle_request_bytes", self.bundle_request, 4096, 1 << 20)
     }
-}
-
-pub(crate) fn within(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
-    let complaint = || format!("`{name}` is {value}, but must be from {least} to {most}");
-    (least..=most).contains(&value).then_some(()).ok_or_else(|| Error::Argument(complaint()))
 }

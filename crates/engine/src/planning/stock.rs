@@ -3,10 +3,9 @@
 use serde::Serialize;
 
 use super::workload::Workload;
-use crate::Offload;
 use crate::format::{Header, Part};
-use crate::offload::{Split, cluster_shape, predictor_shape, ranking};
-use crate::pipeline::{ColdShape, Entry};
+use crate::offload::{Offload, Split, cluster_shape, predictor_shape, ranking};
+use crate::pipeline::{ClusterInfo, ColdShape};
 
 /// Sizes are in bytes.
 #[derive(Serialize)]
@@ -54,11 +53,11 @@ impl Stock {
                     predictors.bytes += bytes;
                     predictors.used += f64::from(expert.usage) * bytes as f64;
                 }
-                let entries = Entry::all(ffn, predicts);
+                let entries = ClusterInfo::of_layer(ffn, predicts);
                 let ranked: Vec<_> =
                     ranking(ffn, &entries).into_iter().map(|i| &entries[i]).collect();
                 let sizes = entries.iter().map(|entry| cluster_shape(shape, entry).bytes());
-                let computed = |entry: &&Entry| {
+                let computed = |entry: &&ClusterInfo| {
                     let mut work = Workload::default();
                     work.add_cluster(ffn, entry, shape.width());
                     work.computed()

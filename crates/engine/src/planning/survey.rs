@@ -6,15 +6,17 @@ use kernels::TILE_POSITIONS;
 use platform::flash::QUEUE_DEPTH;
 use serde::Serialize;
 
-use super::schedule::{BUNDLE_REQUESTS, CHUNKS, MAX_THREADS, within};
+use super::schedule::{BUNDLE_REQUESTS, CHUNKS, MAX_THREADS};
 use super::workload::{Side, Workload};
 use super::{Demands, Storage, automatic_ceiling};
+use crate::error::{Error, Result};
 use crate::format::{Header, ModelFile};
 use crate::kv::KvShape;
+use crate::limits::within;
+use crate::offload::Offload;
 use crate::pipeline::MIN_STAGING;
 use crate::speculation::checked_draft;
 use crate::text::Footprint;
-use crate::{Error, Offload, Result};
 
 /// The arguments of a load that its memory depends on.
 #[derive(Clone, Debug)]

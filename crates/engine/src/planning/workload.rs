@@ -3,9 +3,9 @@
 use kernels::Encoding;
 use serde::Serialize;
 
-use crate::Offload;
 use crate::format::{Ffn, Header, Part, Tensor};
-use crate::pipeline::{Entry, IDLE_DEPTH};
+use crate::offload::Offload;
+use crate::pipeline::{ClusterInfo, IDLE_DEPTH};
 
 /// Whose work it is.
 #[derive(Clone, Copy, PartialEq)]
@@ -145,8 +145,9 @@ impl Workload {
         }
     }
 
-    fn add_ffn(&mut self, ffn: &Ffn, entries: &[Entry], width: usize) {
-        [_, self.gate_bytes, _, self.bundle_bytes] = ffn.formats.bundle(width);
+    fn add_ffn(&mut self, ffn: &Ffn, entries: &[ClusterInfo], width: usize) {
+        let bundle = ffn.formats.bundle(width);
+        (self.gate_bytes, self.bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         self.persistence += ffn.profile.map_or(0.0, |profile| profile.persistence.into());
         let before = self.computed();
         entries.iter().for_each(|entry| self.add_cluster(ffn, entry, width));
@@ -154,9 +155,9 @@ impl Workload {
         self.layer_bytes.push((after.0 - before.0) + (after.1 - before.1));
     }
 
-    pub fn add_cluster(&mut self, ffn: &Ffn, entry: &Entry, width: usize) {
-        let ([gate, _, down], [_, gate_bytes, _, bundle_bytes]) =
-            (ffn.formats.encodings(), ffn.formats.bundle(width));
+    pub fn add_cluster(&mut self, ffn: &Ffn, entry: &ClusterInfo, width: usize) {
+        let ([gate, _, down], bundle) = (ffn.formats.encodings(), ffn.formats.bundle(width));
+        let (gate_bytes, bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         let usage = f64::from(ffn.experts[entry.expert].usage);
         let (bytes, neurons) = (entry.cluster.data.bytes as f64, entry.cluster.neurons as f64);
         let picked = usage * f64::from(entry.density());

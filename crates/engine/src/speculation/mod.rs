@@ -10,11 +10,11 @@ mod payoff;
 use std::time::{Duration, Instant};
 
 use self::payoff::{Kind, Payoff};
+use crate::error::{Error, Interrupt, Result};
 use crate::format::Header;
-use crate::forward::FEW;
+use crate::limits::MAX_DECODE_ROWS;
 use crate::runner::{Pools, Runner};
 use crate::sampling::{Draw, Sampler};
-use crate::{Error, Interrupt, Result};
 
 /// Returns a draft's `header` if it can guess for the model that has `target`.
 pub(crate) fn checked_draft(header: Header, target: &Header) -> Result<Header> {
@@ -36,7 +36,7 @@ pub(crate) struct Speculator {
 
 impl Speculator {
     pub fn new(draft: Option<Runner>) -> Self {
-        Self { draft, payoff: Payoff::default(), guesses: Vec::with_capacity(FEW) }
+        Self { draft, payoff: Payoff::default(), guesses: Vec::with_capacity(MAX_DECODE_ROWS) }
     }
 
     /// Adds up to `most` guesses to `tokens`, for as long as the next is likely to repay its time.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::OneLine;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 4096;

@@ -7,7 +7,7 @@ use tokenizers::{Model, NormalizerWrapper, OffsetType, PreTokenizer, Token};
 use super::Vocabulary;
 use super::stages::Stages;
 use super::windows::{Located, Windows};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The longest text that is encoded in one call.
 const MAX_TEXT_BYTES: usize = 64 << 20;

@@ -7,7 +7,7 @@
 
 use std::ops::{ControlFlow, Range};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The bytes in a window, and those at its end whose tokens are not trusted.
 const WINDOW: usize = 8 << 10;

@@ -8,8 +8,8 @@ use platform::lock;
 
 use super::refusal;
 use super::tracker::Tracker;
+use crate::error::{Error, Result};
 use crate::text::Vocabulary;
-use crate::{Error, Result};
 
 /// What does not change while an answer grows.
 #[derive(Clone, Copy)]

@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use super::refusal;
 use super::rewrite::definition;
-use crate::Result;
+use crate::error::Result;
 
 // Measured bytes, rounded up.
 /// A JSON value, in the rewritten schema and in llguidance's copy of it.

@@ -25,7 +25,7 @@ pub(crate) use self::constraint::Constraint;
 use self::cost::Allowance;
 pub(crate) use self::one_line::OneLine;
 use super::Vocabulary;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// More memory than this would only buy a compilation that takes seconds.

@@ -4,7 +4,7 @@
 use serde_json::{Map, Value};
 
 use super::refusal;
-use crate::Result;
+use crate::error::Result;
 
 /// Every integer up to this magnitude is an f64.
 const EXACT: f64 = (1u64 << 53) as f64;

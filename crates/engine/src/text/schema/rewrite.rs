@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use super::cost::Allowance;
 use super::variants::{self, Exclusive};
 use super::{numbers, refusal};
-use crate::Result;
+use crate::error::Result;
 
 /// The most schemas that `$ref`s may point to, and so the longest chain of them.
 const MAX_DEFINITIONS: usize = 1000;

@@ -1,16 +1,16 @@
 //! A cluster, and its place in the model.
 
-use crate::format::{Cluster, ClusterFormats, Extent, Ffn};
+use crate::format::{Cluster, ClusterFormats, Ffn};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Entry {
+pub(crate) struct ClusterInfo {
     pub cluster: Cluster,
     pub expert: usize,
     /// Its index among its expert's clusters.
     pub index: usize,
     pub formats: ClusterFormats,
-    /// The biases of its expert's gates, and where its own start.
-    pub biases: Option<(Extent, usize)>,
+    /// The index of the cluster's first neuron among all of its expert's neurons.
+    pub first_neuron: usize,
     /// For a cluster of bundles: its first neuron's index among its expert's cold ones.
     pub first_bundle: Option<usize>,
     /// Whether decoding computes only those of its bundles that a predictor picks.
@@ -19,9 +19,9 @@ pub(crate) struct Entry {
     pub on_gpu: bool,
 }
 
-impl Entry {
+impl ClusterInfo {
     /// Those of a layer, in the stored order, with none on the GPU.
-    pub fn all(ffn: &Ffn, predicts: bool) -> Vec<Self> {
+    pub fn of_layer(ffn: &Ffn, predicts: bool) -> Vec<Self> {
         let mut entries = Vec::new();
         for (expert, stored) in ffn.experts.iter().enumerate() {
             let (mut neurons, mut bundles) = (0, 0);
@@ -32,7 +32,7 @@ impl Entry {
                     expert,
                     index,
                     formats: ffn.formats,
-                    biases: stored.biases.map(|biases| (biases, neurons)),
+                    first_neuron: neurons,
                     first_bundle,
                     predicted: predicts && first_bundle.and(stored.predictor()).is_some(),
                     on_gpu: false,

@@ -10,8 +10,8 @@ use std::ops::Range;
 use platform::Buffer;
 
 use super::Traffic;
-use crate::Error;
 use crate::cache::HotSegment;
+use crate::error::Error;
 
 /// With fewer staging pages, reads and compute could not overlap.
 pub(crate) const MIN_STAGING: usize = 4;
@@ -35,7 +35,7 @@ struct Record {
     wanted: bool,
 }
 
-pub(super) struct Ledger {
+pub(super) struct PageTable {
     pub segment: HotSegment,
     records: Vec<Record>,
     free: Vec<Buffer>,
@@ -56,7 +56,7 @@ pub(super) struct Ledger {
     pub traffic: Traffic,
 }
 
-impl Ledger {
+impl PageTable {
     pub fn new(
         segment: HotSegment,
         on_gpu: impl ExactSizeIterator<Item = bool>,

@@ -10,8 +10,8 @@ use std::ops::Range;
 use kernels::MAX_ROWS;
 
 use super::Traffic;
-use crate::Error;
 use crate::cache::ColdSegment;
+use crate::error::Error;
 
 /// One bit for each bundle of a cluster.
 pub(crate) type Mask = u128;
@@ -66,7 +66,7 @@ impl Location {
 /// One read, of nearby bundles of one cluster.
 #[derive(Clone, Copy)]
 pub(super) struct Request {
-    pub flight: usize,
+    pub fetch: usize,
     pub location: Location,
     pub part: Part,
     pub bundles: Mask,
@@ -83,7 +83,7 @@ impl Request {
 
 /// One cluster on its way through the stages.
 #[derive(Clone, Copy)]
-pub(crate) struct Flight {
+pub(crate) struct BundleFetch {
     pub(super) index: usize,
     pub(super) location: Location,
     /// The cluster.
@@ -98,15 +98,15 @@ pub(crate) struct Flight {
     reads: usize,
 }
 
-pub(super) struct Flights {
+pub(super) struct BundleFetches {
     pub segment: ColdSegment,
-    flights: Vec<Flight>,
-    /// The next flight to predict.
+    fetches: Vec<BundleFetch>,
+    /// The next fetch to predict.
     predicted: usize,
     /// Predicted, and waiting until enough slots are unpinned.
     unplaced: VecDeque<usize>,
     pub requests: VecDeque<Request>,
-    /// Flights whose reads have all landed.
+    /// BundleFetches whose reads have all landed.
     ready: VecDeque<usize>,
     /// Reads that are queued or in flight.
     reads: usize,
@@ -117,12 +117,12 @@ pub(super) struct Flights {
     pub traffic: Traffic,
 }
 
-impl Flights {
-    /// Room for `count` flights at once, whose reads merge up to `most_bytes`.
+impl BundleFetches {
+    /// Room for `count` fetches at once, whose reads merge up to `most_bytes`.
     pub fn new(segment: ColdSegment, count: usize, first_part: Part, most_bytes: usize) -> Self {
         Self {
             segment,
-            flights: Vec::with_capacity(count),
+            fetches: Vec::with_capacity(count),
             predicted: 0,
             unplaced: VecDeque::with_capacity(count),
             requests: VecDeque::with_capacity(count * MAX_ROWS),
@@ -136,10 +136,10 @@ impl Flights {
         }
     }
 
-    /// Forgets the last layer's flights, and starts one for each of these clusters.
+    /// Forgets the last layer's fetches, and starts one for each of these clusters.
     pub fn begin(&mut self, clusters: impl Iterator<Item = (usize, Location)>) {
-        self.flights.clear();
-        self.flights.extend(clusters.enumerate().map(|(index, (id, location))| Flight {
+        self.fetches.clear();
+        self.fetches.extend(clusters.enumerate().map(|(index, (id, location))| BundleFetch {
             index,
             location,
             id,
@@ -153,56 +153,56 @@ impl Flights {
         self.requests.clear();
         self.ready.clear();
         (self.predicted, self.reads, self.unfinished, self.failure) =
-            (0, 0, self.flights.len(), None);
+            (0, 0, self.fetches.len(), None);
     }
 
     /// Whether anything is being read, or has yet to be predicted.
     pub fn is_reading(&self) -> bool {
-        self.reads > 0 || self.predicted < self.flights.len()
+        self.reads > 0 || self.predicted < self.fetches.len()
     }
 
     pub fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }
 
-    /// The next flight to predict, and its cluster.
+    /// The next fetch to predict, and its cluster.
     pub fn next_unpredicted(&mut self) -> Option<(usize, usize)> {
-        let Flight { index, id, .. } = *self.flights.get(self.predicted)?;
+        let BundleFetch { index, id, .. } = *self.fetches.get(self.predicted)?;
         self.predicted += 1;
         Some((index, id))
     }
 
-    pub fn next_ready(&mut self) -> Option<Flight> {
-        self.ready.pop_front().map(|index| self.flights[index])
+    pub fn next_ready(&mut self) -> Option<BundleFetch> {
+        self.ready.pop_front().map(|index| self.fetches[index])
     }
 
     pub fn pick(&mut self, index: usize, picked: Mask) {
-        self.flights[index].picked = picked;
+        self.fetches[index].picked = picked;
         self.unplaced.push_back(index);
         self.place();
     }
 
-    /// Pins slots for as many predicted flights as there is room for, and queues their reads.
+    /// Pins slots for as many predicted fetches as there is room for, and queues their reads.
     fn place(&mut self) {
         while let Some(&index) = self.unplaced.front()
-            && self.flights[index].picked.count_ones() as usize <= self.segment.unpinned()
+            && self.fetches[index].picked.count_ones() as usize <= self.segment.unpinned()
         {
             self.unplaced.pop_front();
-            let (flight, mut missing) = (&mut self.flights[index], 0);
+            let (fetch, mut missing) = (&mut self.fetches[index], 0);
             // Hits are pinned first, so that a miss cannot take one's slot.
-            for bundle in members(flight.picked) {
-                match self.segment.pin(flight.location.first_neuron + bundle) {
-                    Some(slot) => flight.slots[bundle] = slot as u32,
+            for bundle in members(fetch.picked) {
+                match self.segment.pin(fetch.location.first_neuron + bundle) {
+                    Some(slot) => fetch.slots[bundle] = slot as u32,
                     None => missing |= 1 << bundle,
                 }
             }
             for bundle in members(missing) {
-                let slot = self.segment.pin_vacant(flight.location.first_neuron + bundle);
-                flight.slots[bundle] = slot as u32;
+                let slot = self.segment.pin_vacant(fetch.location.first_neuron + bundle);
+                fetch.slots[bundle] = slot as u32;
             }
-            flight.partial = if self.first_part == Part::Gate { missing } else { 0 };
-            self.traffic.uses += u64::from(flight.picked.count_ones());
-            self.traffic.hits += u64::from((flight.picked & !missing).count_ones());
+            fetch.partial = if self.first_part == Part::Gate { missing } else { 0 };
+            self.traffic.uses += u64::from(fetch.picked.count_ones());
+            self.traffic.hits += u64::from((fetch.picked & !missing).count_ones());
             self.request(index, missing, self.first_part);
         }
     }
@@ -210,11 +210,10 @@ impl Flights {
     /// Queues reads of `part` of `bundles`, merging those that lie close together: starting a
     /// read costs as much as moving a small gap.
     fn request(&mut self, index: usize, bundles: Mask, part: Part) {
-        let flight = &mut self.flights[index];
-        let (location, mut bundles) = (flight.location, members(bundles).peekable());
+        let fetch = &mut self.fetches[index];
+        let (location, mut bundles) = (fetch.location, members(bundles).peekable());
         while let Some(&first) = bundles.peek() {
-            let mut request =
-                Request { flight: index, location, part, bundles: 0, slots: [0; RUN] };
+            let mut request = Request { fetch: index, location, part, bundles: 0, slots: [0; RUN] };
             let mut end = location.stretch(part, first, first).end;
             for slot in &mut request.slots {
                 let near = |&next: &usize| {
@@ -223,38 +222,38 @@ impl Flights {
                             && location.stretch(part, first, next).len() <= self.most_bytes
                 };
                 let Some(bundle) = bundles.next_if(near) else { break };
-                (*slot, end) = (flight.slots[bundle], location.stretch(part, first, bundle).end);
+                (*slot, end) = (fetch.slots[bundle], location.stretch(part, first, bundle).end);
                 request.bundles |= 1 << bundle;
             }
             self.requests.push_back(request);
-            flight.reads += 1;
+            fetch.reads += 1;
             self.reads += 1;
         }
-        if flight.reads == 0 {
+        if fetch.reads == 0 {
             self.ready.push_back(index);
         }
     }
 
     pub fn land(&mut self, request: &Request) {
-        let flight = &mut self.flights[request.flight];
-        flight.reads -= 1;
+        let fetch = &mut self.fetches[request.fetch];
+        fetch.reads -= 1;
         self.reads -= 1;
         self.traffic.flash_bytes += request.stretch().len() as u64;
-        if flight.reads == 0 {
-            self.ready.push_back(request.flight);
+        if fetch.reads == 0 {
+            self.ready.push_back(request.fetch);
         }
     }
 
-    /// Notes that `flight` has its gates, and queues reads of the rest of the `wanted` bundles.
-    pub fn complete(&mut self, flight: &Flight, wanted: Mask) {
-        self.flights[flight.index] =
-            Flight { partial: flight.partial & !wanted, has_gates: true, ..*flight };
-        self.request(flight.index, wanted, Part::Rest);
+    /// Notes that `fetch` has its gates, and queues reads of the rest of the `wanted` bundles.
+    pub fn complete(&mut self, fetch: &BundleFetch, wanted: Mask) {
+        self.fetches[fetch.index] =
+            BundleFetch { partial: fetch.partial & !wanted, has_gates: true, ..*fetch };
+        self.request(fetch.index, wanted, Part::Rest);
     }
 
-    pub fn finish(&mut self, flight: &Flight) {
-        for bundle in members(flight.picked) {
-            self.segment.unpin(flight.slots[bundle] as usize, flight.partial >> bundle & 1 == 0);
+    pub fn finish(&mut self, fetch: &BundleFetch) {
+        for bundle in members(fetch.picked) {
+            self.segment.unpin(fetch.slots[bundle] as usize, fetch.partial >> bundle & 1 == 0);
         }
         self.unfinished -= 1;
         self.place();
@@ -268,11 +267,11 @@ mod tests {
     fn requests(picked: &[usize], first_part: Part, most_bytes: usize) -> Vec<Range<usize>> {
         let mut segment = ColdSegment::new(MAX_ROWS, MAX_ROWS);
         segment.resize(MAX_ROWS);
-        let mut flights = Flights::new(segment, 1, first_part, most_bytes);
+        let mut fetches = BundleFetches::new(segment, 1, first_part, most_bytes);
         let location = Location { gate_bytes: 2000, bundle_bytes: 6000, ..Location::default() };
-        flights.begin([(0, location)].into_iter());
-        flights.pick(0, picked.iter().map(|bundle| 1 << bundle).sum());
-        flights.requests.iter().map(Request::stretch).collect()
+        fetches.begin([(0, location)].into_iter());
+        fetches.pick(0, picked.iter().map(|bundle| 1 << bundle).sum());
+        fetches.requests.iter().map(Request::stretch).collect()
     }
 
     #[test]

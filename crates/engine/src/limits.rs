@@ -1,0 +1,12 @@
+//! Limits that several parts of the engine share, and the check of an argument against its own.
+
+use crate::error::{Error, Result};
+
+/// The most tokens that decode takes together, and whose logits come from one sweep of the head.
+pub const MAX_DECODE_ROWS: usize = 8;
+
+/// Refuses the argument called `name` unless its `value` is from `least` to `most`.
+pub(crate) fn within(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
+    let complaint = || format!("`{name}` is {value}, but must be from {least} to {most}");
+    (least..=most).contains(&value).then_some(()).ok_or_else(|| Error::Argument(complaint()))
+}
