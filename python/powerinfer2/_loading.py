@@ -17,6 +17,7 @@ def load(
     source: _sources.Source,
     *,
     memory: int | str | None = None,
+    reserve: int | str = 0,
     context: int | None = None,
     threads: int | None = None,
     mode: Mode = "auto",
@@ -38,6 +39,8 @@ def load(
     Args:
         memory: A ceiling on all that the model adds to the process, in bytes or as `"400MiB"`.
             By default, what the system and any cgroup can spare.
+        reserve: A part of that ceiling to leave to the caller, as far as the model can do without
+            it. `Runtime.reserved` says how much that came to.
         context: The most tokens in a prompt and its answer together. By default 4096, or less if
             the model or the memory allows no more.
         threads: Compute threads. By default, the planner chooses.
@@ -71,7 +74,7 @@ def load(
     )
     return load_within(
         source,
-        limits,
+        replace(limits, reserve=_arguments.size("reserve", reserve)),
         weights=weights,
         revision=revision,
         draft=draft,

@@ -1,12 +1,15 @@
 """The flags that several commands share. They mirror the arguments of `load`."""
 
 import argparse
-from dataclasses import replace
 
-from .. import Model
-from .._loading import load_within
-from .._planning.request import BUNDLE_READS, MODES, READERS, checked_limits
+from .. import Model, load
+from .._planning.request import BUNDLE_READS, MODES, READERS
 from .._sources import WEIGHTS
+
+_ARGUMENTS_OF_LOAD = (
+    *("weights", "revision", "memory", "gpu_memory", "context", "threads", "mode", "draft"),
+    *("reader", "kernels", "bundle_reads", "plan", "speculate"),
+)
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -46,16 +49,5 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
 
 def load_model(flags: argparse.Namespace, *, trace: bool = False, reserve: int = 0) -> Model:
     """Up to `reserve` bytes of the ceiling are left to the caller, if the model can spare them."""
-    names = ("memory", "gpu_memory", "context", "threads", "mode", "reader", "kernels")
-    limits = checked_limits(
-        trace=trace, **{name: getattr(flags, name) for name in (*names, "bundle_reads")}
-    )
-    return load_within(
-        flags.model,
-        replace(limits, reserve=reserve),
-        weights=flags.weights,
-        revision=flags.revision,
-        draft=flags.draft,
-        speculate=flags.speculate,
-        plan=flags.plan,
-    )
+    arguments = {name: getattr(flags, name) for name in _ARGUMENTS_OF_LOAD}
+    return load(flags.model, trace=trace, reserve=reserve, **arguments)
