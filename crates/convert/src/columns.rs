@@ -78,9 +78,14 @@ pub(crate) struct Scaling {
 }
 
 impl Scaling {
+    /// Leaves the weights as they are, and counts all columns alike.
+    pub fn neutral(columns: usize) -> Self {
+        Self { scales: vec![1.0; columns], importance: vec![1.0; columns] }
+    }
+
     /// The same importances for weights that cannot be scaled.
     pub fn unscaled(&self) -> Self {
-        let importance = self.importance.iter().zip(&self.scales).map(|(own, s)| own / (s * s));
+        let importance = self.importance.iter().zip(&self.scales).map(|(share, s)| share / (s * s));
         Self { scales: vec![1.0; self.scales.len()], importance: importance.collect() }
     }
 

@@ -6,8 +6,9 @@ use engine::format::{Header, ModelFile, Text};
 
 use crate::checkpoint::{Checkpoint, safetensors};
 use crate::head::TiedPair;
+use crate::job::Job;
 use crate::settings::Settings;
-use crate::{Job, Origin, Result, adapter, families, text};
+use crate::{Origin, Result, adapter, families, text};
 
 /// Part of every fingerprint. Raising it converts every model again, so a correction that concerns
 /// only some belongs in [`has_known_fault`].

@@ -5,9 +5,11 @@
 
 use std::ops::Range;
 
-use crate::blueprint::{Blueprint, View};
+use crate::Result;
+use crate::blueprint::Blueprint;
 use crate::checkpoint::Checkpoint;
-use crate::{PIECE_WEIGHTS, Result, ranges};
+use crate::pieces::{PIECE_WEIGHTS, ranges};
+use crate::view::View;
 
 /// The head's tensor, in every family.
 pub(crate) const HEAD: &str = "lm_head.weight";

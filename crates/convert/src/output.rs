@@ -12,7 +12,9 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use crate::journal::{Entry, Journal, State};
-use crate::{Error, Result, ranges};
+use crate::pieces::ranges;
+use crate::sections::Storage;
+use crate::{Error, Result};
 
 /// Dirty pages count against a memory limit and cannot be dropped, so few are left to pile up.
 const SYNC_BYTES: u64 = 16 << 20;
@@ -101,23 +103,7 @@ impl Output {
         self.journal.write(self.length, state, residual).map_err(|error| self.failed(error))
     }
 
-    /// Adds to the open section.
-    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all_at(bytes, self.length).map_err(|error| self.failed(error))?;
-        self.section.1.update(bytes);
-        self.length += bytes.len() as u64;
-        if self.length - self.synced > SYNC_BYTES { self.sync() } else { Ok(()) }
-    }
-
-    /// Ends the open section, and opens the next.
-    pub fn close_section(&mut self) -> Extent {
-        let next = self.length.next_multiple_of(SECTION_ALIGNMENT);
-        let (offset, hasher) = std::mem::replace(&mut self.section, (next, Default::default()));
-        let bytes = (std::mem::replace(&mut self.length, next) - offset) as usize;
-        Extent { offset, bytes, crc: hasher.finalize() }
-    }
-
-    pub fn section(&mut self, bytes: &[u8]) -> Result<Extent> {
+    fn section(&mut self, bytes: &[u8]) -> Result<Extent> {
         self.append(bytes)?;
         Ok(self.close_section())
     }
@@ -147,6 +133,22 @@ impl Output {
 
     fn failed(&self, source: io::Error) -> Error {
         Error::Write { path: self.path.clone(), source }
+    }
+}
+
+impl Storage for Output {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all_at(bytes, self.length).map_err(|error| self.failed(error))?;
+        self.section.1.update(bytes);
+        self.length += bytes.len() as u64;
+        if self.length - self.synced > SYNC_BYTES { self.sync() } else { Ok(()) }
+    }
+
+    fn close_section(&mut self) -> Extent {
+        let next = self.length.next_multiple_of(SECTION_ALIGNMENT);
+        let (offset, hasher) = std::mem::replace(&mut self.section, (next, Default::default()));
+        let bytes = (std::mem::replace(&mut self.length, next) - offset) as usize;
+        Extent { offset, bytes, crc: hasher.finalize() }
     }
 }
 

@@ -10,6 +10,11 @@ pub(crate) fn table() -> Table {
     Table::new(values).expect("the entries are within the limit")
 }
 
+/// The encoding of both matrices of every predictor.
+pub(crate) fn predictor_encoding() -> Encoding {
+    Encoding::Q4(table())
+}
+
 /// GGUF's Q4_0. Weights that come in it keep their exact values.
 pub(crate) fn even_table() -> Table {
     Table::new(std::array::from_fn(|code| code as i8 - 8)).expect("the entries are small")

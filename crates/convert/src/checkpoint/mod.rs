@@ -15,9 +15,8 @@ use platform::lock;
 use serde::Deserialize;
 
 use self::reading::Tensor;
-use crate::blueprint::{Blueprint, Expert, Layer, View};
-use crate::head::HEAD;
-use crate::{Error, Origin, Result, adapter, quantize, settings};
+use crate::view::View;
+use crate::{Error, Origin, Result, quantize, settings};
 
 /// How a file keeps a tensor.
 #[derive(Clone, Deserialize)]
@@ -80,6 +79,15 @@ impl<'a> Checkpoint<'a> {
         self.places.contains_key(tensor)
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.places.keys().map(String::as_str)
+    }
+
+    /// A tensor's shape, the outermost dimension first. This fetches its shard.
+    pub fn shape(&self, tensor: &str) -> Result<Vec<usize>> {
+        Ok(self.find(tensor)?.1.shape)
+    }
+
     /// Fetches and opens it if need be.
     fn shard(&self, name: &str) -> Result<Arc<Shard>> {
         if let Some(shard) = lock(&self.open).get(name) {
@@ -93,7 +101,7 @@ impl<'a> Checkpoint<'a> {
         Ok(shard)
     }
 
-    fn lacks(&self, name: &str) -> Error {
+    pub fn lacks(&self, name: &str) -> Error {
         Error::checkpoint(self.origin.path, format_args!("lacks the tensor {name}"))
     }
 
@@ -116,10 +124,10 @@ impl<'a> Checkpoint<'a> {
         }
     }
 
-    /// The shards that none of `layers` needs.
-    pub fn shards_without(&self, layers: &[Layer]) -> BTreeSet<&str> {
+    /// The shards that have none of the tensors with these `names`.
+    pub fn shards_without(&self, names: impl Iterator<Item = String>) -> BTreeSet<&str> {
         let mut unused: BTreeSet<_> = self.places.values().map(String::as_str).collect();
-        for shard in layers.iter().flat_map(names).filter_map(|name| self.places.get(&name)) {
+        for shard in names.filter_map(|name| self.places.get(&name)) {
             unused.remove(shard.as_str());
         }
         unused
@@ -130,20 +138,9 @@ impl<'a> Checkpoint<'a> {
         Ok(self.origin.host.map_or(Ok(()), |host| host.release(shard))?)
     }
 
-    /// The narrow and the wide half of the predictor that `expert` ships, whatever their rank.
-    pub fn predictor(&self, expert: &Expert) -> Result<Option<[View; 2]>> {
-        let [narrow, widen] = predictor_names(expert);
-        if !self.has(&narrow) {
-            return Ok(None);
-        }
-        let rank = self.find(&narrow)?.1.shape.first().map_or(0, |&rank| rank.min(1 << 16));
-        let widen = View::whole(widen, &[expert.gate.rows.len(), rank]);
-        Ok(Some([View::whole(narrow, &[rank, expert.gate.columns()]), widen]))
-    }
-
     /// The encoding that holds a view's blocks as they are, if there is one. It is of no use unless
     /// they run along the rows, or along the columns if `by_column`.
-    pub fn own_encoding(&self, view: &View, by_column: bool) -> Result<Option<Encoding>> {
+    pub fn exact_encoding(&self, view: &View, by_column: bool) -> Result<Option<Encoding>> {
         let Stored { kind, transposed, .. } = self.find(&view.tensor)?.1;
         Ok(match kind.as_str() {
             _ if transposed != by_column => None,
@@ -151,47 +148,6 @@ impl<'a> Checkpoint<'a> {
             "Q8_0" => Some(Encoding::Q8),
             _ => None,
         })
-    }
-
-    /// Checks that it has every tensor that `blueprint` needs, and tells the user of any that would
-    /// be ignored. That is an error where such a tensor is sure to matter.
-    pub fn check_names(&self, blueprint: &Blueprint) -> Result<()> {
-        let outer = blueprint.outer_views().map(|view| view.tensor.clone());
-        let known: BTreeSet<_> = outer.chain(blueprint.layers.iter().flat_map(names)).collect();
-        let all = self.places.keys().map(String::as_str);
-        adapter::refuse_tensors(all.clone())?;
-        let mut unknown =
-            Vec::from_iter(all.filter(|&name| !known.contains(name) && !is_harmless(name)));
-        // transformers ignores a folder's unknown tensors too. A GGUF file has only what it uses.
-        let matters = |name: &&str| name.contains("predictor") || self.origin.listing.is_some();
-        unknown.sort_by_key(|name| !matters(name));
-        let first = unknown[..unknown.len().min(6)].join(", ").escape_debug().to_string();
-        let listed = format!("{} tensors are not understood: {first}", unknown.len());
-        match blueprint.views().map(|view| &view.tensor).find(|name| !self.has(name)) {
-            Some(name) if name == HEAD && unknown.is_empty() => Err(Error::checkpoint(
-                self.origin.path,
-                format_args!(
-                    "lacks the tensor {HEAD}; if its embedding table is its head too, set \
-                     `tie_word_embeddings` in config.json"
-                ),
-            )),
-            Some(name) if unknown.is_empty() => Err(self.lacks(name)),
-            Some(name) => Err(Error::Unsupported(format!("{}, and {listed}", self.lacks(name)))),
-            None if unknown.is_empty() => Ok(()),
-            None if matters(&unknown[0]) => Err(Error::Unsupported(listed)),
-            None => self.origin.notify(&format!(
-                "in {}, {listed}; they are left out, so answers may differ from the original's",
-                self.origin.path.display()
-            )),
-        }
-    }
-
-    /// Fetches a layer's tensors, and checks their shapes.
-    pub fn check_layer(&self, layer: &Layer) -> Result<()> {
-        for expert in &layer.ffn.experts {
-            self.predictor(expert)?.iter().flatten().try_for_each(|view| self.check(view))?;
-        }
-        layer.views().try_for_each(|view| self.check(view))
     }
 
     pub fn check(&self, view: &View) -> Result<()> {
@@ -208,26 +164,4 @@ impl<'a> Checkpoint<'a> {
         }
         Ok(())
     }
-}
-
-/// Whether a tensor that no blueprint names can be left out without changing the model.
-fn is_harmless(name: &str) -> bool {
-    // Older versions of transformers saved these buffers, which follow from the config.
-    const BUFFERS: [&str; 5] =
-        [".inv_freq", ".cos_cached", ".sin_cached", ".position_ids", ".masked_bias"];
-    // A tied model's head is compared with its table later. SmallThinker's profiler only guesses
-    // which logits could be skipped.
-    name == HEAD
-        || name.contains("lm_head_profiler")
-        || BUFFERS.iter().any(|buffer| name.ends_with(buffer))
-}
-
-fn predictor_names(expert: &Expert) -> [String; 2] {
-    ["fc1", "fc2"].map(|half| format!("{}.{half}.weight", expert.predictor))
-}
-
-/// The tensors that a layer needs, and those of the predictors that it may have.
-fn names(layer: &Layer) -> impl Iterator<Item = String> {
-    let predictors = layer.ffn.experts.iter().flat_map(predictor_names);
-    layer.views().map(|view| view.tensor.clone()).chain(predictors)
 }

@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use kernels::padded;
 
 use super::{Checkpoint, Shard, Stored};
-use crate::blueprint::{Affine, View};
+use crate::view::View;
 use crate::{Error, Host, Result};
 
 /// The weights that are held at a time while picking a few columns from them.
@@ -37,16 +37,13 @@ impl Checkpoint<'_> {
         Ok(vectors.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// A norm's gains, and then any biases.
-    pub fn norm(&self, norm: &Affine) -> Result<Vec<f32>> {
-        self.vectors(norm.views())
-    }
-
-    /// The gains for queries, and then those for keys.
-    pub fn head_norms(&self, views: &[View; 2]) -> Result<Vec<f32>> {
-        let [queries, keys] =
-            views.each_ref().map(|view| self.read(view, 0..view.rows.len(), 0..1));
-        Ok([queries?, keys?].concat())
+    /// Vectors one after another, with no padding.
+    pub fn unpadded_vectors<'v>(
+        &self,
+        views: impl IntoIterator<Item = &'v View>,
+    ) -> Result<Vec<f32>> {
+        let vectors = views.into_iter().map(|view| self.read(view, 0..view.rows.len(), 0..1));
+        Ok(vectors.collect::<Result<Vec<_>>>()?.concat())
     }
 }
 

@@ -3,8 +3,9 @@
 use engine::format::{ActivationFunction, Architecture, Norm};
 
 use super::{require, rope};
-use crate::blueprint::{Affine, Blueprint, Ffn, Layer, View};
+use crate::blueprint::{Blueprint, Ffn, Layer};
 use crate::settings::Settings;
+use crate::view::{Affine, View};
 use crate::{Error, Result};
 
 /// All the experts of all the layers, each of which has its own entry in the header.
@@ -103,13 +104,11 @@ pub(super) fn decoder(
             attention_norm: norm("input"),
             qkv: [("q", heads), ("k", kv_heads), ("v", kv_heads)]
                 .map(|(name, heads)| matrix(name, heads * head_dim, hidden)),
-            head_norms: None,
             rope: true,
-            window: None,
             output: matrix("o", hidden, heads * head_dim),
             ffn_norm: norm("post_attention"),
             ffn: ffn(index, &prefix),
-            parallel: false,
+            ..Layer::default()
         }
     };
     let tied = config.or("tie_word_embeddings", false)?;

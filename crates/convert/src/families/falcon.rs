@@ -5,8 +5,9 @@ use engine::format::{Architecture, Norm};
 use super::decoder::{architecture, layers, plain_activation, tables};
 use super::{Has, ffn, require, rope};
 use crate::Result;
-use crate::blueprint::{Affine, Blueprint, Layer, View};
+use crate::blueprint::{Blueprint, Layer};
 use crate::settings::Settings;
+use crate::view::{Affine, View};
 
 pub(super) fn falcon(config: &Settings, _: Has) -> Result<Blueprint> {
     require(config, &[("alibi", false)])?;
@@ -51,9 +52,7 @@ pub(super) fn falcon(config: &Settings, _: Has) -> Result<Blueprint> {
                 let own = |view: &View| view.of_each(groups, rows.clone());
                 Affine { weights: own(&fused.weights), biases: fused.biases.as_ref().map(own) }
             }),
-            head_norms: None,
             rope: true,
-            window: None,
             output: module("self_attention.dense", &[hidden, heads * head_dim], biased),
             ffn_norm,
             ffn: ffn::plain(
@@ -62,6 +61,7 @@ pub(super) fn falcon(config: &Settings, _: Has) -> Result<Blueprint> {
                 module("mlp.dense_4h_to_h", &[hidden, neurons], biased),
             ),
             parallel,
+            ..Layer::default()
         }
     };
     let tied = config.or("tie_word_embeddings", true)?;

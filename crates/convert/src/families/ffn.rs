@@ -3,7 +3,8 @@
 use engine::format::Mixing;
 
 use super::Has;
-use crate::blueprint::{Affine, Expert, Ffn, Router, View};
+use crate::blueprint::{Expert, Ffn, Router};
+use crate::view::{Affine, View};
 
 const USUAL: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
 

@@ -4,8 +4,9 @@ use engine::format::{Architecture, Norm};
 
 use super::decoder::{architecture, layers, plain_activation, tables};
 use super::{Has, ffn, require};
-use crate::blueprint::{Affine, Blueprint, Layer, View};
+use crate::blueprint::{Blueprint, Layer};
 use crate::settings::Settings;
+use crate::view::{Affine, View};
 use crate::{Error, Result};
 
 /// The rows of the table of positions that come before the first.
@@ -41,9 +42,7 @@ pub(super) fn opt(config: &Settings, has: Has) -> Result<Blueprint> {
         Layer {
             attention_norm: norm("self_attn"),
             qkv: [query, key, value],
-            head_norms: None,
             rope: false,
-            window: None,
             output,
             ffn_norm: norm("final"),
             ffn: ffn::plain(
@@ -51,7 +50,7 @@ pub(super) fn opt(config: &Settings, has: Has) -> Result<Blueprint> {
                 matrix("fc1", neurons, hidden),
                 matrix("fc2", hidden, neurons),
             ),
-            parallel: false,
+            ..Layer::default()
         }
     };
     if [shape.heads, shape.kv_heads].map(|heads| heads * shape.head_dim) != [hidden; 2] {

@@ -6,8 +6,9 @@ use super::decoder::{activation, architecture, decoder};
 use super::ffn::{self, Mixture, Names};
 use super::{Has, llama};
 use crate::Result;
-use crate::blueprint::{Blueprint, View};
+use crate::blueprint::Blueprint;
 use crate::settings::Settings;
+use crate::view::View;
 
 pub(super) fn qwen2(config: &Settings, has: Has) -> Result<Blueprint> {
     let mut blueprint = llama::llama(config, has)?;

@@ -8,7 +8,8 @@ use engine::Interrupt;
 use ndarray::{Array1, Array2, ArrayView2, Axis};
 use rayon::prelude::*;
 
-use crate::{PIECE_WEIGHTS, Result, ranges};
+use crate::Result;
+use crate::pieces::{PIECE_WEIGHTS, ranges};
 
 const ITERATIONS: usize = 3;
 

@@ -11,12 +11,13 @@ use ndarray::{Array2, ArrayView2, Axis};
 
 use self::low_rank::LowRank;
 pub(crate) use self::picks::Picks;
-pub(crate) use self::trial::Candidate;
-use self::trial::{Cut, Trial};
+use self::trial::{Candidate, Cut, Trial};
 use crate::Result;
-use crate::blueprint::{Expert, View};
+use crate::blueprint::{Expert, ShippedPredictor};
 use crate::checkpoint::Checkpoint;
-use crate::profile::{Firings, Layout, Observation, Rows};
+use crate::profile::{Firings, Observation, Rows};
+use crate::quantize::predictor_encoding;
+use crate::sections::Layout;
 
 /// The share of the firings that a predictor must catch.
 const RECALL: f32 = 0.975;
@@ -54,7 +55,8 @@ impl Subject<'_> {
         if self.layout.cold().is_empty() {
             return Ok(None);
         }
-        let shipped = self.checkpoint.predictor(self.expert)?.map(|views| self.adopt(views));
+        let shipped =
+            self.expert.shipped_predictor(self.checkpoint)?.map(|views| self.adopt(views));
         match (shipped.transpose()?.flatten(), self.function.threshold()) {
             (Some(shipped), _) => Ok(Some(shipped)),
             // A SiLU gate matters on both sides of zero, which one linear score cannot tell.
@@ -64,7 +66,7 @@ impl Subject<'_> {
     }
 
     fn bytes(&self, rank: usize) -> f32 {
-        Candidate::encoding().bytes(rank, self.width() + self.layout.cold().len()) as f32
+        predictor_encoding().bytes(rank, self.width() + self.layout.cold().len()) as f32
     }
 
     /// Without a predictor every gate is computed, and the rest is skipped all the same.
@@ -83,7 +85,10 @@ impl Subject<'_> {
     }
 
     /// Keeps the checkpoint's cut-off, unless rounding to 4 bits has cost too much recall.
-    fn adopt(&self, [narrow, widen]: [View; 2]) -> Result<Option<Predictor>> {
+    fn adopt(
+        &self,
+        ShippedPredictor { narrow, widen }: ShippedPredictor,
+    ) -> Result<Option<Predictor>> {
         let narrow =
             self.checkpoint.read(&narrow, 0..padded(narrow.rows.len()), 0..self.width())?;
         let weights = Candidate::new(

@@ -5,7 +5,8 @@ use kernels::{Activation, MAX_INPUTS};
 use rayon::prelude::*;
 
 use super::Candidate;
-use crate::profile::{Firings, Layout, Visit};
+use crate::profile::{Firings, Visit};
+use crate::sections::Layout;
 
 pub(crate) struct Picks {
     /// How often each cold neuron was picked: in the windows that rank it, and in the held-out ones.

@@ -1,11 +1,12 @@
 //! Runs a quantized predictor on the calibration text, to see what each cut-off would give.
 
 use engine::Recall;
-use kernels::{Activation, BLOCK, Encoding, MAX_INPUTS, Matrix};
+use kernels::{Activation, BLOCK, MAX_INPUTS, Matrix};
 use rayon::prelude::*;
 
-use crate::profile::{Firings, Layout, Rows, multiply};
-use crate::quantize::{quantize, table};
+use crate::profile::{Firings, Rows, multiply};
+use crate::quantize::{predictor_encoding, quantize};
+use crate::sections::Layout;
 
 /// A predictor as it will be stored, but for its cut-off.
 pub(crate) struct Candidate {
@@ -20,7 +21,7 @@ pub(crate) struct Candidate {
 
 impl Candidate {
     pub(super) fn new(shipped: bool, narrow: &[f32], widen: &[f32], width: usize) -> Self {
-        let (rank, encoding) = (narrow.len() / width, Self::encoding());
+        let (rank, encoding) = (narrow.len() / width, predictor_encoding());
         let (centres, spreads) = (vec![0.0; widen.len() / rank], vec![1.0; widen.len() / rank]);
         Self {
             shipped,
@@ -32,15 +33,11 @@ impl Candidate {
         }
     }
 
-    pub fn encoding() -> Encoding {
-        Encoding::Q4(table())
-    }
-
     /// One row of scores for each of a few inputs.
     pub(super) fn scores(&self, inputs: &[&[Activation]]) -> Vec<f32> {
         let mut middle = Rows { values: vec![0.0; inputs.len() * self.rank], width: self.rank };
         multiply(
-            Matrix::new(Self::encoding(), inputs[0].len() * BLOCK, &self.narrow),
+            Matrix::new(predictor_encoding(), inputs[0].len() * BLOCK, &self.narrow),
             inputs,
             &mut middle.values,
             self.rank,
@@ -50,7 +47,7 @@ impl Candidate {
             (middle.quantized(), vec![0.0; inputs.len() * self.centres.len()]);
         let middle: Vec<_> = middle.chunks(self.rank / BLOCK).collect();
         multiply(
-            Matrix::new(Self::encoding(), self.rank, &self.widen),
+            Matrix::new(predictor_encoding(), self.rank, &self.widen),
             &middle,
             &mut scores,
             self.centres.len(),

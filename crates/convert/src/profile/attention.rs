@@ -5,9 +5,10 @@ use kernels::{Kernels, KvTile, MAX_QUERIES, TILE_POSITIONS, f16, normalize_heads
 use rayon::prelude::*;
 
 use super::{Profiler, Rows};
+use crate::Result;
 use crate::blueprint::Layer;
 use crate::columns::Columns;
-use crate::{Result, ranges};
+use crate::pieces::ranges;
 
 impl Profiler<'_> {
     /// Returns the columns of query, key and value, and those of the output.
@@ -22,7 +23,8 @@ impl Profiler<'_> {
         let [queries, keys, values] = layer.qkv.each_ref().map(project);
         let (mut mixed, mut keys, values) = (queries?, keys?, values?);
         if let Some(views) = &layer.head_norms {
-            let (shape, gains) = (self.blueprint.architecture, self.checkpoint.head_norms(views)?);
+            let (shape, gains) =
+                (self.blueprint.architecture, self.checkpoint.unpadded_vectors(views)?);
             for (rows, gains) in
                 [&mut mixed, &mut keys].into_iter().zip(gains.chunks(shape.head_dim))
             {

@@ -7,9 +7,10 @@ use kernels::{Activation, BLOCK, Encoding, Kernels, MAX_INPUTS, Matrix, padded};
 use rayon::prelude::*;
 
 use super::{Firings, Profiler, Rows, multiply};
+use crate::Result;
 use crate::blueprint::{Expert, Ffn};
 use crate::columns::{Columns, Squares};
-use crate::{PIECE_WEIGHTS, Result, ranges};
+use crate::pieces::{PIECE_WEIGHTS, ranges};
 
 /// The tokens that go to an expert, with their weights.
 type Routes = Vec<(usize, f32)>;

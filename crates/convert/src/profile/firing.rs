@@ -4,6 +4,7 @@ use half::bf16;
 use kernels::{BLOCK, MAX_ROWS};
 
 use crate::columns::Scaling;
+use crate::sections::Layout;
 
 /// A neuron that fires more often than this is cheaper in a dense cluster, which streams from
 /// memory about twice as fast as scattered rows do, and from flash in one read.
@@ -35,31 +36,6 @@ pub(crate) struct Firings {
     pub thresholds: Option<Vec<f32>>,
     /// For the columns of down.
     pub down: Scaling,
-}
-
-/// The order in which an expert's neurons are stored.
-pub(crate) struct Layout {
-    /// Their indices in the checkpoint, padding included.
-    pub order: Vec<usize>,
-    /// How many of the first go into dense clusters.
-    pub hot: usize,
-    /// Their firing rates, in this order.
-    pub rates: Vec<f32>,
-}
-
-impl Layout {
-    pub fn dense(neurons: usize) -> Self {
-        Self { order: (0..neurons).collect(), hot: neurons, rates: vec![1.0; neurons] }
-    }
-
-    pub fn cold(&self) -> &[usize] {
-        &self.order[self.hot..]
-    }
-
-    /// The mean rate of `count` neurons, from the `first` in this order.
-    pub fn firing(&self, first: usize, count: usize) -> f32 {
-        self.rates[first..][..count].iter().sum::<f32>() / count as f32
-    }
 }
 
 impl Firings {

@@ -17,13 +17,15 @@ use engine::Interrupt;
 use kernels::{Activation, BLOCK, Encoding, Kernels, LANES, MAX_INPUTS, Matrix, padded};
 use rayon::prelude::*;
 
-pub(crate) use self::firing::{Firings, Layout, Visit};
+pub(crate) use self::firing::{Firings, Visit};
 pub(crate) use self::miss_curve::MissCurve;
-use crate::blueprint::{Affine, Blueprint, Layer, View};
+use crate::Result;
+use crate::blueprint::{Blueprint, Layer};
 use crate::checkpoint::Checkpoint;
 use crate::columns::{Columns, Squares};
+use crate::pieces::{PIECE_WEIGHTS, ranges};
 use crate::quantize::quantize;
-use crate::{PIECE_WEIGHTS, Result, ranges};
+use crate::view::{Affine, View};
 
 /// Prose, chat, code and several languages, written for this project.
 pub(crate) const DEFAULT_TEXT: &str = include_str!("calibration.txt");
@@ -183,7 +185,7 @@ impl<'a> Profiler<'a> {
     }
 
     fn normalized(&self, residual: &Rows, norm: &Affine) -> Result<Rows> {
-        let (shape, values) = (self.blueprint.architecture, self.checkpoint.norm(norm)?);
+        let (shape, values) = (self.blueprint.architecture, self.checkpoint.vectors(norm.views())?);
         let mut rows = Rows::zeros(self.tokens, shape.width());
         for (token, out) in rows.values.chunks_mut(shape.width()).enumerate() {
             shape.normalize(Kernels::best(), residual.row(token), &values, out);

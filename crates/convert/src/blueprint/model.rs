@@ -1,0 +1,64 @@
+//! A whole model: its layers, and the tables and the head around them.
+
+use engine::format::{Architecture, Header, Provenance, Text};
+use kernels::Encoding;
+
+use super::layer::Layer;
+use crate::Result;
+use crate::sections::Writer;
+use crate::view::{Affine, View};
+
+/// [`Header`] explains the fields.
+pub(crate) struct Blueprint {
+    pub architecture: Architecture,
+    pub rope: Vec<f32>,
+    /// `None` if the head serves as the embedding table.
+    pub embedding: Option<View>,
+    pub positions: Option<View>,
+    pub layers: Vec<Layer>,
+    pub head_norm: Affine,
+    pub head: Affine,
+    /// A shipped predictor picks the neurons whose score exceeds this.
+    pub predictor_threshold: f32,
+}
+
+impl Blueprint {
+    /// The views that belong to no layer.
+    pub fn outer_views(&self) -> impl Iterator<Item = &View> {
+        let tables = self.embedding.iter().chain(&self.positions);
+        tables.chain(self.head_norm.views()).chain(self.head.views())
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        self.outer_views().chain(self.layers.iter().flat_map(Layer::views))
+    }
+
+    pub fn parameters(&self) -> u64 {
+        self.views().map(View::weights).sum()
+    }
+
+    /// Writes all but the layers, and returns a header that has none yet. The head comes before
+    /// the layers in the file, so that the shard of a tied table can be released early.
+    pub fn write_outer(
+        &self,
+        writer: &mut Writer,
+        source: Provenance,
+        text: Text,
+    ) -> Result<Header> {
+        Ok(Header {
+            source,
+            architecture: self.architecture,
+            text,
+            sampling: Default::default(),
+            max_tokens: None,
+            positions: self.positions.as_ref().map(|view| writer.table(view)).transpose()?,
+            rope: writer.floats(&self.rope)?,
+            embedding: self.embedding.as_ref().map(|view| writer.embedding(view)).transpose()?,
+            layers: Vec::new(),
+            head_norm: writer.norm(&self.head_norm)?,
+            // Each logit is one row of the head, so its errors are not averaged away.
+            head: writer.projection([&self.head], [Encoding::Q8], None)?,
+            miss_rates: Vec::new(),
+        })
+    }
+}

@@ -1,0 +1,181 @@
+//! A conversion from start to end: what is checked first, where it resumes, and what it writes.
+
+use std::path::Path;
+
+use engine::format::{ActivationFunction, Header, Provenance};
+
+use crate::blueprint::Blueprint;
+use crate::checkpoint::{Checkpoint, safetensors};
+use crate::freshness::{fingerprint, is_done};
+use crate::head::TiedPair;
+use crate::job::{Job, Weights};
+use crate::journal::Entry;
+use crate::origin::Origin;
+use crate::output::Output;
+use crate::progress::Progress;
+use crate::settings::Settings;
+use crate::text::TextFiles;
+use crate::writing::{self, Model, Outline};
+use crate::{Error, Result, adapter, families, head, inventory, profile, text};
+
+/// What converting a checkpoint is expected to take and to give.
+pub struct Projection {
+    /// Its extents have sizes, but no contents.
+    pub header: Header,
+    /// The size of the checkpoint's weights.
+    pub download_bytes: u64,
+    /// The size of the `.pi2` file.
+    pub file_bytes: u64,
+    needs_calibration: bool,
+}
+
+/// Projects a conversion from the config, with no weights at hand. It fails if it is unsupported.
+pub fn project(origin: &Origin, name: &str, weights: Weights) -> Result<Projection> {
+    adapter::refuse_files(origin)?;
+    let config = Settings::required(origin, "config.json")?;
+    let blueprint = families::blueprint(&config, &|_| false)?;
+    let source = source(&config, &blueprint, name, weights)?;
+    let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
+    let download_bytes =
+        source.parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 };
+    let Outline { header, file_bytes } = writing::outline(&blueprint, source, weights)?;
+    let needs_calibration = writing::needs_calibration(&blueprint, weights);
+    Ok(Projection { header, download_bytes, file_bytes, needs_calibration })
+}
+
+fn source(
+    config: &Settings,
+    blueprint: &Blueprint,
+    name: &str,
+    weights: Weights,
+) -> Result<Provenance> {
+    Ok(Provenance {
+        name: name.into(),
+        family: families::name(config)?.into(),
+        weights: weights.to_string(),
+        fingerprint: String::new(),
+        parameters: blueprint.parameters(),
+    })
+}
+
+/// The files of a checkpoint, besides its config and its weights, that conversion looks for.
+pub fn text_files() -> Vec<&'static str> {
+    [&text::USUAL_FILES[..], &text::RARE_FILES, &[adapter::CONFIG]].concat()
+}
+
+/// The files of weights that the index in `folder` names, or the single one if there is no index.
+pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
+    safetensors::shards(&Origin::folder(folder)).map(Vec::from_iter)
+}
+
+/// Converts, unless `job.reuse` finds that done. The output appears whole or not at all, and a
+/// conversion that was stopped goes on from the last layer that it saved.
+pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
+    let projection = project(&job.origin, job.name, job.weights)?;
+    let activation = projection.header.architecture.activation;
+    let is_valid =
+        |&share: &f32| activation == ActivationFunction::Swiglu && share > 0.0 && share < 1.0;
+    if let Some(share) = job.sparsity.filter(|share| !is_valid(share)) {
+        let why = match activation {
+            ActivationFunction::Swiglu => "must be between 0 and 1",
+            ActivationFunction::Gelu => "it is only for SwiGLU models; leave it out",
+            _ => "this model is sparse already; leave it out",
+        };
+        return Err(engine::Error::Argument(format!("`sparsity` is {share}, but {why}")).into());
+    }
+    if job.reuse && is_done(&job)? {
+        return Ok(());
+    }
+
+    let calibration = crc32fast::hash(job.calibration.unwrap_or_default().as_bytes());
+    let key = format!("{} {} {calibration}", job.name, fingerprint(&job)?);
+    let total = projection.header.source.parameters;
+    let mut output = Output::create(job.output, key, &mut || progress(0, total))?;
+    // Another process may have done the work while this one waited for its turn.
+    if job.reuse && is_done(&job)? {
+        return Ok(());
+    }
+    let outcome = write(&job, projection, &mut output, progress);
+    platform::trim_heap();
+    outcome
+}
+
+fn write(
+    job: &Job,
+    projection: Projection,
+    output: &mut Output,
+    progress: &mut Progress,
+) -> Result<()> {
+    let (origin, fingerprint) = (job.origin, fingerprint(job)?);
+    let Projection { header: outline, file_bytes, download_bytes, needs_calibration } = projection;
+    let total = outline.source.parameters;
+    let weights_in = |bytes: u64| (total as f64 * bytes as f64 / file_bytes as f64) as u64;
+    let saved = resume(job, output, |bytes| progress(weights_in(bytes).min(total - 1), total))?;
+    let profiled = needs_calibration || job.sparsity.is_some() || job.calibration.is_some();
+    let calibration = profiled.then(|| job.calibration.unwrap_or(profile::DEFAULT_TEXT));
+    let config = Settings::required(&origin, "config.json")?;
+    let text = TextFiles::read(&origin, &config, { outline }.architecture.vocabulary, calibration)?;
+    platform::trim_heap();
+    let unwritten = file_bytes.saturating_sub(saved.as_ref().map_or(0, |entry| entry.length));
+    origin.host.map_or(Ok(()), |host| host.reserve(unwritten, download_bytes))?;
+
+    // With an index, no weights are fetched until their names are known to be right.
+    let checkpoint = Checkpoint::open(origin)?;
+    let blueprint = locate(job, &config, &checkpoint, saved.as_ref(), &mut || progress(0, total))?;
+    let done = saved.as_ref().map_or(0, |entry| entry.state.header.layers.len());
+    for layer in blueprint.layers.iter().skip(done).filter(|_| !origin.streamed) {
+        inventory::check_layer(&checkpoint, layer)?;
+    }
+    let source = Provenance { fingerprint, ..source(&config, &blueprint, job.name, job.weights)? };
+    let model = Model { checkpoint: &checkpoint, blueprint: &blueprint, source, text };
+    let header = writing::write(job, model, saved, output, progress)?;
+    if self::fingerprint(job)? != header.source.fingerprint {
+        return Err(Error::checkpoint(origin.path, "changed during the conversion; try again"));
+    }
+    output.finish(&header)
+}
+
+/// Where an earlier run of this conversion stopped, unless what it wrote has been damaged since.
+/// `poll` is told how many bytes that run wrote.
+fn resume(
+    job: &Job,
+    output: &mut Output,
+    mut poll: impl FnMut(u64) -> engine::Result<()>,
+) -> Result<Option<Entry>> {
+    let mut saved = output.saved()?;
+    if let Some(entry) = &saved
+        && !output.is_intact(&entry.state.header, &mut || poll(entry.length))?
+    {
+        let output = job.output.display();
+        job.origin
+            .notify(&format!("the unfinished {output} is damaged, so it is started again"))?;
+        saved = None;
+    }
+    output.continue_from(saved.as_ref())?;
+    Ok(saved)
+}
+
+/// Where each part of the model is, now that the checkpoint's tensors are known.
+fn locate(
+    job: &Job,
+    config: &Settings,
+    checkpoint: &Checkpoint,
+    saved: Option<&Entry>,
+    poll: &mut engine::Interrupt,
+) -> Result<Blueprint> {
+    let mut blueprint = families::blueprint(config, &|name| checkpoint.has(name))?;
+    head::use_lone_head(checkpoint, &mut blueprint);
+    inventory::check_names(&job.origin, checkpoint, &blueprint)?;
+    if let Some(pair) = TiedPair::find(checkpoint, &blueprint) {
+        // A conversion that resumes has compared them already, and may have dropped their shards.
+        let differs = match saved {
+            Some(entry) => entry.state.header.embedding.is_some(),
+            None => pair.differs(checkpoint, poll)?,
+        };
+        if differs {
+            pair.untie(&mut blueprint);
+        }
+    }
+    families::notify_of_other_class(&job.origin, config)?;
+    Ok(blueprint)
+}

@@ -1,0 +1,63 @@
+//! What the caller asks of a conversion.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use kernels::Encoding;
+
+use crate::origin::Origin;
+use crate::quantize;
+
+/// The precision of the bulk of the weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weights {
+    /// 4 bits, with the head, the embeddings and small attention matrices in 8.
+    Q4,
+    /// 8 bits throughout.
+    Q8,
+}
+
+impl Weights {
+    /// The encoding of the FFN.
+    pub(crate) fn bulk(self) -> Encoding {
+        if self == Self::Q4 { Encoding::Q4(quantize::table()) } else { Encoding::Q8 }
+    }
+}
+
+impl FromStr for Weights {
+    type Err = engine::Error;
+
+    fn from_str(name: &str) -> engine::Result<Self> {
+        let complaint = || format!("`weights` is {name:?}, but must be \"q4\" or \"q8\"");
+        let known = [Self::Q4, Self::Q8].into_iter().find(|weights| weights.to_string() == name);
+        known.ok_or_else(|| engine::Error::Argument(complaint()))
+    }
+}
+
+impl fmt::Display for Weights {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(if *self == Self::Q4 { "q4" } else { "q8" })
+    }
+}
+
+/// One conversion.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    /// The checkpoint.
+    pub origin: Origin<'a>,
+    /// What to call the model.
+    pub name: &'a str,
+    /// The file to write.
+    pub output: &'a Path,
+    /// Its precision.
+    pub weights: Weights,
+    /// For a SwiGLU model: the share of gates to treat as closed. This is lossy.
+    pub sparsity: Option<f32>,
+    /// The text to profile with, instead of the built-in one.
+    pub calibration: Option<&'a str>,
+    /// Keep `output` if it was made in this way from the checkpoint as it is now.
+    pub reuse: bool,
+    /// The memory to stay within, if less than the system has.
+    pub memory: Option<usize>,
+}

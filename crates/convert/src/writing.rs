@@ -1,0 +1,201 @@
+//! Takes a blueprint through the writer, layer by layer: into a file, or only to count its bytes.
+
+use std::time::{Duration, Instant};
+
+use engine::format::{Header, Provenance, SECTION_ALIGNMENT, Text};
+use kernels::{MAX_ROWS, padded};
+
+use crate::blueprint::{Blueprint, Layer, LayerScalings};
+use crate::calibration::{
+    AssumedActivity, ObservedActivity, observed_scalings, scalings_from_gains,
+};
+use crate::checkpoint::Checkpoint;
+use crate::columns::Scaling;
+use crate::job::{Job, Weights};
+use crate::journal::{Entry, State};
+use crate::output::Output;
+use crate::profile::{MissCurve, Profiler};
+use crate::progress::{Meter, Progress};
+use crate::sections::{Sink, Workshop, Writer};
+use crate::text::TextFiles;
+use crate::{Error, Result, inventory};
+
+/// What a thread needs for a piece: the raw weights, their floats, and two pieces' results.
+const THREAD_BYTES: usize = 32 << 20;
+/// The most work that is lost if the process is killed, besides the layer in hand.
+const SAVE_PERIOD: Duration = Duration::from_secs(2);
+/// More would not fit in a header.
+const MAX_CLUSTERS: usize = 1 << 19;
+/// About what a `tokenizer.json` takes for each token.
+const TOKENIZER_BYTES_PER_TOKEN: usize = 60;
+
+/// The file that a conversion is expected to write.
+pub(crate) struct Outline {
+    /// Its extents have sizes, but no contents.
+    pub header: Header,
+    pub file_bytes: u64,
+}
+
+/// Whether calibration has something to tell. It has little for a dense model in 8 bits.
+pub(crate) fn needs_calibration(blueprint: &Blueprint, weights: Weights) -> bool {
+    weights == Weights::Q4
+        || blueprint.architecture.activation.threshold().is_some()
+        || blueprint.layers.iter().any(|layer| layer.ffn.router.is_some())
+}
+
+/// Counts what [`write`] would write, with no weights at hand.
+pub(crate) fn outline(
+    blueprint: &Blueprint,
+    source: Provenance,
+    weights: Weights,
+) -> Result<Outline> {
+    let experts = blueprint.layers.iter().flat_map(|layer| &layer.ffn.experts);
+    let clusters = experts.map(|expert| expert.gate.rows.len().div_ceil(MAX_ROWS));
+    if clusters.sum::<usize>() > MAX_CLUSTERS {
+        return Err(Error::Unsupported("it has more clusters than a header can list".into()));
+    }
+    // The preamble comes first.
+    let (architecture, mut file_bytes) = (blueprint.architecture, SECTION_ALIGNMENT);
+    let sink = Sink::Counting { file_bytes: &mut file_bytes };
+    let mut writer = Writer { sink, architecture, weights };
+    let tokenizer_bytes = TOKENIZER_BYTES_PER_TOKEN * padded(architecture.vocabulary);
+    let text = Text {
+        tokenizer: writer.sink.values(tokenizer_bytes, |_| Ok([0u8; 0]))?,
+        vocabulary_crc: 0,
+        bos: None,
+        eos: Vec::new(),
+        chat_template: None,
+        named_tokens: Default::default(),
+    };
+    let mut header = blueprint.write_outer(&mut writer, source, text)?;
+    let is_calibrated = needs_calibration(blueprint, weights);
+    for layer in &blueprint.layers {
+        let scalings = LayerScalings {
+            qkv: Some(Scaling::neutral(architecture.width())),
+            output: is_calibrated.then(|| Scaling::neutral(padded(layer.output.weights.columns()))),
+            ffn: Scaling::neutral(architecture.width()),
+        };
+        let mut activity = match architecture.activation.threshold() {
+            Some(_) => AssumedActivity::sparse(&layer.ffn, architecture.active_experts),
+            None => AssumedActivity::dense(&layer.ffn, architecture.active_experts),
+        };
+        header.layers.push(layer.write(&mut writer, scalings, &mut activity)?);
+    }
+    Ok(Outline { header, file_bytes })
+}
+
+/// A checkpoint that has been read as far as its weights.
+pub(crate) struct Model<'a> {
+    pub checkpoint: &'a Checkpoint<'a>,
+    pub blueprint: &'a Blueprint,
+    pub source: Provenance,
+    pub text: TextFiles,
+}
+
+/// Writes every section, or those that come after what an earlier run `saved`.
+pub(crate) fn write(
+    job: &Job,
+    Model { checkpoint, blueprint, source, mut text }: Model,
+    saved: Option<Entry>,
+    output: &mut Output,
+    progress: &mut Progress,
+) -> Result<Header> {
+    let (pool, meter) = (thread_pool(job)?, Meter::new(progress, source.parameters));
+    let (state, residual) = saved.map(|entry| (entry.state, entry.residual)).unzip();
+    if state.is_none() {
+        blueprint.outer_views().try_for_each(|view| checkpoint.check(view))?;
+    }
+    let (calibration, bos) = (text.calibration.take(), text.text.bos);
+    let profiler =
+        calibration.map(|ids| Profiler::new(checkpoint, blueprint, &pool, (&ids, bos), residual));
+    let workshop = Workshop { checkpoint, pool: &pool, meter: &meter };
+    let mut writing = Writing { job, workshop, blueprint, output, profiler: profiler.transpose()? };
+    let mut state = match state {
+        Some(state) => {
+            drop(text);
+            state
+        }
+        None => State { header: writing.outer(source, text)?, miss_curve: MissCurve::new() },
+    };
+    writing.remaining_layers(&mut state)?;
+    let miss_rates = writing.profiler.map(|_| state.miss_curve.points()).unwrap_or_default();
+    Ok(Header { miss_rates, ..state.header })
+}
+
+fn thread_pool(job: &Job) -> engine::Result<rayon::ThreadPool> {
+    let available = platform::available_memory().map(|bytes| bytes as usize);
+    let memory = available.into_iter().chain(job.memory).min().unwrap_or(usize::MAX);
+    let threads = platform::Cores::detect().usable().min(memory / 2 / THREAD_BYTES).max(1);
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(|error| {
+        engine::Error::Resource { what: "threads", source: std::io::Error::other(error) }
+    })
+}
+
+/// A conversion that is writing its file.
+struct Writing<'a, 'm> {
+    job: &'a Job<'a>,
+    workshop: Workshop<'a, 'm>,
+    blueprint: &'a Blueprint,
+    output: &'a mut Output,
+    /// `None` if the model is not calibrated.
+    profiler: Option<Profiler<'a>>,
+}
+
+impl<'m> Writing<'_, 'm> {
+    fn writer(&mut self) -> Writer<'_, 'm> {
+        Writer {
+            sink: Sink::Storing { workshop: self.workshop, storage: self.output },
+            architecture: self.blueprint.architecture,
+            weights: self.job.weights,
+        }
+    }
+
+    fn outer(&mut self, source: Provenance, files: TextFiles) -> Result<Header> {
+        let TextFiles { tokenizer_json: json, text, sampling, max_tokens, .. } = files;
+        let (blueprint, mut writer) = (self.blueprint, self.writer());
+        let tokenizer = writer.sink.values(json.len(), |_| Ok(json.into_bytes()))?;
+        let header = blueprint.write_outer(&mut writer, source, Text { tokenizer, ..text })?;
+        Ok(Header { sampling, max_tokens, ..header })
+    }
+
+    /// Writes the layers that `state` lacks. A shard is released only once the work on it is saved.
+    fn remaining_layers(&mut self, state: &mut State) -> Result<()> {
+        let Workshop { checkpoint, meter, .. } = self.workshop;
+        let (mut last_save, mut released) = (Instant::now(), 0);
+        loop {
+            checkpoint.evict();
+            let rest = &self.blueprint.layers[state.header.layers.len()..];
+            let spent = match self.job.origin.streamed {
+                true => inventory::shards_unused_by(checkpoint, rest),
+                false => Default::default(),
+            };
+            if spent.len() > released || last_save.elapsed() > SAVE_PERIOD && !rest.is_empty() {
+                self.output.save(state, self.profiler.as_ref().map_or(&[], Profiler::residual))?;
+                spent.iter().try_for_each(|shard| checkpoint.release(shard))?;
+                (last_save, released) = (Instant::now(), spent.len());
+            }
+            meter.set_remaining(rest.iter().map(Layer::parameters).sum())?;
+            let Some(layer) = rest.first() else { return Ok(()) };
+            inventory::check_layer(checkpoint, layer)?;
+            state.header.layers.push(self.layer(layer, &mut state.miss_curve)?);
+        }
+    }
+
+    fn layer(
+        &mut self,
+        layer: &Layer,
+        miss_curve: &mut MissCurve,
+    ) -> Result<engine::format::Layer> {
+        let (workshop, blueprint, ffn) = (self.workshop, self.blueprint, &layer.ffn);
+        let Some(profiler) = &mut self.profiler else {
+            let scalings = scalings_from_gains(workshop.checkpoint, layer)?;
+            let mut activity = AssumedActivity::dense(ffn, blueprint.architecture.active_experts);
+            return layer.write(&mut self.writer(), scalings, &mut activity);
+        };
+        let observation = profiler.run(layer, &mut || workshop.meter.poll())?;
+        let (scalings, sparsity) = (observed_scalings(&observation), self.job.sparsity);
+        let mut activity =
+            ObservedActivity::new(workshop, blueprint, ffn, observation, sparsity, miss_curve);
+        layer.write(&mut self.writer(), scalings, &mut activity)
+    }
+}
