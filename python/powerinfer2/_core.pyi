@@ -1,14 +1,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self, TypedDict, final, type_check_only
+from typing import Literal, Self, final
 
 from ._origins import Origin
 
 __all__ = [
-    "Answer",
+    "AddedToken",
+    "Answers",
     "Cancellation",
     "Engine",
     "MemoryLimit",
+    "ModelInfo",
+    "Recall",
+    "Request",
+    "Stats",
+    "Step",
     "Tokenizer",
     "__version__",
     "automatic_ceiling",
@@ -34,14 +40,14 @@ __all__ = [
 
 __version__: str
 
-@type_check_only
-class Facts(TypedDict):
-    vocabulary: int
-    chat_template: str | None
-    named_tokens: dict[str, str]
-    kernels: str
-    reader: str
-    direct_io: bool
+@final
+class AddedToken:
+    @property
+    def id(self) -> int: ...
+    @property
+    def text(self) -> str: ...
+    @property
+    def is_control(self) -> bool: ...
 
 @final
 class Tokenizer:
@@ -50,35 +56,127 @@ class Tokenizer:
     ) -> list[int]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
     def token_bytes(self, id: int) -> bytes: ...
-    def added_tokens(self) -> list[tuple[int, str, bool]]: ...
-
-@type_check_only
-class Step(TypedDict):
-    index: int
-    text: str
-    token: int | None
-    likelihood: tuple[float, list[tuple[int, float]]] | None
-    finish_reason: Literal["stop", "length"] | None
-    stats: tuple[int, int, int, float, float, int, float, float, int, int, float]
-
-@final
-class Answer: ...
+    def added_tokens(self) -> list[AddedToken]: ...
 
 @final
 class Cancellation:
     def __new__(cls) -> Self: ...
     def cancel(self) -> None: ...
+    @property
+    def is_cancelled(self) -> bool: ...
+
+@final
+class Request:
+    def __new__(
+        cls,
+        *,
+        prompt: Sequence[int],
+        starts_text: bool,
+        stop_tokens: Sequence[int],
+        n: int,
+        seed: int,
+        stop: Sequence[str],
+        max_tokens: int | None,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        min_p: float | None,
+        repetition_penalty: float | None,
+        json_schema: str | None,
+        logprobs: int | None,
+    ) -> Self: ...
+
+@final
+class Stats:
+    @property
+    def prompt_tokens(self) -> int: ...
+    @property
+    def reused_tokens(self) -> int: ...
+    @property
+    def generated_tokens(self) -> int: ...
+    @property
+    def prefill_tokens_per_second(self) -> float: ...
+    @property
+    def decode_tokens_per_second(self) -> float: ...
+    @property
+    def flash_bytes(self) -> int: ...
+    @property
+    def cache_hit_rate(self) -> float: ...
+    @property
+    def io_wait_seconds(self) -> float: ...
+    @property
+    def guessed_tokens(self) -> int: ...
+    @property
+    def accepted_tokens(self) -> int: ...
+    @property
+    def gpu_share(self) -> float: ...
+
+@final
+class Step:
+    @property
+    def index(self) -> int: ...
+    @property
+    def text(self) -> str: ...
+    @property
+    def token(self) -> int | None: ...
+    @property
+    def logprob(self) -> float | None: ...
+    @property
+    def top(self) -> list[tuple[int, float]]: ...
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None: ...
+    @property
+    def stats(self) -> Stats: ...
+
+@final
+class Answers:
+    def next(self) -> Step | None: ...
+    def close(self) -> None: ...
+
+@final
+class ModelInfo:
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def chat_template(self) -> str | None: ...
+    @property
+    def named_tokens(self) -> dict[str, str]: ...
+    @property
+    def kernels(self) -> str: ...
+    @property
+    def reader(self) -> str: ...
+    @property
+    def direct_io(self) -> bool: ...
+
+@final
+class Recall:
+    @property
+    def recall(self) -> float: ...
+    @property
+    def density(self) -> float: ...
 
 @final
 class Engine:
-    def __new__(cls, path: Path, loading: Mapping[str, object]) -> Self: ...
-    def describe(self) -> Facts: ...
+    def __new__(
+        cls,
+        path: Path,
+        loading: Mapping[str, object],
+        prompt_cache: Path | None = None,
+        prompt_cache_bytes: int = ...,
+    ) -> Self: ...
+    @property
+    def info(self) -> ModelInfo: ...
     def tokenizer(self) -> Tokenizer: ...
-    def start(self, request: Mapping[str, object]) -> Answer: ...
-    def step(self, answer: Answer) -> Step | None: ...
+    def start(self, requests: Sequence[Request], cancellation: Cancellation | None) -> Answers: ...
+    def score(
+        self,
+        prompt: Sequence[int],
+        continuations: Sequence[Sequence[int]],
+        cancellation: Cancellation | None,
+    ) -> list[float] | None: ...
     def logits(self, ids: Sequence[int], stepwise: bool) -> bytearray: ...
     def surprisal(self, ids: Sequence[int], stepwise: bool) -> float: ...
-    def audit(self, ids: Sequence[int]) -> tuple[float, float]: ...
+    def audit(self, ids: Sequence[int]) -> Recall: ...
     def take_trace(self) -> str | None: ...
     def reset(self) -> None: ...
     def close(self) -> None: ...

@@ -39,22 +39,22 @@ class Model:
 
     def __init__(self, files: Sequence[ModelFile], engine: _core.Engine, planned: Planned) -> None:
         """`files` are the model's, and then any draft's."""
-        facts, plan, wanted_context = engine.describe(), planned.plan, planned.wanted_context
+        facts, plan, wanted_context = engine.info, planned.plan, planned.wanted_context
         self.path, self.plan, self._files = files[0].path, plan, files
-        self.chat_template = facts["chat_template"]
+        self.chat_template = facts.chat_template
         self.runtime = Runtime(
             memory=plan.memory,
             context=plan.context,
             threads=plan.decode_threads,
-            kernels=facts["kernels"],
-            reader=facts["reader"],
-            direct_io=facts["direct_io"],
+            kernels=facts.kernels,
+            reader=facts.reader,
+            direct_io=facts.direct_io,
         )
         tokenizer = engine.tokenizer()
-        chat = ChatFormat(tokenizer, self.chat_template, facts["named_tokens"])
+        chat = ChatFormat(tokenizer, self.chat_template, facts.named_tokens)
         self._engine = engine
         self._text: tuple[_core.Tokenizer, ChatFormat] | None = (tokenizer, chat)
-        self._vocabulary = facts["vocabulary"]
+        self._vocabulary = facts.vocabulary
         self._reserved = planned.reserved
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -64,7 +64,7 @@ class Model:
                 f"the context is {plan.context} tokens, because {wanted_context} "
                 f"do not fit in {plan.memory >> 20} MiB"
             )
-        if not facts["direct_io"]:
+        if not facts.direct_io:
             _notify(
                 f"{self.path.parent} has no working direct I/O, so reading from it is slower or, "
                 "if it is a tmpfs, the whole file takes RAM"
@@ -148,7 +148,8 @@ class Model:
         if not checked:
             raise ArgumentError("`ids` is empty, but needs at least 1 token")
         with self._turn(), marking_damage(self._files):
-            return PredictorAudit(*self._engine.audit(checked))
+            counts = self._engine.audit(checked)
+        return PredictorAudit(counts.recall, counts.density)
 
     def take_trace(self) -> str:
         """The reads and the compute since the last call, as the JSON of a Chrome trace."""
@@ -214,22 +215,26 @@ class Model:
         is_reply: bool,
         cancellation: _core.Cancellation | None = None,
     ) -> Iterator[Chunk]:
-        request = {"prompt": ids, "n": _arguments.integer("n", n, 1), "cancellation": cancellation}
-        request |= {"starts_text": is_reply, "stop_tokens": self._open_text()[1].turn_ends}
-        with self._turn():
-            return self._steps(self._engine.start(options | request), n)
+        sampling = {k: v for k, v in options.items() if k not in ("tools", "chat_template_kwargs")}
+        request = _core.Request(
+            prompt=ids,
+            n=_arguments.integer("n", n, 1),
+            starts_text=is_reply,
+            stop_tokens=self._open_text()[1].turn_ends,
+            **sampling,
+        )
+        return self._steps(self._engine.start([request], cancellation), n)
 
-    def _steps(self, answer: _core.Answer, unfinished: int) -> Iterator[Chunk]:
-        # The lock is never held across a yield, so a stream that is left unread blocks nobody.
+    def _steps(self, answers: _core.Answers, unfinished: int) -> Iterator[Chunk]:
         while unfinished:
-            with self._turn(), marking_damage(self._files):
-                if (step := self._engine.step(answer)) is None:
+            with marking_damage(self._files):
+                if (step := answers.next()) is None:
                     return
-            tokens = [] if step["token"] is None else [step["token"]]
-            scores = [Logprob(tokens[0], *step["likelihood"])] if step["likelihood"] else []
-            reason, stats = step["finish_reason"], Stats(*step["stats"])
-            unfinished -= reason is not None
-            yield Chunk(step["text"], tokens, reason, stats, step["index"], scores)
+            tokens = [] if step.token is None else [step.token]
+            scores = [] if step.logprob is None else [Logprob(tokens[0], step.logprob, step.top)]
+            stats = Stats(*(getattr(step.stats, name) for name in Stats.__slots__))
+            unfinished -= step.finish_reason is not None
+            yield Chunk(step.text, tokens, step.finish_reason, stats, step.index, scores)
 
 
 class _Answer:

@@ -1,15 +1,18 @@
-//! Answers in progress.
+//! Requests, and their answers in progress.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::Mutex;
 
-use engine::{Error, FinishReason, Generation, Interrupt, Model, Request, Sampling};
+use engine::format::Header;
+use engine::{FinishReason, Generation, Sampling};
 use pyo3::prelude::*;
 
-/// Lets another thread end the answers, even in the middle of their prompt.
+use crate::boundary::Failure;
+use crate::handle::ModelHandle;
+
+/// Lets any thread end some work, even in the middle of its prompt.
 #[pyclass(frozen, from_py_object, module = "powerinfer2._core")]
 #[derive(Clone, Default)]
-pub struct Cancellation(Arc<AtomicBool>);
+pub struct Cancellation(pub engine::Cancellation);
 
 #[pymethods]
 impl Cancellation {
@@ -19,39 +22,73 @@ impl Cancellation {
     }
 
     fn cancel(&self) {
-        self.0.store(true, Relaxed);
+        self.0.cancel();
+    }
+
+    #[getter]
+    fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled()
     }
 }
 
-/// The model has defaults for the options that the caller left out.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct AnswerRequest {
-    prompt: Vec<u32>,
-    starts_text: bool,
-    stop_tokens: Vec<u32>,
-    n: usize,
-    cancellation: Option<Cancellation>,
-    max_tokens: Option<usize>,
+/// What to generate. The model has defaults for the options that are `None`.
+#[pyclass(frozen, from_py_object, module = "powerinfer2._core")]
+#[derive(Clone)]
+pub struct Request {
+    /// All but the sampling options.
+    partial: engine::Request,
     temperature: Option<f32>,
     top_k: Option<usize>,
     top_p: Option<f32>,
     min_p: Option<f32>,
     repetition_penalty: Option<f32>,
-    seed: u64,
-    stop: Vec<String>,
-    json_schema: Option<String>,
-    logprobs: Option<usize>,
 }
 
-impl AnswerRequest {
-    pub fn start(self, model: &mut Model) -> engine::Result<Answer> {
-        let Self { prompt, starts_text, stop_tokens, seed, stop, json_schema, logprobs, .. } = self;
-        let defaults = model.header().sampling;
-        let request = Request {
+#[pymethods]
+impl Request {
+    #[new]
+    #[pyo3(signature = (
+        *, prompt, starts_text, stop_tokens, n, seed, stop, max_tokens, temperature, top_k, top_p,
+        min_p, repetition_penalty, json_schema, logprobs,
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn new(
+        prompt: Vec<u32>,
+        starts_text: bool,
+        stop_tokens: Vec<u32>,
+        n: usize,
+        seed: u64,
+        stop: Vec<String>,
+        max_tokens: Option<usize>,
+        temperature: Option<f32>,
+        top_k: Option<usize>,
+        top_p: Option<f32>,
+        min_p: Option<f32>,
+        repetition_penalty: Option<f32>,
+        json_schema: Option<String>,
+        logprobs: Option<usize>,
+    ) -> Self {
+        let partial = engine::Request {
             prompt,
             starts_text,
-            max_tokens: self.max_tokens.or(model.header().max_tokens),
+            max_tokens,
+            sampling: Sampling::default(),
+            extra_samples: n.saturating_sub(1),
+            seed,
+            stop,
+            stop_tokens,
+            json_schema,
+            logprobs,
+        };
+        Self { partial, temperature, top_k, top_p, min_p, repetition_penalty }
+    }
+}
+
+impl Request {
+    pub fn with_defaults(self, header: &Header) -> engine::Request {
+        let defaults = header.sampling;
+        engine::Request {
+            max_tokens: self.partial.max_tokens.or(header.max_tokens),
             sampling: Sampling {
                 temperature: self.temperature.unwrap_or(defaults.temperature),
                 top_k: self.top_k.unwrap_or(defaults.top_k),
@@ -59,67 +96,98 @@ impl AnswerRequest {
                 min_p: self.min_p.unwrap_or(defaults.min_p),
                 repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
             },
-            extra_samples: self.n.saturating_sub(1),
-            seed,
-            stop,
-            stop_tokens,
-            json_schema,
-            logprobs,
-        };
-        let cancellation = self.cancellation.unwrap_or_default();
-        Ok(Answer { generation: Generation::new(model, request)?, cancellation })
+            ..self.partial
+        }
     }
 }
 
-#[pyclass(module = "powerinfer2._core")]
-pub struct Answer {
-    generation: Generation,
-    cancellation: Cancellation,
+/// The fields of `powerinfer2.Stats`.
+#[pyclass(frozen, get_all, module = "powerinfer2._core")]
+#[derive(Clone)]
+pub struct Stats {
+    prompt_tokens: usize,
+    reused_tokens: usize,
+    generated_tokens: usize,
+    prefill_tokens_per_second: f64,
+    decode_tokens_per_second: f64,
+    flash_bytes: u64,
+    cache_hit_rate: f64,
+    io_wait_seconds: f64,
+    guessed_tokens: usize,
+    accepted_tokens: usize,
+    gpu_share: f64,
 }
 
-#[derive(IntoPyObject)]
-pub struct AnswerStep {
+/// See [`engine::Step`].
+#[pyclass(frozen, get_all, module = "powerinfer2._core")]
+pub struct Step {
     index: usize,
     text: String,
     token: Option<u32>,
-    likelihood: Option<(f32, Vec<(u32, f32)>)>,
+    logprob: Option<f32>,
+    /// The likeliest tokens with their log-probabilities.
+    top: Vec<(u32, f32)>,
     finish_reason: Option<&'static str>,
-    /// The fields of `powerinfer2.Stats`, in order.
-    stats: (usize, usize, usize, f64, f64, u64, f64, f64, usize, usize, f64),
+    stats: Stats,
 }
 
-impl Answer {
-    pub fn step(
-        &mut self,
-        model: &mut Model,
-        interrupt: &mut Interrupt,
-    ) -> engine::Result<Option<AnswerStep>> {
-        let is_cancelled = || self.cancellation.0.load(Relaxed);
-        let mut poll = || if is_cancelled() { Err(Error::Interrupted) } else { interrupt() };
-        let step = match self.generation.step(model, &mut poll) {
-            Err(Error::Interrupted) if is_cancelled() => None,
-            outcome => outcome?,
-        };
-        Ok(step.map(|engine::Step { sample, text, token, likelihood, finish, stats }| AnswerStep {
-            index: sample,
+impl From<engine::Step<'_>> for Step {
+    fn from(engine::Step { index, text, token, likelihood, finish, stats }: engine::Step) -> Self {
+        Self {
+            index,
             text: text.into(),
             token,
-            likelihood: likelihood.map(|own| (own.own, own.best().into())),
-            finish_reason: finish
-                .map(|why| if why == FinishReason::Stop { "stop" } else { "length" }),
-            stats: (
-                stats.prompt_tokens,
-                stats.reused_tokens,
-                stats.generated_tokens,
-                stats.prefill_speed(),
-                stats.decode_speed(),
-                stats.flash_bytes,
-                stats.hit_rate(),
-                stats.io_wait.as_secs_f64(),
-                stats.guessed_tokens,
-                stats.accepted_tokens,
-                stats.gpu_share(),
-            ),
-        }))
+            logprob: likelihood.map(|likelihood| likelihood.drawn),
+            top: likelihood.map(|likelihood| likelihood.best().into()).unwrap_or_default(),
+            finish_reason: finish.map(|reason| match reason {
+                FinishReason::Stop => "stop",
+                FinishReason::Length => "length",
+            }),
+            stats: Stats {
+                prompt_tokens: stats.prompt_tokens,
+                reused_tokens: stats.reused_tokens,
+                generated_tokens: stats.generated_tokens,
+                prefill_tokens_per_second: stats.prefill_speed(),
+                decode_tokens_per_second: stats.decode_speed(),
+                flash_bytes: stats.flash_bytes,
+                cache_hit_rate: stats.hit_rate(),
+                io_wait_seconds: stats.io_wait.as_secs_f64(),
+                guessed_tokens: stats.guessed_tokens,
+                accepted_tokens: stats.accepted_tokens,
+                gpu_share: stats.gpu_share(),
+            },
+        }
+    }
+}
+
+/// The answers to some requests.
+#[pyclass(frozen, module = "powerinfer2._core")]
+pub struct Answers {
+    model: ModelHandle,
+    /// Locked while a thread waits in `next`.
+    generation: Mutex<Generation>,
+    end: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Answers {
+    pub fn new(model: ModelHandle, generation: Generation) -> Self {
+        Self { model, end: Box::new(generation.closer()), generation: Mutex::new(generation) }
+    }
+}
+
+#[pymethods]
+impl Answers {
+    /// `None` once every answer has ended, or if they were cancelled or closed.
+    fn next(&self, py: Python) -> PyResult<Option<Step>> {
+        self.model.run(py, |model, interrupt| {
+            let busy =
+                |_| Failure::new("StateError", "a stream can have only one reader at a time");
+            let mut generation = self.generation.try_lock().map_err(busy)?;
+            Ok(generation.step(model, interrupt)?.map(Step::from))
+        })
+    }
+
+    fn close(&self) {
+        (self.end)();
     }
 }

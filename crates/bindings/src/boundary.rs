@@ -45,6 +45,7 @@ impl From<engine::Error> for Failure {
             Budget { minimum, .. } => ("BudgetError", vec![minimum]),
             Damaged { .. } => ("ModelFileError", vec![]),
             Read { .. } => ("StorageError", vec![]),
+            Closed | Reentered => ("StateError", vec![]),
             Gpu(_) => ("GpuError", vec![]),
             Resource { .. } | Interrupted => ("PowerInferError", vec![]),
         };

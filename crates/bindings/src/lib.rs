@@ -5,6 +5,7 @@
 mod answer;
 mod boundary;
 mod conversion;
+mod handle;
 mod model;
 mod offload;
 mod planning;
@@ -24,12 +25,12 @@ mod _core {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::answer::{Answer, Cancellation};
+    use crate::answer::{Answers, Cancellation, Request, Stats, Step};
     use crate::boundary::detached;
     #[pymodule_export]
     use crate::conversion::{is_converted, run_conversion};
     #[pymodule_export]
-    use crate::model::Engine;
+    use crate::model::{Engine, ModelInfo, Recall};
     #[pymodule_export]
     use crate::offload::{find_gpu, measure_gpu, stock, stock_config};
     use crate::planning::to_json;
@@ -38,7 +39,7 @@ mod _core {
         MemoryLimit, is_busy, measure_hardware, memory_limit, survey, survey_config, topology,
     };
     #[pymodule_export]
-    use crate::tokenizer::Tokenizer;
+    use crate::tokenizer::{AddedToken, Tokenizer};
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "it is Python's name")]

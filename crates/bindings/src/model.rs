@@ -1,14 +1,16 @@
 //! A loaded model.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::Arc;
 
-use engine::{Interrupt, LoadOptions, Mode, Model};
+use engine::{Generation, LoadOptions, Mode, Model, PromptCacheOptions};
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyDict};
+use pyo3::types::PyByteArray;
 
-use crate::answer::{Answer, AnswerRequest, AnswerStep};
-use crate::boundary::{Caller, Failure, detached};
+use crate::answer::{Answers, Cancellation, Request};
+use crate::boundary::detached;
+use crate::handle::ModelHandle;
 use crate::planning::{Plan, kernels_named, reader_named};
 use crate::tokenizer::Tokenizer;
 
@@ -27,65 +29,46 @@ struct Loading {
     trace: bool,
 }
 
-/// Python serializes the calls on one engine. The mutex only makes that safe to get wrong.
-#[pyclass(frozen, module = "powerinfer2._core")]
-pub struct Engine {
-    model: Mutex<Option<Model>>,
-    /// A forked child has neither the threads nor the memory.
-    process: u32,
+/// What was loaded, and how.
+#[pyclass(frozen, get_all, module = "powerinfer2._core")]
+#[derive(Clone)]
+pub struct ModelInfo {
+    vocabulary: usize,
+    chat_template: Option<String>,
+    named_tokens: BTreeMap<String, String>,
+    kernels: &'static str,
+    reader: &'static str,
+    direct_io: bool,
 }
 
-impl Engine {
-    fn with<T: Send>(
-        &self,
-        py: Python,
-        work: impl FnOnce(&mut Option<Model>, &mut Caller) -> Result<T, Failure> + Send,
-    ) -> PyResult<T> {
-        detached(py, |caller| {
-            if self.process != std::process::id() {
-                return Err(Failure::new(
-                    "StateError",
-                    "a model does not survive fork; load it in the child",
-                ));
-            }
-            let mut model = match self.model.try_lock() {
-                Ok(model) => model,
-                Err(TryLockError::WouldBlock) => {
-                    return Err(Failure::new(
-                        "StateError",
-                        "a signal handler cannot use a busy model",
-                    ));
-                }
-                Err(TryLockError::Poisoned(poisoned)) => {
-                    self.model.clear_poison();
-                    let mut model = poisoned.into_inner();
-                    *model = None;
-                    model
-                }
-            };
-            work(&mut model, caller)
-        })
-    }
+/// How a model's predictors did on some tokens.
+#[pyclass(frozen, get_all, module = "powerinfer2._core")]
+pub struct Recall {
+    recall: f32,
+    density: f32,
+}
 
-    fn run<T: Send>(
-        &self,
-        py: Python,
-        work: impl FnOnce(&mut Model, &mut Interrupt) -> engine::Result<T> + Send,
-    ) -> PyResult<T> {
-        let closed = || Failure::new("StateError", "the model is closed; load it again");
-        self.with(py, |model, caller| {
-            let model = model.as_mut().ok_or_else(closed)?;
-            let result = work(model, &mut || caller.poll())?;
-            model.take_notice().map(|notice| caller.warn(notice)).transpose()?;
-            Ok(result)
-        })
-    }
+/// Any number of threads can call it at once.
+#[pyclass(frozen, module = "powerinfer2._core")]
+pub struct Engine {
+    model: ModelHandle,
+    #[pyo3(get)]
+    info: ModelInfo,
 }
 
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(py: Python, path: PathBuf, mut loading: Loading) -> PyResult<Self> {
+    #[pyo3(signature = (path, loading, prompt_cache = None, prompt_cache_bytes = 2 << 30))]
+    fn new(
+        py: Python,
+        path: PathBuf,
+        mut loading: Loading,
+        prompt_cache: Option<PathBuf>,
+        prompt_cache_bytes: u64,
+    ) -> PyResult<Self> {
+        let prompt_cache = prompt_cache
+            .map(|folder| PromptCacheOptions { folder, most_bytes: prompt_cache_bytes });
         let model = detached(py, |caller| {
             let options = LoadOptions {
                 memory: Some(loading.plan.memory),
@@ -107,43 +90,56 @@ impl Engine {
                     .as_deref()
                     .map(|path| caller.with_file(path, Ok))
                     .transpose()?,
+                prompt_cache,
                 trace: loading.trace,
                 stall_limit: None,
             };
             let file = caller.with_file(&path, Ok)?;
             Ok(Model::load(file, &options, &mut || caller.poll())?)
         })?;
-        Ok(Self { model: Mutex::new(Some(model)), process: std::process::id() })
-    }
-
-    /// What was loaded, and how.
-    fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (shape, text, kernels, reader, direct) = self.run(py, |model, _| {
-            let (header, kernels) = (model.header(), model.kernels().name());
-            let (reader, direct) = (model.reader(), model.reads_directly());
-            Ok((header.architecture, header.text.clone(), kernels, reader, direct))
-        })?;
-        let facts = PyDict::new(py);
-        facts.set_item("vocabulary", shape.vocabulary)?;
-        facts.set_item("chat_template", text.chat_template)?;
-        facts.set_item("named_tokens", text.named_tokens)?;
-        facts.set_item("kernels", kernels)?;
-        facts.set_item("reader", reader)?;
-        facts.set_item("direct_io", direct)?;
-        Ok(facts)
+        let header = model.header();
+        let info = ModelInfo {
+            vocabulary: header.architecture.vocabulary,
+            chat_template: header.text.chat_template.clone(),
+            named_tokens: header.text.named_tokens.clone(),
+            kernels: model.kernels().name(),
+            reader: model.reader(),
+            direct_io: model.reads_directly(),
+        };
+        Ok(Self { model: ModelHandle::new(model), info })
     }
 
     fn tokenizer(&self, py: Python) -> PyResult<Tokenizer> {
-        self.run(py, |model, _| Ok(Tokenizer(Arc::clone(model.tokenizer()))))
+        self.model.run(py, |model, _| Ok(Tokenizer(Arc::clone(model.tokenizer()))))
     }
 
-    fn start(&self, py: Python, request: AnswerRequest) -> PyResult<Answer> {
-        self.run(py, |model, _| request.start(model))
+    /// Checks the requests. Nothing is computed before their first answer is asked for.
+    fn start(
+        &self,
+        py: Python,
+        requests: Vec<Request>,
+        cancellation: Option<Cancellation>,
+    ) -> PyResult<Answers> {
+        self.model.run(py, |model, _| {
+            let requests =
+                Vec::from_iter(requests.into_iter().map(|r| r.with_defaults(model.header())));
+            let generation = Generation::new(model, &requests, cancellation.unwrap_or_default().0)?;
+            Ok(Answers::new(self.model.clone(), generation))
+        })
     }
 
-    /// `None` once every answer has ended, or if they were cancelled.
-    fn step(&self, py: Python, answer: &mut Answer) -> PyResult<Option<AnswerStep>> {
-        self.run(py, |model, interrupt| answer.step(model, interrupt))
+    /// `None` if it was cancelled.
+    fn score(
+        &self,
+        py: Python,
+        prompt: Vec<u32>,
+        continuations: Vec<Vec<u32>>,
+        cancellation: Option<Cancellation>,
+    ) -> PyResult<Option<Vec<f64>>> {
+        let Cancellation(cancellation) = cancellation.unwrap_or_default();
+        self.model.run(py, |model, interrupt| {
+            Ok(model.score(&prompt, &continuations, &cancellation, interrupt)?)
+        })
     }
 
     /// f32 rows, one for each token.
@@ -153,59 +149,39 @@ impl Engine {
         ids: Vec<u32>,
         stepwise: bool,
     ) -> PyResult<Bound<'py, PyByteArray>> {
-        let vocabulary = self.run(py, |model, _| {
-            model.check(&ids)?;
-            Ok(model.header().architecture.vocabulary)
-        })?;
-        let row_bytes = vocabulary * size_of::<f32>();
+        self.model.run(py, |model, _| Ok(model.check(&ids)?))?;
+        let row_bytes = self.info.vocabulary * size_of::<f32>();
         PyByteArray::new_with(py, ids.len() * row_bytes, |bytes| {
             let mut rows = bytes.chunks_exact_mut(row_bytes);
-            self.run(py, |model, interrupt| {
+            self.model.run(py, |model, interrupt| {
                 let mut store = |logits: &[f32]| {
-                    rows.next()
-                        .expect("a row for each token")
-                        .copy_from_slice(bytemuck::cast_slice(logits));
+                    let row = rows.next().expect("a row for each token");
+                    row.copy_from_slice(bytemuck::cast_slice(logits));
                 };
-                model.logits(&ids, stepwise, &mut store, interrupt)
+                Ok(model.logits(&ids, stepwise, &mut store, interrupt)?)
             })
         })
     }
 
     /// The negative log-likelihood of all but the first token.
     fn surprisal(&self, py: Python, ids: Vec<u32>, stepwise: bool) -> PyResult<f64> {
-        self.run(py, |model, interrupt| model.surprisal(&ids, stepwise, interrupt))
+        self.model.run(py, |model, interrupt| Ok(model.surprisal(&ids, stepwise, interrupt)?))
     }
 
-    /// The predictors' recall and density.
-    fn audit(&self, py: Python, ids: Vec<u32>) -> PyResult<(f32, f32)> {
-        let counts = self.run(py, |model, interrupt| model.audit(&ids, interrupt))?;
-        Ok((counts.recall(), counts.density()))
+    fn audit(&self, py: Python, ids: Vec<u32>) -> PyResult<Recall> {
+        let counts = self.model.run(py, |model, interrupt| Ok(model.audit(&ids, interrupt)?))?;
+        Ok(Recall { recall: counts.recall(), density: counts.density() })
     }
 
     fn take_trace(&self, py: Python) -> PyResult<Option<String>> {
-        self.run(py, |model, _| Ok(model.take_trace()))
+        self.model.run(py, |model, _| Ok(model.take_trace()))
     }
 
     fn reset(&self, py: Python) -> PyResult<()> {
-        self.run(py, |model, _| {
-            model.reset();
-            Ok(())
-        })
+        self.model.run(py, |model, interrupt| Ok(model.reset(interrupt)?))
     }
 
     fn close(&self, py: Python) -> PyResult<()> {
-        self.with(py, |model, _| {
-            *model = None;
-            platform::trim_heap();
-            Ok(())
-        })
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        if self.process != std::process::id() {
-            std::mem::forget(std::mem::take(&mut self.model));
-        }
+        self.model.close(py)
     }
 }

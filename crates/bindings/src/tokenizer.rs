@@ -31,14 +31,25 @@ impl Tokenizer {
         detached(py, |_| Ok(self.0.vocabulary().decode(&ids)))
     }
 
-    /// They can be part of a character.
+    /// A token's bytes can be part of a character.
     fn token_bytes(&self, id: u32) -> &[u8] {
         self.0.vocabulary().bytes(id)
     }
 
-    /// The id and the spelling of each added token, and whether it is a control token.
-    fn added_tokens(&self) -> Vec<(u32, &str, bool)> {
-        let is_control = |id| self.0.vocabulary().is_control(id);
-        self.0.added_tokens().map(|(id, spelling)| (id, spelling, is_control(id))).collect()
+    fn added_tokens(&self) -> Vec<AddedToken> {
+        let added = |(id, text): (u32, &str)| AddedToken {
+            id,
+            text: text.into(),
+            is_control: self.0.vocabulary().is_control(id),
+        };
+        self.0.added_tokens().map(added).collect()
     }
+}
+
+/// A token that the tokenizer matches whole, before it cuts the text into words.
+#[pyclass(frozen, get_all, module = "powerinfer2._core")]
+pub struct AddedToken {
+    id: u32,
+    text: String,
+    is_control: bool,
 }

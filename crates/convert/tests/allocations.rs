@@ -4,7 +4,7 @@ mod tiny;
 
 use std::alloc::System;
 
-use engine::{Generation, LoadOptions, Model, Request, Sampling};
+use engine::{Generation, LoadOptions, Mode, Model, Request, Sampling};
 use platform::flash::ReaderKind;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use tiny::{CONTEXT, Tiny, scarce};
@@ -17,9 +17,12 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 fn a_step_allocates_nothing() {
     for tiny in Tiny::all() {
         for (reader, extra_samples) in [(ReaderKind::Auto, 0), (ReaderKind::Pread, 2)] {
-            let options =
-                LoadOptions { reader, speculate: true, ..scarce(&tiny.open(), 1, 100_000) };
-            let mut model = Model::load(tiny.open(), &options, &mut || Ok(())).unwrap();
+            let options = LoadOptions {
+                reader,
+                speculate: true,
+                ..scarce(&tiny.open(), Mode::Auto, 1, 100_000)
+            };
+            let model = Model::load(tiny.open(), &options, &mut || Ok(())).unwrap();
             let sampling = Sampling {
                 temperature: 1.0,
                 top_k: 20,
@@ -35,12 +38,12 @@ fn a_step_allocates_nothing() {
                 stop: vec!["a!".into()],
                 ..Default::default()
             };
-            let mut generation = Generation::new(&mut model, request).unwrap();
-            generation.step(&mut model, &mut || Ok(())).unwrap();
+            let mut generation = Generation::new(&model, &[request], Default::default()).unwrap();
+            generation.step(&model, &mut || Ok(())).unwrap();
 
             let region = Region::new(ALLOCATOR);
             let mut stats = engine::Stats::default();
-            while let Some(step) = generation.step(&mut model, &mut || Ok(())).unwrap() {
+            while let Some(step) = generation.step(&model, &mut || Ok(())).unwrap() {
                 stats = step.stats;
             }
             let change = region.change();

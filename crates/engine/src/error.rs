@@ -44,6 +44,12 @@ pub enum Error {
     #[error(transparent)]
     Gpu(#[from] gpu::Error),
 
+    #[error("the model is closed; load it again")]
+    Closed,
+
+    #[error("a signal handler cannot use a busy model")]
+    Reentered,
+
     #[error("interrupted")]
     Interrupted,
 }

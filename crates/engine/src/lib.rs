@@ -1,43 +1,52 @@
 //! Runs a `.pi2` model within a memory ceiling, reading from flash whatever does not fit.
 //!
-//! From the bottom up: [`format`] describes the file; `weights` holds the fixed segment; `cache`
-//! decides which clusters stay in memory and `pipeline` fetches the rest; `offload` holds what is
-//! on a GPU; `forward` is the transformer; `runner` adds prefix reuse, [`Model`] sampling and
-//! `speculation`, and [`Generation`] text. [`planning`] measures a model and a device, and divides
-//! the memory.
+//! From the bottom up, and no file imports one above it:
+//!
+//! - [`format`] describes the file. `cache` decides which clusters stay in memory, `pipeline`
+//!   fetches the rest, and `offload` holds what is on a GPU.
+//! - `state` is what each sequence remembers. `ops` and `blocks` are the parts of a model, `weights`
+//!   is a whole one, and `transformer` is the forward pass over a ragged batch.
+//! - `scheduler` chooses each batch and draws from its logits, helped by `speculation` and `reuse`.
+//! - [`Model`] lets any number of threads share all that, and [`Generation`] hands out text.
 
 #![forbid(unsafe_code)]
 
+mod blocks;
 mod cache;
-mod decoding;
 mod error;
 pub mod format;
-mod forward;
 mod generation;
-mod kv;
 pub mod limits;
 mod loading;
 mod model;
 mod offload;
+mod ops;
 mod pipeline;
 pub mod planning;
-mod runner;
+mod reuse;
 mod sampling;
-mod sequence;
+mod scheduler;
+mod scratch;
 mod speculation;
+mod state;
 pub mod text;
+mod threads;
 mod trace;
+mod transformer;
+mod turns;
 mod waiting;
 mod weights;
 
 pub use error::{Error, Interrupt, Result};
-pub use forward::Recall;
-pub use generation::{FinishReason, Generation, Request, Stats, Step};
+pub use generation::{Generation, Request};
 pub use loading::{LoadOptions, Mode};
 pub use model::Model;
 pub use offload::Offload;
+pub use ops::Recall;
 pub use pipeline::BundleReads;
+pub use reuse::PromptCacheOptions;
 pub use sampling::{Likelihood, Sampling};
+pub use scheduler::{Cancellation, FinishReason, Stats, Step};
 pub use waiting::patiently;
 
 /// Seeded, so that a failure can be repeated.

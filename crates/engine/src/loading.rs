@@ -6,20 +6,24 @@ use std::time::Duration;
 use kernels::Kernels;
 use platform::flash::{Device, Reader, ReaderKind, ReaderOptions};
 
+use crate::blocks::PanelReader;
 use crate::error::{Interrupt, Result};
 use crate::format::{Header, ModelFile};
-use crate::forward::{Embedder, Scratch, Transformer};
-use crate::kv::{KvCache, KvShape};
-use crate::model::Model;
 use crate::offload::{Gpu, Offload};
+use crate::ops::{Batch, FixedSegment, Predictors, Shortcuts};
 use crate::pipeline::{BundleOptions, BundlePipeline, ClusterPipeline, FfnStore};
 use crate::planning::{Budget, Demands, Schedule, Storage, automatic_ceiling};
-use crate::runner::{Pools, Runner};
+use crate::reuse::{Conversations, PromptCache, PromptCacheOptions};
 use crate::sampling::Sampler;
-use crate::speculation::{Speculator, checked_draft};
-use crate::text::{Footprint, Schemas, Tokenizer};
+use crate::scheduler::{PassPlan, Queue, Scheduler};
+use crate::scratch::Scratch;
+use crate::speculation::{Draft, Speculator, checked_draft};
+use crate::state::{KvPool, KvShape};
+use crate::text::{Footprint, SchemaCache, Tokenizer};
+use crate::threads::Threads;
 use crate::trace::Trace;
-use crate::weights::Fixed;
+use crate::transformer::Transformer;
+use crate::weights::Weights;
 
 /// What decoding may skip.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,140 +62,194 @@ pub struct LoadOptions {
     pub speculate: bool,
     /// A small model to guess with. It is held whole.
     pub draft: Option<ModelFile>,
-    /// Record events for [`Model::take_trace`].
+    /// Where to keep computed prompts for later processes.
+    pub prompt_cache: Option<PromptCacheOptions>,
+    /// Record reads and compute, as a Chrome trace.
     pub trace: bool,
     /// Replaces the time after which storage that finishes nothing is an error.
     pub stall_limit: Option<Duration>,
 }
 
-impl Model {
-    /// Divides the memory, and reads all that stays in it.
-    pub fn load(file: ModelFile, options: &LoadOptions, interrupt: &mut Interrupt) -> Result<Self> {
-        Self::load_through(file, options, |device| device, interrupt)
-    }
-
-    /// [`Self::load`], with the weights read through a device that `wrap` puts before the real one.
-    pub fn load_through(
-        file: ModelFile,
-        options: &LoadOptions,
-        wrap: impl Fn(Box<dyn Device>) -> Box<dyn Device>,
-        interrupt: &mut Interrupt,
-    ) -> Result<Self> {
-        let (schedule, threads) = (&options.schedule, options.schedule.threads());
-        schedule.validate()?;
-        let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
-        let header = file.patiently(interrupt, ModelFile::header)?;
-        let draft = options.draft.as_ref().map(|own| -> Result<_> {
-            Ok((own, checked_draft(own.patiently(interrupt, ModelFile::header)?, &header)?))
-        });
-        let draft = draft.transpose()?;
-        let json = file.section(header.text.tokenizer, interrupt)?;
-        let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
-        let modes = (options.mode == Mode::Exact, options.trace);
-        let (storage, offload) = (Storage::of(&file), &options.offload);
-        let demands = Demands::new(&header, storage, footprint, threads, modes, offload)?
-            .with_draft(draft.as_ref())?;
-        let budget = Budget::divide(&demands, options, demands.ceiling(options.memory, spare))?;
-        let (draft_budget, Demands { cold, split, .. }) = (budget.for_draft(&demands), demands);
-        let tokenizer =
-            Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
-        drop(json);
-        platform::trim_heap();
-        // If the weights will leave no room to index the vocabulary for schemas, it is done now.
-        let schemas = (budget.request_room < footprint.indexing)
-            .then(|| Schemas::new(tokenizer.vocabulary(), budget.request_room))
-            .transpose()?;
-
-        let gpu =
-            (!split.is_empty()).then(|| Gpu::load(&file, &header, split, budget.chunk, interrupt));
-        let gpu = gpu.transpose()?;
-        let trace = options.trace.then(Trace::new);
-        let shared_cores = &[&schedule.prefill.cores[..], &schedule.decode.cores].concat();
-        let (kind, stall_limit) = (options.reader, options.stall_limit);
-        let plain = ReaderOptions { kind, shared_cores, stall_limit, ..Default::default() };
-        let open_reader = |index, request_bytes| {
-            let watch =
-                |device| trace.iter().fold(device, |device, trace| trace.watch(device, index));
-            let reader =
-                file.reader(ReaderOptions { core: schedule.io_core, request_bytes, ..plain });
-            reader.map(|reader| reader.through(&wrap).through(watch))
-        };
-        let open_row_reader = |file: &ModelFile| {
-            let reader = file.reader(ReaderOptions { one_at_a_time: true, ..plain });
-            reader.map(|reader| reader.through(&wrap))
-        };
-        let bundles = cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {
-            let reader = open_reader(1, None)?;
-            let options = BundleOptions {
-                reads: schedule.bundle_reads,
-                request_bytes: schedule.bundle_request,
-            };
-            BundlePipeline::new(
-                &file,
-                &header,
-                shape,
-                reader,
-                options,
-                budget.page_shares(),
-                interrupt,
-            )
-        });
-        let (bundles, reader) = (bundles.transpose()?, open_reader(0, schedule.cluster_request)?);
-        let (reader_name, kernels) = (reader.name(), options.kernels.unwrap_or_else(Kernels::best));
-        let sampler = Sampler::new(kernels, header.architecture.vocabulary, &tokenizer);
-        let compute = (kernels, threads);
-        let mut runner =
-            fill(&file, header, (budget, offload), reader, open_row_reader, compute, interrupt)?;
-        runner.transformer.gpu = gpu;
-        (runner.transformer.sources.bundles, runner.transformer.trace) = (bundles, trace);
-        let draft = draft.zip(draft_budget).map(|((file, header), budget)| {
-            let (all_here, reader) = (Offload::default(), open_row_reader(file)?);
-            fill(file, header, (budget, &all_here), reader, open_row_reader, compute, interrupt)
-        });
-        let draft = draft.transpose()?;
-        Ok(Self {
-            runner,
-            pools: Pools::new(schedule)?,
-            speculator: options.speculate.then(|| Speculator::new(draft)),
-            tokenizer: Arc::new(tokenizer),
-            sampler,
-            schemas,
-            mode: options.mode,
-            reader: reader_name,
-            has_reported_clamping: false,
-        })
-    }
+/// The parts of a loaded model.
+pub(crate) struct Loaded {
+    pub header: Header,
+    pub budget: Budget,
+    pub schemas: SchemaCache,
+    /// The name of the device that reads the weights.
+    pub reader: &'static str,
+    pub scheduler: Scheduler,
 }
 
-/// Reads the fixed and the hot segment, and allocates the rest.
-fn fill(
-    file: &ModelFile,
-    header: Header,
-    (budget, offload): (Budget, &Offload),
-    mut reader: Reader,
-    open_row_reader: impl Fn(&ModelFile) -> Result<Reader>,
-    (kernels, threads): (Kernels, usize),
+/// Puts a device before the real one, as a test that injects faults does.
+pub(crate) type WrapDevice<'a> = dyn Fn(Box<dyn Device>) -> Box<dyn Device> + 'a;
+
+pub(crate) fn load(
+    file: ModelFile,
+    options: &LoadOptions,
+    wrap: &WrapDevice,
     interrupt: &mut Interrupt,
-) -> Result<Runner> {
-    let mut sections = header.fixed_sections(|part| offload.leaves(part, budget.predicts));
-    sections.extend(budget.holds_embedding.then(|| header.embeddings().data));
-    let fixed = Fixed::load(file, &mut reader, &sections, interrupt)?;
-    let row_reader = (!fixed.holds(header.embeddings().data)).then(|| open_row_reader(file));
-    let shares = budget.page_shares();
-    let transformer = Transformer {
-        kernels,
-        fixed,
-        embedder: Embedder::new(file, row_reader.transpose()?),
-        sources: FfnStore::new(
-            ClusterPipeline::load(file, &header, reader, shares, offload, interrupt)?,
-            None,
-            shares,
-        ),
-        gpu: None,
-        kv: KvCache::new(KvShape::of(&header), budget.most_kv_pages(), budget.page_bytes),
-        scratch: Scratch::new(&header, budget.chunk, threads),
-        header,
-        trace: None,
+) -> Result<Loaded> {
+    let (schedule, threads) = (&options.schedule, options.schedule.threads());
+    schedule.validate()?;
+    let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
+    let header = file.patiently(interrupt, ModelFile::header)?;
+    let draft = options.draft.as_ref().map(|own| -> Result<_> {
+        Ok((own, checked_draft(own.patiently(interrupt, ModelFile::header)?, &header)?))
+    });
+    let draft = draft.transpose()?;
+    let json = file.section(header.text.tokenizer, interrupt)?;
+    let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
+    let modes = (options.mode == Mode::Exact, options.trace);
+    let (storage, offload) = (Storage::of(&file), &options.offload);
+    let demands = Demands::new(&header, storage, footprint, threads, modes, offload)?
+        .with_draft(draft.as_ref())?;
+    let budget = Budget::divide(&demands, options, demands.ceiling(options.memory, spare))?;
+    let (draft_budget, Demands { cold, split, .. }) = (budget.for_draft(&demands), demands);
+    let tokenizer =
+        Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
+    drop(json);
+    platform::trim_heap();
+    let mut schemas = SchemaCache::new(budget.request_room);
+    // If the weights will leave no room to index the vocabulary for schemas, it is done now.
+    if budget.request_room < footprint.indexing {
+        schemas.index(tokenizer.vocabulary())?;
+    }
+    let prompt_cache = options.prompt_cache.as_ref().map(|cache| {
+        // A GPU rounds differently from the CPU, and one GPU from another.
+        let adapter = if split.is_empty() { String::new() } else { gpu::Adapter::find()?.name() };
+        let device = format!("{adapter} {:?} {:?}", offload.clusters, offload.parts);
+        PromptCache::open(cache, &header, &device, interrupt)
+    });
+    let prompt_cache = prompt_cache.transpose()?;
+
+    let gpu =
+        (!split.is_empty()).then(|| Gpu::load(&file, &header, split, budget.chunk, interrupt));
+    let gpu = gpu.transpose()?;
+    let kernels = options.kernels.unwrap_or_else(Kernels::best);
+    let loader = Loader { options, wrap, kernels, trace: options.trace.then(Trace::new) };
+    let bundles = cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {
+        let reader = loader.stream_reader(&file, BUNDLE_TRACK, None)?;
+        let options =
+            BundleOptions { reads: schedule.bundle_reads, request_bytes: schedule.bundle_request };
+        BundlePipeline::new(&file, &header, shape, reader, options, budget.page_shares(), interrupt)
+    });
+    let bundles = bundles.transpose()?;
+    let reader = loader.stream_reader(&file, CLUSTER_TRACK, schedule.cluster_request)?;
+    let reader_name = reader.name();
+    let tiers = Tiers { reader, bundles, offload, gpu };
+    let transformer = loader.transformer(&file, &header, &budget, tiers, interrupt)?;
+    let draft = draft.zip(draft_budget).map(|((file, header), budget)| -> Result<_> {
+        let (reader, offload) = (loader.single_reader(file)?, &Offload::default());
+        let tiers = Tiers { reader, bundles: None, offload, gpu: None };
+        let transformer = loader.transformer(file, &header, &budget, tiers, interrupt)?;
+        Ok(Draft::new(Transformer { trace: None, ..transformer }, budget.context, budget.chunk))
+    });
+    let draft = draft.transpose()?;
+
+    let shortcuts = Shortcuts {
+        predictors: if budget.predicts { Predictors::Obeyed } else { Predictors::Unused },
+        favours_residents: options.mode == Mode::Fast && budget.staging_pages > 0,
     };
-    Ok(Runner::new(transformer, file.clone(), budget))
+    let comfortable_frames =
+        transformer.kv.shape.frames_in(budget.cache_pages(), budget.page_bytes);
+    let scheduler = Scheduler {
+        transformer,
+        threads: Threads::new(schedule)?,
+        queue: Queue::new(
+            Conversations::new(&header, budget.context),
+            budget.chunk,
+            comfortable_frames,
+        ),
+        sampler: Sampler::new(kernels, header.architecture.vocabulary, &tokenizer),
+        speculator: options.speculate.then(|| Speculator::new(draft)),
+        prompt_cache,
+        shortcuts,
+        tokenizer: Arc::new(tokenizer),
+        file,
+        plan: PassPlan::new(budget.chunk, !shortcuts.is_exact()),
+        passes: 0,
+    };
+    Ok(Loaded { header, budget, schemas, reader: reader_name, scheduler })
+}
+
+/// The groups of tracks in a trace that the two pipelines' reads go on.
+const CLUSTER_TRACK: usize = 0;
+const BUNDLE_TRACK: usize = 1;
+
+/// What a model and its draft are loaded with.
+struct Loader<'a> {
+    options: &'a LoadOptions,
+    wrap: &'a WrapDevice<'a>,
+    kernels: Kernels,
+    trace: Option<Trace>,
+}
+
+/// The ways to one transformer's weights that are not in memory.
+struct Tiers<'a> {
+    reader: Reader,
+    bundles: Option<BundlePipeline>,
+    offload: &'a Offload,
+    gpu: Option<Gpu>,
+}
+
+impl Loader<'_> {
+    /// Reads the fixed and the hot segment, and allocates the rest.
+    fn transformer(
+        &self,
+        file: &ModelFile,
+        header: &Header,
+        budget: &Budget,
+        Tiers { mut reader, bundles, offload, gpu }: Tiers,
+        interrupt: &mut Interrupt,
+    ) -> Result<Transformer> {
+        let mut sections = header.fixed_sections(|part| offload.leaves(part, budget.predicts));
+        sections.extend(budget.holds_embedding.then(|| header.embeddings().data));
+        let fixed = FixedSegment::load(file, &mut reader, &sections, interrupt)?;
+        let weights = Weights::new(header, &fixed, gpu);
+        let embedding_reader = weights.embedding.is_on_flash().then(|| self.single_reader(file));
+        let shares = budget.page_shares();
+        let clusters = ClusterPipeline::load(file, header, reader, shares, offload, interrupt)?;
+        Ok(Transformer {
+            weights,
+            store: FfnStore::new(clusters, bundles, shares),
+            embedding_reader: embedding_reader
+                .transpose()?
+                .map(|reader| PanelReader::new(file, reader)),
+            kv: KvPool::new(KvShape::of(header), budget.most_kv_pages(), budget.page_bytes),
+            scratch: Scratch::new(header, budget.chunk, self.options.schedule.threads()),
+            batch: Batch::new(budget.chunk, budget.context),
+            kernels: self.kernels,
+            trace: self.trace.clone(),
+            is_mid_pass: false,
+        })
+    }
+
+    /// A reader for a pipeline, which has many reads in flight.
+    fn stream_reader(
+        &self,
+        file: &ModelFile,
+        track: usize,
+        request_bytes: Option<usize>,
+    ) -> Result<Reader> {
+        let core = self.options.schedule.io_core;
+        let reader =
+            self.reader(file, ReaderOptions { core, request_bytes, ..Default::default() })?;
+        Ok(match &self.trace {
+            Some(trace) => reader.through(|device| trace.watch(device, track)),
+            None => reader,
+        })
+    }
+
+    /// A reader that has one read in flight at a time.
+    fn single_reader(&self, file: &ModelFile) -> Result<Reader> {
+        self.reader(file, ReaderOptions { one_at_a_time: true, ..Default::default() })
+    }
+
+    fn reader(&self, file: &ModelFile, options: ReaderOptions) -> Result<Reader> {
+        let LoadOptions { reader: kind, stall_limit, ref schedule, .. } = *self.options;
+        let shared_cores = &[&schedule.prefill.cores[..], &schedule.decode.cores].concat();
+        Ok(file
+            .reader(ReaderOptions { kind, shared_cores, stall_limit, ..options })?
+            .through(self.wrap))
+    }
 }

@@ -1,54 +1,115 @@
-//! A loaded model: what it is, and its logits.
+//! A loaded model, which any number of threads can use at once.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use kernels::Kernels;
+use platform::flash::Device;
+use platform::lock;
 
 use crate::error::{Error, Interrupt, Result};
-use crate::format::Header;
-use crate::forward::{Audit, Logits, Predictors, Recall, Shortcuts, Transformer};
-use crate::loading::Mode;
-use crate::offload::Gpu;
-use crate::pipeline::Traffic;
+use crate::format::{Header, ModelFile};
+use crate::loading::{LoadOptions, Loaded, load};
+use crate::ops::{Audit, Predictors, Recall, Shortcuts};
 use crate::planning::Budget;
-use crate::runner::{Pools, Runner};
-use crate::sampling::Sampler;
-use crate::speculation::Speculator;
-use crate::text::{Constraint, Schemas, Tokenizer};
+use crate::sampling::log_probability;
+use crate::scheduler::{Cancellation, Goal, Origin, Outbox, Scheduler, Sequence};
+use crate::text::{CompiledSchema, SchemaCache, Tokenizer};
 use crate::trace::Trace;
+use crate::turns::Turns;
+
+/// The most continuations that are scored in one job.
+const SCORES_AT_ONCE: usize = 64;
 
 /// A model that is ready to run.
 pub struct Model {
-    pub(crate) runner: Runner,
-    pub(crate) pools: Pools,
-    pub(crate) speculator: Option<Speculator>,
-    pub(crate) tokenizer: Arc<Tokenizer>,
-    pub(crate) sampler: Sampler,
-    pub(crate) schemas: Option<Schemas>,
-    pub(crate) mode: Mode,
-    pub(crate) reader: &'static str,
-    pub(crate) has_reported_clamping: bool,
+    header: Header,
+    budget: Budget,
+    tokenizer: Arc<Tokenizer>,
+    schemas: Mutex<SchemaCache>,
+    kernels: Kernels,
+    reader: &'static str,
+    reads_directly: bool,
+    uses_gpu: bool,
+    trace: Option<Trace>,
+    scheduler: Turns<Scheduler>,
+    /// Sequences that the next step adds to the scheduler's queue.
+    arrivals: Mutex<Vec<Sequence>>,
+    notices: Mutex<Vec<String>>,
+    has_reported_clamping: AtomicBool,
+}
+
+/// A caller's hold on some work. Dropping it ends the work.
+pub(crate) struct Job {
+    pub outbox: Arc<Outbox>,
+    /// The sequences, until the caller first asks for a result.
+    unsubmitted: Vec<Sequence>,
+}
+
+impl Job {
+    pub fn new(outbox: Arc<Outbox>, sequences: Vec<Sequence>) -> Self {
+        // A sequence with nothing to compute has ended already.
+        outbox.publish();
+        Self { outbox, unsubmitted: sequences }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.outbox.abandon();
+    }
 }
 
 impl Model {
-    /// The file's header.
-    pub fn header(&self) -> &Header {
-        &self.runner.transformer.header
+    /// Divides the memory, and reads all that stays in it.
+    pub fn load(file: ModelFile, options: &LoadOptions, interrupt: &mut Interrupt) -> Result<Self> {
+        Self::load_through(file, options, &|device| device, interrupt)
     }
 
-    /// The tokenizer, which can be used while the model is busy.
+    /// [`Self::load`], with the weights read through a device that `wrap` puts before the real one.
+    pub fn load_through(
+        file: ModelFile,
+        options: &LoadOptions,
+        wrap: &dyn Fn(Box<dyn Device>) -> Box<dyn Device>,
+        interrupt: &mut Interrupt,
+    ) -> Result<Self> {
+        let Loaded { header, budget, schemas, reader, scheduler } =
+            load(file, options, wrap, interrupt)?;
+        Ok(Self {
+            header,
+            budget,
+            tokenizer: Arc::clone(&scheduler.tokenizer),
+            schemas: Mutex::new(schemas),
+            kernels: scheduler.transformer.kernels,
+            reader,
+            reads_directly: scheduler.file.flash.is_direct(),
+            uses_gpu: scheduler.transformer.weights.gpu.is_some(),
+            trace: scheduler.transformer.trace.clone(),
+            scheduler: Turns::new(scheduler),
+            arrivals: Mutex::default(),
+            notices: Mutex::default(),
+            has_reported_clamping: false.into(),
+        })
+    }
+
+    /// The file's header.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// The tokenizer.
     pub fn tokenizer(&self) -> &Arc<Tokenizer> {
         &self.tokenizer
     }
 
     /// Where the memory goes.
     pub fn budget(&self) -> &Budget {
-        &self.runner.budget
+        &self.budget
     }
 
     /// The instruction set in use.
     pub fn kernels(&self) -> Kernels {
-        self.runner.transformer.kernels
+        self.kernels
     }
 
     /// The name of the device that reads the weights.
@@ -58,89 +119,136 @@ impl Model {
 
     /// Whether reads bypass the page cache.
     pub fn reads_directly(&self) -> bool {
-        self.runner.file.flash.is_direct()
+        self.reads_directly
     }
 
     /// A Chrome trace of the work since the last call, if the model was loaded to record one.
     pub fn take_trace(&self) -> Option<String> {
-        self.runner.transformer.trace.as_ref().map(Trace::take)
+        self.trace.as_ref().map(Trace::take)
     }
 
     /// What the user should know about the work so far. Each notice comes once.
-    pub fn take_notice(&mut self) -> Option<&'static str> {
-        let has_clamped = self.runner.transformer.kv.has_clamped;
-        (has_clamped && !std::mem::replace(&mut self.has_reported_clamping, true)).then_some(
-            "this model's attention has keys or values beyond 65504, which its f16 KV cache cannot \
-             hold; they were clamped, so its answers may be wrong",
-        )
+    pub fn take_notices(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.notices))
     }
 
-    /// Forgets the reusable prefix.
-    pub fn reset(&mut self) {
-        self.runner.truncate(0);
+    /// Forgets the conversations that are cached in memory.
+    pub fn reset(&self, interrupt: &mut Interrupt) -> Result<()> {
+        self.scheduler.take(interrupt).map(|mut scheduler| scheduler.reset())
     }
 
-    /// Passes each token's logits to `sink`, from an empty context.
+    /// Frees the weights and the threads once the running pass has ended. Waiting calls fail.
+    pub fn close(&self, interrupt: &mut Interrupt) -> Result<()> {
+        match self.scheduler.take(interrupt) {
+            Err(Error::Closed) => Ok(()),
+            turn => turn.map(|turn| turn.close()),
+        }
+    }
+
+    /// The summed log-probability of each of `continuations` after `prompt`, which is computed once.
+    /// `None` if it was cancelled.
+    pub fn score(
+        &self,
+        prompt: &[u32],
+        continuations: &[Vec<u32>],
+        cancellation: &Cancellation,
+        interrupt: &mut Interrupt,
+    ) -> Result<Option<Vec<f64>>> {
+        self.check_prompt(prompt)?;
+        continuations.iter().try_for_each(|tokens| self.check(&[prompt, tokens].concat()))?;
+        let mut scores = Vec::with_capacity(continuations.len());
+        for group in continuations.chunks(SCORES_AT_ONCE) {
+            let outbox = Outbox::new([prompt.len()].into_iter(), group.len(), cancellation.clone());
+            let first = group.iter().position(|continuation| !continuation.is_empty());
+            let sequence = |(index, continuation): (usize, &Vec<u32>)| {
+                let is_first = first == Some(index);
+                let origin = Origin { outbox: Arc::clone(&outbox), request: 0, index, is_first };
+                let (tokens, goal) = ([prompt, continuation].concat(), Goal::Score { done: 0 });
+                let limit = tokens.len();
+                Sequence::new(origin, tokens, prompt.len(), limit, goal, self.budget.context)
+            };
+            let sequences = group.iter().enumerate().map(sequence).collect();
+            let mut job = Job::new(outbox, sequences);
+            self.work_until_news(&mut job, interrupt)?;
+            job.outbox.take(&mut String::new())?;
+            let results = job.outbox.results();
+            if !results.is_complete() {
+                return Ok(None);
+            }
+            scores.extend(&results.scores);
+        }
+        Ok(Some(scores))
+    }
+
+    /// Passes each token's logits to `sink`, from an empty context. `stepwise` decodes them singly.
     pub fn logits(
-        &mut self,
+        &self,
         tokens: &[u32],
         stepwise: bool,
         sink: &mut dyn FnMut(&[f32]),
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         self.check(tokens)?;
-        self.reset();
-        let shortcuts = if stepwise { self.shortcuts() } else { Shortcuts::default() };
-        for chunk in tokens.chunks(if stepwise { 1 } else { self.runner.budget.chunk }) {
-            self.runner.extend(&mut self.pools, chunk, shortcuts, Logits::Each(sink), interrupt)?;
-        }
+        let mut scheduler = self.scheduler.take(interrupt)?;
+        let (rows, shortcuts) = if stepwise {
+            (1, scheduler.shortcuts)
+        } else {
+            (self.budget.chunk, Shortcuts::default())
+        };
+        scheduler.run_alone(
+            tokens,
+            rows,
+            shortcuts,
+            &mut |_, _, logits| sink(logits),
+            interrupt,
+        )?;
+        self.collect_notices(&mut scheduler);
         Ok(())
     }
 
     /// The negative log-likelihood, in nats, of all of `tokens` but the first.
     pub fn surprisal(
-        &mut self,
+        &self,
         tokens: &[u32],
         stepwise: bool,
         interrupt: &mut Interrupt,
     ) -> Result<f64> {
         let (mut total, mut targets) = (0.0, tokens.iter().skip(1));
-        let mut score = |logits: &[f32]| {
-            let Some(&target) = targets.next() else { return };
-            let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-            let odds: f64 = logits.iter().map(|logit| f64::from((logit - peak).exp())).sum();
-            total += odds.ln() - f64::from(logits[target as usize] - peak);
+        let mut add = |logits: &[f32]| {
+            total -= targets.next().map_or(0.0, |&target| log_probability(logits, target));
         };
-        self.logits(tokens, stepwise, &mut score, interrupt)?;
+        self.logits(tokens, stepwise, &mut add, interrupt)?;
         Ok(total)
     }
 
     /// Runs `tokens` singly from an empty context, and checks the predictors against what fires.
-    pub fn audit(&mut self, tokens: &[u32], interrupt: &mut Interrupt) -> Result<Recall> {
-        if !self.runner.budget.predicts {
+    pub fn audit(&self, tokens: &[u32], interrupt: &mut Interrupt) -> Result<Recall> {
+        if !self.budget.predicts {
             let complaint = "this model has no predictors, or was loaded with `mode=\"exact\"`";
             return Err(Error::Argument(format!("{complaint}, so there is no recall to measure")));
         }
-        if self.runner.transformer.gpu.is_some() {
+        if self.uses_gpu {
             let complaint = "the GPU does not report which neurons fired";
             return Err(Error::Argument(format!(
                 "{complaint}; load the model without `gpu_memory`"
             )));
         }
         self.check(tokens)?;
-        self.reset();
         let audit = Audit::default();
         let shortcuts = Shortcuts { predictors: Predictors::Audited(&audit), ..Default::default() };
-        for token in tokens.chunks(1) {
-            self.runner.extend(&mut self.pools, token, shortcuts, Logits::Last, interrupt)?;
-        }
+        self.scheduler.take(interrupt)?.run_alone(
+            tokens,
+            1,
+            shortcuts,
+            &mut |_, _, _| {},
+            interrupt,
+        )?;
         Ok(audit.total())
     }
 
     /// Checks that `tokens` exist and fit the context.
     pub fn check(&self, tokens: &[u32]) -> Result<()> {
-        let (context, vocabulary) =
-            (self.runner.budget.context, self.header().architecture.vocabulary);
+        let (context, vocabulary) = (self.budget.context, self.header.architecture.vocabulary);
         if tokens.len() > context {
             return Err(Error::ContextOverflow { tokens: tokens.len(), exact: true, context });
         }
@@ -152,24 +260,46 @@ impl Model {
         }
     }
 
-    pub(crate) fn shortcuts(&self) -> Shortcuts<'static> {
-        let predicts = self.runner.budget.predicts;
-        Shortcuts {
-            predictors: if predicts { Predictors::Obeyed } else { Predictors::Unused },
-            favours_residents: self.mode == Mode::Fast && self.runner.budget.staging_pages > 0,
+    pub(crate) fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
+        if prompt.is_empty() {
+            let complaint = "the prompt is empty, and this model has no token to start from";
+            return Err(Error::Argument(format!("{complaint}; give it some text")));
         }
+        self.check(prompt)
     }
 
-    /// The first call indexes the vocabulary, unless loading has done that.
-    pub(crate) fn constraint(&mut self, schema: &str) -> Result<Constraint> {
-        let index = || Schemas::new(self.tokenizer.vocabulary(), self.runner.budget.request_room);
-        let schemas = self.schemas.take().map_or_else(index, Ok)?;
-        self.schemas.insert(schemas).compile(schema)
+    pub(crate) fn compile(&self, schema: &str) -> Result<Arc<CompiledSchema>> {
+        lock(&self.schemas).compile(schema, self.tokenizer.vocabulary())
     }
 
-    pub(crate) fn traffic(&self) -> Traffic {
-        let Transformer { sources, gpu, embedder, .. } = &self.runner.transformer;
-        let embeddings = Traffic { flash_bytes: embedder.flash_bytes, ..Traffic::default() };
-        sources.traffic() + embeddings + gpu.as_ref().map(Gpu::traffic).unwrap_or_default()
+    /// Runs passes, or waits for another thread's, until the job has a result or has ended.
+    pub(crate) fn work_until_news(&self, job: &mut Job, interrupt: &mut Interrupt) -> Result<()> {
+        let Job { outbox, unsubmitted } = job;
+        outbox.set_wanted(true);
+        lock(&self.arrivals).append(unsubmitted);
+        let mut work = || {
+            while let Some(mut scheduler) =
+                self.scheduler.take_unless(|| outbox.has_news(), interrupt)?
+            {
+                scheduler.queue.add(&mut lock(&self.arrivals));
+                scheduler.step(interrupt)?;
+                self.collect_notices(&mut scheduler);
+            }
+            Ok(())
+        };
+        // After Ctrl-C the caller may never come back, so others must not go on with its prompt.
+        work().inspect_err(|_| outbox.set_wanted(false))
+    }
+
+    fn collect_notices(&self, scheduler: &mut Scheduler) {
+        let mut notices = lock(&self.notices);
+        if scheduler.transformer.kv.has_clamped && !self.has_reported_clamping.swap(true, Relaxed) {
+            notices.push(
+                "this model's attention has keys or values beyond 65504, which its f16 KV cache \
+                 cannot hold; they were clamped, so its answers may be wrong"
+                    .into(),
+            );
+        }
+        notices.extend(scheduler.prompt_cache.as_mut().and_then(|cache| cache.notice.take()));
     }
 }

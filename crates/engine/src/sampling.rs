@@ -63,17 +63,24 @@ pub(crate) const MAX_ALTERNATIVES: usize = 20;
 /// The logarithms of a position's probabilities, before any temperature, penalty or filter.
 #[derive(Clone, Copy, Debug)]
 pub struct Likelihood {
-    /// That of the token which was drawn.
-    pub own: f32,
+    /// The log-probability of the token that was drawn.
+    pub drawn: f32,
     best: [(u32, f32); MAX_ALTERNATIVES],
     count: usize,
 }
 
 impl Likelihood {
-    /// The likeliest tokens and theirs, in order.
+    /// The likeliest tokens with their log-probabilities, the best first.
     pub fn best(&self) -> &[(u32, f32)] {
         &self.best[..self.count]
     }
+}
+
+/// The log-probability of `token` under a softmax of all the `logits`.
+pub(crate) fn log_probability(logits: &[f32], token: u32) -> f64 {
+    let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let odds: f64 = logits.iter().map(|logit| f64::from((logit - peak).exp())).sum();
+    f64::from(logits[token as usize] - peak) - odds.ln()
 }
 
 /// What decides the draws of one answer.
@@ -133,7 +140,7 @@ impl Sampler {
         self.sample_among(logits, seen, draw, |_| {})
     }
 
-    /// The same, after `restrict` has set the scores of some tokens to minus infinity.
+    /// As [`Self::sample`], after `restrict` has set the scores of some tokens to minus infinity.
     pub fn sample_among(
         &mut self,
         logits: &[f32],
@@ -179,7 +186,7 @@ impl Sampler {
         self.kernels.exp(&mut self.scores, peak, 1.0);
         let total = peak + self.total().ln();
         let best = best.map(|(id, logit)| (id, logit - total));
-        Likelihood { own: logits[token as usize] - total, best, count }
+        Likelihood { drawn: logits[token as usize] - total, best, count }
     }
 
     fn total(&self) -> f32 {

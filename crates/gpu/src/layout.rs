@@ -20,6 +20,7 @@ impl Place {
 }
 
 /// A matrix, cut by rows into pieces that fit a buffer.
+#[derive(Clone)]
 pub struct Matrix {
     pub(crate) encoding: Encoding,
     pub(crate) columns: usize,

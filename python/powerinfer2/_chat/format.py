@@ -37,7 +37,7 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._source = source
         self._variables = variables
-        self._added = [Token(*token) for token in tokenizer.added_tokens()]
+        self._added = [Token(t.id, t.text, t.is_control) for t in tokenizer.added_tokens()]
 
     @cached_property
     def turn_ends(self) -> list[int]:

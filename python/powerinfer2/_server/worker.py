@@ -89,7 +89,7 @@ class Job:
         )
         transcript = Transcript(form.choices)
         added = model._open_text()[0].added_tokens() if request.toolbox else []
-        tags = {id_: text for id_, text, control in added if control and "tool_call" in text}
+        tags = {t.id: t.text for t in added if t.is_control and "tool_call" in t.text}
         recorder = Recorder(transcript, request.toolbox, tags)
         self.accepted = Accepted(form, transcript)
         self._wake_stream(form)

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use engine::format::ModelFile;
 use engine::planning::{Placement, Schedule};
-use engine::{Error, LoadOptions, Model};
+use engine::{Error, LoadOptions, Mode, Model};
 use pi2_convert::{Job, Origin, Weights};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;
 
-pub const CONTEXT: usize = 128;
+pub const CONTEXT: usize = 256;
 
 pub struct Tiny {
     pub path: PathBuf,
@@ -114,11 +114,16 @@ impl Tiny {
 }
 
 /// Options with `spare` bytes more than the least that `file` needs.
-pub fn scarce(file: &ModelFile, threads: usize, spare: usize) -> LoadOptions {
+pub fn scarce(file: &ModelFile, mode: Mode, threads: usize, spare: usize) -> LoadOptions {
     let all = Placement { threads, cores: Vec::new() };
     let schedule = Schedule { prefill: all.clone(), decode: all, ..Default::default() };
-    let options =
-        LoadOptions { memory: Some(0), context: Some(CONTEXT), schedule, ..Default::default() };
+    let options = LoadOptions {
+        memory: Some(0),
+        context: Some(CONTEXT),
+        schedule,
+        mode,
+        ..Default::default()
+    };
     let Err(Error::Budget { minimum, .. }) = Model::load(file.clone(), &options, &mut || Ok(()))
     else {
         panic!("no memory should not be enough");

@@ -8,7 +8,7 @@ mod split;
 
 pub(crate) use self::resident::Gpu;
 pub(crate) use self::split::{
-    GpuPredictor, NeuronTable, SUBMISSION_TOKENS, Split, cluster_shape, predictor_shape,
+    GpuPredictor, LayerOnGpu, NeuronTable, SUBMISSION_TOKENS, Split, cluster_shape, predictor_shape,
 };
 use crate::error::{Error, Result};
 use crate::format::{Ffn, Header, Part};

@@ -50,7 +50,6 @@ impl FfnStore {
 
     /// What one more page would save the hot segment, in pages read for each token: from 0, if no
     /// cluster is left on flash, to 1.
-    #[expect(dead_code, reason = "nothing weighs lent pages against clusters yet")]
     pub fn marginal_use(&self) -> f32 {
         self.clusters.marginal_use()
     }

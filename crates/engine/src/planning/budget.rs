@@ -51,6 +51,11 @@ impl Budget {
         PageShares { page_bytes, pages, staging_pages, most_cold_pages, predicts }
     }
 
+    /// The pages that the KV cache can take without narrowing staging.
+    pub(crate) fn cache_pages(&self) -> usize {
+        self.most_kv_pages() - self.staging_pages.saturating_sub(MIN_STAGING)
+    }
+
     /// At least a context's. Several answers at once can need more.
     pub(crate) fn most_kv_pages(&self) -> usize {
         self.pages - self.least_pages

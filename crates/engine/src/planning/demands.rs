@@ -6,13 +6,13 @@ use platform::flash::Reader;
 use super::schedule::{BUNDLE_REQUESTS, CHUNKS};
 use crate::error::{Error, Result};
 use crate::format::{Header, ModelFile, Part, SECTION_ALIGNMENT};
-use crate::forward::Scratch;
-use crate::kv::KvShape;
 use crate::offload::{Offload, Split};
+use crate::ops::FixedSegment;
 use crate::pipeline::{ColdShape, MIN_COLD, MIN_STAGING};
+use crate::scratch::Scratch;
+use crate::state::KvShape;
 use crate::text::Footprint;
 use crate::trace::Trace;
-use crate::weights::Fixed;
 
 const MIB: usize = 1 << 20;
 const DEFAULT_CONTEXT: usize = 4096;
@@ -100,7 +100,7 @@ impl<'a> Demands<'a> {
             cold,
             page_bytes: page_bytes.next_multiple_of(alignment),
             clusters: clusters - split.clusters(),
-            weights: Fixed::bytes(&fixed, alignment),
+            weights: FixedSegment::bytes(&fixed, alignment),
             runtime: bookkeeping
                 + REQUEST_BYTES
                 + tokenizer.resident

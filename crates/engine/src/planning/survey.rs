@@ -11,11 +11,11 @@ use super::workload::{Side, Workload};
 use super::{Demands, Storage, automatic_ceiling};
 use crate::error::{Error, Result};
 use crate::format::{Header, ModelFile};
-use crate::kv::KvShape;
 use crate::limits::within;
 use crate::offload::Offload;
 use crate::pipeline::MIN_STAGING;
 use crate::speculation::checked_draft;
+use crate::state::KvShape;
 use crate::text::Footprint;
 
 /// The arguments of a load that its memory depends on.

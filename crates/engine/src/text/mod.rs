@@ -11,7 +11,7 @@ mod vocabulary;
 mod windows;
 
 pub(crate) use footprint::Footprint;
-pub(crate) use schema::{Constraint, OneLine, Schemas};
+pub(crate) use schema::{CompiledSchema, Constraint, OneLine, SchemaCache};
 pub(crate) use stream::TextStream;
 pub use tokenizer::{Framing, Tokenizer};
 pub use vocabulary::Vocabulary;

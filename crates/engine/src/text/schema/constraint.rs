@@ -55,6 +55,17 @@ impl Constraint {
         self.rules.is_one_line
     }
 
+    /// Drops the constraint, and gives its heap back to the room that it shares with its clones.
+    pub fn discard(self) {
+        let heap_bytes = Arc::clone(&self.heap_bytes);
+        platform::heap_growth(&mut lock(&heap_bytes), || drop(self));
+    }
+
+    /// Whether the constraint and its clones have left half of their room free.
+    pub(super) fn has_half_its_room(&self) -> bool {
+        *lock(&self.heap_bytes) <= self.rules.room.cast_signed() / 2
+    }
+
     /// Refuses to go on once the constraints of the request have outgrown their room.
     pub fn check_room(&self) -> Result<()> {
         if *lock(&self.heap_bytes) <= self.rules.room.cast_signed() {

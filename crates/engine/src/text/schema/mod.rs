@@ -4,6 +4,7 @@
 //! first rewritten into a form that llguidance gets right (`rewrite`), and what it would cost to
 //! compile is worked out (`cost`). Its [`Constraint`] then rules out tokens as an answer grows.
 
+mod cache;
 mod constraint;
 mod cost;
 mod numbers;
@@ -21,6 +22,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
+pub(crate) use self::cache::{CompiledSchema, SchemaCache};
 pub(crate) use self::constraint::Constraint;
 use self::cost::Allowance;
 pub(crate) use self::one_line::OneLine;

@@ -1,0 +1,20 @@
+//! The feed-forward block: a dense FFN or a mixture of experts (MoE), whose clusters may be on flash.
+//!
+//! It is polymorphic. `decode` computes each cluster whole, in whatever order they arrive, and
+//! `prefill` sweeps waves of clusters with GEMM. Both add the clusters' outputs in the stored order,
+//! so a row's result does not depend on the batch, the threads or the budget. `hybrid` runs the
+//! GPU's share meanwhile.
+
+mod decode;
+mod hybrid;
+mod neurons;
+mod predictor;
+mod prefill;
+mod routing;
+mod scratch;
+mod stages;
+mod weights;
+
+pub(crate) use self::scratch::{FfnScratch, FfnSizes};
+pub(super) use self::stages::{add_output, read_input, route_early};
+pub(super) use self::weights::Ffn;

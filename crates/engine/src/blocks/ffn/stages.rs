@@ -1,0 +1,131 @@
+//! The FFN's stages: routing the rows, asking for their clusters, and choosing prefill or decode.
+
+use kernels::{Activation, Grid, interleave};
+use platform::Team;
+
+use super::hybrid::GpuWork;
+use super::scratch::FfnScratch;
+use super::weights::Ffn;
+use super::{decode, predictor, prefill};
+use crate::error::{Interrupt, Result};
+use crate::limits::MAX_DECODE_ROWS;
+use crate::ops::{Pass, Predictors, Stream, add_weighted};
+use crate::pipeline::{FfnStore, LayerDemand};
+
+/// If the router reads the layer's input, starts the experts' reads before the mixer runs.
+pub(crate) fn route_early(
+    ffn: &Ffn,
+    team: &Team,
+    pass: Pass,
+    stream: &Stream,
+    scratch: &mut FfnScratch,
+    store: &FfnStore,
+) {
+    let Some(router) = ffn.router.as_ref().filter(|router| router.is_early) else { return };
+    team.share(scratch.expert_scores.rows_mut(0..pass.rows).enumerate(), |(row, scores), _| {
+        router.score(pass.kernels, stream.residual.row(row), scores);
+    });
+    route(ffn, pass, scratch, store);
+}
+
+/// Does all that reads the residual stream: the norm, the router, and the predictors.
+pub(crate) fn read_input(
+    ffn: &Ffn,
+    next: Option<&Ffn>,
+    team: &Team,
+    pass: Pass,
+    stream: &mut Stream,
+    scratch: &mut FfnScratch,
+    store: &FfnStore,
+) -> Result<()> {
+    let late_router = ffn.router.as_ref().filter(|router| !router.is_early);
+    let rows = scratch.expert_scores.rows_mut(0..pass.rows).enumerate();
+    ffn.norm.fill_input_and(team, pass, stream, rows, &ffn.column_scales, |scores, normalized| {
+        late_router.inspect(|router| router.score(pass.kernels, normalized, scores));
+    });
+    if ffn.router.is_none() || late_router.is_some() {
+        route(ffn, pass, scratch, store);
+    }
+    if ffn.has_bundles {
+        team.share(scratch.interleaved.rows_mut(0..pass.rows).enumerate(), |(row, spans), _| {
+            interleave(stream.input.row(row), spans);
+        });
+    }
+    // With predictors, an expert's reads are not known until they have run.
+    if let Some(next) = next
+        && pass.rows == 1
+        && !pass.predicts()
+        && store.clusters.streams()
+    {
+        guess_experts(next, pass, stream.residual.row(0), scratch, store);
+    }
+    if !matches!(pass.shortcuts.predictors, Predictors::Unused) {
+        predictor::begin(ffn, team, pass, stream, &scratch.routes, &mut scratch.prediction)?;
+    }
+    Ok(())
+}
+
+/// Computes the clusters that the rows were routed to, and adds their outputs to `sums`.
+#[expect(clippy::too_many_arguments, reason = "each is a separate borrow")]
+pub(crate) fn add_output(
+    ffn: &Ffn,
+    team: &Team,
+    pass: Pass,
+    input: &Grid<Activation>,
+    sums: &mut Grid<f32>,
+    scratch: &mut FfnScratch,
+    store: &FfnStore,
+    interrupt: &mut Interrupt,
+) -> Result<()> {
+    let on_gpu = GpuWork::start(ffn, pass, input, scratch, &store.clusters)?;
+    if pass.rows <= MAX_DECODE_ROWS {
+        decode::compute_partials(ffn, team, pass, input, scratch, store, interrupt)?;
+        decode::add_partials(team, scratch, sums);
+    } else {
+        let prefill = prefill::Prefill { ffn, team, pass, input };
+        prefill.add_clusters(&store.clusters, scratch, sums, interrupt)?;
+    }
+    store.clusters.pump();
+    on_gpu.map(|work| work.add_to(pass, sums)).transpose()?;
+    for row in sums.rows_mut(0..pass.rows) {
+        add_weighted(row, pass.shape.residual_scale, &ffn.output_biases);
+    }
+    Ok(())
+}
+
+/// Chooses the experts from `scratch.expert_scores`, and tells the pipeline what they need.
+fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch, store: &FfnStore) {
+    let FfnScratch { routes, expert_scores, needed, residence, .. } = scratch;
+    let residence = (pass.shortcuts.favours_residents && ffn.router.is_some())
+        .then(|| store.clusters.residence(ffn.layer, &mut residence[..ffn.experts.len()]));
+    routes.choose(ffn, pass, expert_scores, residence);
+    let demand = LayerDemand {
+        layer: ffn.layer,
+        tokens: pass.rows,
+        predicting: pass.predicts(),
+        read_ahead: ffn.read_ahead(routes.experts_used(), pass.predicts()),
+    };
+    store.clusters.begin(demand, |expert| routes.to(expert).len(), needed);
+    store.clusters.pump();
+}
+
+/// Has the `next` layer's router choose from this layer's `residual`, which differs little from
+/// what it will get. The pipeline reads those experts if the disk falls idle.
+fn guess_experts(
+    next: &Ffn,
+    pass: Pass,
+    residual: &[f32],
+    FfnScratch { guessed_scores, routes, .. }: &mut FfnScratch,
+    store: &FfnStore,
+) {
+    let Some(router) = &next.router else { return };
+    let scores = &mut guessed_scores[..next.experts.len()];
+    if router.is_early {
+        router.score(pass.kernels, residual, scores);
+    } else {
+        let normalized = &mut pass.worker(0).floats[..residual.len()];
+        next.norm.apply(pass, residual, normalized);
+        router.score(pass.kernels, normalized, scores);
+    }
+    store.clusters.guess(next.layer, routes.favourites(scores, pass.shape.active_experts));
+}

@@ -1,0 +1,62 @@
+//! The head, which turns the last hidden state into logits.
+
+use std::sync::Arc;
+
+use kernels::Grid;
+use platform::Team;
+
+use crate::error::{Interrupt, Result};
+use crate::format::Header;
+use crate::limits::MAX_DECODE_ROWS;
+use crate::offload::Gpu;
+use crate::ops::{Batch, FixedSegment, Linear, Norm, Output, Pass, Stream};
+
+/// Takes a member's index in the batch, a position in its sequence, and that position's logits.
+pub(crate) type LogitSink<'a> = dyn FnMut(usize, usize, &[f32]) + 'a;
+
+pub(crate) struct Head {
+    norm: Norm,
+    linear: Linear,
+}
+
+impl Head {
+    pub fn new(header: &Header, fixed: &FixedSegment, gpu: Option<&Arc<Gpu>>) -> Self {
+        let width = header.architecture.width();
+        Self {
+            norm: Norm::new(header.head_norm, fixed),
+            linear: Linear::new(&header.head, width, fixed, gpu, |split| &split.head),
+        }
+    }
+
+    /// Passes `sink` the logits of each scored row, in order. The batch has no other rows by now.
+    ///
+    /// A row of logits is large, so `logits` holds only as many as one sweep of the head gives.
+    #[expect(clippy::too_many_arguments, reason = "each is a separate borrow")]
+    pub fn score(
+        &self,
+        team: &Team,
+        pass: Pass,
+        batch: &Batch,
+        stream: &mut Stream,
+        logits: &mut Grid<f32>,
+        sink: &mut LogitSink,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        let _span = pass.span("head", 0);
+        let scored_rows = batch.members().iter().map(|member| member.scored_rows).sum();
+        let mut owners = batch.members().iter().enumerate().flat_map(|(index, member)| {
+            (member.start..member.start + member.scored_rows).map(move |position| (index, position))
+        });
+        let output = Output::Replace { scale: pass.shape.logit_scale };
+        for first_row in (0..scored_rows).step_by(MAX_DECODE_ROWS) {
+            interrupt()?;
+            let sweep = Pass { rows: MAX_DECODE_ROWS.min(scored_rows - first_row), ..pass };
+            self.norm.fill_input(team, sweep, stream, first_row, &self.linear.column_scales);
+            self.linear.apply(team, sweep, &stream.input, logits, output)?;
+            for (row, (member, position)) in (0..sweep.rows).zip(&mut owners) {
+                sink(member, position, &logits.row(row)[..pass.shape.vocabulary]);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! A ragged batch: the next tokens of several sequences, one row for each token.
+//!
+//! Prefill is one member with hundreds of rows, speculation one with a few, and concurrent answers
+//! several with one each. A row's result never depends on the other members.
+
+use std::ops::Range;
+
+use crate::limits::MAX_RUNNING_SEQUENCES;
+use crate::state::{FRAME_POSITIONS, FrameId, State};
+
+/// One sequence's part of a batch.
+#[derive(Clone)]
+pub(crate) struct Member {
+    pub rows: Range<usize>,
+    /// The position of the first row in its sequence.
+    pub start: usize,
+    /// How many of the last rows get logits.
+    pub scored_rows: usize,
+    /// Where the sequence's frames are in the batch's list.
+    frames: Range<usize>,
+}
+
+impl Member {
+    /// The position of one of the member's rows in its sequence.
+    pub fn position(&self, row: usize) -> usize {
+        self.start + (row - self.rows.start)
+    }
+}
+
+/// It copies what it needs of the states, so that one batch can be refilled for every pass.
+pub(crate) struct Batch {
+    tokens: Vec<u32>,
+    members: Vec<Member>,
+    frames: Vec<FrameId>,
+}
+
+impl Batch {
+    /// An empty batch, for up to `most_rows` from sequences of up to `context` tokens.
+    pub fn new(most_rows: usize, context: usize) -> Self {
+        Self {
+            tokens: Vec::with_capacity(most_rows),
+            members: Vec::with_capacity(MAX_RUNNING_SEQUENCES),
+            frames: Vec::with_capacity(MAX_RUNNING_SEQUENCES * context.div_ceil(FRAME_POSITIONS)),
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.members.clear();
+        self.frames.clear();
+    }
+
+    /// Adds the `tokens` that `state` has been prepared for. The last `scored_rows` get logits.
+    pub fn push(&mut self, state: &State, tokens: &[u32], scored_rows: usize) {
+        assert!(!tokens.is_empty() && scored_rows <= tokens.len());
+        let (first_row, first_frame) = (self.tokens.len(), self.frames.len());
+        self.tokens.extend(tokens);
+        self.frames.extend(state.frames());
+        self.members.push(Member {
+            rows: first_row..self.tokens.len(),
+            start: state.length(),
+            scored_rows,
+            frames: first_frame..self.frames.len(),
+        });
+    }
+
+    /// The token of each row.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    /// The position of each row in its sequence.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.members.iter().flat_map(|member| member.start..member.start + member.rows.len())
+    }
+
+    /// The frames of a member's sequence, from its position 0.
+    pub fn frames(&self, member: &Member) -> &[FrameId] {
+        &self.frames[member.frames.clone()]
+    }
+
+    /// Drops the rows that get no logits. `move_row(from, to)` is called for each that moves up.
+    ///
+    /// If no row gets logits, the last one stays. The pipeline has read ahead for the last layer,
+    /// and frees those pages only when the layer runs.
+    pub fn keep_scored_rows(&mut self, mut move_row: impl FnMut(usize, usize)) {
+        let is_unscored = self.members.iter().all(|member| member.scored_rows == 0);
+        let (last_row, mut kept) = (self.tokens.len() - 1, 0);
+        for member in &mut self.members {
+            let has_last_row = member.rows.contains(&last_row);
+            let count = member.scored_rows.max(usize::from(is_unscored && has_last_row));
+            let first = member.rows.end - count;
+            for (from, to) in (first..member.rows.end).zip(kept..).filter(|(from, to)| from != to) {
+                self.tokens[to] = self.tokens[from];
+                move_row(from, to);
+            }
+            (member.start, member.rows) = (member.position(first), kept..kept + count);
+            kept += count;
+        }
+        self.tokens.truncate(kept);
+    }
+}

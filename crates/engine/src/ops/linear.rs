@@ -1,0 +1,139 @@
+//! A linear map that knows where its weights live: in memory, or on the GPU.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use kernels::{Activation, Grid, LANES};
+use platform::Team;
+
+use super::matmul::{add_weighted, multiply, stripe_width};
+use super::pass::Pass;
+use super::tensors::{FixedSegment, HeldMatrix, Values};
+use crate::error::Result;
+use crate::format::Projection;
+use crate::offload::{Gpu, SUBMISSION_TOKENS, Split};
+
+/// Matrices that read the same input, and whose outputs follow one another.
+pub(crate) struct Linear {
+    /// Multiplies the input before it is quantized.
+    pub column_scales: Values<f32>,
+    biases: Values<f32>,
+    residence: Residence,
+}
+
+enum Residence {
+    Memory(Vec<HeldMatrix>),
+    Gpu { gpu: Arc<Gpu>, matrices: Vec<gpu::Matrix> },
+}
+
+/// What becomes of the products, after each is multiplied by `scale`.
+#[derive(Clone, Copy)]
+pub(crate) enum Output {
+    Replace { scale: f32 },
+    Add { scale: f32 },
+}
+
+impl Output {
+    #[inline(always)]
+    fn store(self, outputs: &mut [f32], mut products: [f32; LANES], biases: &[f32]) {
+        if !biases.is_empty() {
+            add_weighted(&mut products, 1.0, &biases[..LANES]);
+        }
+        let outputs = &mut outputs[..LANES];
+        match self {
+            Self::Replace { scale } => outputs.copy_from_slice(&products.map(|sum| scale * sum)),
+            Self::Add { scale } => add_weighted(outputs, scale, &products),
+        }
+    }
+}
+
+/// The rows of each submission to the GPU, for a batch of `rows`.
+pub(crate) fn submissions(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows)
+        .step_by(SUBMISSION_TOKENS)
+        .map(move |first| first..rows.min(first + SUBMISSION_TOKENS))
+}
+
+impl Linear {
+    /// `on_gpu` finds the matrices in the GPU's share of the model. It has none if they are not there.
+    pub fn new<const N: usize>(
+        projection: &Projection<N>,
+        columns: usize,
+        fixed: &FixedSegment,
+        gpu: Option<&Arc<Gpu>>,
+        on_gpu: impl Fn(&Split) -> &[gpu::Matrix],
+    ) -> Self {
+        let held = |&tensor| fixed.matrix(tensor, columns).expect("it is not on the GPU");
+        let residence = match gpu.filter(|gpu| !on_gpu(&gpu.split).is_empty()) {
+            Some(gpu) => {
+                Residence::Gpu { gpu: Arc::clone(gpu), matrices: on_gpu(&gpu.split).into() }
+            }
+            None => Residence::Memory(projection.matrices.iter().map(held).collect()),
+        };
+        Self {
+            column_scales: fixed.values(projection.column_scales),
+            biases: fixed.values(projection.biases),
+            residence,
+        }
+    }
+
+    /// Maps the pass's rows of `inputs` to the same rows of `outputs`.
+    pub fn apply(
+        &self,
+        team: &Team,
+        pass: Pass,
+        inputs: &Grid<Activation>,
+        outputs: &mut Grid<f32>,
+        output: Output,
+    ) -> Result<()> {
+        let (biases, width) = (&*self.biases, outputs.width());
+        let biases_from = |column: usize| biases.get(column..).unwrap_or_default();
+        match &self.residence {
+            Residence::Memory(matrices) => {
+                let stripes =
+                    outputs.stripes(width, stripe_width(width, team.threads(), pass.rows));
+                team.share(stripes, |mut stripe, _| {
+                    let (columns, mut top) = (stripe.columns(), 0);
+                    for matrix in matrices.iter().map(HeldMatrix::view) {
+                        let bottom = top + matrix.height();
+                        let (from, to) = (columns.start.max(top), columns.end.min(bottom));
+                        if from < to {
+                            let offset = from - columns.start;
+                            multiply(
+                                pass.kernels,
+                                matrix.rows(from - top..to - top),
+                                pass.rows,
+                                |row| inputs.row(row),
+                                #[inline(always)]
+                                |row, column, products| {
+                                    let outputs = &mut stripe.row(row)[offset + column..];
+                                    output.store(outputs, *products, biases_from(from + column));
+                                },
+                            );
+                        }
+                        top = bottom;
+                    }
+                });
+            }
+            Residence::Gpu { gpu, matrices } => {
+                gpu.start(submissions(pass.rows), |program, rows| {
+                    program.begin(rows.clone().map(|row| inputs.row(row)), rows.len(), width);
+                    matrices.iter().fold(0, |column, matrix| {
+                        program.multiply(matrix, column);
+                        column + matrix.height()
+                    });
+                })?;
+                gpu.finish(|all| {
+                    let rows = outputs.rows_mut(0..pass.rows).zip(all.chunks_exact(width));
+                    team.share(rows, |(outputs, products), _| {
+                        let columns = (0..width).step_by(LANES);
+                        for (column, products) in columns.zip(products.as_chunks().0) {
+                            output.store(&mut outputs[column..], *products, biases_from(column));
+                        }
+                    });
+                })?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,25 @@
+//! What every kind of block is built from: tensors in memory, the batch, the residual stream, and
+//! norms, rope and matrix products that are shared out among the threads.
+
+mod allocator;
+mod batch;
+mod linear;
+mod matmul;
+mod norm;
+mod pass;
+mod recall;
+mod rope;
+mod stream;
+mod tensors;
+
+pub(crate) use self::allocator::ScratchAllocator;
+pub(crate) use self::batch::{Batch, Member};
+pub(crate) use self::linear::{Linear, Output, submissions};
+pub(crate) use self::matmul::{add_weighted, multiply, quantize_input, stripe_width};
+pub(crate) use self::norm::Norm;
+pub(crate) use self::pass::{Pass, Predictors, Shortcuts, Worker};
+pub(crate) use self::recall::Audit;
+pub use self::recall::Recall;
+pub(crate) use self::rope::Rope;
+pub(crate) use self::stream::Stream;
+pub(crate) use self::tensors::{FixedSegment, HeldMatrix, Values};

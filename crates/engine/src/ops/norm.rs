@@ -1,0 +1,57 @@
+//! The norm through which a block reads the residual stream.
+
+use platform::Team;
+
+use super::matmul::quantize_input;
+use super::pass::Pass;
+use super::stream::Stream;
+use super::tensors::{FixedSegment, Values};
+use crate::format::Extent;
+
+/// An RMS norm or a layer norm, as the architecture says.
+pub(crate) struct Norm {
+    /// The gains, and then a layer norm's biases.
+    values: Values<f32>,
+}
+
+impl Norm {
+    pub fn new(extent: Extent, fixed: &FixedSegment) -> Self {
+        Self { values: fixed.values(extent) }
+    }
+
+    pub fn apply(&self, pass: Pass, row: &[f32], normalized: &mut [f32]) {
+        pass.shape.normalize(pass.kernels, row, &self.values, normalized);
+    }
+
+    /// Fills the pass's rows of `stream.input` from the residual's, starting at `first_row`.
+    pub fn fill_input(
+        &self,
+        team: &Team,
+        pass: Pass,
+        stream: &mut Stream,
+        first_row: usize,
+        column_scales: &[f32],
+    ) {
+        let rows = (first_row..first_row + pass.rows).map(|row| (row, ()));
+        self.fill_input_and(team, pass, stream, rows, column_scales, |(), _| {});
+    }
+
+    /// As [`Self::fill_input`], for `rows` that each come with an item. `see` gets that item, and
+    /// the normalized row before it is scaled and rounded.
+    pub fn fill_input_and<T>(
+        &self,
+        team: &Team,
+        pass: Pass,
+        Stream { residual, input }: &mut Stream,
+        rows: impl ExactSizeIterator<Item = (usize, T)> + Send,
+        column_scales: &[f32],
+        see: impl Fn(T, &[f32]) + Sync,
+    ) {
+        team.share(rows.zip(input.rows_mut(0..pass.rows)), |((row, item), input), worker| {
+            let normalized = &mut pass.worker(worker).floats[..residual.width()];
+            self.apply(pass, residual.row(row), normalized);
+            see(item, normalized);
+            quantize_input(pass.kernels, normalized, column_scales, input);
+        });
+    }
+}

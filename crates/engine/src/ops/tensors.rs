@@ -1,0 +1,82 @@
+//! The fixed segment: tensors that every token needs, and that never leave memory.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use kernels::{Encoding, Matrix};
+use platform::Buffer;
+use platform::flash::Reader;
+
+use crate::error::{Interrupt, Result};
+use crate::format::{Extent, ModelFile, Tensor};
+
+/// A vector in memory. An optional vector that the model lacks is empty.
+#[derive(Clone, Default)]
+pub(crate) struct Values<T> {
+    section: Option<Arc<Buffer>>,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Deref for Values<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.section.as_ref().map_or(&[], |section| bytemuck::cast_slice(section.filled()))
+    }
+}
+
+/// A quantized matrix in memory.
+pub(crate) struct HeldMatrix {
+    encoding: Encoding,
+    columns: usize,
+    bytes: Values<u8>,
+}
+
+impl HeldMatrix {
+    pub fn view(&self) -> Matrix<'_> {
+        Matrix::new(self.encoding, self.columns, &self.bytes)
+    }
+}
+
+/// The sections that have been read, by offset and size. Blocks take theirs once, as they are built.
+pub(crate) struct FixedSegment(BTreeMap<(u64, usize), Arc<Buffer>>);
+
+impl FixedSegment {
+    /// The memory that `sections` take.
+    pub fn bytes(sections: &[Extent], alignment: usize) -> usize {
+        sections.iter().map(|extent| extent.buffer_bytes(alignment)).sum()
+    }
+
+    pub fn load(
+        file: &ModelFile,
+        reader: &mut Reader,
+        sections: &[Extent],
+        interrupt: &mut Interrupt,
+    ) -> Result<Self> {
+        let alignment = file.flash.alignment();
+        let mut arena = file.arena(Self::bytes(sections, alignment))?;
+        let reads =
+            sections.iter().map(|&extent| (extent, arena.take(extent.buffer_bytes(alignment))));
+        let mut loaded = BTreeMap::new();
+        file.read_all(reader, reads, interrupt, |index, buffer| {
+            loaded.insert((sections[index].offset, sections[index].bytes), Arc::new(buffer));
+        })?;
+        Ok(Self(loaded))
+    }
+
+    /// The vector at `extent`, which is empty for `None`. Vectors are always held.
+    pub fn values<T>(&self, extent: impl Into<Option<Extent>>) -> Values<T> {
+        let section =
+            extent.into().map(|extent| Arc::clone(&self.0[&(extent.offset, extent.bytes)]));
+        Values { section, element: PhantomData }
+    }
+
+    /// `None` if the matrix was left on flash or went to the GPU.
+    pub fn matrix(&self, Tensor { format, data }: Tensor, columns: usize) -> Option<HeldMatrix> {
+        let is_held = self.0.contains_key(&(data.offset, data.bytes));
+        is_held.then(|| HeldMatrix { encoding: format.0, columns, bytes: self.values(data) })
+    }
+}

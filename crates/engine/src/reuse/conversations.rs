@@ -1,0 +1,150 @@
+//! The states of idle conversations, kept so that a later turn need not compute them again.
+//!
+//! Their pages could hold weights instead. So while other work runs, an idle state pays *rent*: the
+//! flash reads that its pages would have saved. It is evicted once that exceeds what it is likely to
+//! save, which is the rule for renting skis, and costs at most twice what foresight would.
+
+use super::odds::ReturnOdds;
+use crate::format::{Header, Part};
+use crate::state::{FRAME_POSITIONS, KvPool, State};
+
+/// The most idle states.
+const CAPACITY: usize = 64;
+/// Prefill computes about this many tokens while flash delivers the weights of one.
+const TOKENS_PER_READ: f32 = 16.0;
+/// A wait for the first token is felt more than the same time spread over other answers.
+const WAIT_WEIGHT: f32 = 2.0;
+
+/// Why a state is not running.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Idleness {
+    /// The answer has ended, and a next turn may or may not come.
+    Finished,
+    /// The answer will go on, once its reader catches up or there is room.
+    Paused,
+}
+
+struct Idle {
+    state: State,
+    idleness: Idleness,
+    /// How many times each of the state's bytes would have saved a byte of reading.
+    rent: f32,
+}
+
+/// The idle state that shares most with a prompt.
+#[derive(Clone, Copy)]
+pub(crate) struct Match {
+    index: usize,
+    pub length: usize,
+}
+
+pub(crate) struct Conversations {
+    /// The one that has been idle longest comes first.
+    idle: Vec<Idle>,
+    /// Empty states, to swap for those that are kept.
+    spare: Vec<State>,
+    odds: ReturnOdds,
+    /// What computing a prompt's token again would cost, in bytes of reading.
+    token_worth: f32,
+}
+
+impl Conversations {
+    pub fn new(header: &Header, context: usize) -> Self {
+        let attention = (0..header.layers.len()).flat_map(|i| header.matrices(Part::Attention(i)));
+        let attention_bytes: f32 = attention.map(|matrix| matrix.data.bytes as f32).sum();
+        let ffn_bytes = header.experts().flat_map(|expert| {
+            expert.all_clusters().map(|cluster| expert.usage * cluster.data.bytes as f32)
+        });
+        Self {
+            idle: Vec::with_capacity(CAPACITY),
+            spare: (0..CAPACITY).map(|_| State::new(context)).collect(),
+            odds: ReturnOdds::new(),
+            token_worth: WAIT_WEIGHT * (attention_bytes + ffn_bytes.sum::<f32>()) / TOKENS_PER_READ,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.idle.is_empty()
+    }
+
+    /// Learns from a new request's prompt how often conversations go on.
+    pub fn observe(&mut self, prompt: &[u32]) {
+        self.odds.observe(prompt);
+    }
+
+    /// Takes over `state`, and leaves an empty one in its place.
+    pub fn keep(&mut self, state: &mut State, mut idleness: Idleness, kv: &mut KvPool) {
+        state.rewind(state.length(), kv);
+        if state.length() == 0 {
+            return;
+        }
+        // Of two states of which one begins the other, the longer serves for both.
+        for index in (0..self.idle.len()).rev() {
+            let other = &mut self.idle[index];
+            let common = other.state.common_prefix(state.tokens(kv), kv);
+            if common == state.length().min(other.state.length()) {
+                if other.state.length() > state.length() {
+                    std::mem::swap(state, &mut other.state);
+                }
+                idleness =
+                    if other.idleness == Idleness::Paused { other.idleness } else { idleness };
+                self.evict(index, kv);
+            }
+        }
+        if self.spare.is_empty() {
+            self.evict(0, kv);
+        }
+        let empty = self.spare.pop().expect("there is room");
+        self.idle.push(Idle { state: std::mem::replace(state, empty), idleness, rent: 0.0 });
+    }
+
+    pub fn find(&self, tokens: &[u32], kv: &KvPool) -> Option<Match> {
+        let shared = |(index, idle): (usize, &Idle)| Match {
+            index,
+            length: idle.state.common_prefix(tokens.iter().copied(), kv),
+        };
+        self.idle.iter().enumerate().map(shared).max_by_key(|found| found.length)
+    }
+
+    /// Starts `state` from what was `found`. An idle state that it covers whole is not kept beside it.
+    pub fn resume(&mut self, found: Match, state: &mut State, kv: &mut KvPool) {
+        state.fork_from(&self.idle[found.index].state, kv);
+        if found.length == state.length() {
+            self.evict(found.index, kv);
+        }
+        state.rewind(found.length, kv);
+    }
+
+    /// Drops the last frame of the state that has been idle longest. Returns false if none is idle.
+    pub fn shrink(&mut self, kv: &mut KvPool) -> bool {
+        let Some(Idle { state, .. }) = self.idle.first_mut() else { return false };
+        state.rewind((state.length() - 1) / FRAME_POSITIONS * FRAME_POSITIONS, kv);
+        if state.length() == 0 {
+            self.evict(0, kv);
+        }
+        true
+    }
+
+    /// Charges for a pass in which one more page of weights would have been used `uses` times.
+    pub fn charge_rent(&mut self, uses: f32, kv: &mut KvPool) {
+        for index in (0..self.idle.len()).rev() {
+            let Idle { state, idleness, rent } = &mut self.idle[index];
+            *rent += uses;
+            let chance = if *idleness == Idleness::Paused { 1.0 } else { self.odds.chance() };
+            let worth = chance * self.token_worth * state.length() as f32;
+            if *rent * kv.shape.bytes(state.length()) as f32 > worth {
+                self.evict(index, kv);
+            }
+        }
+    }
+
+    pub fn clear(&mut self, kv: &mut KvPool) {
+        (0..self.idle.len()).rev().for_each(|index| self.evict(index, kv));
+    }
+
+    fn evict(&mut self, index: usize, kv: &mut KvPool) {
+        let mut state = self.idle.remove(index).state;
+        state.clear(kv);
+        self.spare.push(state);
+    }
+}

@@ -1,0 +1,105 @@
+//! The prompt cache's folder, which has one file for each frame. Every call here blocks.
+//!
+//! A file is named by its key. It holds that key, the frame's tiles, and the CRC-32 of both.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+/// A SHA-256 of everything that made a frame.
+pub(super) type Key = [u8; 32];
+
+const EXTENSION: &str = "kv";
+/// The permission bits of the group and of others.
+const NOT_THE_OWNER: u32 = 0o077;
+
+#[derive(Clone)]
+pub(super) struct FrameFiles {
+    pub folder: PathBuf,
+    /// The size of each of this model's files.
+    pub file_bytes: u64,
+}
+
+impl FrameFiles {
+    pub fn create_folder(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)
+    }
+
+    /// `None` unless the frame has a file that could be one of ours.
+    pub fn open(&self, key: &Key) -> Option<File> {
+        let path = self.path(key);
+        let found = fs::symlink_metadata(&path).ok()?;
+        let is_private = found.is_file() && found.mode() & NOT_THE_OWNER == 0;
+        (is_private && found.len() == self.file_bytes).then(|| File::open(path).ok())?
+    }
+
+    /// Sets the time by which a frame's file is evicted. Returns whether there is such a file.
+    pub fn touch(&self, key: &Key, used: SystemTime) -> bool {
+        self.open(key).inspect(|file| drop(file.set_modified(used))).is_some()
+    }
+
+    pub fn remove(&self, key: &Key) {
+        // Another process may have removed it first.
+        let _ = fs::remove_file(self.path(key));
+    }
+
+    /// Starts a frame's file, under another name until [`Self::publish`].
+    pub fn create(&self, key: &Key) -> io::Result<File> {
+        self.create_folder()?;
+        self.abandon(key);
+        let file =
+            OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.draft(key))?;
+        if file.metadata()?.mode() & NOT_THE_OWNER != 0 {
+            return Err(io::Error::other("its file system cannot keep a file from other users"));
+        }
+        Ok(file)
+    }
+
+    pub fn publish(&self, key: &Key) -> io::Result<()> {
+        fs::rename(self.draft(key), self.path(key))
+    }
+
+    pub fn abandon(&self, key: &Key) {
+        let _ = fs::remove_file(self.draft(key));
+    }
+
+    /// Removes the frames that were used longest ago, of any model, until the rest take at most
+    /// `most_bytes`. It spares `kept`, and every file that is not a frame's.
+    pub fn trim(&self, most_bytes: u64, kept: &[Key]) -> io::Result<()> {
+        let kept: Vec<_> = kept.iter().map(|key| self.path(key)).collect();
+        let frames = fs::read_dir(&self.folder)?.flatten().filter(|entry| is_frame(&entry.path()));
+        let mut frames =
+            Vec::from_iter(frames.filter_map(|e| Some((e.metadata().ok()?, e.path()))));
+        frames.sort_unstable_by_key(|(found, _)| found.modified().ok());
+        let mut total: u64 = frames.iter().map(|(found, _)| found.len()).sum();
+        for (found, path) in frames.iter().filter(|(_, path)| !kept.contains(path)) {
+            if total <= most_bytes {
+                break;
+            }
+            match fs::remove_file(path) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => total -= found.len(),
+            }
+        }
+        Ok(())
+    }
+
+    fn path(&self, key: &Key) -> PathBuf {
+        let name = String::from_iter(key.map(|byte| format!("{byte:02x}")));
+        self.folder.join(name).with_extension(EXTENSION)
+    }
+
+    fn draft(&self, key: &Key) -> PathBuf {
+        self.path(key).with_extension(format!("{}.{EXTENSION}", std::process::id()))
+    }
+}
+
+/// Whether `path` is named as a frame's file is, finished or not.
+fn is_frame(path: &Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let key = name.split('.').next().unwrap_or_default();
+    let is_key = key.len() == 2 * size_of::<Key>() && key.bytes().all(|c| c.is_ascii_hexdigit());
+    is_key && path.extension().is_some_and(|extension| extension == EXTENSION)
+}

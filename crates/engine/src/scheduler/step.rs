@@ -1,0 +1,312 @@
+//! One step of the engine: admit, plan a pass, run it, draw from its logits, and commit.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::admission::Queue;
+use super::pass_plan::{Part, PassPlan};
+use super::sequence::{Drawing, Goal, Sequence};
+use crate::blocks::LogitSink;
+use crate::error::{Error, Interrupt, Result};
+use crate::format::ModelFile;
+use crate::limits::{MAX_DECODE_ROWS, MAX_RUNNING_SEQUENCES};
+use crate::ops::Shortcuts;
+use crate::pipeline::Traffic;
+use crate::reuse::PromptCache;
+use crate::sampling::Sampler;
+use crate::speculation::{Outcome, Speculator};
+use crate::state::{FRAME_POSITIONS, State};
+use crate::text::Tokenizer;
+use crate::threads::Threads;
+use crate::transformer::Transformer;
+
+/// All that a pass changes. One caller at a time has it.
+pub(crate) struct Scheduler {
+    pub transformer: Transformer,
+    pub threads: Threads,
+    pub queue: Queue,
+    pub sampler: Sampler,
+    pub speculator: Option<Speculator>,
+    pub prompt_cache: Option<PromptCache>,
+    /// What a pass over drawn tokens may skip.
+    pub shortcuts: Shortcuts<'static>,
+    pub tokenizer: Arc<Tokenizer>,
+    pub file: ModelFile,
+    pub plan: PassPlan,
+    /// The number of passes so far.
+    pub passes: u64,
+}
+
+/// A lone answer's last token and the guesses after it, which one pass checks together.
+#[derive(Clone, Copy)]
+struct Guesses {
+    tokens: [u32; MAX_DECODE_ROWS],
+    count: usize,
+}
+
+impl Guesses {
+    fn rows(&self) -> &[u32] {
+        &self.tokens[..=self.count]
+    }
+}
+
+impl Scheduler {
+    /// Takes all the sequences that can run one pass further. After an error it can be called again.
+    pub fn step(&mut self, interrupt: &mut Interrupt) -> Result<()> {
+        let (began, traffic_before) = (Instant::now(), self.transformer.traffic());
+        self.queue.retire(&mut self.transformer.kv);
+        self.queue.admit(&mut self.transformer.kv);
+        self.restore_prompts(interrupt)?;
+        self.plan.fill(&self.queue.running);
+        if self.plan.parts.is_empty() {
+            return Ok(());
+        }
+        let guesses = self.guess(interrupt)?;
+        self.make_room();
+
+        let pass_began = Instant::now();
+        let outcome = self.run_pass(guesses, interrupt);
+        let accepted = outcome.as_ref().ok().copied().flatten();
+        if let (Some(accepted), Some(guesses), Some(speculator)) =
+            (accepted, guesses, &mut self.speculator)
+        {
+            let tokens = &self.queue.running[0].tokens;
+            speculator.learn(Outcome {
+                drawn: &tokens[tokens.len() - accepted - 1..],
+                checked: guesses.count,
+                pass_time: pass_began.elapsed(),
+                step_time: began.elapsed(),
+            });
+        }
+        self.publish(began.elapsed(), traffic_before, guesses, accepted.unwrap_or(0));
+        outcome?;
+
+        self.charge_rent();
+        self.save_prompts(interrupt)?;
+        self.queue.retire(&mut self.transformer.kv);
+        Ok(())
+    }
+
+    /// Runs `tokens` from an empty state in passes of `rows`, and passes `sink` each one's logits.
+    /// Other sequences wait meanwhile.
+    pub fn run_alone(
+        &mut self,
+        tokens: &[u32],
+        rows: usize,
+        shortcuts: Shortcuts,
+        sink: &mut LogitSink,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        let Self { transformer, threads, queue, .. } = self;
+        let frames = tokens.len().div_ceil(FRAME_POSITIONS);
+        queue.retire(&mut transformer.kv);
+        while !queue.free_frames(&mut transformer.kv, |_, _| frames) {
+            assert!(queue.pause_youngest(&mut transformer.kv), "the pool holds a context");
+        }
+        let mut state = State::new(tokens.len());
+        let outcome = tokens.chunks(rows).try_for_each(|chunk| {
+            transformer.extend(threads, &mut state, chunk, chunk.len(), shortcuts, sink, interrupt)
+        });
+        state.clear(&mut transformer.kv);
+        outcome
+    }
+
+    /// Forgets every state in memory. An answer in progress computes its own again.
+    pub fn reset(&mut self) {
+        while self.queue.pause_youngest(&mut self.transformer.kv) {}
+        self.queue.conversations.clear(&mut self.transformer.kv);
+    }
+
+    /// Extends the states that have just been admitted from the prompt cache, and notes how much of
+    /// each new prompt is not to be computed.
+    fn restore_prompts(&mut self, interrupt: &mut Interrupt) -> Result<()> {
+        for index in 0..self.queue.running.len() {
+            if !self.queue.running[index].has_restored {
+                self.restore(index, interrupt)?;
+                let sequence = &mut self.queue.running[index];
+                sequence.has_restored = true;
+                if sequence.origin.is_first && sequence.last_pass == 0 {
+                    let stats =
+                        &mut sequence.origin.outbox.results().stats[sequence.origin.request];
+                    stats.reused_tokens = sequence.state.length();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, index: usize, interrupt: &mut Interrupt) -> Result<()> {
+        let Self { prompt_cache: Some(cache), transformer, queue, .. } = self else {
+            return Ok(());
+        };
+        let Sequence { tokens, prompt_length, state, origin, .. } = &queue.running[index];
+        if state.exact_length() < state.length() || state.length() + 1 >= *prompt_length {
+            return Ok(());
+        }
+        let (keys, outbox) = (cache.keys(&tokens[..prompt_length - 1]), Arc::clone(&origin.outbox));
+        for (frame, &key) in keys.iter().enumerate().skip(state.length() / FRAME_POSITIONS) {
+            let file = cache.find(key, interrupt)?.filter(|_| !outbox.is_dropped());
+            let Some(file) = file else { break };
+            let start = frame * FRAME_POSITIONS;
+            queue.running[index].state.rewind(start, &mut transformer.kv);
+            let has_landed = queue.running[index].state.length() == start;
+            if !(has_landed && queue.free_frames(&mut transformer.kv, |_, _| 1)) {
+                break;
+            }
+            let Sequence { tokens, state, .. } = &mut queue.running[index];
+            transformer.prepare(state, &tokens[start..][..FRAME_POSITIONS], interrupt)?;
+            if !cache.load(key, file, state, &mut transformer.kv, interrupt)? {
+                break;
+            }
+            state.commit(FRAME_POSITIONS, true, &mut transformer.kv);
+        }
+        Ok(())
+    }
+
+    /// Widens the pass of an answer that runs alone by guesses at its next tokens. Beside other
+    /// sequences, their rows are the better use of a pass.
+    fn guess(&mut self, interrupt: &mut Interrupt) -> Result<Option<Guesses>> {
+        let Self { speculator: Some(speculator), queue, plan, threads, sampler, .. } = self else {
+            return Ok(None);
+        };
+        let [sequence] = &mut queue.running[..] else { return Ok(None) };
+        let is_due = sequence.is_decoding() && sequence.pending().len() == 1;
+        let Sequence { goal: Goal::Answer(answer), tokens, limit, .. } = sequence else {
+            return Ok(None);
+        };
+        if !is_due {
+            return Ok(None);
+        }
+        let known = tokens.len();
+        let most = (*limit - known).min(plan.most_decode_rows()) - 1;
+        let guessed = speculator.guess(tokens, most, &answer.draw, threads, sampler, interrupt);
+        let mut guesses = Guesses { tokens: [0; MAX_DECODE_ROWS], count: tokens.len() - known };
+        guesses.tokens[..=guesses.count].copy_from_slice(&tokens[known - 1..]);
+        tokens.truncate(known);
+        plan.parts[0].rows += guesses.count;
+        guessed.map(|()| Some(guesses))
+    }
+
+    /// Frees the frames that the planned pass needs. If idle conversations have too few, younger
+    /// sequences wait. The oldest always fits, because the pool holds a whole context.
+    fn make_room(&mut self) {
+        let Self { transformer: Transformer { kv, .. }, queue, plan, .. } = self;
+        while !queue.free_frames(kv, |running, kv| {
+            let wanted = |part: &Part| running[part.sequence].state.frames_wanted(part.rows, kv);
+            plan.parts.iter().map(wanted).sum()
+        }) {
+            assert!(queue.running.len() > 1, "the pool holds a context");
+            queue.pause_youngest(kv);
+            plan.fill(&queue.running);
+        }
+    }
+
+    /// Runs the planned pass, and commits it. Returns how many of the `guesses` were right, or
+    /// `None` if the pass was given up because all of its jobs were cancelled.
+    fn run_pass(
+        &mut self,
+        guesses: Option<Guesses>,
+        interrupt: &mut Interrupt,
+    ) -> Result<Option<usize>> {
+        let Self { transformer, threads, queue: Queue { running, waiting, .. }, plan, .. } = self;
+        self.passes += 1;
+        transformer.batch.clear();
+        let mut outboxes = [const { None }; MAX_RUNNING_SEQUENCES];
+        for (part, outbox) in plan.parts.iter().zip(&mut outboxes) {
+            let sequence = &mut running[part.sequence];
+            let (start, first_scored) = (sequence.state.length(), sequence.next_scored());
+            let known = sequence.tokens.get(start..start + part.rows).unwrap_or_default();
+            let rows = guesses.as_ref().map_or(known, Guesses::rows);
+            transformer.prepare(&mut sequence.state, rows, interrupt)?;
+            let scored_rows = (start + rows.len()).saturating_sub(first_scored);
+            transformer.batch.push(&sequence.state, rows, scored_rows);
+            (sequence.last_pass, *outbox) =
+                (self.passes, Some(Arc::clone(&sequence.origin.outbox)));
+        }
+
+        let not_finite = || self.file.damaged("its logits are not finite");
+        let vocabulary = self.tokenizer.vocabulary();
+        let drawing =
+            &mut Drawing { sampler: &mut self.sampler, vocabulary, not_finite: &not_finite };
+        let mut accepted = 0;
+        let mut sink = |member: usize, position: usize, logits: &[f32]| {
+            let sequence = &mut running[plan.parts[member].sequence];
+            if sequence.has_ended || position != sequence.next_scored() {
+                return;
+            }
+            // A guess's logits count only if the token that was just drawn is that guess.
+            let row = position - sequence.state.length();
+            if let Some(guesses) = guesses.filter(|_| row > 0) {
+                if guesses.tokens[row] != sequence.tokens[position] {
+                    return;
+                }
+                accepted += 1;
+            }
+            let is_first_token = sequence.awaits_first_token();
+            sequence.advance(logits, drawing);
+            let siblings = waiting.iter_mut().take_while(|_| is_first_token).filter(|other| {
+                other.origin.has_request_of(&sequence.origin) && other.awaits_first_token()
+            });
+            siblings.for_each(|sibling| sibling.advance(logits, drawing));
+        };
+        let mut is_unwanted = false;
+        let mut poll = || {
+            is_unwanted = outboxes.iter().flatten().all(|outbox| outbox.is_dropped());
+            if is_unwanted { Err(Error::Interrupted) } else { interrupt() }
+        };
+        let shortcuts = if plan.takes_shortcuts { self.shortcuts } else { Shortcuts::default() };
+        match transformer.forward(threads, shortcuts, &mut sink, &mut poll) {
+            Err(Error::Interrupted) if is_unwanted => return Ok(None),
+            outcome => outcome?,
+        }
+
+        for part in &plan.parts {
+            let sequence = &mut running[part.sequence];
+            let valid_rows = if guesses.is_some() { accepted + 1 } else { part.rows };
+            sequence.state.commit(valid_rows, shortcuts.is_exact(), &mut transformer.kv);
+        }
+        Ok(Some(accepted))
+    }
+
+    /// Adds a step to the stats of each request that was in its pass, and lets the callers see it.
+    fn publish(&self, time: Duration, before: Traffic, guesses: Option<Guesses>, accepted: usize) {
+        let (after, parts) = (self.transformer.traffic(), &self.plan.parts);
+        let origin_of = |part: &Part| &self.queue.running[part.sequence].origin;
+        for (index, part) in parts.iter().enumerate() {
+            let origin = origin_of(part);
+            let is_sibling = |other: &&Part| origin_of(other).has_request_of(origin);
+            if parts[..index].iter().any(|earlier| is_sibling(&earlier)) {
+                continue;
+            }
+            let rows: usize = parts.iter().filter(is_sibling).map(|part| part.rows).sum();
+            let stats = &mut origin.outbox.results().stats[origin.request];
+            stats.add_traffic(before, after, rows as f64 / self.plan.rows() as f64);
+            *if part.is_prefill { &mut stats.prefill_time } else { &mut stats.decode_time } += time;
+            stats.guessed_tokens += guesses.map_or(0, |guesses| guesses.count);
+            stats.accepted_tokens += accepted;
+        }
+        parts.iter().for_each(|part| origin_of(part).outbox.publish());
+    }
+
+    /// Has the idle conversations pay for the reads that their pages would have saved this pass.
+    fn charge_rent(&mut self) {
+        let Self { transformer: Transformer { store, kv, .. }, queue, plan, .. } = self;
+        if store.clusters.streams() && !queue.conversations.is_empty() {
+            let uses = (store.marginal_use() * plan.rows() as f32).min(1.0);
+            queue.conversations.charge_rent(uses, kv);
+        }
+    }
+
+    /// Saves the frames of prompts as they are computed, so that the writes are spread out.
+    fn save_prompts(&mut self, interrupt: &mut Interrupt) -> Result<()> {
+        let Some(cache) = &mut self.prompt_cache else { return Ok(()) };
+        for part in &self.plan.parts {
+            let Sequence { tokens, prompt_length, state, origin, .. } =
+                &self.queue.running[part.sequence];
+            if origin.is_first && state.length().saturating_sub(part.rows) < *prompt_length {
+                cache.save(&tokens[..*prompt_length], state, &self.transformer.kv, interrupt)?;
+            }
+        }
+        Ok(())
+    }
+}
