@@ -10,7 +10,9 @@ use platform::flash::{
 };
 use platform::{Arena, Buffer};
 
-use super::{Extent, Header, Preamble};
+use super::header::Header;
+use super::preamble::Preamble;
+use super::tensor::Extent;
 use crate::error::{Error, Interrupt, Result};
 use crate::waiting::{CHECK_PERIOD, patiently};
 
@@ -50,7 +52,7 @@ impl ModelFile {
     }
 
     /// Checks the `header`'s sections against their checksums. `progress` is told the bytes done,
-    /// and of how many.
+    /// and the bytes in all.
     pub fn verify_all(
         &self,
         header: &Header,
@@ -77,7 +79,7 @@ impl ModelFile {
         patiently(&self.path, interrupt, move || work(&file))
     }
 
-    /// Reads one section into memory of its own.
+    /// Reads one section into a new buffer, and checks it.
     pub(crate) fn section(&self, extent: Extent, interrupt: &mut Interrupt) -> Result<Buffer> {
         let buffer = self.buffer_for(extent.span())?;
         let buffer = self.patiently(interrupt, move |file| file.read(extent.span(), buffer))?;
@@ -85,7 +87,8 @@ impl ModelFile {
         Ok(buffer)
     }
 
-    /// Fills buffers with many reads in flight, and passes each on with its index once it is checked.
+    /// Reads each extent into its buffer, with many reads in flight. Once a buffer is checked,
+    /// `deliver` gets it with its index in `reads`.
     pub(crate) fn read_all(
         &self,
         reader: &mut Reader,
@@ -124,7 +127,7 @@ impl ModelFile {
         Ok(buffer)
     }
 
-    /// Waits for one of the reads that are in flight. After an error they still are.
+    /// Waits for one of the reads that are in flight. After an error, all of them remain in flight.
     pub(crate) fn wait(
         &self,
         reader: &mut Reader,
@@ -145,7 +148,7 @@ impl ModelFile {
             .map_err(|source| Error::Resource { what: "memory for the model", source })
     }
 
-    /// The same in whole huge pages, for buffers that many small reads pass through.
+    /// An [`Self::arena`] of whole huge pages, for buffers that many small reads pass through.
     pub(crate) fn huge_arena(&self, bytes: usize) -> Result<Arena> {
         Arena::new(bytes.next_multiple_of(Arena::HUGE_PAGE), Arena::HUGE_PAGE)
             .map_err(|source| Error::Resource { what: "memory for reading", source })
@@ -188,14 +191,15 @@ pub(crate) struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    /// More than a panel of the widest matrix.
+    /// The most bytes in one read: more than a panel of the widest matrix.
     pub const PIECE: usize = 2 << 20;
 
     pub fn new(file: &'a ModelFile) -> Self {
         Self { file, buffer: None }
     }
 
-    /// Passes on each piece, which has whole `unit`s, with its start. The checksum comes last.
+    /// Passes each piece of `extent` to `take`, with its offset in the section. A piece is a multiple
+    /// of `unit` bytes. The checksum is compared only after the last piece.
     pub fn scan(
         &mut self,
         extent: Extent,

@@ -5,20 +5,24 @@
 
 use std::collections::BTreeMap;
 
-use kernels::{Encoding, Kernels, Table, padded};
-use platform::flash::Span;
+use kernels::{LANES, padded};
 use serde::{Deserialize, Serialize};
 
-use super::{ActivationFunction, Ffn};
+use super::architecture::Architecture;
+use super::attention::Layer;
+use super::bounds::{Checked, MAX_TOKENIZER_BYTES, check_range, check_shares};
+use super::ffn::{Cluster, Expert};
+use super::sections::{Home, Part, Section, SectionTable, check_sections};
+use super::tensor::{Extent, Projection, Tensor};
 use crate::sampling::Sampling;
 
 /// Everything about a model except its weights and its tokenizer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Header {
-    /// What it was converted from.
+    /// What the file was converted from.
     pub source: Provenance,
-    /// Its shapes and constants.
+    /// The model's shapes and constants.
     pub architecture: Architecture,
     /// How text becomes tokens.
     pub text: Text,
@@ -26,44 +30,23 @@ pub struct Header {
     pub sampling: Sampling,
     /// The checkpoint's limit on the length of an answer.
     pub max_tokens: Option<usize>,
-    /// f32: the rotation per position of each pair of a head's dimensions, scaling included.
+    /// f32 `[head_dim / 2]`: the radians per position by which RoPE turns each pair of a head's
+    /// dimensions, scaling included.
     pub rope: Extent,
-    /// `None` if the head's rows are the embeddings too.
+    /// The token embeddings. `None` if they are tied to the head.
     pub embedding: Option<Embedding>,
-    /// A row for each position, which is added to its token's embedding.
+    /// `[context_limit, width]`: learned positions, which are added to the token embeddings.
     #[serde(default)]
     pub positions: Option<Tensor>,
     /// The decoder layers.
     pub layers: Vec<Layer>,
-    /// A [`Norm`]'s values.
+    /// The values of the [`Norm`](super::Norm) before the head.
     pub head_norm: Extent,
-    /// Turns the last hidden state into logits.
+    /// `[vocabulary, width]`: turns the last hidden state into logits.
     pub head: Projection<1>,
-    /// The share of the FFN weights that decoding needs which a cache of the most used ones would
-    /// miss, at evenly spaced cache sizes from none to all. Empty if the model was not profiled.
+    /// The miss rate in decoding of a cache of the most used FFN weights, at evenly spaced cache
+    /// sizes from none to all. Empty if the model was not profiled.
     pub miss_rates: Vec<f32>,
-}
-
-/// A checksummed run of bytes in the file.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Extent {
-    /// From the start of the file.
-    pub offset: u64,
-    /// Its length.
-    pub bytes: usize,
-    /// Its CRC-32.
-    pub crc: u32,
-}
-
-impl Extent {
-    pub(crate) fn span(self) -> Span {
-        Span { offset: self.offset, bytes: self.bytes }
-    }
-
-    pub(crate) fn buffer_bytes(self, alignment: usize) -> usize {
-        self.span().buffer_bytes(alignment)
-    }
 }
 
 /// The origin of a file.
@@ -82,186 +65,158 @@ pub struct Provenance {
     pub parameters: u64,
 }
 
-/// The shapes and constants of the one forward pass. Widths are given without padding.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Architecture {
-    /// The width of the residual stream.
-    pub hidden: usize,
-    /// Query heads.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// The width of a head.
-    pub head_dim: usize,
-    /// The number of logits.
-    pub vocabulary: usize,
-    /// The longest context that the model was trained for.
-    pub context_limit: usize,
-    /// The experts that a token goes through; 1 for a dense model.
-    pub active_experts: usize,
-    /// What a neuron computes.
-    pub activation: ActivationFunction,
-    /// The kind of each norm of the residual stream.
-    #[serde(default)]
-    pub norm: Norm,
-    /// Added to the mean square in each norm.
-    pub norm_epsilon: f32,
-    /// Multiplies embeddings.
-    pub embedding_scale: f32,
-    /// Multiplies attention scores.
-    pub attention_scale: f32,
-    /// Multiplies what attention and the FFN add to the residual stream.
-    pub residual_scale: f32,
-    /// Multiplies logits.
-    pub logit_scale: f32,
-}
-
-/// A kind of normalization, and the f32 values that it has for each unit of width.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Norm {
-    /// Gains.
-    #[default]
-    Rms,
-    /// All the gains, and then the biases.
-    Layer,
-}
-
-impl Architecture {
-    /// The number of a norm's values.
-    pub fn norm_values(&self) -> usize {
-        self.width() * if self.norm == Norm::Layer { 2 } else { 1 }
-    }
-
-    /// Applies the norm that has `values` to a row of the residual stream.
-    pub fn normalize(&self, kernels: Kernels, row: &[f32], values: &[f32], out: &mut [f32]) {
-        let Self { hidden, norm_epsilon: epsilon, .. } = *self;
-        match self.norm {
-            Norm::Rms => kernels.rms_norm(row, values, hidden, epsilon, out),
-            Norm::Layer => {
-                kernels.layer_norm(row, values.split_at(row.len()).into(), (hidden, epsilon), out);
-            }
-        }
-    }
-
-    /// The stored width of the residual stream.
-    pub fn width(&self) -> usize {
-        padded(self.hidden)
-    }
-
-    /// The stored heights of the query, key and value matrices.
-    pub fn qkv_heights(&self) -> [usize; 3] {
-        [self.heads, self.kv_heads, self.kv_heads].map(|heads| padded(heads * self.head_dim))
-    }
-}
-
 /// The tokenizer and what goes with it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Text {
     /// A `tokenizer.json`.
     pub tokenizer: Extent,
-    /// Covers the id and the bytes of every token but the added ones. A draft's must be the same.
+    /// A checksum of the id and the bytes of every token but the added ones. A model and its draft
+    /// must agree on it.
     pub vocabulary_crc: u32,
     /// The token that plain text starts with, if any.
     pub bos: Option<u32>,
     /// The tokens that end an answer.
     pub eos: Vec<u32>,
-    /// Jinja source.
+    /// The chat template, as Jinja source.
     pub chat_template: Option<String>,
     /// The template's variables, such as `bos_token`.
     pub named_tokens: BTreeMap<String, String>,
-}
-
-/// An [`Encoding`] as the header spells it.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(try_from = "Spelling", into = "Spelling")]
-pub struct Format(pub Encoding);
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Spelling {
-    Q4([i8; 16]),
-    Q8,
-}
-
-impl From<Format> for Spelling {
-    fn from(format: Format) -> Self {
-        match format.0 {
-            Encoding::Q4(table) => Self::Q4(table.values()),
-            Encoding::Q8 => Self::Q8,
-        }
-    }
-}
-
-impl TryFrom<Spelling> for Format {
-    type Error = &'static str;
-
-    fn try_from(spelling: Spelling) -> Result<Self, Self::Error> {
-        Ok(Self(match spelling {
-            Spelling::Q4(values) => Encoding::Q4(Table::new(values).ok_or("a table is too wide")?),
-            Spelling::Q8 => Encoding::Q8,
-        }))
-    }
-}
-
-/// A quantized matrix. Its shape follows from its place.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tensor {
-    /// How it is stored.
-    pub format: Format,
-    /// Where.
-    pub data: Extent,
-}
-
-/// Matrices that take the same input, which is quantized once for all of them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[serde(bound = "[Tensor; N]: Serialize + serde::de::DeserializeOwned")]
-pub struct Projection<const N: usize> {
-    /// f32: multiplies the input before it is quantized. The stored columns are divided by it.
-    pub column_scales: Option<Extent>,
-    /// Their outputs follow one another.
-    pub matrices: [Tensor; N],
-    /// f32: added to those outputs.
-    #[serde(default)]
-    pub biases: Option<Extent>,
 }
 
 /// An embedding table that can stay on flash, because each panel has its own checksum.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Embedding {
-    /// One row per token.
+    /// `[vocabulary, width]`.
     pub table: Tensor,
-    /// u32: the CRC-32 of each panel.
+    /// u32: the CRC-32 of each panel of [`LANES`] rows.
     pub panel_crcs: Extent,
 }
 
-/// One decoder layer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Layer {
-    /// A [`Norm`]'s values.
-    pub attention_norm: Extent,
-    /// Query, key and value.
-    pub qkv: Projection<3>,
-    /// f32: the gains of an RMS norm of each query head, and then those for each key head.
-    #[serde(default)]
-    pub head_norms: Option<Extent>,
-    /// Whether queries and keys are rotated by position.
-    pub rope: bool,
-    /// How many positions a token sees, its own included, if not all.
-    pub window: Option<usize>,
-    /// Attention's output.
-    pub output: Projection<1>,
-    /// A [`Norm`]'s values.
-    pub ffn_norm: Extent,
-    /// The feed-forward network.
-    pub ffn: Ffn,
-    /// Whether it reads the layer's input, without what attention adds.
-    #[serde(default)]
-    pub parallel: bool,
+impl Header {
+    /// The table of the tensors that belong to no layer.
+    fn outer_sections(&self) -> SectionTable {
+        // The pattern has no `..`, so a new field does not compile until it is listed.
+        let Self {
+            source: _,
+            architecture,
+            text,
+            sampling: _,
+            max_tokens: _,
+            rope,
+            embedding,
+            positions,
+            layers: _,
+            head_norm,
+            head,
+            miss_rates: _,
+        } = self;
+        let (width, tokens) = (architecture.width(), padded(architecture.vocabulary));
+        let mut table = SectionTable::default();
+        table.add("the tokenizer", text.tokenizer, text.tokenizer.bytes, Home::Flash);
+        table.floats("the rope table", *rope, architecture.head_dim / 2);
+        if let Some(Embedding { table: Tensor { format, data }, panel_crcs }) = *embedding {
+            table.add("the embedding table", data, format.0.bytes(tokens, width), Home::Flash);
+            let bytes = tokens / LANES * size_of::<u32>();
+            table.add("a list of checksums", panel_crcs, bytes, Home::Fixed);
+        }
+        if let Some(Tensor { format, data }) = *positions {
+            let bytes = format.0.bytes(padded(architecture.context_limit), width);
+            table.add("the table of positions", data, bytes, Home::Fixed);
+        }
+        table.floats("the head's norm", *head_norm, architecture.norm_values());
+        table.projection("the head", head, [tokens], width, Part::Head);
+        table
+    }
+
+    /// The rows of the tables of the blocks of layer number `index`.
+    fn layer_rows(&self, index: usize) -> impl Iterator<Item = Section> {
+        let (layer, architecture) = (&self.layers[index], &self.architecture);
+        let tables = [layer.sections(index, architecture), layer.ffn.sections(index, architecture)];
+        tables.into_iter().flat_map(|table| table.rows)
+    }
+
+    /// The rows of every table.
+    fn rows(&self) -> impl Iterator<Item = Section> {
+        let layers = (0..self.layers.len()).flat_map(|index| self.layer_rows(index));
+        self.outer_sections().rows.into_iter().chain(layers)
+    }
+
+    /// Checks that the header is consistent, and that its sections lie before the offset `end`. The
+    /// rest of the engine then trusts its shapes and sizes.
+    pub fn validate(&self, end: u64) -> Checked {
+        let architecture = &self.architecture;
+        let experts = self.layers.iter().map(|layer| layer.ffn.experts.len()).max();
+        architecture.validate(self.layers.len(), experts.unwrap_or(0))?;
+        self.sampling.validate().map_err(|error| error.to_string())?;
+        for &id in self.text.bos.iter().chain(&self.text.eos) {
+            check_range("a special token's id", id as usize, 0..=architecture.vocabulary - 1)?;
+        }
+        check_range("the tokenizer's size", self.text.tokenizer.bytes, 1..=MAX_TOKENIZER_BYTES)?;
+        check_range("the number of miss rates", self.miss_rates.len(), 0..=1024)?;
+        check_shares(self.miss_rates.iter().copied())?;
+        for layer in &self.layers {
+            layer.check_numbers()?;
+            layer.ffn.check_numbers(architecture)?;
+        }
+        check_sections(self.rows(), end)
+    }
+
+    /// Every section, in the order of the file.
+    pub fn sections(&self) -> Vec<Extent> {
+        self.sections_where(|_| true)
+    }
+
+    /// The sections of the fixed segment, in the order of the file. The matrices of a part are among
+    /// them if the part is `held`.
+    pub fn fixed_sections(&self, held: impl Fn(Part) -> bool) -> Vec<Extent> {
+        self.sections_where(|home| match home {
+            Home::Fixed => true,
+            Home::Planned { part, .. } => held(part),
+            Home::Flash => false,
+        })
+    }
+
+    fn sections_where(&self, is_wanted: impl Fn(Home) -> bool) -> Vec<Extent> {
+        let wanted = self.rows().filter(|section| is_wanted(section.home));
+        let mut extents = Vec::from_iter(wanted.map(|section| section.extent));
+        extents.sort_unstable_by_key(|extent| extent.offset);
+        extents
+    }
+
+    /// Every part, even if it has no matrices.
+    pub fn parts(&self) -> impl Iterator<Item = Part> + use<> {
+        let of_layer = |layer| [Part::Attention(layer), Part::Predictors(layer)];
+        (0..self.layers.len()).flat_map(of_layer).chain([Part::Head])
+    }
+
+    /// The matrices of a part, in the order of their use.
+    pub fn matrices(&self, wanted: Part) -> Vec<Tensor> {
+        let matrix = |Section { extent: data, home, .. }| match home {
+            Home::Planned { part, format } if part == wanted => Some(Tensor { format, data }),
+            _ => None,
+        };
+        match wanted {
+            Part::Head => self.outer_sections().rows.into_iter().filter_map(matrix).collect(),
+            Part::Attention(layer) | Part::Predictors(layer) => {
+                self.layer_rows(layer).filter_map(matrix).collect()
+            }
+        }
+    }
+
+    /// The table that embeddings are looked up in.
+    pub fn embeddings(&self) -> Tensor {
+        self.embedding.as_ref().map_or(self.head.matrices[0], |embedding| embedding.table)
+    }
+
+    /// The experts of every layer.
+    pub fn experts(&self) -> impl Iterator<Item = &Expert> {
+        self.layers.iter().flat_map(|layer| &layer.ffn.experts)
+    }
+
+    /// The clusters of every layer, dense and bundled, in the order in which they are used.
+    pub fn clusters(&self) -> impl Iterator<Item = &Cluster> {
+        self.experts().flat_map(Expert::all_clusters)
+    }
 }

@@ -1,29 +1,35 @@
 //! The `.pi2` file: a preamble, sections of data, and a JSON header that locates them.
 //!
-//! `docs/format.md` specifies it.
+//! `docs/format.md` specifies it. Each kind of block (`attention`, `ffn`) has one file, with its
+//! fields in the header and one table of its tensors. Validation, and the lists of what to load and
+//! to verify, follow from the tables.
 
+mod activation;
+mod architecture;
+mod attention;
+mod bounds;
+mod cluster_layout;
 mod ffn;
 mod file;
 mod header;
+mod mixing;
 mod preamble;
 mod sections;
-mod validate;
+mod tensor;
 
-pub use ffn::*;
+pub use activation::ActivationFunction;
+pub use architecture::{Architecture, Norm};
+pub use attention::Layer;
+pub use bounds::{MAX_HEADER_BYTES, MAX_TOKENIZER_BYTES, SECTION_ALIGNMENT};
+pub use cluster_layout::{BundleLayout, ClusterFormats};
+pub use ffn::{Cluster, Cold, Expert, Ffn, Predictor, Profile, Router};
 pub use file::ModelFile;
 pub(crate) use file::Scanner;
-pub use header::*;
+pub use header::{Embedding, Header, Provenance, Text};
+pub use mixing::{ExpertScore, Mixing, rank_experts};
 pub use preamble::{Preamble, VERSION};
 pub use sections::Part;
-
-/// Sections start at multiples of this. It wastes no bandwidth on most disks; the reader copes
-/// with larger blocks by reading a margin.
-pub const SECTION_ALIGNMENT: u64 = 4096;
-
-/// The largest header, which is parsed in memory.
-pub const MAX_HEADER_BYTES: usize = 32 << 20;
-/// The largest tokenizer, which is parsed in memory.
-pub const MAX_TOKENIZER_BYTES: usize = 64 << 20;
+pub use tensor::{Extent, Format, Projection, Tensor};
 
 #[cfg(target_endian = "big")]
 compile_error!("model files are little-endian, and are used in place");

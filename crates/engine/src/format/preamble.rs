@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Extent, MAX_HEADER_BYTES};
+use super::bounds::MAX_HEADER_BYTES;
+use super::tensor::Extent;
 
 /// The format version that this build writes.
 pub const VERSION: u32 = 1;
@@ -19,11 +20,12 @@ pub struct Preamble {
     header_crc: u32,
     header_offset: u64,
     header_bytes: u32,
+    /// The CRC-32 of the fields above.
     crc: u32,
 }
 
 impl Preamble {
-    /// Its size in the file.
+    /// The preamble's size in the file.
     pub const BYTES: usize = size_of::<Self>();
 
     /// The preamble of a file that ends with `header`.

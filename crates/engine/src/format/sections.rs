@@ -1,91 +1,103 @@
-//! Lists of what a header locates.
+//! The table in which a block lists its tensors: what each is, how large it must be, and where it
+//! lives while the model runs.
 
-use super::{Cluster, Expert, Extent, Header, Layer, Projection, Tensor};
+use super::bounds::{Checked, SECTION_ALIGNMENT};
+use super::tensor::{Extent, Format, Projection, Tensor};
 
-/// Matrices that every token needs, and that may be held elsewhere than in memory, or not at all.
+/// Matrices that every token needs, and that a plan may put on the GPU together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// The head's.
+    /// The matrix that gives the logits.
     Head,
-    /// The four of a layer's attention.
+    /// The query, key, value and output matrices of the layer with this index.
     Attention(usize),
-    /// Those of a layer's predictors.
+    /// The matrices of all the predictors of the layer with this index.
     Predictors(usize),
 }
 
-impl<const N: usize> Projection<N> {
-    fn vectors(&self) -> impl Iterator<Item = Extent> {
-        self.column_scales.into_iter().chain(self.biases)
+/// Where a section lives while the model runs.
+#[derive(Clone, Copy)]
+pub(super) enum Home {
+    /// The fixed segment, which never leaves memory.
+    Fixed,
+    /// With the other matrices of `part`: in the fixed segment, on the GPU, or nowhere if unused.
+    Planned { part: Part, format: Format },
+    /// On flash. Whatever needs the section reads it, and may cache it.
+    Flash,
+}
+
+/// One row of a [`SectionTable`].
+pub(super) struct Section {
+    /// What to call the section in an error.
+    name: &'static str,
+    pub extent: Extent,
+    /// The size that follows from the model's shapes.
+    expected_bytes: usize,
+    pub home: Home,
+}
+
+/// The sections of one block. Matrices are listed in the order of their use.
+#[derive(Default)]
+pub(super) struct SectionTable {
+    pub rows: Vec<Section>,
+}
+
+impl SectionTable {
+    pub fn add(&mut self, name: &'static str, extent: Extent, expected_bytes: usize, home: Home) {
+        self.rows.push(Section { name, extent, expected_bytes, home });
+    }
+
+    /// Adds a vector of `count` f32 values to the fixed segment, if the model has that vector.
+    pub fn floats(&mut self, name: &'static str, extent: impl Into<Option<Extent>>, count: usize) {
+        if let Some(extent) = extent.into() {
+            self.add(name, extent, count * size_of::<f32>(), Home::Fixed);
+        }
+    }
+
+    /// Adds a `[rows, columns]` matrix to `part`.
+    pub fn matrix(
+        &mut self,
+        name: &'static str,
+        tensor: Tensor,
+        rows: usize,
+        columns: usize,
+        part: Part,
+    ) {
+        let Tensor { format, data } = tensor;
+        self.add(name, data, format.0.bytes(rows, columns), Home::Planned { part, format });
+    }
+
+    /// Adds a projection's matrices to `part`, and its vectors to the fixed segment.
+    pub fn projection<const N: usize>(
+        &mut self,
+        name: &'static str,
+        Projection { column_scales, matrices, biases }: &Projection<N>,
+        heights: [usize; N],
+        columns: usize,
+        part: Part,
+    ) {
+        self.floats("a vector of column scales", *column_scales, columns);
+        for (&matrix, rows) in matrices.iter().zip(heights) {
+            self.matrix(name, matrix, rows, columns, part);
+        }
+        self.floats("a vector of biases", *biases, heights.iter().sum());
     }
 }
 
-impl Header {
-    /// Every part, even if it has no matrices.
-    pub fn parts(&self) -> impl Iterator<Item = Part> + use<> {
-        let own = |layer| [Part::Attention(layer), Part::Predictors(layer)];
-        (0..self.layers.len()).flat_map(own).chain([Part::Head])
-    }
-
-    /// The matrices of a part, in the order of their use.
-    pub fn matrices(&self, part: Part) -> Vec<Tensor> {
-        match part {
-            Part::Head => self.head.matrices.into(),
-            Part::Attention(layer) => {
-                let Layer { qkv, output, .. } = &self.layers[layer];
-                [&qkv.matrices[..], &output.matrices].concat()
-            }
-            Part::Predictors(layer) => {
-                let predictors =
-                    self.layers[layer].ffn.experts.iter().filter_map(Expert::predictor);
-                predictors.flat_map(|predictor| [predictor.narrow, predictor.widen]).collect()
-            }
+/// Checks that each section has the size of its shape, is aligned, and lies before the offset
+/// `end`. Together they cannot claim more than `end` bytes, so that no header can make a small file
+/// allocate much.
+pub(super) fn check_sections(sections: impl Iterator<Item = Section>, end: u64) -> Checked {
+    let mut claimed = 0;
+    for Section { name, extent: Extent { offset, bytes, .. }, expected_bytes, .. } in sections {
+        if bytes != expected_bytes {
+            return Err(format!("{name} has {bytes} bytes, but its shape needs {expected_bytes}"));
+        }
+        claimed += bytes as u64;
+        let is_inside = offset.saturating_add(bytes as u64).max(claimed) <= end;
+        if !is_inside || !offset.is_multiple_of(SECTION_ALIGNMENT) {
+            return Err(format!("{name} lies outside the file or out of line"));
         }
     }
-
-    /// The sections that every token needs, but for the parts that are not `held`.
-    pub fn fixed_sections(&self, held: impl Fn(Part) -> bool) -> Vec<Extent> {
-        let matrices = self.parts().filter(|&part| held(part)).flat_map(|part| self.matrices(part));
-        let mut sections: Vec<_> = matrices.chain(self.positions).map(|m| m.data).collect();
-        sections.extend([self.rope, self.head_norm].into_iter().chain(self.head.vectors()));
-        sections.extend(self.embedding.iter().map(|embedding| embedding.panel_crcs));
-        for Layer { attention_norm, qkv, head_norms, output, ffn_norm, ffn, .. } in &self.layers {
-            sections.extend([attention_norm, ffn_norm]);
-            sections.extend(qkv.vectors().chain(output.vectors()).chain(*head_norms));
-            sections.extend(ffn.router.map(|router| router.weights));
-            sections.extend(ffn.column_scales.into_iter().chain(ffn.output_biases));
-        }
-        for expert in self.experts() {
-            sections.extend(expert.biases);
-            sections.extend(expert.cold.as_ref().and_then(|cold| cold.thresholds));
-            sections.extend(expert.predictor().map(|predictor| predictor.thresholds));
-        }
-        sections.sort_unstable_by_key(|extent| extent.offset);
-        sections
-    }
-
-    /// The table that embeddings are looked up in.
-    pub fn embeddings(&self) -> Tensor {
-        self.embedding.as_ref().map_or(self.head.matrices[0], |embedding| embedding.table)
-    }
-
-    /// Every section, in the order of the file.
-    pub fn sections(&self) -> Vec<Extent> {
-        let mut sections = self.fixed_sections(|_| true);
-        sections.push(self.text.tokenizer);
-        sections.extend(self.embedding.iter().map(|embedding| embedding.table.data));
-        sections.extend(self.clusters().map(|cluster| cluster.data));
-        sections.extend(self.experts().filter_map(|expert| Some(expert.cold.as_ref()?.checksums)));
-        sections.sort_unstable_by_key(|extent| extent.offset);
-        sections
-    }
-
-    /// The experts of every layer.
-    pub fn experts(&self) -> impl Iterator<Item = &Expert> {
-        self.layers.iter().flat_map(|layer| &layer.ffn.experts)
-    }
-
-    /// The clusters of every layer, dense and bundled, in the order in which they are used.
-    pub fn clusters(&self) -> impl Iterator<Item = &Cluster> {
-        self.experts().flat_map(Expert::all_clusters)
-    }
+    Ok(())
 }
