@@ -1,6 +1,6 @@
 //! Byte-pair encoding from a few flat arrays.
 //!
-//! The `tokenizers` crate's own BPE keeps every token twice, in strings of its own, and reads its
+//! The BPE of the `tokenizers` crate keeps every token twice, in separate strings, and reads its
 //! merges into a tree first. For Llama 3's vocabulary that peaks at over 100 MiB, which a small
 //! device does not have. This one gives the same ids, and streams the JSON into its arrays.
 
@@ -16,7 +16,8 @@ use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use tokenizers::Token;
 
-use super::MAX_TOKENS;
+/// The most ids that a tokenizer of any kind may have.
+pub(super) const MAX_TOKENS: usize = 1 << 22;
 
 /// The `model` of a `tokenizer.json`, with its two large fields not yet parsed.
 #[derive(Deserialize)]
@@ -42,7 +43,7 @@ pub(super) struct ModelJson<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct BpeSize {
     pub tokens: usize,
-    /// Of all the tokens' spellings together.
+    /// The length of all the tokens' spellings together.
     pub spelling_bytes: usize,
     pub merges: usize,
 }
@@ -77,8 +78,9 @@ impl ModelJson<'_> {
 
 const ABSENT: u32 = u32::MAX;
 
-/// One entry of the vocabulary. Its text starts where the one before it ends.
+/// One token of the vocabulary.
 struct Spelling {
+    /// Where the token's text ends in [`Spellings::text`]. It starts where the last token's ends.
     end: u32,
     id: u32,
 }
@@ -87,8 +89,9 @@ struct Spelling {
 struct Spellings {
     text: String,
     entries: Vec<Spelling>,
-    /// Indices of `entries`.
+    /// Indices of `entries`, hashed by their text.
     by_text: HashTable<u32>,
+    /// For each id, its index in `entries`, or [`ABSENT`].
     by_id: Vec<u32>,
     hasher: DefaultHashBuilder,
 }
@@ -147,7 +150,7 @@ struct Merge {
 
 pub(super) struct Bpe {
     spellings: Spellings,
-    /// Sorted by their pairs.
+    /// The merges, sorted by their pairs.
     merges: Vec<Merge>,
     /// The token for a character that has none. Without it, such a character is dropped.
     unknown: Option<String>,
@@ -162,9 +165,9 @@ pub(super) struct Bpe {
 /// One token of a word that is being merged, in a doubly linked list.
 #[derive(Clone, Copy)]
 struct Symbol {
-    /// [`ABSENT`] once it has been joined to the symbol before it.
+    /// The token's id, or [`ABSENT`] once the symbol has been joined to the one before it.
     id: u32,
-    /// The symbol's bytes in the word.
+    /// The symbol covers bytes `start..end` of the word.
     start: usize,
     end: usize,
     previous: Option<usize>,
@@ -287,7 +290,7 @@ impl Bpe {
 
 /// A JSON string, which is copied only if it has escapes.
 #[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+struct JsonString<'a>(#[serde(borrow)] Cow<'a, str>);
 
 struct VocabularyReader<'a>(&'a mut Spellings);
 
@@ -299,7 +302,7 @@ impl<'de> Visitor<'de> for VocabularyReader<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut tokens: A) -> Result<(), A::Error> {
-        while let Some((Text(spelling), id)) = tokens.next_entry::<_, u32>()? {
+        while let Some((JsonString(spelling), id)) = tokens.next_entry::<_, u32>()? {
             if id as usize >= MAX_TOKENS {
                 return Err(de::Error::custom(format_args!("its ids must be below {MAX_TOKENS}")));
             }
@@ -313,9 +316,9 @@ impl<'de> Visitor<'de> for VocabularyReader<'_> {
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum MergeJson<'a> {
-    Pair(#[serde(borrow)] [Text<'a>; 2]),
+    Pair(#[serde(borrow)] [JsonString<'a>; 2]),
     /// The two tokens, with a space between them.
-    Line(#[serde(borrow)] Text<'a>),
+    Line(#[serde(borrow)] JsonString<'a>),
 }
 
 struct MergesReader<'a> {
@@ -338,9 +341,9 @@ impl<'de> Visitor<'de> for MergesReader<'_> {
         let mut joined = String::new();
         while let Some(merge) = list.next_element::<MergeJson>()? {
             let (left, right) = match &merge {
-                MergeJson::Pair([Text(left), Text(right)]) => (&**left, &**right),
-                MergeJson::Line(Text(line)) if line.starts_with("#version") => continue,
-                MergeJson::Line(Text(line)) => line.split_once(' ').ok_or_else(|| {
+                MergeJson::Pair([JsonString(left), JsonString(right)]) => (&**left, &**right),
+                MergeJson::Line(JsonString(line)) if line.starts_with("#version") => continue,
+                MergeJson::Line(JsonString(line)) => line.split_once(' ').ok_or_else(|| {
                     de::Error::custom(format_args!("the merge {line:?} is not two tokens"))
                 })?,
             };

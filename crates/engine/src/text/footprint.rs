@@ -3,7 +3,7 @@
 use serde_json::value::RawValue;
 
 use super::bpe::{BpeSize, ModelJson};
-use super::stages::TokenizerJson;
+use super::tokenizer_json::TokenizerJson;
 
 const MIB: usize = 1 << 20;
 /// The pre-tokenizer's regexes, and the states that they cache.
@@ -12,19 +12,19 @@ const REGEX_BYTES: usize = 3 * MIB;
 const INDEX_BYTES_PER_TOKEN: usize = 128;
 const INDEXING_BYTES_PER_TOKEN: usize = 160;
 
-/// In bytes.
+/// The memory that one tokenizer takes, in bytes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Footprint {
     /// The tokenizer, and the index of its vocabulary that schemas need.
     pub resident: usize,
-    /// What building that index takes besides, for a moment.
+    /// What building the index for schemas takes for a moment, on top of `resident`.
     pub indexing: usize,
     /// The peak while loading, which is over before the weights arrive.
     pub peak: usize,
 }
 
 impl Footprint {
-    /// Of a `tokenizer.json`, for a model that has so many `tokens`.
+    /// The footprint of a `tokenizer.json`, for a model that has so many `tokens`.
     pub fn of(json: &[u8], tokens: usize) -> Self {
         let file = serde_json::from_slice::<TokenizerJson>(json).ok();
         let added = file.as_ref().and_then(|file| file.added_tokens).map_or("", RawValue::get);
@@ -41,7 +41,7 @@ impl Footprint {
         }
     }
 
-    /// Of a BPE tokenizer that has not been seen.
+    /// An estimate for a BPE tokenizer of so many `tokens` whose file is not at hand.
     pub fn typical(tokens: usize) -> Self {
         let size = BpeSize { tokens, spelling_bytes: 22 * tokens, merges: 3 * tokens / 2 };
         Self::new(tokens, bpe_bytes(size), 100 * tokens)
@@ -54,7 +54,7 @@ impl Footprint {
     }
 }
 
-/// The model, and the [`super::Vocabulary`] that has its tokens again as bytes.
+/// The size of the BPE model, and of the [`super::Vocabulary`] that has its tokens again as bytes.
 fn bpe_bytes(size: BpeSize) -> usize {
     size.resident_bytes() + size.spelling_bytes + 5 * size.tokens
 }

@@ -6,6 +6,7 @@ mod schema;
 mod stages;
 mod stream;
 mod tokenizer;
+mod tokenizer_json;
 mod version2;
 mod vocabulary;
 mod windows;
@@ -15,8 +16,6 @@ pub(crate) use schema::{CompiledSchema, Constraint, OneLine, SchemaCache};
 pub(crate) use stream::TextStream;
 pub use tokenizer::{Framing, Tokenizer};
 pub use vocabulary::Vocabulary;
-
-const MAX_TOKENS: usize = 1 << 22;
 
 /// The text of a file as editors save it: UTF-8, or UTF-16 with a BOM. Any BOM is left out.
 /// `None` if `bytes` are neither.

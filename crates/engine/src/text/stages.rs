@@ -14,30 +14,10 @@ use tokenizers::{
 };
 
 use super::bpe::{Bpe, ModelJson};
+use super::tokenizer_json::TokenizerJson;
 use super::version2;
 
-/// A `tokenizer.json`, with its large parts not yet parsed.
-#[derive(Deserialize)]
-pub(super) struct TokenizerJson<'a> {
-    version: Option<String>,
-    #[serde(borrow)]
-    pub model: &'a RawValue,
-    #[serde(borrow)]
-    pub added_tokens: Option<&'a RawValue>,
-    #[serde(default)]
-    pub normalizer: Value,
-    /// Only version 2 has this stage.
-    #[serde(default)]
-    pub piece_normalizer: Value,
-    #[serde(default)]
-    pub pre_tokenizer: Value,
-    #[serde(default)]
-    pub post_processor: Value,
-    #[serde(default)]
-    pub decoder: Value,
-}
-
-/// In the order in which a text passes through them.
+/// A tokenizer's stages, in the order in which a text passes through them.
 pub(super) struct Stages {
     /// Tokens that are matched whole, before any splitting.
     pub added: AddedVocabulary,
@@ -47,7 +27,7 @@ pub(super) struct Stages {
     pub words: WordModel,
     /// The token that the file's post-processor puts before a text.
     pub inserted_bos: Option<u32>,
-    /// In the spelling of the `tokenizers` crate, with its defaults filled in.
+    /// The decoder's JSON as the `tokenizers` crate writes it, with defaults filled in.
     pub decoder: Value,
 }
 
@@ -64,7 +44,7 @@ impl Stages {
             Some(size) => WordModel::Bpe(Bpe::parse(&model, size)?),
             None => {
                 let mut other: ModelWrapper = serde_json::from_str(file.model.get())?;
-                // Its cache of words can reach 80 MB on each thread, and is never freed.
+                // The model's cache of words can reach 80 MB on each thread, and is never freed.
                 other.resize_cache(0);
                 WordModel::Other(other)
             }
@@ -90,11 +70,11 @@ impl Stages {
     /// One more than the highest id.
     pub fn id_limit(&self) -> usize {
         let added = self.added.get_added_tokens_decoder().keys().max();
-        let own = match &self.words {
+        let of_words = match &self.words {
             WordModel::Bpe(bpe) => bpe.id_limit(),
             other => other.get_vocab().into_values().max().map_or(0, |last| last as usize + 1),
         };
-        own.max(added.map_or(0, |&last| last as usize + 1))
+        of_words.max(added.map_or(0, |&last| last as usize + 1))
     }
 }
 
@@ -156,7 +136,7 @@ impl Model for WordModel {
         }
     }
 
-    // The trait asks for these two, but the engine neither saves nor trains a tokenizer.
+    // The trait asks for `save` and `get_trainer`, but the engine never saves or trains.
 
     fn save(&self, _: &Path, _: Option<&str>) -> tokenizers::Result<Vec<PathBuf>> {
         Err("this tokenizer cannot be saved".into())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::OneLine;
+use super::schema::OneLine;
 use crate::error::{Error, Result};
 
 const MAX_STOPS: usize = 256;

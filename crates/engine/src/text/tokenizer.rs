@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 
 use tokenizers::{Model, NormalizerWrapper, OffsetType, PreTokenizer, Token};
 
-use super::Vocabulary;
 use super::stages::Stages;
+use super::vocabulary::Vocabulary;
 use super::windows::{Located, Windows};
 use crate::error::{Error, Result};
 
@@ -22,8 +22,8 @@ pub enum Framing<'a> {
     /// From a chat template, which writes every control token that it needs.
     ///
     /// Where a message spelled a control token, one of its characters was swapped for a stand-in
-    /// before rendering. These `(stand-in, original)` pairs are swapped back once the template's
-    /// own control tokens have been found, so the message stays text.
+    /// before rendering. The `(stand-in, original)` pairs are swapped back once the template's
+    /// control tokens have been found, so the message stays text.
     Chat(&'a [(char, char)]),
 }
 
@@ -48,17 +48,17 @@ impl Tokenizer {
         Ok(Self { vocabulary: Vocabulary::of(&stages)?, stages, bos, strips_whitespace })
     }
 
-    /// Its tokens.
+    /// The bytes of every token.
     pub fn vocabulary(&self) -> &Vocabulary {
         &self.vocabulary
     }
 
-    /// A checksum of its tokens, but for the added ones, in which related models often differ.
+    /// A checksum of the tokens, but for the added ones, in which related models often differ.
     pub fn vocabulary_crc(&self) -> u32 {
         let added = self.stages.added.get_added_tokens_decoder();
         let mut hasher = crc32fast::Hasher::new();
-        let is_own = |id: &u32| self.vocabulary.has(*id) && !added.contains_key(id);
-        for id in (0..self.vocabulary.count() as u32).filter(is_own) {
+        let is_ordinary = |id: &u32| self.vocabulary.has(*id) && !added.contains_key(id);
+        for id in (0..self.vocabulary.count() as u32).filter(is_ordinary) {
             hasher.update(&id.to_le_bytes());
             hasher.update(self.vocabulary.bytes(id));
         }
@@ -76,7 +76,7 @@ impl Tokenizer {
         added.iter().map(|(&id, token)| (id, token.content.as_str()))
     }
 
-    /// The token that the file's own post-processor puts before a text.
+    /// The token that the file's post-processor puts before a text.
     pub fn inserted_bos(&self) -> Option<u32> {
         self.stages.inserted_bos
     }
@@ -134,7 +134,10 @@ impl Tokenizer {
         let Stages { added, normalizer, pre_tokenizer, .. } = &self.stages;
         let mut pieces = added.extract_and_normalize(normalizer.as_ref(), text);
         if !stand_ins.is_empty() {
-            let original = |c| stand_ins.iter().find(|pair| pair.0 == c).map_or(c, |pair| pair.1);
+            let original = |letter| {
+                let pair = stand_ins.iter().find(|&&(stand_in, _)| stand_in == letter);
+                pair.map_or(letter, |&(_, original)| original)
+            };
             pieces.normalize(|piece| {
                 piece.map(original);
                 Ok(())
@@ -149,7 +152,8 @@ impl Tokenizer {
         Ok(tokens.map(|(&id, &(start, end))| Located { id, bytes: start..end }).collect())
     }
 
-    /// Some models have control tokens in their own vocabulary, and would match them in text.
+    /// Tokenizes one word of text. Some word models have control tokens among their words, and
+    /// would match them; such a match is spelled out a letter at a time.
     fn tokenize_text(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
         let (model, mut tokens) = (&self.stages.words, Vec::new());
         for token in model.tokenize(word)? {
@@ -166,6 +170,7 @@ impl Tokenizer {
     }
 }
 
+/// Whether a normalizer strips whitespace from the ends of a text.
 fn strips(normalizer: &NormalizerWrapper) -> bool {
     match normalizer {
         NormalizerWrapper::StripNormalizer(_) => true,

@@ -3,9 +3,9 @@
 
 use serde_json::{Value, json};
 
-use super::stages::TokenizerJson;
+use super::tokenizer_json::TokenizerJson;
 
-/// `is_byte_level` is the model's `byte_level` flag.
+/// Rewrites the stages of `file` in place. `is_byte_level` is the word model's `byte_level` flag.
 pub(super) fn respell(file: &mut TokenizerJson, is_byte_level: bool) -> Result<(), String> {
     for stage in [&mut file.normalizer, &mut file.pre_tokenizer, &mut file.decoder] {
         respell_patterns(stage);

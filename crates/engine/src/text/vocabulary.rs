@@ -6,19 +6,24 @@
 use serde_json::Value;
 use tokenizers::Model;
 
-use super::MAX_TOKENS;
+use super::bpe::MAX_TOKENS;
 use super::stages::Stages;
 
 /// How a tokenizer's decoder turns a token's spelling into bytes.
 #[derive(Default)]
-struct Spelling {
+struct ByteDecoder {
     byte_level: bool,
     byte_fallback: bool,
-    replacements: Vec<(String, String)>,
+    replacements: Vec<Replacement>,
     marks_first_space: bool,
 }
 
-impl Spelling {
+struct Replacement {
+    from: String,
+    to: String,
+}
+
+impl ByteDecoder {
     fn add(&mut self, decoder: &Value) -> Result<(), String> {
         let text = |value: &Value| value.as_str().map(str::to_owned);
         let unsupported = || format!("its tokenizer's decoder is not supported: {decoder}");
@@ -27,12 +32,13 @@ impl Spelling {
             "ByteFallback" => self.byte_fallback = true,
             "Fuse" => {}
             "Replace" => {
-                let pair = text(&decoder["pattern"]["String"]).zip(text(&decoder["content"]));
-                self.replacements.push(pair.ok_or_else(unsupported)?);
+                let from = text(&decoder["pattern"]["String"]).ok_or_else(unsupported)?;
+                let to = text(&decoder["content"]).ok_or_else(unsupported)?;
+                self.replacements.push(Replacement { from, to });
             }
             "Metaspace" => {
                 let mark = text(&decoder["replacement"]).ok_or_else(unsupported)?;
-                self.replacements.push((mark, " ".into()));
+                self.replacements.push(Replacement { from: mark, to: " ".into() });
                 self.marks_first_space = decoder["prepend_scheme"] != "never";
             }
             "Strip" if decoder["content"] == " " && decoder["stop"] == 0 => {
@@ -53,8 +59,10 @@ impl Spelling {
         if let Some(byte) = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
             return vec![byte];
         }
-        let token =
-            self.replacements.iter().fold(token, |token, (from, to)| token.replace(from, to));
+        let token = self
+            .replacements
+            .iter()
+            .fold(token, |token, Replacement { from, to }| token.replace(from, to));
         let bytes = self.byte_level.then(|| token.chars().map(byte_of).collect()).flatten();
         bytes.unwrap_or_else(|| token.into_bytes())
     }
@@ -70,70 +78,70 @@ fn byte_of(letter: char) -> Option<u8> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum TokenRole {
     Missing,
     Text,
     Control,
 }
 
-/// Every token's bytes and kind.
+/// Every token's bytes and role.
 pub struct Vocabulary {
     bytes: Vec<u8>,
     /// Token `id` is `bytes[bounds[id]..bounds[id + 1]]`.
     bounds: Vec<u32>,
-    kinds: Vec<Kind>,
+    roles: Vec<TokenRole>,
     marks_first_space: bool,
 }
 
 impl Vocabulary {
     pub(super) fn of(stages: &Stages) -> Result<Self, String> {
-        let mut spelling = Spelling::default();
-        spelling.add(&stages.decoder)?;
+        let mut decoder = ByteDecoder::default();
+        decoder.add(&stages.decoder)?;
         let (added, count) = (stages.added.get_added_tokens_decoder(), stages.id_limit());
         if !(1..=MAX_TOKENS).contains(&count) {
             return Err(format!("its tokenizer must have from 1 to {MAX_TOKENS} ids"));
         }
 
-        let (mut bytes, mut bounds, mut kinds) = (Vec::new(), vec![0], Vec::with_capacity(count));
+        let (mut bytes, mut bounds, mut roles) = (Vec::new(), vec![0], Vec::with_capacity(count));
         for id in 0..count as u32 {
-            kinds.push(if let Some(token) = added.get(&id) {
+            roles.push(if let Some(token) = added.get(&id) {
                 // A token that is matched after normalizing stands for its normalized spelling.
                 match stages
                     .added
                     .simple_id_to_token(id)
                     .filter(|spelled| *spelled != token.content)
                 {
-                    Some(normalized) => bytes.extend(spelling.bytes(normalized)),
+                    Some(normalized) => bytes.extend(decoder.bytes(normalized)),
                     None => bytes.extend(token.content.bytes()),
                 }
-                if token.special { Kind::Control } else { Kind::Text }
+                if token.special { TokenRole::Control } else { TokenRole::Text }
             } else if let Some(token) = stages.words.id_to_token(id) {
-                bytes.extend(spelling.bytes(token));
-                Kind::Text
+                bytes.extend(decoder.bytes(token));
+                TokenRole::Text
             } else {
-                Kind::Missing
+                TokenRole::Missing
             });
             bounds.push(bytes.len() as u32);
         }
-        Ok(Self { bytes, bounds, kinds, marks_first_space: spelling.marks_first_space })
+        Ok(Self { bytes, bounds, roles, marks_first_space: decoder.marks_first_space })
     }
 
     /// One more than the highest id.
     pub fn count(&self) -> usize {
-        self.kinds.len()
+        self.roles.len()
     }
 
     /// Whether a token has this id.
     pub fn has(&self, id: u32) -> bool {
-        self.kinds.get(id as usize).is_some_and(|&kind| kind != Kind::Missing)
+        self.roles.get(id as usize).is_some_and(|&role| role != TokenRole::Missing)
     }
 
     /// Whether the token marks structure, such as the start of a turn, and is not text.
     pub fn is_control(&self, id: u32) -> bool {
-        self.kinds.get(id as usize) == Some(&Kind::Control)
+        self.roles.get(id as usize) == Some(&TokenRole::Control)
     }
 
-    /// Empty if no token has this id.
+    /// The bytes that a token stands for. Empty if no token has this id.
     pub fn bytes(&self, id: u32) -> &[u8] {
         let bounds = self.bounds.get(id as usize..=id as usize + 1);
         bounds.map_or(&[], |at| &self.bytes[at[0] as usize..at[1] as usize])

@@ -9,8 +9,9 @@ use std::ops::{ControlFlow, Range};
 
 use crate::error::{Error, Result};
 
-/// The bytes in a window, and those at its end whose tokens are not trusted.
+/// The bytes in a window.
 const WINDOW: usize = 8 << 10;
+/// The bytes at the end of a window whose tokens are not trusted.
 const MARGIN: usize = 1 << 10;
 /// A window grows to this while it has no place to join, as within whitespace that a token strips.
 const WIDEST_WINDOW: usize = 64 << 10;
@@ -77,7 +78,7 @@ impl Windows<'_> {
         Ok(tokens)
     }
 
-    /// A place among the `tokens` of a window that ends at `end`, if it has one.
+    /// Finds a place to join among the `tokens` of a window that ends at byte `end`.
     fn join(&self, tokens: &[Located], end: usize) -> Result<Option<Join>> {
         let settled = if self.strips_whitespace { self.text[..end].trim_end().len() } else { end };
         let trusted = settled.saturating_sub(MARGIN);

@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use platform::lock;
 
-use super::{Constraint, Schemas};
+use super::compiler::Schemas;
+use super::constraint::Constraint;
 use crate::error::Result;
 use crate::text::Vocabulary;
 

@@ -6,27 +6,28 @@ use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 use platform::lock;
 
-use super::refusal;
+use super::refusal::refusal;
 use super::tracker::Tracker;
 use crate::error::{Error, Result};
 use crate::text::Vocabulary;
 
 /// What does not change while an answer grows.
 #[derive(Clone, Copy)]
-pub(super) struct Rules {
+pub(super) struct SchemaRules {
     /// The token of llguidance's vocabulary that stands for all that end an answer.
     pub end: u32,
     /// The bytes that the constraints of one request may take together.
     pub room: usize,
     /// The schema's largest `minProperties`.
     pub least_keys: usize,
+    /// Whether the answer's text is respaced onto one line.
     pub is_one_line: bool,
 }
 
 pub(crate) struct Constraint {
     matcher: Matcher,
     tracker: Tracker,
-    rules: Rules,
+    rules: SchemaRules,
     /// The heap that this constraint and its clones have taken. They share a lexer, whose states
     /// are made as the answers reach them.
     heap_bytes: Arc<Mutex<isize>>,
@@ -41,7 +42,7 @@ impl Clone for Constraint {
 }
 
 impl Constraint {
-    pub(super) fn new(matcher: Matcher, rules: Rules, heap_bytes: isize) -> Self {
+    pub(super) fn new(matcher: Matcher, rules: SchemaRules, heap_bytes: isize) -> Self {
         Self {
             matcher,
             tracker: Tracker::new(rules.is_one_line),
@@ -81,7 +82,7 @@ impl Constraint {
     /// Draws a token that keeps to the schema. `ends` are the tokens that end an answer.
     ///
     /// `sample` is given a function that rules tokens out of a row of scores, and draws from the
-    /// rest. It returns `None` if there is nothing to draw, and then so does this.
+    /// rest. `sample` returns `None` if there is nothing to draw, and then so does `draw`.
     pub fn draw(
         &mut self,
         vocabulary: &Vocabulary,

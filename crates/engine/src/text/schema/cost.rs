@@ -10,105 +10,43 @@ use std::rc::Rc;
 use llguidance::derivre::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
-use super::refusal;
+use super::allowance::Allowance;
+use super::refusal::refusal;
 use super::rewrite::definition;
 use crate::error::Result;
 
-// Measured bytes, rounded up.
-/// A JSON value, in the rewritten schema and in llguidance's copy of it.
-const VALUE_BYTES: usize = 300;
+// The bytes that llguidance takes for each of these things, measured and rounded up.
 /// A literal or a plain type, in llguidance's tree and then in its lexer.
 const SCALAR_BYTES: usize = 500;
 /// A range of numbers, or a pattern, besides its text.
 const REGEX_BYTES: usize = 2000;
-/// Each byte of a literal or a name, and of a pattern.
+/// One byte of a literal or a name.
 const TEXT_BYTES: usize = 16;
+/// One byte of a pattern.
 const PATTERN_BYTES: usize = 250;
 /// A class of characters that has hundreds of ranges, such as `\p{L}`.
 const UNICODE_CLASS_BYTES: usize = 12_000;
-/// An object or an array, and each member that it names, in the grammar and on the stack.
+/// An object or an array, in the grammar and on the stack.
 const CONTAINER_BYTES: usize = 2000;
+/// One member that an object or an array names.
 const MEMBER_BYTES: usize = 6000;
 /// The stack for each schema on the way from a definition to a `$ref` in it.
 const LEVEL_BYTES: usize = 5000;
 
-/// Steps of llguidance's quadratic loops, each of some tens of nanoseconds.
-const MAX_STEPS: usize = 10_000_000;
-/// The steps that merging two schemas counts as, and checking that two patterns are disjoint.
+// The steps of llguidance's quadratic loops that each of these things counts as.
+/// Merging two schemas.
 const MERGE_STEPS: usize = 200;
+/// Checking that two patterns are disjoint.
 const PATTERN_PAIR_STEPS: usize = 20_000;
-/// The steps for a class of characters that ignores case, for checking that a pattern has a text
-/// of some length, and for each pair of containers among a schema's options.
+/// A class of characters that ignores case.
 const CASELESS_CLASS_STEPS: usize = 400_000;
+/// Checking that a pattern has a text of some length.
 const LENGTH_CHECK_STEPS: usize = 20_000;
+/// One pair of containers among a schema's options.
 const RIVAL_STEPS: usize = 30;
+
 /// How deep merges may reach, through members and references.
 const MAX_DEPTH: usize = 256;
-
-/// The memory and the work that one schema has left.
-pub(super) struct Allowance {
-    room: usize,
-    bytes: usize,
-    steps: usize,
-}
-
-impl Allowance {
-    pub fn new(room: usize) -> Self {
-        Self { room, bytes: 0, steps: 0 }
-    }
-
-    /// Checks that there is room to parse `json`. That tree is freed before llguidance starts.
-    pub fn spend_on_parsing(&mut self, json: &str) -> Result<()> {
-        let separators = json.bytes().filter(|byte| b"[{,".contains(byte)).count();
-        self.check(2 * json.len() + separators * VALUE_BYTES)
-    }
-
-    pub fn spend_on_values(&mut self, count: usize) -> Result<()> {
-        self.spend(count * VALUE_BYTES)
-    }
-
-    pub fn copy(&mut self, value: &Value) -> Result<Value> {
-        self.spend(sum_over(value, &|text| VALUE_BYTES + 2 * text))?;
-        Ok(value.clone())
-    }
-
-    fn spend(&mut self, bytes: usize) -> Result<()> {
-        self.check(bytes)?;
-        self.bytes += bytes;
-        Ok(())
-    }
-
-    fn check(&self, bytes: usize) -> Result<()> {
-        if self.bytes.saturating_add(bytes) > self.room {
-            let room = self.room >> 20;
-            return Err(refusal(format_args!("it needs over the {room} MiB that there is for it")));
-        }
-        Ok(())
-    }
-
-    fn work(&mut self, steps: usize) -> Result<()> {
-        self.steps = self.steps.saturating_add(steps);
-        if self.steps > MAX_STEPS {
-            return Err(refusal("it has too many combinations of options or properties"));
-        }
-        Ok(())
-    }
-}
-
-/// Adds up `cost` for `value` and each value in it. `cost` is given the length of its text.
-fn sum_over(value: &Value, cost: &dyn Fn(usize) -> usize) -> usize {
-    match value {
-        Value::String(text) => cost(text.len()),
-        Value::Array(items) => {
-            cost(0) + items.iter().map(|item| sum_over(item, cost)).sum::<usize>()
-        }
-        Value::Object(fields) => {
-            let field = |(name, value): (&String, _)| cost(name.len()) + sum_over(value, cost);
-            cost(0) + fields.iter().map(field).sum::<usize>()
-        }
-        _ => cost(0),
-    }
-}
 
 /// Refuses `schema` if compiling it would take more than is left of the `allowance`.
 pub(super) fn spend_on_compiling(schema: &Value, allowance: &mut Allowance) -> Result<()> {
@@ -121,33 +59,35 @@ pub(super) fn spend_on_compiling(schema: &Value, allowance: &mut Allowance) -> R
 
 /// What matters of a schema for its cost.
 struct Outline {
-    form: Form,
-    /// With all that it holds, as often as llguidance would hold it.
+    form: SchemaForm,
+    /// The schema's memory, with each schema inside it counted as often as llguidance would copy it.
     bytes: usize,
+    /// The work of compiling the schema, in steps of llguidance's quadratic loops.
     steps: usize,
 }
 
-type Shared = Rc<Outline>;
+type SharedOutline = Rc<Outline>;
 
-enum Form {
+enum SchemaForm {
     Anything,
     Nothing,
     /// A type that has no members.
     Scalar(&'static str),
     Reference(usize),
-    Options(Vec<Shared>),
+    Options(Vec<SharedOutline>),
     Container(Container),
 }
 
 /// An object, or an array, whose members are named by their indices.
 struct Container {
     kind: &'static str,
-    named: BTreeMap<Rc<str>, Shared>,
+    named: BTreeMap<Rc<str>, SharedOutline>,
     /// The schemas of all the other members.
-    others: Shared,
-    /// Whether it has `minProperties` or `maxProperties`, and optional members. With both,
-    /// llguidance repeats the list of members once for each of them.
+    others: SharedOutline,
+    /// Whether the schema has `minProperties` or `maxProperties`.
     is_counted: bool,
+    /// Whether a named member is optional. If the container `is_counted` too, llguidance repeats
+    /// the list of members once for each member.
     has_optional: bool,
 }
 
@@ -155,7 +95,7 @@ struct Container {
 enum Definition {
     Unvisited,
     Open,
-    Done(Shared),
+    Done(SharedOutline),
 }
 
 struct Outliner<'a> {
@@ -167,16 +107,16 @@ struct Outliner<'a> {
     allowance: &'a mut Allowance,
 }
 
-fn leaf(form: Form, bytes: usize) -> Shared {
+fn leaf(form: SchemaForm, bytes: usize) -> SharedOutline {
     Rc::new(Outline { form, bytes, steps: 0 })
 }
 
-fn anything() -> Shared {
-    leaf(Form::Anything, 0)
+fn anything() -> SharedOutline {
+    leaf(SchemaForm::Anything, 0)
 }
 
 impl Outliner<'_> {
-    fn definition(&mut self, number: usize) -> Result<Shared> {
+    fn definition(&mut self, number: usize) -> Result<SharedOutline> {
         match std::mem::replace(&mut self.outlines[number], Definition::Open) {
             Definition::Open => {
                 Err(refusal("a `$ref` that leads to itself has keywords beside it"))
@@ -192,7 +132,10 @@ impl Outliner<'_> {
         .inspect(|outline| self.outlines[number] = Definition::Done(Rc::clone(outline)))
     }
 
-    fn deeper(&mut self, work: impl FnOnce(&mut Self) -> Result<Shared>) -> Result<Shared> {
+    fn deeper(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<SharedOutline>,
+    ) -> Result<SharedOutline> {
         if self.depth == MAX_DEPTH {
             return Err(refusal(format_args!("it merges schemas over {MAX_DEPTH} levels deep")));
         }
@@ -202,12 +145,12 @@ impl Outliner<'_> {
         self.allowance.check(outline.bytes).map(|()| outline)
     }
 
-    fn outline(&mut self, schema: &Value) -> Result<Shared> {
+    fn outline(&mut self, schema: &Value) -> Result<SharedOutline> {
         let Value::Object(keywords) = schema else {
-            return Ok(if schema == false { leaf(Form::Nothing, 0) } else { anything() });
+            return Ok(if schema == false { leaf(SchemaForm::Nothing, 0) } else { anything() });
         };
         self.deeper(|this| {
-            let mut merged = this.own_keywords(keywords)?;
+            let mut merged = this.type_keywords(keywords)?;
             for (keyword, value) in keywords {
                 let list = value.as_array().map_or(&[][..], Vec::as_slice);
                 let parts = match keyword.as_str() {
@@ -217,7 +160,7 @@ impl Outliner<'_> {
                         let deeper = this.depth.saturating_sub(this.deepest_reference[number]);
                         this.deepest_reference[number] += deeper;
                         this.allowance.spend(deeper * LEVEL_BYTES)?;
-                        vec![leaf(Form::Reference(number), SCALAR_BYTES)]
+                        vec![leaf(SchemaForm::Reference(number), SCALAR_BYTES)]
                     }
                     "const" => vec![this.literal(value)?],
                     "enum" => {
@@ -240,28 +183,33 @@ impl Outliner<'_> {
         })
     }
 
-    fn each(&mut self, schemas: &[Value]) -> Result<Vec<Shared>> {
+    fn each(&mut self, schemas: &[Value]) -> Result<Vec<SharedOutline>> {
         schemas.iter().map(|schema| self.outline(schema)).collect()
     }
 
-    fn literal(&mut self, value: &Value) -> Result<Shared> {
+    fn literal(&mut self, value: &Value) -> Result<SharedOutline> {
         let members: Vec<(Rc<str>, _)> = match value {
             Value::Array(items) => (0..).map(|i: usize| i.to_string().into()).zip(items).collect(),
             Value::Object(fields) => fields.iter().map(|(k, v)| (k.as_str().into(), v)).collect(),
             Value::String(text) => {
-                return Ok(leaf(Form::Scalar("string"), SCALAR_BYTES + text.len() * TEXT_BYTES));
+                return Ok(leaf(
+                    SchemaForm::Scalar("string"),
+                    SCALAR_BYTES + text.len() * TEXT_BYTES,
+                ));
             }
-            Value::Number(_) => return Ok(leaf(Form::Scalar("number"), REGEX_BYTES)),
-            Value::Bool(_) | Value::Null => return Ok(leaf(Form::Scalar("word"), SCALAR_BYTES)),
+            Value::Number(_) => return Ok(leaf(SchemaForm::Scalar("number"), REGEX_BYTES)),
+            Value::Bool(_) | Value::Null => {
+                return Ok(leaf(SchemaForm::Scalar("word"), SCALAR_BYTES));
+            }
         };
         let named = members.into_iter().map(|(name, value)| Ok((name, self.literal(value)?)));
-        let (named, others) = (named.collect::<Result<_>>()?, leaf(Form::Nothing, 0));
+        let (named, others) = (named.collect::<Result<_>>()?, leaf(SchemaForm::Nothing, 0));
         let kind = if value.is_array() { "array" } else { "object" };
         Ok(container(Container { kind, named, others, is_counted: false, has_optional: false }))
     }
 
-    /// The keywords that describe a type, as opposed to those that bring in other schemas.
-    fn own_keywords(&mut self, keywords: &Map<String, Value>) -> Result<Shared> {
+    /// Outlines the keywords that describe a type, and not those that bring in other schemas.
+    fn type_keywords(&mut self, keywords: &Map<String, Value>) -> Result<SharedOutline> {
         const OTHERS: [&str; 6] = ["$ref", "const", "enum", "allOf", "anyOf", "oneOf"];
         if keywords.keys().all(|keyword| OTHERS.contains(&keyword.as_str())) {
             return Ok(anything());
@@ -274,13 +222,13 @@ impl Outliner<'_> {
         let has = |keys: &[&str]| keys.iter().any(|key| keywords.contains_key(*key));
         let pattern =
             self.pattern_bytes(keywords.get("pattern").and_then(Value::as_str).unwrap_or(""))?;
-        let scalar = |kind, bytes| Ok(leaf(Form::Scalar(kind), bytes));
+        let scalar = |kind, bytes| Ok(leaf(SchemaForm::Scalar(kind), bytes));
         let outlines = kinds.into_iter().map(|kind| match kind {
             "object" => self.object(keywords),
             "array" => self.array(keywords),
             "string" if has(&["pattern", "format"]) => {
                 let steps = LENGTH_CHECK_STEPS * usize::from(has(&["minLength", "maxLength"]));
-                let (form, bytes) = (Form::Scalar("string"), REGEX_BYTES + pattern);
+                let (form, bytes) = (SchemaForm::Scalar("string"), REGEX_BYTES + pattern);
                 Ok(Rc::new(Outline { form, bytes, steps }))
             }
             "string" => scalar("string", SCALAR_BYTES),
@@ -304,7 +252,7 @@ impl Outliner<'_> {
         Ok(pattern.len() * PATTERN_BYTES + classes * UNICODE_CLASS_BYTES)
     }
 
-    fn object(&mut self, keywords: &Map<String, Value>) -> Result<Shared> {
+    fn object(&mut self, keywords: &Map<String, Value>) -> Result<SharedOutline> {
         let fields = |key| keywords.get(key).and_then(Value::as_object).into_iter().flatten();
         let mut patterned = Vec::new();
         for (pattern, schema) in fields("patternProperties") {
@@ -337,7 +285,7 @@ impl Outliner<'_> {
         Ok(container(Container { kind: "object", named, others, is_counted, has_optional }))
     }
 
-    fn array(&mut self, keywords: &Map<String, Value>) -> Result<Shared> {
+    fn array(&mut self, keywords: &Map<String, Value>) -> Result<SharedOutline> {
         let (mut first, mut others) = (Vec::new(), Vec::new());
         for key in ["prefixItems", "items", "additionalItems"] {
             match keywords.get(key) {
@@ -361,19 +309,19 @@ impl Outliner<'_> {
         }))
     }
 
-    /// The schema of the values that match both.
-    fn merge(&mut self, one: &Shared, other: &Shared) -> Result<Shared> {
+    /// The outline of the values that match both `one` and `other`.
+    fn merge(&mut self, one: &SharedOutline, other: &SharedOutline) -> Result<SharedOutline> {
         self.allowance.work(MERGE_STEPS)?;
         self.deeper(|this| match (&one.form, &other.form) {
-            (Form::Anything, _) | (_, Form::Nothing) => Ok(Rc::clone(other)),
-            (_, Form::Anything) | (Form::Nothing, _) => Ok(Rc::clone(one)),
-            (&Form::Reference(number), _) => {
+            (SchemaForm::Anything, _) | (_, SchemaForm::Nothing) => Ok(Rc::clone(other)),
+            (_, SchemaForm::Anything) | (SchemaForm::Nothing, _) => Ok(Rc::clone(one)),
+            (&SchemaForm::Reference(number), _) => {
                 let target = this.definition(number)?;
                 this.allowance.work(target.bytes / SCALAR_BYTES)?;
                 this.merge(&target, other)
             }
-            (_, Form::Reference(_)) => this.merge(other, one),
-            (Form::Options(all), _) => {
+            (_, SchemaForm::Reference(_)) => this.merge(other, one),
+            (SchemaForm::Options(all), _) => {
                 this.allowance.work(all.len().saturating_mul(other.bytes / SCALAR_BYTES))?;
                 let mut merged = Vec::with_capacity(all.len());
                 let mut bytes = 0;
@@ -384,24 +332,26 @@ impl Outliner<'_> {
                 }
                 Ok(options(merged))
             }
-            (_, Form::Options(_)) => this.merge(other, one),
-            (&Form::Scalar(kind), &Form::Scalar(same)) if kind == same => {
+            (_, SchemaForm::Options(_)) => this.merge(other, one),
+            (&SchemaForm::Scalar(kind), &SchemaForm::Scalar(same)) if kind == same => {
                 // Two ranges make one, and so do a plain type and anything. Two regexes are joined.
                 let is_joined = kind == "string" && one.bytes.min(other.bytes) > SCALAR_BYTES;
                 let joined = one.bytes + other.bytes + REGEX_BYTES;
                 Ok(leaf(
-                    Form::Scalar(kind),
+                    SchemaForm::Scalar(kind),
                     if is_joined { joined } else { one.bytes.max(other.bytes) },
                 ))
             }
-            (Form::Container(one), Form::Container(other)) if one.kind == other.kind => {
+            (SchemaForm::Container(one), SchemaForm::Container(other))
+                if one.kind == other.kind =>
+            {
                 this.merge_containers(one, other)
             }
-            _ => Ok(leaf(Form::Nothing, 0)),
+            _ => Ok(leaf(SchemaForm::Nothing, 0)),
         })
     }
 
-    fn merge_containers(&mut self, one: &Container, other: &Container) -> Result<Shared> {
+    fn merge_containers(&mut self, one: &Container, other: &Container) -> Result<SharedOutline> {
         let mut named = BTreeMap::new();
         for name in one.named.keys().chain(other.named.keys()) {
             if !named.contains_key(name) {
@@ -425,24 +375,24 @@ fn key_regex(pattern: &str) -> Result<Regex> {
     builder.to_regex_limited(expression.map_err(refusal)?, FUEL).map_err(refusal)
 }
 
-fn options(mut all: Vec<Shared>) -> Shared {
-    all.retain(|option| !matches!(option.form, Form::Nothing));
+fn options(mut all: Vec<SharedOutline>) -> SharedOutline {
+    all.retain(|option| !matches!(option.form, SchemaForm::Nothing));
     match &all[..] {
-        [] => leaf(Form::Nothing, 0),
+        [] => leaf(SchemaForm::Nothing, 0),
         [only] => Rc::clone(only),
         _ => {
             let bytes = all.iter().map(|option| option.bytes).sum();
             // The parser follows all the objects and arrays among them at once.
             let rivals =
-                all.iter().filter(|option| matches!(option.form, Form::Container(_))).count();
+                all.iter().filter(|option| matches!(option.form, SchemaForm::Container(_))).count();
             let rivalry = rivals * rivals * RIVAL_STEPS;
             let steps = all.iter().fold(rivalry, |sum, option| sum.saturating_add(option.steps));
-            Rc::new(Outline { form: Form::Options(all), bytes, steps })
+            Rc::new(Outline { form: SchemaForm::Options(all), bytes, steps })
         }
     }
 }
 
-fn container(container: Container) -> Shared {
+fn container(container: Container) -> SharedOutline {
     let count = container.named.len();
     let lists = if container.is_counted && container.has_optional { count.max(1) } else { 1 };
     let held = || container.named.values().chain([&container.others]);
@@ -452,5 +402,5 @@ fn container(container: Container) -> Shared {
     // For each member, llguidance hashes the list of those that follow it.
     let steps =
         held().fold(lists * count * count / 4, |sum, member| sum.saturating_add(member.steps));
-    Rc::new(Outline { form: Form::Container(container), bytes, steps })
+    Rc::new(Outline { form: SchemaForm::Container(container), bytes, steps })
 }

@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value};
 
-use super::refusal;
+use super::refusal::refusal;
 use crate::error::Result;
 
 /// Every integer up to this magnitude is an f64.
@@ -11,9 +11,18 @@ const EXACT: f64 = (1u64 << 53) as f64;
 /// llguidance writes the ranges of numbers through an i64.
 const LARGEST: f64 = (i64::MAX - 4095) as f64;
 
-/// The keywords for each end of a range, and the sign of a step from there into the range.
-const BOUNDS: [(&str, &str, f64); 2] =
-    [("minimum", "exclusiveMinimum", 1.0), ("maximum", "exclusiveMaximum", -1.0)];
+/// The keywords for one end of a range.
+struct RangeEnd {
+    inclusive: &'static str,
+    exclusive: &'static str,
+    /// The sign of a step from this end into the range.
+    inwards: f64,
+}
+
+const ENDS: [RangeEnd; 2] = [
+    RangeEnd { inclusive: "minimum", exclusive: "exclusiveMinimum", inwards: 1.0 },
+    RangeEnd { inclusive: "maximum", exclusive: "exclusiveMaximum", inwards: -1.0 },
+];
 
 /// Refuses a `const` or an `enum` that has a number which would come out as another.
 pub(super) fn check_literal(literal: &Value) -> Result<()> {
@@ -38,7 +47,7 @@ pub(super) fn check_literal(literal: &Value) -> Result<()> {
 /// Moves each large bound inwards, to an f64 that is certain to be within it.
 pub(super) fn tighten_bounds(schema: &mut Map<String, Value>) -> Result<()> {
     let mut has_large_bound = false;
-    for (inclusive, exclusive, inwards) in BOUNDS {
+    for RangeEnd { inclusive, exclusive, inwards } in ENDS {
         for key in [inclusive, exclusive] {
             let bound = schema.get(key).and_then(Value::as_f64);
             let Some(bound) = bound.filter(|bound| bound.abs() >= EXACT) else { continue };
@@ -52,7 +61,7 @@ pub(super) fn tighten_bounds(schema: &mut Map<String, Value>) -> Result<()> {
         }
     }
     // An open range from a bound of 19 digits would overflow.
-    for (inclusive, exclusive, inwards) in BOUNDS.into_iter().filter(|_| has_large_bound) {
+    for RangeEnd { inclusive, exclusive, inwards } in ENDS.into_iter().filter(|_| has_large_bound) {
         if !schema.get(exclusive).is_some_and(Value::is_number) {
             schema.entry(inclusive).or_insert((-inwards * LARGEST).into());
         }
@@ -63,12 +72,12 @@ pub(super) fn tighten_bounds(schema: &mut Map<String, Value>) -> Result<()> {
 /// For 0 < x < 0.5 llguidance allows "0", as it does any whole bound that is the nearer to zero of
 /// two with the same integer part. This replaces such a bound with an inclusive one just past it.
 pub(super) fn step_past_whole_bounds(schema: &mut Map<String, Value>) {
-    /// A fraction of so many digits can still be added to the bound's own.
+    /// A fraction of so many digits can still be added to the digits of the bound.
     const DIGITS: i32 = 14;
     if schema.get("type").is_some_and(|kind| kind == "integer") {
         return;
     }
-    for (inclusive, exclusive, inwards) in BOUNDS {
+    for RangeEnd { inclusive, exclusive, inwards } in ENDS {
         let given = schema.get(inclusive).and_then(Value::as_f64);
         let bound = match schema.get(exclusive) {
             Some(Value::Bool(true)) => given, // As draft 4 spells it.

@@ -8,9 +8,10 @@ use std::collections::HashMap;
 use referencing::{Draft, Registry, Resolver};
 use serde_json::{Map, Value, json};
 
-use super::cost::Allowance;
+use super::allowance::Allowance;
+use super::numbers;
+use super::refusal::refusal;
 use super::variants::{self, Exclusive};
-use super::{numbers, refusal};
 use crate::error::Result;
 
 /// The most schemas that `$ref`s may point to, and so the longest chain of them.
@@ -59,7 +60,7 @@ pub(super) fn rewrite(
     Ok(Rewritten { schema, least_keys: rewriter.least_keys })
 }
 
-/// A schema that a `$ref` points to, and what its own references are relative to.
+/// A schema that a `$ref` points to, and what the references inside it are relative to.
 #[derive(Clone)]
 struct Target<'a> {
     schema: &'a Value,

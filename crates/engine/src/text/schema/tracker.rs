@@ -16,16 +16,16 @@ pub(super) struct Tracker {
     /// The spaces and tabs since the last other byte, outside strings.
     blanks: usize,
     /// The objects and arrays that are open, the outermost first.
-    open: Vec<Container>,
+    open: Vec<OpenContainer>,
     /// The keys of the open objects, as they are spelled. The last may still be being written.
     keys: Vec<Vec<u8>>,
-    place: Place,
+    position: JsonPosition,
     /// Whether the last byte was the backslash that starts an escape.
     escaping: bool,
 }
 
 #[derive(Clone, Copy)]
-enum Container {
+enum OpenContainer {
     Array,
     /// The object's keys are those from `first_key` on.
     Object {
@@ -34,7 +34,7 @@ enum Container {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
+enum JsonPosition {
     #[default]
     AroundValues,
     BeforeKey,
@@ -50,14 +50,15 @@ impl Tracker {
 
     /// Whether the key that is being written is the start of an earlier one.
     pub fn may_be_repeating(&self) -> bool {
-        let open = self.innermost_keys().split_last().filter(|_| self.place == Place::InKey);
+        let open =
+            self.innermost_keys().split_last().filter(|_| self.position == JsonPosition::InKey);
         open.is_some_and(|(key, earlier)| earlier.iter().any(|other| other.starts_with(key)))
     }
 
     /// Whether the innermost object has so many different keys, or is sure to get them.
     pub fn has_distinct_keys(&self, count: usize) -> bool {
         let keys = self.innermost_keys();
-        let whole = &keys[..keys.len() - usize::from(self.place == Place::InKey)];
+        let whole = &keys[..keys.len() - usize::from(self.position == JsonPosition::InKey)];
         count <= 1 || BTreeSet::from_iter(whole).len() >= count
     }
 
@@ -70,43 +71,45 @@ impl Tracker {
         let is_escaped = self.escaping;
         self.escaping = byte == b'\\' && !is_escaped;
         let blanks = std::mem::take(&mut self.blanks);
-        match (self.place, byte) {
-            (Place::InKey, b'"') if !is_escaped => {
-                self.place = Place::AfterKey;
+        match (self.position, byte) {
+            (JsonPosition::InKey, b'"') if !is_escaped => {
+                self.position = JsonPosition::AfterKey;
                 let (key, earlier) = self.innermost_keys().split_last().expect("a key is open");
                 return !earlier.contains(key);
             }
-            (Place::InKey, _) => {
+            (JsonPosition::InKey, _) => {
                 self.keys.last_mut().expect("a key is open").push(byte);
                 return !(is_escaped && byte == b'u');
             }
-            (Place::InString, b'"') if !is_escaped => self.place = Place::AroundValues,
-            (Place::InString, _) => {}
-            (Place::AfterKey, b':') => self.place = Place::AroundValues,
-            (Place::AfterKey, _) => return !self.limits_whitespace,
+            (JsonPosition::InString, b'"') if !is_escaped => {
+                self.position = JsonPosition::AroundValues
+            }
+            (JsonPosition::InString, _) => {}
+            (JsonPosition::AfterKey, b':') => self.position = JsonPosition::AroundValues,
+            (JsonPosition::AfterKey, _) => return !self.limits_whitespace,
             (_, b' ' | b'\t') => {
                 self.blanks = blanks + 1;
                 return !self.limits_whitespace
                     || self.blanks <= INDENT_PER_LEVEL * self.open.len();
             }
-            (Place::BeforeKey, b'"') => {
+            (JsonPosition::BeforeKey, b'"') => {
                 self.keys.push(Vec::new());
-                self.place = Place::InKey;
+                self.position = JsonPosition::InKey;
             }
-            (_, b'"') => self.place = Place::InString,
+            (_, b'"') => self.position = JsonPosition::InString,
             (_, b'{') => {
-                self.open.push(Container::Object { first_key: self.keys.len() });
-                self.place = Place::BeforeKey;
+                self.open.push(OpenContainer::Object { first_key: self.keys.len() });
+                self.position = JsonPosition::BeforeKey;
             }
-            (_, b'[') => self.open.push(Container::Array),
-            (_, b',') if matches!(self.open.last(), Some(Container::Object { .. })) => {
-                self.place = Place::BeforeKey;
+            (_, b'[') => self.open.push(OpenContainer::Array),
+            (_, b',') if matches!(self.open.last(), Some(OpenContainer::Object { .. })) => {
+                self.position = JsonPosition::BeforeKey;
             }
             (_, b'}' | b']') => {
-                if let Some(Container::Object { first_key }) = self.open.pop() {
+                if let Some(OpenContainer::Object { first_key }) = self.open.pop() {
                     self.keys.truncate(first_key);
                 }
-                self.place = Place::AroundValues;
+                self.position = JsonPosition::AroundValues;
             }
             _ => {}
         }
@@ -115,7 +118,7 @@ impl Tracker {
 
     fn innermost_keys(&self) -> &[Vec<u8>] {
         match self.open.last() {
-            Some(&Container::Object { first_key }) => &self.keys[first_key..],
+            Some(&OpenContainer::Object { first_key }) => &self.keys[first_key..],
             _ => &self.keys,
         }
     }

@@ -55,7 +55,7 @@ fn followed<'a>(option: &'a Value, resolver: &Resolver<'a>) -> Option<&'a Value>
     None
 }
 
-/// Whether each of the `objects` allows only strings of its own in the property `name`.
+/// Whether each of the `objects` limits the property `name` to strings that no other allows.
 fn tells_apart(name: &str, objects: &[&Value]) -> bool {
     let mut seen = BTreeSet::new();
     objects.iter().all(|object| {

@@ -1,0 +1,13 @@
+//! The error for a schema that cannot be enforced.
+
+use std::fmt::Display;
+
+use crate::error::Error;
+
+/// Keeps only the start of `why`, because llguidance's errors can quote a whole grammar.
+pub(super) fn refusal(why: impl Display) -> Error {
+    let why = why.to_string();
+    let first = why.lines().next().unwrap_or_default();
+    let brief = &first[..first.floor_char_boundary(300)];
+    Error::Argument(format!("`json_schema` cannot be enforced: {brief}; simplify it"))
+}
