@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gpu::{Adapter, Device, Matrix, Place, Program};
 use kernels::LANES;
-use platform::lock;
+use platform::{Buffer, lock};
 
-use super::{GpuPredictor, NeuronTable, Split};
+use super::split::{GpuPredictor, NeuronTable, Split};
 use crate::error::{Interrupt, Result};
 use crate::format::{Extent, Ffn, Header, ModelFile, Part, Scanner, Tensor};
 use crate::pipeline::Traffic;
@@ -16,15 +16,22 @@ pub(crate) struct Gpu {
     pub split: Split,
     /// The checksum of each panel of the head, which lets a tied one serve embeddings from flash.
     pub head_crcs: Vec<u32>,
-    /// Only a step's leader takes it.
-    queue: Mutex<(Device, Program)>,
-    /// The neurons that have fired on each side.
+    /// Only the thread that leads a pass takes this lock.
+    submitter: Mutex<Submitter>,
+    /// The number of neurons that have fired on the CPU.
     pub cpu_firings: AtomicU64,
+    /// The number of neurons that have fired on the GPU.
     pub firings: AtomicU64,
 }
 
+struct Submitter {
+    device: Device,
+    /// Rewritten for each submission, so that a pass allocates nothing.
+    program: Program,
+}
+
 impl Gpu {
-    /// Uploads the weights, for steps of up to `chunk` tokens.
+    /// Uploads the weights, for passes of up to `chunk` tokens.
     pub fn load(
         file: &ModelFile,
         header: &Header,
@@ -34,19 +41,19 @@ impl Gpu {
     ) -> Result<Self> {
         let device = Adapter::find()?.open(&split.layout, split.room(), split.in_flight(chunk))?;
         let mut upload = Upload { file, scanner: Scanner::new(file), device, interrupt };
-        for (index, (share, layer)) in split.layers.iter().zip(&header.layers).enumerate() {
-            let matrices = share.qkv.iter().chain(&share.output);
+        for (index, (on_gpu, layer)) in split.layers.iter().zip(&header.layers).enumerate() {
+            let matrices = on_gpu.qkv.iter().chain(&on_gpu.output);
             for (matrix, tensor) in matrices.zip(header.matrices(Part::Attention(index))) {
                 upload.matrix(matrix, tensor, |_| {})?;
             }
             let tensors = header.matrices(Part::Predictors(index));
             for (GpuPredictor { slab, .. }, [narrow, widen]) in
-                share.predictors.iter().zip(tensors.as_chunks().0)
+                on_gpu.predictors.iter().zip(tensors.as_chunks().0)
             {
                 upload.section(narrow.data, slab.cluster(0))?;
                 upload.section(widen.data, slab.cluster(0).after(narrow.data.bytes))?;
             }
-            for tables in share.tables.chunk_by(|a, b| a.expert == b.expert) {
+            for tables in on_gpu.tables.chunk_by(|a, b| a.expert == b.expert) {
                 upload.expert(&layer.ffn, tables)?;
             }
         }
@@ -54,8 +61,9 @@ impl Gpu {
         for (matrix, &tensor) in split.head.iter().zip(&header.head.matrices) {
             upload.matrix(matrix, tensor, |panel| head_crcs.push(crc32fast::hash(panel)))?;
         }
-        let queue = Mutex::new((upload.device, Program::new(split.room())));
-        Ok(Self { split, head_crcs, queue, cpu_firings: 0.into(), firings: 0.into() })
+        let submitter =
+            Mutex::new(Submitter { device: upload.device, program: Program::new(split.room()) });
+        Ok(Self { split, head_crcs, submitter, cpu_firings: 0.into(), firings: 0.into() })
     }
 
     /// Submits the program that `write` makes of each item, and returns while they run.
@@ -64,8 +72,8 @@ impl Gpu {
         items: impl IntoIterator<Item = T>,
         mut write: impl FnMut(&mut Program, T),
     ) -> Result<()> {
-        let (device, program) = &mut *lock(&self.queue);
-        device.forget(); // A step that ended early has left its results behind.
+        let Submitter { device, program } = &mut *lock(&self.submitter);
+        device.forget(); // A pass that ended early has left its results behind.
         for item in items {
             write(program, item);
             device.submit(program)?;
@@ -73,9 +81,10 @@ impl Gpu {
         Ok(())
     }
 
-    /// Waits for those programs, passes on all their outputs, and returns their firings.
+    /// Waits for the programs of the last [`Self::start`], passes all their outputs to `read`, and
+    /// returns the number of neurons that fired in them.
     pub fn finish(&self, read: impl FnOnce(&[f32])) -> Result<u32> {
-        Ok(lock(&self.queue).0.collect(read)?)
+        Ok(lock(&self.submitter).device.collect(read)?)
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -85,6 +94,7 @@ impl Gpu {
     }
 }
 
+/// Copies sections from the file to the GPU, through one buffer.
 struct Upload<'a, 'b> {
     file: &'a ModelFile,
     scanner: Scanner<'a>,
@@ -99,7 +109,7 @@ impl Upload<'_, '_> {
         })
     }
 
-    /// `see` gets each panel.
+    /// Uploads a matrix, which may span several buffers, and shows each panel to `see`.
     fn matrix(
         &mut self,
         matrix: &Matrix,
@@ -122,25 +132,28 @@ impl Upload<'_, '_> {
         })
     }
 
-    /// All the tables of one expert.
+    /// Uploads the clusters in one expert's `tables`, with their biases and thresholds.
     fn expert(&mut self, ffn: &Ffn, tables: &[NeuronTable]) -> Result<()> {
         let expert = &ffn.experts[tables[0].expert];
         let mut read = |extent: Option<Extent>| {
-            extent.map(|own| self.file.section(own, self.interrupt)).transpose()
+            extent.map(|extent| self.file.section(extent, self.interrupt)).transpose()
         };
         let biases = read(expert.biases)?;
         let thresholds = read(expert.cold.as_ref().and_then(|cold| cold.thresholds))?;
         for NeuronTable { slab, entries, .. } in tables {
             for (slot, entry) in entries.iter().enumerate() {
                 self.section(entry.cluster.data, slab.cluster(slot))?;
-                let vectors = [
-                    (&biases, Some(entry.first_neuron), slab.biases(slot)),
-                    (&thresholds, entry.first_bundle, slab.thresholds(slot)),
-                ];
-                for (all, first, place) in vectors {
-                    let Some((all, first)) = all.as_ref().zip(first) else { continue };
-                    let own = &all.filled().as_chunks::<4>().0[first..][..entry.cluster.neurons];
-                    self.device.write(place, own.as_flattened())?;
+                // An expert's vectors have one f32 for each neuron, or for each cold neuron.
+                let mut write = |place, vector: &Buffer, first: usize| {
+                    let values =
+                        &vector.filled().as_chunks::<4>().0[first..][..entry.cluster.neurons];
+                    self.device.write(place, values.as_flattened())
+                };
+                if let Some(biases) = &biases {
+                    write(slab.biases(slot), biases, entry.first_neuron)?;
+                }
+                if let (Some(thresholds), Some(first)) = (&thresholds, entry.first_bundle) {
+                    write(slab.thresholds(slot), thresholds, first)?;
                 }
             }
         }

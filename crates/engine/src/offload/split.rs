@@ -1,9 +1,11 @@
-//! Where everything that is offloaded lies, and the working memory that it needs. It takes no GPU.
+//! Where everything that is offloaded lies, and the working memory that it needs. Working this out
+//! needs no GPU.
 
 use gpu::{Form, Function, Gate, Layout, Matrix, Room, Shape, Slab};
 use kernels::padded;
 
-use super::Offload;
+use super::choice::Offload;
+use crate::error::{Error, Result};
 use crate::format::{ActivationFunction, Architecture, Expert, Ffn, Header, Part, Scanner, Tensor};
 use crate::limits::MAX_DECODE_ROWS;
 use crate::pipeline::ClusterInfo;
@@ -16,6 +18,7 @@ pub(crate) const SUBMISSION_TOKENS: usize = 32;
 pub(crate) struct NeuronTable {
     pub slab: Slab,
     pub expert: usize,
+    /// The cluster in each slot of the slab.
     pub entries: Vec<ClusterInfo>,
 }
 
@@ -36,15 +39,20 @@ pub(crate) struct LayerOnGpu {
     pub tables: Vec<NeuronTable>,
 }
 
+/// The place in the GPU's buffers of everything that is offloaded.
 pub(crate) struct Split {
     pub layers: Vec<LayerOnGpu>,
+    /// Empty if the head is on the CPU.
     pub head: Vec<Matrix>,
     pub(super) layout: Layout,
-    /// For a submission of which a step makes one for each batch, and for one that comes alone.
+    /// The working memory for a submission of attention or of an FFN. A pass makes one of those for
+    /// every [`SUBMISSION_TOKENS`] tokens, and has them all in flight at once.
     batched: Room,
+    /// The working memory for a submission of predictors or of the head, which is in flight alone.
     single: Room,
 }
 
+/// A cluster as the shaders see it.
 pub(crate) fn cluster_shape(architecture: &Architecture, entry: &ClusterInfo) -> Shape {
     let (activation, width, formats) =
         (architecture.activation, architecture.width(), entry.formats);
@@ -64,6 +72,7 @@ pub(crate) fn cluster_shape(architecture: &Architecture, entry: &ClusterInfo) ->
     }
 }
 
+/// An expert's predictor as the shaders see it. `None` if the expert has none.
 pub(crate) fn predictor_shape(architecture: &Architecture, expert: &Expert) -> Option<Shape> {
     let (predictor, cold) = expert.predictor().zip(expert.cold.as_ref())?;
     let gate = Gate::Above(if predictor.shipped { 0.0 } else { f32::MIN });
@@ -78,6 +87,25 @@ pub(crate) fn predictor_shape(architecture: &Architecture, expert: &Expert) -> O
 }
 
 impl Split {
+    /// Lays out a plan's choice, unless that is for another model or exceeds the plan's ceiling.
+    pub fn checked(header: &Header, offload: &Offload, predicts: bool) -> Result<Self> {
+        let refuse = |why| Err(Error::Argument(format!("the plan {why}; make a new one")));
+        let (layers, known) = (header.layers.len(), Vec::from_iter(header.parts()));
+        if offload.clusters.len() > layers || !offload.parts.iter().all(|part| known.contains(part))
+        {
+            return refuse(format!(
+                "puts a layer on the GPU that is not among the model's {layers}"
+            ));
+        }
+        let split = Self::new(header, offload, predicts);
+        let (bytes, memory) = (split.bytes(), offload.memory);
+        if bytes > memory {
+            return refuse(format!("puts {bytes} bytes on the GPU, but allows {memory}"));
+        }
+        Ok(split)
+    }
+
+    /// Lays out `offload`. `predicts` says whether decoding uses predictors.
     pub fn new(header: &Header, offload: &Offload, predicts: bool) -> Self {
         let (shape, width) = (&header.architecture, header.architecture.width());
         let mut this = Self {
@@ -88,19 +116,19 @@ impl Split {
             single: Room::default(),
         };
         for (index, layer) in header.layers.iter().enumerate() {
-            let mut share = LayerOnGpu::default();
+            let mut on_gpu = LayerOnGpu::default();
             if offload.has(Part::Attention(index)) {
                 let (heights, mut room) = (shape.qkv_heights(), Room::default());
-                share.qkv = this.projection(&layer.qkv.matrices, &heights, width, &mut room);
-                share.output =
+                on_gpu.qkv = this.projection(&layer.qkv.matrices, &heights, width, &mut room);
+                on_gpu.output =
                     this.projection(&layer.output.matrices, &[width], heights[0], &mut room);
                 this.batched = this.batched.or(room.times(SUBMISSION_TOKENS));
             }
             if predicts && offload.has(Part::Predictors(index)) {
-                this.place_predictors(shape, &layer.ffn, &mut share);
+                this.place_predictors(shape, &layer.ffn, &mut on_gpu);
             }
-            share.tables = this.tables(shape, offload.entries(header, index, predicts));
-            this.layers.push(share);
+            on_gpu.tables = this.tables(shape, offload.entries(header, index, predicts));
+            this.layers.push(on_gpu);
         }
         if offload.has(Part::Head) {
             let (heights, mut room) = ([padded(shape.vocabulary)], Room::default());
@@ -110,7 +138,7 @@ impl Split {
         this
     }
 
-    /// Widens `room` to what one token needs for it.
+    /// Places a projection's matrices, and widens `room` to what one token needs for them.
     fn projection(
         &mut self,
         tensors: &[Tensor],
@@ -126,29 +154,33 @@ impl Split {
         matrices
     }
 
-    fn place_predictors(&mut self, shape: &Architecture, ffn: &Ffn, share: &mut LayerOnGpu) {
+    fn place_predictors(&mut self, shape: &Architecture, ffn: &Ffn, on_gpu: &mut LayerOnGpu) {
         for (index, expert) in ffn.experts.iter().enumerate() {
-            if let Some(own) = predictor_shape(shape, expert) {
-                share
+            if let Some(predictor) = predictor_shape(shape, expert) {
+                on_gpu
                     .predictors
-                    .push(GpuPredictor { expert: index, slab: self.layout.slab(own, 1) });
-                share.scores = share.scores.max(own.outputs);
+                    .push(GpuPredictor { expert: index, slab: self.layout.slab(predictor, 1) });
+                on_gpu.scores = on_gpu.scores.max(predictor.outputs);
             }
         }
-        for GpuPredictor { slab, .. } in &share.predictors {
+        for GpuPredictor { slab, .. } in &on_gpu.predictors {
             // Each route has an output, and a token two inputs.
             let route =
-                Room::row(2 * shape.width(), share.scores).and(Room::visit(slab, share.scores));
+                Room::row(2 * shape.width(), on_gpu.scores).and(Room::visit(slab, on_gpu.scores));
             self.single = self.single.or(route.times(MAX_DECODE_ROWS * shape.active_experts));
         }
     }
 
+    /// Places those of a layer's clusters that are on the GPU. A slab has clusters of one expert and
+    /// one shape.
     fn tables(&mut self, shape: &Architecture, mut entries: Vec<ClusterInfo>) -> Vec<NeuronTable> {
         let (mut tables, width) = (Vec::new(), shape.width());
         entries.retain(|entry| entry.on_gpu);
-        for own in entries.chunk_by(|a, b| a.expert == b.expert) {
+        for of_expert in entries.chunk_by(|a, b| a.expert == b.expert) {
             let mut room = Room::default();
-            for alike in own.chunk_by(|a, b| cluster_shape(shape, a) == cluster_shape(shape, b)) {
+            for alike in
+                of_expert.chunk_by(|a, b| cluster_shape(shape, a) == cluster_shape(shape, b))
+            {
                 let (common, expert) = (cluster_shape(shape, &alike[0]), alike[0].expert);
                 for entries in alike.chunks(self.layout.slab_clusters(&common)) {
                     let slab = self.layout.slab(common, entries.len());
@@ -166,27 +198,30 @@ impl Split {
         self.layout.bytes() == 0
     }
 
+    /// The number of clusters on the GPU.
     pub fn clusters(&self) -> usize {
-        self.layers.iter().flat_map(|share| &share.tables).map(|table| table.entries.len()).sum()
+        self.layers.iter().flat_map(|on_gpu| &on_gpu.tables).map(|table| table.entries.len()).sum()
     }
 
+    /// The working memory of the largest submission.
     pub fn room(&self) -> Room {
         self.batched.or(self.single)
     }
 
-    /// All that it takes on the GPU.
+    /// The bytes on the GPU: the weights and the working memory.
     pub fn bytes(&self) -> usize {
         self.layout.bytes() + self.room().bytes()
     }
 
-    /// For all that is submitted at once, in a step of up to `chunk` tokens.
+    /// The room for all the submissions that are in flight at once, in a pass of up to `chunk`
+    /// tokens.
     pub(super) fn in_flight(&self, chunk: usize) -> Room {
         self.batched.times(chunk.div_ceil(SUBMISSION_TOKENS)).or(self.single)
     }
 
     /// What driving the GPU takes in memory: the transfers, the program, and the upload's buffers.
     pub fn host_bytes(&self, chunk: usize) -> usize {
-        let own = self.in_flight(chunk).host_bytes() + self.room().program_bytes();
-        if self.is_empty() { 0 } else { own + 3 * Scanner::PIECE }
+        let driving = self.in_flight(chunk).host_bytes() + self.room().program_bytes();
+        if self.is_empty() { 0 } else { driving + 3 * Scanner::PIECE }
     }
 }

@@ -82,7 +82,7 @@ impl<'a> Demands<'a> {
     ) -> Result<Self> {
         let (cold, clusters) =
             (ColdShape::of(header).filter(|_| !exact), header.clusters().count());
-        let split = offload.split(header, cold.is_some())?;
+        let split = Split::checked(header, offload, cold.is_some())?;
         let fixed = header.fixed_sections(|part| offload.leaves(part, cold.is_some()));
         let largest = header.clusters().map(|cluster| cluster.data.buffer_bytes(alignment)).max();
         // A page of the cold segment must hold every bundle of a cluster.
