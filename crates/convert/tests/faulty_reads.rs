@@ -4,6 +4,7 @@ mod faulty;
 mod interleaving;
 mod tiny;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -126,6 +127,28 @@ fn a_stalled_disk_can_be_interrupted_and_times_out() {
             *fault.lock().unwrap() = Fault::None;
             let logits = logits(&model, stepwise, usize::MAX).unwrap();
             assert!(logits == expected[usize::from(stepwise)]);
+        }
+    }
+}
+
+#[test]
+fn a_panic_in_one_worker_stops_the_others_and_closes_the_model() {
+    for tiny in Tiny::all() {
+        for bundle_reads in [BundleReads::Whole, BundleReads::TwoPhase, BundleReads::Blocking] {
+            let mut options = scarce(&tiny.open(), Mode::Auto, 3, 0);
+            options.schedule.bundle_reads = bundle_reads;
+            let fault = Arc::new(Mutex::new(Fault::None));
+            let model = load(tiny.open(), &options, &fault).unwrap();
+            // The first poll comes after the embedding's read, so the panic is inside an FFN.
+            let mut next_fault = Some(Fault::Panicking);
+            let mut interrupt = || {
+                next_fault.take().into_iter().for_each(|next| *fault.lock().unwrap() = next);
+                Ok(())
+            };
+            let run = || model.logits(&[1; 12], true, &mut |_| {}, &mut interrupt);
+            let panic = catch_unwind(AssertUnwindSafe(run)).unwrap_err();
+            assert_eq!(panic.downcast_ref::<&str>(), Some(&"a bug in the device"));
+            assert!(matches!(logits(&model, true, usize::MAX), Err(Error::Closed)));
         }
     }
 }

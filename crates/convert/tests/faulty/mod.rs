@@ -22,6 +22,8 @@ pub enum Fault {
     Lying,
     /// No read finishes.
     Stalled,
+    /// The next thread that looks for a finished read panics, and the fault becomes `None`.
+    Panicking,
 }
 
 struct Faulty {
@@ -43,7 +45,15 @@ impl Device for Faulty {
     }
 
     fn reap(&mut self, patience: Duration) -> Option<Outcome> {
-        if *self.fault.lock().unwrap() == Fault::Stalled {
+        let mut fault = self.fault.lock().unwrap();
+        if *fault == Fault::Panicking {
+            *fault = Fault::None;
+            drop(fault);
+            panic!("a bug in the device");
+        }
+        let is_stalled = *fault == Fault::Stalled;
+        drop(fault);
+        if is_stalled {
             std::thread::sleep(patience);
             return None;
         }

@@ -1,8 +1,8 @@
 //! The cold segment's policy: a segmented LRU over single neurons.
 //!
 //! A neuron enters on probation, and is protected from its second use on. A burst of neurons that
-//! fire once therefore displaces only its own kind. Every operation is O(1), and the bookkeeping
-//! is 16 bytes for each slot and 4 for each neuron.
+//! fire once therefore displaces only others on probation. Every operation is O(1), and the
+//! bookkeeping is 16 bytes for each slot and 4 for each neuron.
 
 const NONE: u32 = u32::MAX;
 
@@ -18,14 +18,16 @@ struct Node {
     older: u32,
     newer: u32,
     neuron: u32,
-    /// The list that it is on or, while it is pinned, will join.
+    /// The list that the node is on or, while it is pinned, will join.
     list: u8,
 }
 
 pub(crate) struct ColdSegment {
+    /// The sentinels, and then a node for each slot.
     nodes: Vec<Node>,
-    /// For each neuron, its node.
-    places: Vec<u32>,
+    /// For each neuron, the index of its node, or [`NONE`] if no slot holds it.
+    node_of_neuron: Vec<u32>,
+    /// The number of slots on each list. A pinned slot is on none.
     lengths: [usize; LISTS],
 }
 
@@ -38,7 +40,7 @@ impl ColdSegment {
         let mut nodes = Vec::with_capacity(LISTS + most_slots);
         let sentinel = |list| Node { older: list, newer: list, neuron: NONE, list: list as u8 };
         nodes.extend((0..LISTS as u32).map(sentinel));
-        Self { nodes, places: vec![NONE; neurons], lengths: [0; LISTS] }
+        Self { nodes, node_of_neuron: vec![NONE; neurons], lengths: [0; LISTS] }
     }
 
     /// How many more neurons can be pinned.
@@ -46,7 +48,7 @@ impl ColdSegment {
         self.lengths.iter().sum()
     }
 
-    /// Adds or removes slots at the end. None may be pinned.
+    /// Adds or removes slots at the end. No slot may be pinned.
     pub fn resize(&mut self, slots: usize) {
         while self.nodes.len() > LISTS + slots {
             let last = self.nodes.len() - 1;
@@ -72,26 +74,27 @@ impl ColdSegment {
         }
     }
 
-    /// Pins the slot that holds `neuron`, if one does. It must not be pinned already.
+    /// Pins the slot that holds `neuron`, if one does. The slot must not be pinned already.
     pub fn pin(&mut self, neuron: usize) -> Option<usize> {
-        let node = Some(self.places[neuron]).filter(|&node| node != NONE)? as usize;
+        let node = Some(self.node_of_neuron[neuron]).filter(|&node| node != NONE)? as usize;
         self.unlink(node);
         self.nodes[node].list = PROTECTED as u8;
         Some(node - LISTS)
     }
 
-    /// Pins the least valuable slot, for `neuron` to be read into. One must be unpinned.
+    /// Pins the least valuable slot, for `neuron` to be read into. Some slot must be unpinned.
     pub fn pin_vacant(&mut self, neuron: usize) -> usize {
         let list = (0..LISTS).find(|&list| self.lengths[list] > 0).expect("an unpinned slot");
         let node = self.nodes[list].newer as usize;
         self.unlink(node);
         self.forget(node);
         (self.nodes[node].neuron, self.nodes[node].list) = (neuron as u32, PROBATION as u8);
-        self.places[neuron] = node as u32;
+        self.node_of_neuron[neuron] = node as u32;
         node - LISTS
     }
 
-    /// Makes a slot the most recent of its kind, or empty if it does not hold a `whole` bundle.
+    /// Makes a slot the most recent on its list, or empties it if it does not hold a `whole` bundle.
+    /// At most four fifths of the slots stay protected.
     pub fn unpin(&mut self, slot: usize, whole: bool) {
         let node = LISTS + slot;
         if !whole {
@@ -108,7 +111,7 @@ impl ColdSegment {
     fn forget(&mut self, node: usize) {
         let neuron = std::mem::replace(&mut self.nodes[node].neuron, NONE);
         if neuron != NONE {
-            self.places[neuron as usize] = NONE;
+            self.node_of_neuron[neuron as usize] = NONE;
         }
     }
 

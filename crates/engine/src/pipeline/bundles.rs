@@ -6,28 +6,37 @@
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use bytemuck::{Pod, Zeroable};
 use kernels::MAX_ROWS;
 use platform::flash::{Completion, QUEUE_DEPTH, Reader, Span};
-use platform::{Arena, Buffer, Slot, Slots, lock};
+use platform::{Buffer, Slot, Slots, lock};
 
-use super::fetches::{BundleFetch, BundleFetches, Location, Mask, Part, Request, members};
-use super::{ClusterPipeline, PageShares, Traffic};
+use super::clusters::ClusterPipeline;
+use super::cold_shape::ColdShape;
+use super::fetches::{
+    BundleFetch, BundleFetches, BundlePart, BundleRequest, ClusterLocation, FetchProgress,
+};
+use super::jobs::{BundleJob, Held};
+use super::mask::{Mask, members};
+use super::shares::PageShares;
+use super::traffic::Traffic;
 use crate::cache::ColdSegment;
 use crate::error::{Error, Interrupt, Result};
 use crate::format::{Extent, Header, ModelFile};
 
 /// Submitting is a system call, and in a virtual machine an exit too, so reads go in batches.
-const BATCH: usize = QUEUE_DEPTH / 4;
+const SUBMISSION_READS: usize = QUEUE_DEPTH / 4;
 
 /// How predicted bundles are read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum BundleReads {
-    /// In one read each.
+    /// Each bundle in one read.
     #[default]
     Whole,
     /// The gate, and then up and down if it opened: fewer bytes in more reads.
     TwoPhase,
-    /// Whole, but with no compute while any read is in flight. It shows what the pipeline gains.
+    /// Each bundle in one read, with no compute while any read is in flight: a baseline that shows
+    /// what overlapping gains.
     Blocking,
 }
 
@@ -39,79 +48,42 @@ pub(crate) struct BundleOptions {
     pub request_bytes: usize,
 }
 
-/// The sizes that the cold segment of a model with predictors depends on.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct ColdShape {
-    /// The largest bundle.
-    pub slot_bytes: usize,
-    neurons: usize,
-    /// The most clusters of bundles in a layer that one token can need.
-    fetches: usize,
+/// A buffer that no read is using.
+struct IdleBuffer {
+    /// The buffer's number, by which the reader reports a read into it.
+    tag: usize,
+    buffer: Buffer,
 }
 
-impl ColdShape {
-    pub fn of(header: &Header) -> Option<Self> {
-        let (shape, mut this) =
-            (&header.architecture, Self { slot_bytes: 0, neurons: 0, fetches: 0 });
-        for ffn in header.layers.iter().map(|layer| &layer.ffn) {
-            let colds = ffn.experts.iter().filter_map(|expert| expert.cold.as_ref());
-            for cold in colds.filter(|cold| cold.predictor.is_some()) {
-                this.slot_bytes = this.slot_bytes.max(ffn.formats.bundle(shape.width()).bytes());
-                this.neurons += cold.neurons();
-                this.fetches = this.fetches.max(shape.active_experts * cold.clusters.len());
-            }
-        }
-        (this.neurons > 0).then_some(this)
-    }
-
-    /// For reads that merge up to `request` bytes.
-    fn buffer_bytes(self, alignment: usize, request: usize) -> usize {
-        request.max(self.slot_bytes).next_multiple_of(alignment) + alignment
-    }
-
-    /// Its memory besides the pages, if it can have up to `slots`.
-    pub fn bytes(self, alignment: usize, request: usize, slots: usize) -> usize {
-        (QUEUE_DEPTH * self.buffer_bytes(alignment, request)).next_multiple_of(Arena::HUGE_PAGE)
-            + self.fetches * (size_of::<BundleFetch>() + MAX_ROWS * size_of::<Request>())
-            + self.neurons * (ColdSegment::BYTES_PER_NEURON + size_of::<[u32; 2]>())
-            + slots * (ColdSegment::BYTES_PER_SLOT + 1)
-    }
+/// The checksums of one bundle, as the file stores them.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct BundleChecksums {
+    gate: u32,
+    up_and_down: u32,
 }
 
-/// What a worker can do next.
-#[expect(clippy::large_enum_variant, reason = "boxing would allocate")]
-pub(crate) enum BundleJob {
-    /// Run the predictor for a cluster, and pass the result to [`BundlePipeline::pick`].
-    Predict { fetch: usize, id: usize },
-    /// Compute a cluster's gates unless it has them, and then the rest if that is in memory.
-    Compute(BundleFetch),
-}
-
-/// The state of the running layer's fetches.
-pub(crate) enum Progress {
-    Pending,
-    Done,
-    Failed,
-}
-
-struct Reads {
+struct BundleReader {
     reader: Reader,
-    /// The idle buffers, each with the index in `requests` that goes with it.
-    idle: Vec<(usize, Buffer)>,
-    requests: Vec<Option<Request>>,
+    idle: Vec<IdleBuffer>,
+    /// The request that each buffer is being read for, by the buffer's tag.
+    requests: Vec<Option<BundleRequest>>,
 }
 
 pub(crate) struct BundlePipeline {
     file: ModelFile,
     policy: BundleReads,
+    /// The padded hidden size.
     width: usize,
+    /// The pages of the cold segment, cut into one slot for each bundle.
     slots: Slots,
-    /// For each cluster, if it is predicted: its first neuron's index among all such.
+    /// For each predicted cluster, by id: the index of its first neuron among all the model's
+    /// predicted neurons. The entries of other clusters mean nothing.
     first_neurons: Vec<usize>,
-    /// For each of those neurons, the checksums of its gate and of the rest.
-    checksums: Vec<[u32; 2]>,
-    /// Taken before `fetches`.
-    reads: Mutex<Reads>,
+    /// The checksums of each predicted neuron's bundle.
+    checksums: Vec<BundleChecksums>,
+    /// Locked before `fetches`.
+    reads: Mutex<BundleReader>,
     fetches: Mutex<BundleFetches>,
 }
 
@@ -135,18 +107,21 @@ impl BundlePipeline {
                 next += cluster.neurons;
             }
             if cold.predictor.is_some() {
-                checksums.extend(bytemuck::cast_slice::<_, [u32; 2]>(
+                checksums.extend(bytemuck::cast_slice::<_, BundleChecksums>(
                     file.section(cold.checksums, interrupt)?.filled(),
                 ));
             }
         }
         let slots = Slots::new(shape.slot_bytes, shares.page_bytes, shares.most_cold_pages);
         let segment = ColdSegment::new(shape.neurons, shares.most_cold_pages * slots.per_page());
-        let first_part = if policy == BundleReads::TwoPhase { Part::Gate } else { Part::Whole };
+        let first_part =
+            if policy == BundleReads::TwoPhase { BundlePart::Gate } else { BundlePart::Whole };
         let fetches = BundleFetches::new(segment, shape.fetches, first_part, request);
         let buffer_bytes = shape.buffer_bytes(file.flash.alignment(), request);
         let mut arena = file.huge_arena(QUEUE_DEPTH * buffer_bytes)?;
-        let idle = (0..QUEUE_DEPTH).map(|tag| (tag, arena.take(buffer_bytes))).collect();
+        let idle = (0..QUEUE_DEPTH)
+            .map(|tag| IdleBuffer { tag, buffer: arena.take(buffer_bytes) })
+            .collect();
         Ok(Self {
             file: file.clone(),
             policy,
@@ -154,7 +129,7 @@ impl BundlePipeline {
             slots,
             first_neurons,
             checksums,
-            reads: Mutex::new(Reads { reader, idle, requests: vec![None; QUEUE_DEPTH] }),
+            reads: Mutex::new(BundleReader { reader, idle, requests: vec![None; QUEUE_DEPTH] }),
             fetches: Mutex::new(fetches),
         })
     }
@@ -167,7 +142,7 @@ impl BundlePipeline {
         self.slots.pages()
     }
 
-    /// Takes pages from the hot segment, or returns some, between steps.
+    /// Gives the cold segment so many `pages`, by trading with the hot segment between passes.
     pub fn resize(
         &mut self,
         pages: usize,
@@ -191,26 +166,31 @@ impl BundlePipeline {
 
     /// Starts a layer that needs some bundles of each of `clusters`.
     pub fn begin(&self, clusters: &[usize], pipeline: &ClusterPipeline) {
-        lock(&self.fetches).begin(clusters.iter().map(|&id| {
+        lock(&self.fetches).begin(clusters, |id| {
             let entry = pipeline.entry(id);
             let layout = entry.formats.bundle(self.width);
-            let (gate_bytes, bundle_bytes) = (layout.gate.len(), layout.bytes());
-            let (offset, first_neuron) = (entry.cluster.data.offset, self.first_neurons[id]);
-            (id, Location { offset, gate_bytes, bundle_bytes, first_neuron })
-        }));
+            ClusterLocation {
+                offset: entry.cluster.data.offset,
+                gate_bytes: layout.gate.len(),
+                bundle_bytes: layout.bytes(),
+                first_neuron: self.first_neurons[id],
+            }
+        });
     }
 
-    /// Predictions come first, because they start reads.
-    pub fn next_job(&self) -> Option<BundleJob> {
+    /// A job that can be done now, if there is one. Predictions come first, because they start reads.
+    pub fn next_job(&self) -> Option<BundleJob<'_>> {
         if let Ok(reads) = self.reads.try_lock() {
             self.exchange(reads, Duration::ZERO);
         }
         let mut fetches = lock(&self.fetches);
-        if let Some((fetch, id)) = fetches.next_unpredicted() {
-            return Some(BundleJob::Predict { fetch, id });
+        if let Some(&BundleFetch { index, id, .. }) = fetches.next_unpredicted() {
+            return Some(BundleJob::Predict { fetch: Held::new(index, &self.fetches), id });
         }
-        let held = fetches.failure.is_some() || self.holds_compute(&fetches);
-        (!held).then(|| fetches.next_ready().map(BundleJob::Compute)).flatten()
+        if fetches.progress() == FetchProgress::Failed || self.holds_compute(&fetches) {
+            return None;
+        }
+        fetches.next_ready().map(|fetch| BundleJob::Compute(Held::new(fetch, &self.fetches)))
     }
 
     fn holds_compute(&self, fetches: &BundleFetches) -> bool {
@@ -224,25 +204,24 @@ impl BundlePipeline {
 
     /// Waits a little for a job. It sleeps at once: with a deep queue of small reads, waking late
     /// costs nothing, and whatever serves those reads may need the core.
-    pub fn wait(&self, sharers: usize) -> Progress {
+    ///
+    /// The wait counts as `1 / sharers` of the threads standing still.
+    pub fn wait(&self, sharers: usize) -> FetchProgress {
         let (start, reads) = (Instant::now(), lock(&self.reads));
         let idle = !lock(&self.fetches).has_ready() || self.is_blocking();
         self.exchange(reads, Duration::from_millis(if idle { 2 } else { 0 }));
         std::thread::yield_now();
         let mut fetches = lock(&self.fetches);
         fetches.traffic.waited += start.elapsed() / sharers as u32;
-        match fetches.failure {
-            Some(_) => Progress::Failed,
-            None if fetches.unfinished > 0 => Progress::Pending,
-            None => Progress::Done,
-        }
+        fetches.progress()
     }
 
-    pub fn pick(&self, fetch: usize, picked: Mask) {
-        lock(&self.fetches).pick(fetch, picked);
+    /// Ends a [`BundleJob::Predict`], and queues reads of the `picked` bundles that are not cached.
+    pub fn pick(&self, fetch: Held<usize>, picked: Mask) {
+        lock(&self.fetches).pick(*fetch, picked);
     }
 
-    /// The slots of a fetch's picked bundles.
+    /// The slots of a fetch's picked bundles, by each bundle's index in its cluster.
     pub fn borrow(&self, fetch: &BundleFetch) -> [Option<Slot<'_>>; MAX_ROWS] {
         let mut slots = [const { None }; MAX_ROWS];
         members(fetch.picked)
@@ -250,20 +229,25 @@ impl BundlePipeline {
         slots
     }
 
-    /// Ends a job, whose slots must be free again. The fetch returns if it is `lacking` bundles.
+    /// Ends a [`BundleJob::Compute`], whose borrowed slots must have been dropped. If it is `lacking`
+    /// the up and down of some bundles, they are read, and the fetch comes back as another job.
     pub fn release(&self, fetch: &BundleFetch, lacking: Mask) {
         let mut fetches = lock(&self.fetches);
-        if lacking == 0 { fetches.finish(fetch) } else { fetches.complete(fetch, lacking) }
+        if lacking == 0 { fetches.finish(fetch) } else { fetches.read_rest(fetch, lacking) }
     }
 
-    fn exchange(&self, mut reads: MutexGuard<Reads>, mut patience: Duration) {
-        let Reads { reader, idle, requests } = &mut *reads;
+    /// Starts the queued reads, and unpacks all that have finished. It waits up to `patience` for
+    /// the first.
+    fn exchange(&self, mut reads: MutexGuard<BundleReader>, mut patience: Duration) {
+        // A read that is lost in a panic would keep its fetch waiting.
+        let _reads_in_hand = Held::new((), &self.fetches);
+        let BundleReader { reader, idle, requests } = &mut *reads;
         loop {
-            if idle.len() >= BATCH {
+            if idle.len() >= SUBMISSION_READS {
                 let mut fetches = lock(&self.fetches);
                 while !idle.is_empty()
                     && let Some(request) = fetches.requests.pop_front()
-                    && let Some((tag, buffer)) = idle.pop()
+                    && let Some(IdleBuffer { tag, buffer }) = idle.pop()
                 {
                     let stretch = requests[tag].insert(request).stretch();
                     let offset = request.location.offset + stretch.start as u64;
@@ -276,7 +260,7 @@ impl BundlePipeline {
                     let request = requests[tag].take().expect("the read was started here");
                     let landed = result.map_err(|error| self.file.unreadable(error));
                     let landed = landed.and_then(|()| self.unpack(&request, buffer.filled()));
-                    idle.push((tag, buffer));
+                    idle.push(IdleBuffer { tag, buffer });
                     landed.map(|()| request)
                 }
                 Err(error) => Err(self.file.unreadable(error)),
@@ -289,16 +273,14 @@ impl BundlePipeline {
     }
 
     /// Checks a read's bundles, and copies them into their slots.
-    fn unpack(&self, request: &Request, bytes: &[u8]) -> Result<()> {
+    fn unpack(&self, request: &BundleRequest, bytes: &[u8]) -> Result<()> {
         let (location, base) = (request.location, request.stretch().start);
         for (bundle, slot) in members(request.bundles).zip(request.slots) {
             let mut slot = self.slots.borrow(slot as usize);
-            let parts = [Part::Gate, Part::Rest]
-                .into_iter()
-                .zip(self.checksums[location.first_neuron + bundle]);
-            for (part, crc) in
-                parts.filter(|(part, _)| [*part, Part::Whole].contains(&request.part))
-            {
+            let checksums = self.checksums[location.first_neuron + bundle];
+            for &part in request.part.checked_parts() {
+                let crc =
+                    if part == BundlePart::Gate { checksums.gate } else { checksums.up_and_down };
                 let stretch = location.stretch(part, bundle, bundle);
                 let contents = &bytes[stretch.start - base..stretch.end - base];
                 let offset = location.offset + stretch.start as u64;
@@ -313,18 +295,18 @@ impl BundlePipeline {
         lock(&self.fetches).failure.take()
     }
 
-    /// Makes a clean start after a step that ended early, waiting for the reads in flight.
+    /// Makes a clean start after a pass that ended early, waiting for the reads in flight.
     pub fn abandon(&self, interrupt: &mut Interrupt) -> Result<()> {
         let mut reads = lock(&self.reads);
         while reads.reader.in_flight() > 0 {
             let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader, interrupt)?;
-            reads.idle.push((tag, buffer));
+            reads.idle.push(IdleBuffer { tag, buffer });
         }
         let mut fetches = lock(&self.fetches);
         if fetches.unfinished > 0 {
             fetches.segment.clear();
         }
-        fetches.begin(std::iter::empty());
+        fetches.clear();
         Ok(())
     }
 }

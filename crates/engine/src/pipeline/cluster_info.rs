@@ -1,4 +1,4 @@
-//! A cluster, and its place in the model.
+//! A cluster, and where it belongs in its layer.
 
 use crate::format::{Cluster, ClusterFormats, Ffn};
 
@@ -6,21 +6,22 @@ use crate::format::{Cluster, ClusterFormats, Ffn};
 pub(crate) struct ClusterInfo {
     pub cluster: Cluster,
     pub expert: usize,
-    /// Its index among its expert's clusters.
+    /// The cluster's index among its expert's clusters.
     pub index: usize,
     pub formats: ClusterFormats,
     /// The index of the cluster's first neuron among all of its expert's neurons.
     pub first_neuron: usize,
-    /// For a cluster of bundles: its first neuron's index among its expert's cold ones.
+    /// For a cluster of bundles: the index of its first neuron among its expert's cold neurons.
     pub first_bundle: Option<usize>,
-    /// Whether decoding computes only those of its bundles that a predictor picks.
+    /// Whether decoding computes only the bundles that a predictor picks.
     pub predicted: bool,
-    /// Whether it lives on the GPU, and so never passes through a pipeline.
+    /// Whether the cluster lives on the GPU, and so never passes through a pipeline.
     pub on_gpu: bool,
 }
 
 impl ClusterInfo {
-    /// Those of a layer, in the stored order, with none on the GPU.
+    /// The clusters of a layer's FFN, in the stored order, with none on the GPU. `predicts` says
+    /// whether decoding uses predictors.
     pub fn of_layer(ffn: &Ffn, predicts: bool) -> Vec<Self> {
         let mut entries = Vec::new();
         for (expert, stored) in ffn.experts.iter().enumerate() {
@@ -44,12 +45,12 @@ impl ClusterInfo {
         entries
     }
 
-    /// The share of its neurons that decoding needs, for a token that chooses its expert.
+    /// The share of the cluster's neurons that decoding needs, for a token that chooses its expert.
     pub fn density(&self) -> f32 {
         if self.predicted { self.cluster.density } else { 1.0 }
     }
 
-    /// How many of its neurons fire for the average token of the calibration text.
+    /// How many of the cluster's neurons fire for the average token of the calibration text.
     pub fn firings(&self, ffn: &Ffn) -> f64 {
         f64::from(ffn.experts[self.expert].usage * self.cluster.firing)
             * self.cluster.neurons as f64

@@ -1,15 +1,16 @@
 //! Where every cluster and every page is. Pure bookkeeping: the pipeline does the I/O.
 //!
-//! All pages have one size, and move between three uses without being copied: the hot segment,
-//! the KV cache, and staging, through which reads pass. A miss that the hot segment admits keeps
-//! its page, and the victim's page goes to staging instead.
+//! All pages have one size, and change their use without being copied. A page is in the hot
+//! segment, or in staging, through which reads pass, or has been surrendered to the cold segment or
+//! to a sequence's state. A miss that the hot segment admits keeps its page, and the victim's page
+//! goes to staging instead.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use platform::Buffer;
 
-use super::Traffic;
+use super::traffic::Traffic;
 use crate::cache::HotSegment;
 use crate::error::Error;
 
@@ -19,36 +20,46 @@ pub(crate) const MIN_STAGING: usize = 4;
 /// With fewer reads than this in flight, the disk is about to fall idle, and a guess may start.
 pub(crate) const IDLE_DEPTH: usize = 3;
 
-enum Place {
+/// Where a cluster's bytes are.
+enum ClusterState {
     Flash,
+    /// A read is in flight, and the reader has the page.
     Reading,
+    /// In a page of the hot segment or of staging.
     Memory(Buffer),
-    /// Being computed on.
+    /// A worker has the page, and is computing on it.
     Lent,
-    /// For good.
+    /// On the GPU, for as long as the model is loaded.
     Gpu,
 }
 
-struct Record {
-    place: Place,
-    /// The running layer has yet to use it.
+struct ClusterRecord {
+    state: ClusterState,
+    /// Whether the running layer has yet to use the cluster.
     wanted: bool,
+}
+
+/// A read for the pipeline to start.
+pub(super) struct PendingRead {
+    pub cluster: usize,
+    pub page: Buffer,
 }
 
 pub(super) struct PageTable {
     pub segment: HotSegment,
-    records: Vec<Record>,
+    records: Vec<ClusterRecord>,
     free: Vec<Buffer>,
-    /// Pages that hold, or are receiving, a cluster that is not resident.
+    /// The number of pages that hold, or are receiving, a cluster that is not resident.
     in_transit: usize,
-    /// `free.len() + in_transit` never falls below this.
+    /// The number of staging pages. `free.len() + in_transit` never falls below it.
     staging: usize,
+    /// The size that `staging` grows back to when surrendered pages return.
     preferred_staging: usize,
     /// Wanted clusters that need a read, in order.
     missing: VecDeque<usize>,
-    /// Wanted clusters in memory. Those in transit come first, so that their pages recycle.
+    /// Wanted clusters in memory. Clusters in staging come first, so that their pages recycle.
     ready: VecDeque<usize>,
-    /// Clusters to read while nothing is missing. It wraps around into the next token.
+    /// Clusters to read while nothing is missing. The range wraps around into the next pass.
     ahead: Range<usize>,
     /// Clusters that the next layer may need, the likeliest first.
     pub guesses: VecDeque<usize>,
@@ -63,8 +74,8 @@ impl PageTable {
         free: Vec<Buffer>,
         staging: usize,
     ) -> Self {
-        let record = |on_gpu| Record {
-            place: if on_gpu { Place::Gpu } else { Place::Flash },
+        let record = |on_gpu| ClusterRecord {
+            state: if on_gpu { ClusterState::Gpu } else { ClusterState::Flash },
             wanted: false,
         };
         let clusters = on_gpu.len();
@@ -86,20 +97,21 @@ impl PageTable {
 
     /// Makes a checked cluster resident at load.
     pub fn install(&mut self, cluster: usize, page: Buffer) {
-        self.records[cluster].place = Place::Memory(page);
+        self.records[cluster].state = ClusterState::Memory(page);
         self.segment.admit(cluster);
     }
 
     /// Whether a cluster is resident, in the hot segment or on the GPU.
     pub fn holds(&self, cluster: usize) -> bool {
-        self.segment.contains(cluster) || matches!(self.records[cluster].place, Place::Gpu)
+        self.segment.contains(cluster) || matches!(self.records[cluster].state, ClusterState::Gpu)
     }
 
     pub fn staging(&self) -> usize {
         self.staging
     }
 
-    /// Starts a layer that needs those of its `clusters` that are in `wanted`, which is sorted.
+    /// Starts the layer that has `clusters`. It needs the `wanted` ones, a sorted list, and the
+    /// clusters `ahead` are read while none of them is missing.
     pub fn begin(&mut self, clusters: Range<usize>, wanted: &[usize], ahead: Range<usize>) {
         self.ahead = ahead;
         self.guesses.clear();
@@ -109,10 +121,10 @@ impl PageTable {
                 continue;
             }
             self.records[cluster].wanted = true;
-            match self.records[cluster].place {
-                Place::Flash => self.missing.push_back(cluster),
-                Place::Memory(_) => self.mark_ready(cluster),
-                Place::Reading | Place::Lent | Place::Gpu => {}
+            match self.records[cluster].state {
+                ClusterState::Flash => self.missing.push_back(cluster),
+                ClusterState::Memory(_) => self.mark_ready(cluster),
+                ClusterState::Reading | ClusterState::Lent | ClusterState::Gpu => {}
             }
         }
     }
@@ -125,11 +137,11 @@ impl PageTable {
         }
     }
 
-    /// The next read to start, and its page.
+    /// The next read to start, given the number of reads `in_flight`.
     ///
     /// Reading ahead always leaves one staging page alone. Missing clusters are read in order, so
     /// the one that compute needs next can always get a page, and nothing deadlocks.
-    pub fn next_read(&mut self, in_flight: usize) -> Option<(usize, Buffer)> {
+    pub fn next_read(&mut self, in_flight: usize) -> Option<PendingRead> {
         self.free.last()?;
         let count = self.records.len();
         let cluster = match self.missing.pop_front() {
@@ -139,19 +151,20 @@ impl PageTable {
                 let ahead = self.ahead.by_ref().map(|index| index % count);
                 let guess = || (in_flight < IDLE_DEPTH).then(|| self.guesses.pop_front()).flatten();
                 let mut candidates = ahead.chain(std::iter::from_fn(guess));
-                candidates.find(|&cluster| matches!(self.records[cluster].place, Place::Flash))?
+                candidates
+                    .find(|&cluster| matches!(self.records[cluster].state, ClusterState::Flash))?
             }
         };
-        self.records[cluster].place = Place::Reading;
+        self.records[cluster].state = ClusterState::Reading;
         self.in_transit += 1;
-        Some((cluster, self.free.pop()?))
+        Some(PendingRead { cluster, page: self.free.pop()? })
     }
 
-    /// Takes in a finished read. `stale` says that the layer it was guessed for is past.
+    /// Takes in a finished read. `stale` says that the layer that it was read ahead for has passed.
     pub fn arrive(&mut self, cluster: usize, page: Buffer, error: Option<Error>, stale: bool) {
         self.traffic.flash_bytes += page.filled().len() as u64;
         let record = &mut self.records[cluster];
-        record.place = Place::Memory(page);
+        record.state = ClusterState::Memory(page);
         match (error, record.wanted) {
             (None, true) => self.mark_ready(cluster),
             (None, false) if !stale => {}
@@ -168,7 +181,7 @@ impl PageTable {
     pub fn available(&self, only: Option<usize>) -> Option<usize> {
         match only {
             Some(cluster) => {
-                matches!(self.records[cluster].place, Place::Memory(_)).then_some(cluster)
+                matches!(self.records[cluster].state, ClusterState::Memory(_)).then_some(cluster)
             }
             None => self.ready.front().copied(),
         }
@@ -185,7 +198,8 @@ impl PageTable {
         self.ready.remove(at.expect("the cluster is wanted"));
         let record = &mut self.records[cluster];
         record.wanted = false;
-        let Place::Memory(page) = std::mem::replace(&mut record.place, Place::Lent) else {
+        let ClusterState::Memory(page) = std::mem::replace(&mut record.state, ClusterState::Lent)
+        else {
             unreachable!("a ready cluster is in memory")
         };
         page
@@ -193,7 +207,7 @@ impl PageTable {
 
     /// Takes a lent page back, and lets the hot segment keep the cluster if it is `sound`.
     pub fn give_back(&mut self, cluster: usize, page: Buffer, sound: bool) {
-        self.records[cluster].place = Place::Memory(page);
+        self.records[cluster].state = ClusterState::Memory(page);
         if self.segment.contains(cluster) {
             return;
         }
@@ -206,6 +220,7 @@ impl PageTable {
         }
     }
 
+    /// The free pages that staging does not need, which the hot segment may fill.
     fn spare_pages(&self) -> usize {
         self.free.len() + self.in_transit - self.staging
     }
@@ -220,11 +235,11 @@ impl PageTable {
     }
 
     fn take_page(&mut self, cluster: usize) -> Option<Buffer> {
-        let place = &mut self.records[cluster].place;
-        match std::mem::replace(place, Place::Flash) {
-            Place::Memory(page) => Some(page),
+        let state = &mut self.records[cluster].state;
+        match std::mem::replace(state, ClusterState::Flash) {
+            ClusterState::Memory(page) => Some(page),
             other => {
-                *place = other;
+                *state = other;
                 None
             }
         }
@@ -242,7 +257,7 @@ impl PageTable {
         }
     }
 
-    /// Gives up a page between steps: a spare one, or else the weakest resident's.
+    /// Gives up a page between passes: a spare one, or else the page of the weakest resident.
     pub fn surrender_page(&mut self) -> Option<Buffer> {
         if self.spare_pages() > 0 {
             return self.free.pop();

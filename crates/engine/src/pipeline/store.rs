@@ -2,7 +2,10 @@
 
 use platform::Buffer;
 
-use super::{BundlePipeline, ClusterPipeline, PageShares, Traffic};
+use super::bundles::BundlePipeline;
+use super::clusters::ClusterPipeline;
+use super::shares::PageShares;
+use super::traffic::Traffic;
 use crate::error::{Interrupt, Result};
 
 /// Where a model's FFN weights come from. It starts out with all of the model's pages.
@@ -54,7 +57,7 @@ impl FfnStore {
         self.clusters.marginal_use()
     }
 
-    /// Makes a clean start after a step that ended early.
+    /// Makes a clean start after a pass that ended early.
     pub fn abandon(&self, interrupt: &mut Interrupt) -> Result<()> {
         self.clusters.abandon(interrupt)?;
         self.bundles.as_ref().map_or(Ok(()), |bundles| bundles.abandon(interrupt))

@@ -19,7 +19,7 @@ use crate::limits::MAX_DECODE_ROWS;
 use crate::ops::{Pass, Predictors, Recall, Worker, add_weighted, multiply};
 use crate::pipeline::{
     BundleFetch, BundleJob, BundlePipeline, ClusterInfo, ClusterMatrices, ClusterPipeline,
-    FfnStore, Lease, Mask, Progress,
+    FetchProgress, FfnStore, Lease, Mask,
 };
 use crate::waiting::CHECK_PERIOD;
 
@@ -125,10 +125,10 @@ impl<'a> Decode<'a> {
             } else {
                 let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
                 match self.bundles.map(|bundles| bundles.wait(self.threads)) {
-                    Some(Progress::Pending) if waited <= CHECK_PERIOD => {}
-                    Some(Progress::Done) if self.unclaimed.load(Relaxed) > 0 => {}
-                    Some(Progress::Pending | Progress::Failed) => return false,
-                    Some(Progress::Done) | None => return true,
+                    Some(FetchProgress::Pending) if waited <= CHECK_PERIOD => {}
+                    Some(FetchProgress::Done) if self.unclaimed.load(Relaxed) > 0 => {}
+                    Some(FetchProgress::Pending | FetchProgress::Failed) => return false,
+                    Some(FetchProgress::Done) | None => return true,
                 }
             }
         }

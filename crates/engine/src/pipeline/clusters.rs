@@ -1,0 +1,368 @@
+//! Brings the clusters that a layer needs to the compute threads, from memory or from flash.
+//!
+//! A worker that asks for a cluster first starts and reaps what reads it can, unless another is
+//! already doing so, and waits only when nothing at all is ready. A cluster's `id` is its index
+//! among all of the model's clusters, in the stored order.
+
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use kernels::Matrix;
+use platform::flash::{Completion, QUEUE_DEPTH, Reader};
+use platform::{Buffer, lock};
+
+use super::cluster_info::ClusterInfo;
+use super::demand::{LayerDemand, NeededClusters, ReadAhead};
+use super::page_table::{PageTable, PendingRead};
+use super::shares::PageShares;
+use super::traffic::Traffic;
+use crate::cache::HotSegment;
+use crate::error::{Error, Interrupt, Result};
+use crate::format::{Header, Layer, ModelFile};
+use crate::offload::Offload;
+use crate::waiting::CHECK_PERIOD;
+
+/// How long a waiter polls before it sleeps.
+const POLLING: Duration = Duration::from_millis(1);
+/// The longest sleep, after which a waiter looks whether another thread has freed a page.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+struct ClusterReader {
+    reader: Reader,
+    /// The ids of the clusters that are still to come. Ids past the last cluster wrap around into
+    /// the next pass. A read of any other cluster was a wrong guess.
+    upcoming: Range<usize>,
+}
+
+pub(crate) struct ClusterPipeline {
+    file: ModelFile,
+    /// Every cluster of the model, by id.
+    entries: Vec<ClusterInfo>,
+    /// The padded hidden size.
+    width: usize,
+    streams: bool,
+    /// Locked before `page_table`, which is never held across a system call that can block.
+    reads: Mutex<ClusterReader>,
+    page_table: Mutex<PageTable>,
+}
+
+impl ClusterPipeline {
+    /// Fills the hot segment with the most promising clusters.
+    pub fn load(
+        file: &ModelFile,
+        header: &Header,
+        mut reader: Reader,
+        shares: PageShares,
+        offload: &Offload,
+        interrupt: &mut Interrupt,
+    ) -> Result<Self> {
+        let (mut entries, mut uses) = (Vec::new(), Vec::new());
+        for (layer, Layer { ffn, .. }) in header.layers.iter().enumerate() {
+            let of_layer = offload.entries(header, layer, shares.predicts);
+            let expected_use =
+                |entry: &ClusterInfo| (ffn.experts[entry.expert].usage, entry.density());
+            uses.push(Vec::from_iter(of_layer.iter().map(expected_use)));
+            entries.extend(of_layer);
+        }
+        let segment = HotSegment::new(uses.into_iter().map(Vec::into_iter));
+        let mut residents = segment.ranking();
+        residents.retain(|&id| !entries[id].on_gpu);
+        residents.truncate(shares.pages - shares.staging_pages - shares.cold_pages(0));
+        residents.sort_unstable();
+
+        // Pages are popped in the order of their addresses, so the unused ones stay untouched.
+        let mut arena = file.arena(shares.pages * shares.page_bytes)?;
+        let mut free: Vec<_> = (0..shares.pages).map(|_| arena.take(shares.page_bytes)).collect();
+        let pages: Vec<_> = free.drain(..residents.len()).collect();
+        free.reverse();
+
+        let on_gpu = entries.iter().map(|entry| entry.on_gpu);
+        let mut page_table = PageTable::new(segment, on_gpu, free, shares.staging_pages);
+        let reads = residents.iter().map(|&id| entries[id].cluster.data).zip(pages);
+        let install = |index: usize, page| page_table.install(residents[index], page);
+        file.read_all(&mut reader, reads, interrupt, install)?;
+        Ok(Self {
+            file: file.clone(),
+            entries,
+            width: header.architecture.width(),
+            streams: shares.staging_pages > 0,
+            reads: Mutex::new(ClusterReader { reader, upcoming: 0..0 }),
+            page_table: Mutex::new(page_table),
+        })
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        lock(&self.page_table).traffic
+    }
+
+    pub fn entry(&self, id: usize) -> ClusterInfo {
+        self.entries[id]
+    }
+
+    /// Announces a layer, and fills in `needs`. `uses(expert)` is the number of tokens that were
+    /// routed to an expert.
+    pub fn begin(
+        &self,
+        LayerDemand { layer, tokens, predicting, read_ahead }: LayerDemand,
+        uses: impl Fn(usize) -> usize,
+        needs: &mut NeededClusters,
+    ) {
+        let uses = |id: usize| uses(self.entries[id].expert);
+        let mut reads = lock(&self.reads);
+        let mut page_table = lock(&self.page_table);
+        let clusters = page_table.segment.layer(layer);
+        reads.upcoming = clusters.end..match read_ahead {
+            ReadAhead::Nothing => clusters.end,
+            ReadAhead::NextLayer => page_table.segment.layer(layer + 1).end,
+            ReadAhead::ThisStep => self.entries.len(),
+            ReadAhead::Onwards => self.entries.len() + clusters.start,
+        };
+        [&mut needs.all, &mut needs.whole, &mut needs.scattered].into_iter().for_each(Vec::clear);
+        for id in clusters.clone().filter(|&id| uses(id) > 0) {
+            let (entry, resident) = (&self.entries[id], page_table.holds(id));
+            let predicted = predicting && entry.predicted;
+            if !entry.on_gpu {
+                needs.all.push(id);
+                if predicted && !resident { &mut needs.scattered } else { &mut needs.whole }
+                    .push(id);
+            }
+            // How many neurons a predicted cluster needs is not known yet.
+            let neurons = if predicted { 0 } else { entry.cluster.neurons as u64 };
+            page_table.traffic.uses += neurons;
+            page_table.traffic.hits += neurons * u64::from(resident);
+        }
+        page_table.segment.observe(layer, tokens, uses);
+        page_table.begin(clusters, &needs.whole, reads.upcoming.clone());
+    }
+
+    /// Names the experts that `layer`, which is next, will probably need, the likeliest first.
+    pub fn guess(&self, layer: usize, experts: impl Iterator<Item = usize>) {
+        let mut reads = lock(&self.reads);
+        let mut page_table = lock(&self.page_table);
+        let clusters = page_table.segment.layer(layer);
+        reads.upcoming.end = reads.upcoming.end.max(clusters.end);
+        let before = |expert| self.entries[clusters.clone()].partition_point(|e| e.expert < expert);
+        for expert in experts {
+            page_table
+                .guesses
+                .extend((before(expert)..before(expert + 1)).map(|i| clusters.start + i));
+        }
+    }
+
+    /// Fills `shares` with the resident share of the clusters of each of `layer`'s experts.
+    pub fn residence<'a>(&self, layer: usize, shares: &'a mut [f32]) -> &'a [f32] {
+        let page_table = lock(&self.page_table);
+        let mut clusters = page_table.segment.layer(layer);
+        let experts = self.entries[clusters.clone()].chunk_by(|a, b| a.expert == b.expert);
+        for (share, of_expert) in shares.iter_mut().zip(experts) {
+            let resident =
+                clusters.by_ref().take(of_expert.len()).filter(|&id| page_table.holds(id));
+            *share = resident.count() as f32 / of_expert.len() as f32;
+        }
+        shares
+    }
+
+    /// See [`FfnStore::marginal_use`](super::FfnStore::marginal_use).
+    pub fn marginal_use(&self) -> f32 {
+        lock(&self.page_table).segment.marginal_use(|id| self.entries[id].on_gpu)
+    }
+
+    /// Whether any cluster can be missing.
+    pub fn streams(&self) -> bool {
+        self.streams
+    }
+
+    /// Counts the neurons that a predictor picked from a resident cluster.
+    pub fn count_hits(&self, neurons: u32) {
+        let traffic = &mut lock(&self.page_table).traffic;
+        *traffic =
+            *traffic + Traffic { uses: neurons.into(), hits: neurons.into(), ..Traffic::default() };
+    }
+
+    /// Starts and reaps reads, unless another thread is doing that.
+    pub fn pump(&self) {
+        if self.streams
+            && let Ok(mut reads) = self.reads.try_lock()
+        {
+            self.exchange(&mut reads, Duration::ZERO);
+        }
+    }
+
+    /// Starts what reads it can, and takes in all that have finished. It waits up to `patience` for
+    /// the first.
+    fn exchange(&self, reads: &mut ClusterReader, mut patience: Duration) {
+        let ClusterReader { reader, upcoming } = reads;
+        let mut page_table = lock(&self.page_table);
+        loop {
+            while reader.in_flight() < QUEUE_DEPTH
+                && let Some(PendingRead { cluster: id, page }) =
+                    page_table.next_read(reader.in_flight())
+            {
+                reader.start(id, self.entries[id].cluster.data.span(), page);
+            }
+            drop(page_table);
+            let Some(polled) = reader.poll(std::mem::take(&mut patience)).transpose() else {
+                return;
+            };
+            page_table = lock(&self.page_table);
+            match polled {
+                Ok(Completion { tag: id, buffer, result }) => {
+                    let stale = ![id, id + self.entries.len()].iter().any(|i| upcoming.contains(i));
+                    let error = result.err().map(|error| self.file.unreadable(error));
+                    page_table.arrive(id, buffer, error, stale);
+                }
+                Err(error) => return page_table.failure = Some(self.file.unreadable(error)),
+            }
+        }
+    }
+
+    /// Waits for the needed cluster `only`, or else for any needed one. Returns `None` if a read or a
+    /// checksum has failed, or if nothing came within [`CHECK_PERIOD`] and the caller must try again.
+    ///
+    /// The wait counts as `1 / sharers` of the threads standing still.
+    pub fn claim(&self, only: Option<usize>, sharers: usize, may_spin: bool) -> Option<Lease<'_>> {
+        let mut waiting_since: Option<Instant> = None;
+        loop {
+            self.pump();
+            let mut page_table = lock(&self.page_table);
+            if page_table.failure.is_some() {
+                return None;
+            }
+            let available = page_table.available(only);
+            let waited = waiting_since.map(|since| since.elapsed()).unwrap_or_default();
+            if available.is_some() || waited > CHECK_PERIOD {
+                page_table.traffic.waited += waited / sharers as u32;
+                return self.lend(page_table, available?);
+            }
+            drop(page_table);
+            // Most reads land sooner than a core that slept would be back. Yielding lets whatever
+            // serves them run.
+            if waiting_since.get_or_insert_with(Instant::now).elapsed() < POLLING && may_spin {
+                std::thread::yield_now();
+                continue;
+            }
+            // One waiter sleeps on the reader, and any others on its lock.
+            let mut reads = lock(&self.reads);
+            if lock(&self.page_table).is_starved(only) {
+                self.exchange(&mut reads, PATIENCE);
+            }
+            drop(reads);
+            std::thread::yield_now();
+        }
+    }
+
+    /// Claims the needed cluster `id` without waiting: only if it is in memory, and if with the
+    /// `held` clusters it leaves half of staging to reads in flight.
+    pub fn claim_beside<'a>(&'a self, id: usize, held: &[Option<Lease>]) -> Option<Lease<'a>> {
+        let page_table = lock(&self.page_table);
+        let staged = |id| usize::from(!page_table.segment.contains(id));
+        let taken: usize = held.iter().flatten().map(|lease| staged(lease.id)).sum();
+        page_table
+            .available(Some(id))
+            .filter(|_| taken + staged(id) <= page_table.staging() / 2)?;
+        self.lend(page_table, id)
+    }
+
+    fn lend(&self, mut page_table: MutexGuard<PageTable>, id: usize) -> Option<Lease<'_>> {
+        let (page, resident) = (page_table.lend(id), page_table.segment.contains(id));
+        drop(page_table);
+        // Every read is checked. That also brings the page into this core's cache for the kernels.
+        if !resident
+            && let Err(error) = self.file.verify(self.entries[id].cluster.data, page.filled())
+        {
+            let mut page_table = lock(&self.page_table);
+            page_table.give_back(id, page, false);
+            page_table.failure = Some(error);
+            return None;
+        }
+        Some(Lease { pipeline: self, id, page: Some(page) })
+    }
+
+    /// Why a claim came back empty, unless it only ran out of time.
+    pub fn take_failure(&self) -> Option<Error> {
+        lock(&self.page_table).failure.take()
+    }
+
+    /// Makes a clean start after a pass that ended early, waiting for the reads in flight.
+    pub fn abandon(&self, interrupt: &mut Interrupt) -> Result<()> {
+        lock(&self.page_table).abandon();
+        let mut reads = lock(&self.reads);
+        while reads.reader.in_flight() > 0 {
+            let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader, interrupt)?;
+            lock(&self.page_table).arrive(tag, buffer, None, true);
+        }
+        Ok(())
+    }
+
+    /// Gives up a page for another use: from the hot segment while it has any, then from staging.
+    pub fn surrender_page(&mut self, interrupt: &mut Interrupt) -> Result<Buffer> {
+        if let Some(page) = lock(&self.page_table).surrender_page() {
+            return Ok(page);
+        }
+        self.abandon(interrupt)?;
+        Ok(lock(&self.page_table).surrender_staging_page())
+    }
+
+    /// Takes a page back: into staging until that is whole again, and then into the hot segment.
+    pub fn receive_page(&mut self, page: Buffer) {
+        lock(&self.page_table).receive_page(page);
+    }
+}
+
+/// The matrices of a dense cluster.
+#[derive(Clone, Copy)]
+pub(crate) struct ClusterMatrices<'a> {
+    /// `neurons` rows of `width` columns.
+    pub gate: Matrix<'a>,
+    /// `neurons` rows of `width` columns, or no rows if the activation function has no up.
+    pub up: Matrix<'a>,
+    /// `width` rows of `neurons` columns.
+    pub down: Matrix<'a>,
+}
+
+/// A cluster in memory, which cannot be evicted until the lease is dropped.
+pub(crate) struct Lease<'a> {
+    pipeline: &'a ClusterPipeline,
+    pub id: usize,
+    page: Option<Buffer>,
+}
+
+impl Lease<'_> {
+    pub fn entry(&self) -> ClusterInfo {
+        self.pipeline.entries[self.id]
+    }
+
+    fn bytes(&self) -> &[u8] {
+        self.page.as_ref().map_or(&[], Buffer::filled)
+    }
+
+    /// For a cluster of bundles: a function from a bundle's index to the bytes that start with it.
+    pub fn bundles<'a>(&'a self) -> impl Fn(usize) -> &'a [u8] {
+        let bytes = self.bytes();
+        let size = bytes.len() / self.entry().cluster.neurons;
+        move |index| &bytes[index * size..]
+    }
+
+    /// A dense cluster's gate, up and down.
+    pub fn matrices(&self) -> ClusterMatrices<'_> {
+        let ClusterInfo { cluster, formats, .. } = self.entry();
+        let width = self.pipeline.width;
+        let [gate_bytes, up_bytes, _] = formats.bytes(cluster.neurons, width);
+        let (gate, rest) = self.bytes().split_at(gate_bytes);
+        let (up, down) = rest.split_at(up_bytes);
+        ClusterMatrices {
+            gate: Matrix::new(formats.gate.0, width, gate),
+            up: Matrix::new(formats.up.unwrap_or(formats.gate).0, width, up),
+            down: Matrix::new(formats.down.0, cluster.neurons, down),
+        }
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        if let Some(page) = self.page.take() {
+            lock(&self.pipeline.page_table).give_back(self.id, page, true);
+        }
+    }
+}
