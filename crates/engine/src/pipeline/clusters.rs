@@ -17,7 +17,7 @@ use super::demand::{LayerDemand, NeededClusters, ReadAhead};
 use super::page_table::{PageTable, PendingRead};
 use super::shares::PageShares;
 use super::traffic::Traffic;
-use crate::cache::HotSegment;
+use crate::cache::{ClusterUse, HotSegment};
 use crate::error::{Error, Interrupt, Result};
 use crate::format::{Header, Layer, ModelFile};
 use crate::offload::Offload;
@@ -60,12 +60,14 @@ impl ClusterPipeline {
         let (mut entries, mut uses) = (Vec::new(), Vec::new());
         for (layer, Layer { ffn, .. }) in header.layers.iter().enumerate() {
             let of_layer = offload.entries(header, layer, shares.predicts);
-            let expected_use =
-                |entry: &ClusterInfo| (ffn.experts[entry.expert].usage, entry.density());
+            let expected_use = |entry: &ClusterInfo| ClusterUse {
+                score: ffn.experts[entry.expert].usage,
+                density: entry.density(),
+            };
             uses.push(Vec::from_iter(of_layer.iter().map(expected_use)));
             entries.extend(of_layer);
         }
-        let segment = HotSegment::new(uses.into_iter().map(Vec::into_iter));
+        let segment = HotSegment::new(uses);
         let mut residents = segment.ranking();
         residents.retain(|&id| !entries[id].on_gpu);
         residents.truncate(shares.pages - shares.staging_pages - shares.cold_pages(0));
