@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import signal
 import subprocess
@@ -48,6 +49,16 @@ def model(tiny_file):
 def streamed_file(request, tmp_path_factory):
     config = checkpoints.STREAMED[request.param]
     return powerinfer2.convert(checkpoints.write(tmp_path_factory.mktemp("streamed"), config))
+
+
+@pytest.fixture(scope="session")
+def slow_files(tmp_path_factory):
+    """A model and a plan whose passes are short, but whose context takes many minutes to fill."""
+    folder, shape = tmp_path_factory.mktemp("slow"), {"max_position_embeddings": 30_000}
+    path = powerinfer2.convert(checkpoints.write(folder, checkpoints.STREAMED["dense"] | shape))
+    plan = powerinfer2.make_plan(path, context=30_000)
+    dataclasses.replace(plan, prefill_chunk=8, prefill_threads=1).save(folder / "plan.json")
+    return path, folder / "plan.json"
 
 
 @pytest.fixture(scope="session")

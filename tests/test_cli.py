@@ -196,3 +196,15 @@ def test_a_pipe_gets_an_answer_as_the_model_wrote_it(tmp_path, capsys):
     source = checkpoints.write_scripted(tmp_path, [":", escape, "c", "</s>"])
     assert main(["run", str(source), ":", "--raw"]) == 0
     assert capsys.readouterr().out == "\x1bc\n"
+
+
+def test_the_prompt_cache_flags(tiny_file, tmp_path, capsys):
+    def stored_bytes(folder, *flags):
+        run = ["run", tiny_file, "0" * 400, "--max-tokens", 1, "--prompt-cache", folder, *flags]
+        assert main(list(map(str, run))) == 0
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+    assert stored_bytes(tmp_path / "small", "--prompt-cache-size", "1KiB") <= 1024
+    assert stored_bytes(tmp_path / "default") > 1024
+    assert main(["run", str(tiny_file), "a", "--prompt-cache-size", "much"]) == 1
+    assert "`prompt_cache_size`" in capsys.readouterr().err

@@ -27,7 +27,7 @@ def check_ceiling(names):
 
 
 def check_samples(names):
-    scores = [sum(own.logprob for own in answer.logprobs) for answer in names["answers"]]
+    scores = [sum(score.logprob for score in answer.logprobs) for answer in names["answers"]]
     assert len(set(scores)) == 4
     assert names["best"] is names["answers"][scores.index(max(scores))]
 
@@ -55,10 +55,34 @@ def check_reply(names):
     assert names["reply"].choices[0].message.content == expected.text
 
 
+def check_batch(names):
+    model, prompts = names["model"], names["prompts"]
+    expected = [model.sample(prompt, 1, max_tokens=16)[0].tokens for prompt in prompts]
+    assert [answer.tokens for answer in names["answers"]] == expected
+
+
+def check_scores(names):
+    assert len(set(names["scores"])) == 2
+    assert max(names["scores"]) < 0
+
+
+def check_async(names):
+    assert names["texts"][1] == names["model"].generate("Two", max_tokens=16).text
+
+
+def check_encoded(names):
+    assert names["model"].detokenize(names["prompt"].ids).endswith("assistant:Because")
+    assert names["answer"].stats.prompt_tokens == len(names["prompt"].ids)
+
+
 # By a piece of text that only that example has.
 CHECKS = {
     'source, memory="400MiB"': check_ceiling,
     "model.sample(": check_samples,
+    "model.batch(": check_batch,
+    "model.score(": check_scores,
+    "model.astream(": check_async,
+    "model.encode_prompt(": check_encoded,
     "Be brief.": check_chat,
     "make_plan(": check_plan,
     "draft=": check_draft,

@@ -303,13 +303,12 @@ def test_calls_are_found_however_the_text_is_cut(granite, text, content, calls):
         assert (spoken + rest, len(found)) == (text if content is None else content, calls)
 
 
-def test_the_queue_is_limited_and_leaving_stops_the_work(tmp_path):
-    config = checkpoints.STREAMED["dense"] | {"max_position_embeddings": 30_000}
-    path = powerinfer2.convert(checkpoints.write(tmp_path, config))
+def test_the_queue_is_limited_and_leaving_stops_the_work(slow_files):
+    path, _ = slow_files
     # Its prompt would take many minutes.
     endless = json.dumps({"prompt": "0" * 29_000, "max_tokens": 900})
     with serving.serve(
-        path, "--kernels", "scalar", "--context", 30_000, "--max-queue", 1
+        path, "--kernels", "scalar", "--context", 30_000, "--parallel", 1, "--max-queue", 1
     ) as server:
         connections = [server.connect(), server.connect()]
         for count, connection in enumerate(connections, 1):

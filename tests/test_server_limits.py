@@ -22,19 +22,18 @@ from powerinfer2._server.tools import Convention
 
 MIB = 1 << 20
 EVERY_SCORE = {"n": 16, "logprobs": 20, "temperature": 1, "seed": 0}
-# A request for 4,242 tokens keeps the worker's thread in a call that cannot be cancelled.
+# A request for 4,242 tokens keeps its thread in a call that cannot be cancelled.
 STUCK = """
 import sys, threading
 from powerinfer2 import Model, cli
 
-def start(self, ids, options, *arguments, start=Model._start, **keywords):
+def stream(self, prompt, stream=Model.stream, **options):
     if options["max_tokens"] == 4242:
-        with self._turn():
-            print("stuck", file=sys.stderr, flush=True)
-            threading.Event().wait()
-    return start(self, ids, options, *arguments, **keywords)
+        print("stuck", file=sys.stderr, flush=True)
+        threading.Event().wait()
+    yield from stream(self, prompt, **options)
 
-Model._start = start
+Model.stream = stream
 sys.exit(cli.main())
 """
 

@@ -5,18 +5,22 @@
 >>> print(model.generate("The sky is blue because", max_tokens=32))
 """
 
-from ._chat import Message
+from ._cancellation import Cancellation
+from ._chat import MarkedText, Message
 from ._core import __version__
 from ._loading import load
+from ._memory import spare_memory
 from ._model import Model
 from ._options import Options
 from ._planning.plan import GpuPlacement, Plan
 from ._planning.request import make_plan
-from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats
+from ._prompts import Prompt
+from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats, Token
 from ._sources import convert
 from .errors import (
     ArgumentError,
     BudgetError,
+    CancelledError,
     CheckpointError,
     ContextError,
     DownloadError,
@@ -35,6 +39,8 @@ from .errors import (
 __all__ = [
     "ArgumentError",
     "BudgetError",
+    "Cancellation",
+    "CancelledError",
     "CheckpointError",
     "Chunk",
     "ContextError",
@@ -44,6 +50,7 @@ __all__ = [
     "GpuPlacement",
     "InternalError",
     "Logprob",
+    "MarkedText",
     "Message",
     "Model",
     "ModelFileError",
@@ -53,14 +60,17 @@ __all__ = [
     "PowerInferError",
     "PowerInferWarning",
     "PredictorAudit",
+    "Prompt",
     "Runtime",
     "StateError",
     "Stats",
     "StorageError",
     "TemplateError",
+    "Token",
     "UnsupportedModelError",
     "__version__",
     "convert",
     "load",
     "make_plan",
+    "spare_memory",
 ]

@@ -1,6 +1,7 @@
 """`load`: from a source and some limits to a model that is ready to run."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Literal
 
 from . import _arguments, _core, _sources
@@ -26,6 +27,8 @@ def load(
     speculate: bool = True,
     plan: Plan | _arguments.PathLike | None = None,
     gpu_memory: int | str | None = None,
+    prompt_cache: _arguments.PathLike | None = None,
+    prompt_cache_size: int | str = "2GiB",
     revision: str | None = None,
     reader: Literal["auto", "io_uring", "pread"] = "auto",
     kernels: str = "auto",
@@ -55,6 +58,8 @@ def load(
             remembered.
         gpu_memory: How much of the GPU's memory to fill with the neurons that fire most. It does
             not come out of `memory`. By default, no GPU is used.
+        prompt_cache: A folder that keeps computed prompts for later processes. By default, none.
+        prompt_cache_size: The most that the folder may hold, in bytes or as `"2GiB"`.
         revision: A branch, tag or commit on the hub.
         reader: How to read from flash.
         kernels: The instruction set, such as `"avx2"`.
@@ -72,6 +77,7 @@ def load(
         trace=trace,
         gpu_memory=gpu_memory,
     )
+    cache_folder = None if prompt_cache is None else _arguments.path("prompt_cache", prompt_cache)
     return load_within(
         source,
         replace(limits, reserve=_arguments.size("reserve", reserve)),
@@ -80,6 +86,8 @@ def load(
         draft=draft,
         speculate=speculate,
         plan=plan,
+        prompt_cache=cache_folder,
+        prompt_cache_bytes=_arguments.size("prompt_cache_size", prompt_cache_size),
     )
 
 
@@ -92,6 +100,8 @@ def load_within(
     draft: _sources.Source | None,
     speculate: bool,
     plan: Plan | _arguments.PathLike | None,
+    prompt_cache: Path | None,
+    prompt_cache_bytes: int,
 ) -> Model:
     """`load`, with its limits already checked."""
     if limits.gpu_memory:
@@ -107,7 +117,7 @@ def load_within(
     def start() -> tuple[_core.Engine, loading.Planned]:
         planned = loading.plan_for(file.path, limits, given)
         settings = asdict(limits) | vars(planned) | {"speculate": bool(speculate)}
-        return _core.Engine(file.path, settings), planned
+        return _core.Engine(file.path, settings, prompt_cache, prompt_cache_bytes), planned
 
     files = [file, draft_file] if draft_file else [file]
     return Model(files, *open_repairing(files, start))

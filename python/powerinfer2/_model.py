@@ -1,32 +1,38 @@
 """A loaded model."""
 
-import io
 import math
 import os
-import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from array import array
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from . import _arguments, _core, _options
-from ._chat import ChatFormat, Message
+from . import _answers, _arguments, _core, _options
+from ._answers import Chunks
+from ._cancellation import Cancellation, flag_of
+from ._chat import Message
 from ._model_file import ModelFile, marking_damage
-from ._options import Options
+from ._options import CheckedOptions, Options
 from ._planning.loading import Planned
 from ._planning.plan import Plan
-from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats
-from .errors import ArgumentError, ContextError, PowerInferWarning, StateError
+from ._prompts import Prompt, PromptEncoder, PromptLike, is_conversation
+from ._results import Chunk, Generation, PredictorAudit, Runtime, Token
+from .errors import ArgumentError, CancelledError, PowerInferError, PowerInferWarning, StateError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_JUDGED_CHARACTERS = 1 << 19
+# The engine holds the prompt and some state of every answer that it has been given, so `batch`
+# gives it a group at a time, of at most so many prompts and tokens.
+_GROUP_PROMPTS = 128
+_GROUP_TOKENS = 1 << 18
 
 
 class Model:
-    """A loaded model. Get one from `load`. Calls from several threads take turns."""
+    """A loaded model. Get one from `load`. Calls from several threads join one running batch."""
 
     path: Path
     """The `.pi2` file."""
@@ -36,90 +42,164 @@ class Model:
     """The memory, context, threads, kernels and reader that it runs with."""
     chat_template: str | None
     """The Jinja source that `chat` renders."""
+    vocabulary_size: int
+    """Token ids run from 0 to one less than this."""
 
     def __init__(self, files: Sequence[ModelFile], engine: _core.Engine, planned: Planned) -> None:
         """`files` are the model's, and then any draft's."""
-        facts, plan, wanted_context = engine.info, planned.plan, planned.wanted_context
-        self.path, self.plan, self._files = files[0].path, plan, files
-        self.chat_template = facts.chat_template
+        info, plan = engine.info, planned.plan
+        self.path, self.plan = files[0].path, plan
+        self.chat_template, self.vocabulary_size = info.chat_template, info.vocabulary
         self.runtime = Runtime(
             memory=plan.memory,
             context=plan.context,
             threads=plan.decode_threads,
-            kernels=facts.kernels,
-            reader=facts.reader,
-            direct_io=facts.direct_io,
+            kernels=info.kernels,
+            reader=info.reader,
+            direct_io=info.direct_io,
+            most_memory=planned.most_memory,
+            reserved=planned.reserved,
         )
-        tokenizer = engine.tokenizer()
-        chat = ChatFormat(tokenizer, self.chat_template, facts.named_tokens)
-        self._engine = engine
-        self._text: tuple[_core.Tokenizer, ChatFormat] | None = (tokenizer, chat)
-        self._vocabulary = facts.vocabulary
-        self._reserved = planned.reserved
-        self._process = os.getpid()
-        self._lock = threading.RLock()
+        self._files, self._engine, self._process = files, engine, os.getpid()
+        self._encoder_if_open: PromptEncoder | None = PromptEncoder(
+            engine.tokenizer(), info, plan.context
+        )
+        for notice in _notices(self.path, planned, info):
+            warnings.warn(notice, PowerInferWarning, stacklevel=4)
 
-        if plan.context < wanted_context:
-            _notify(
-                f"the context is {plan.context} tokens, because {wanted_context} "
-                f"do not fit in {plan.memory >> 20} MiB"
-            )
-        if not facts.direct_io:
-            _notify(
-                f"{self.path.parent} has no working direct I/O, so reading from it is slower or, "
-                "if it is a tmpfs, the whole file takes RAM"
-            )
-        if plan.gpu and plan.gpu.is_empty:
-            _notify(
-                f"{plan.gpu.adapter} is not used: nothing that fits in "
-                f"{_arguments.spell_size(plan.gpu.memory)} there would repay a synchronization"
-            )
-        elif plan.gpu and plan.gpu.kind == "software":
-            _notify(
-                f"{plan.gpu.adapter} is a software adapter: it is far slower than the CPU alone"
-            )
-
-    def generate(self, prompt: str, **options: Unpack[Options]) -> Generation:
-        """Continues `prompt`."""
-        return self.sample(_arguments.text("prompt", prompt), 1, **options)[0]
+    def generate(
+        self, prompt: str | Sequence[int] | Prompt, **options: Unpack[Options]
+    ) -> Generation:
+        """Continues `prompt`, which is text or token ids."""
+        if is_conversation(prompt):
+            if prompt:
+                raise _arguments.wrong_type("prompt", "a string or a list of token ids", prompt)
+            prompt = Prompt([])
+        return self.sample(prompt, 1, **options)[0]
 
     def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Generation:
         """Replies to `messages`, through the model's chat template."""
-        if isinstance(messages, str):
+        if not is_conversation(messages):
             raise _arguments.wrong_type("messages", "a list of messages", messages)
         return self.sample(messages, 1, **options)[0]
 
     def sample(
-        self, prompt_or_messages: str | Sequence[Message], n: int, **options: Unpack[Options]
+        self, prompt_or_messages: PromptLike, n: int, **options: Unpack[Options]
     ) -> list[Generation]:
         """`n` answers, which share the prompt and each read of the weights.
 
         Outside fast mode, each is what one call would give with `seed` plus its index.
         """
-        stream = self.stream(prompt_or_messages, n=n, **options)
-        answers = [_Answer() for _ in range(n)]
-        with self._turn():
-            for chunk in stream:
-                answers[chunk.index].add(chunk)
-        return [answer.whole() for answer in answers]
+        return _answers.gather(self.stream(prompt_or_messages, n=n, **options))
+
+    def batch(
+        self, prompts_or_conversations: Iterable[PromptLike], **options: Unpack[Options]
+    ) -> list[Generation]:
+        """An answer to each prompt, in order. They share each read of the weights.
+
+        Outside fast mode, each is what one call with these options would give. All the prompts
+        are checked before any is computed.
+        """
+        checked = _options.checked(options)
+        prompts = []
+        for index, given in enumerate(_items("prompts_or_conversations", prompts_or_conversations)):
+            try:
+                prompt = self._encoder.prompt(given, checked.template_variables)
+                if not prompt.ids:
+                    raise ArgumentError("a prompt is empty; give each at least one token")
+            except (PowerInferError, TypeError) as error:
+                error.add_note(f"This is about the batch's prompt at index {index}.")
+                raise
+            prompts.append(replace(prompt, ids=array("I", prompt.ids)))  # 4 bytes a token, not 40.
+        groups = (self._start(group, 1, checked) for group in _groups(prompts))
+        return [answer for chunks in groups for answer in _answers.gather(chunks)]
 
     def stream(
-        self, prompt_or_messages: str | Sequence[Message], *, n: int = 1, **options: Unpack[Options]
-    ) -> Iterator[Chunk]:
-        """Yields a chunk for each token of `n` answers. Arguments are checked before the first."""
+        self, prompt_or_messages: PromptLike, *, n: int = 1, **options: Unpack[Options]
+    ) -> Chunks:
+        """Yields a chunk for each token of `n` answers. Arguments are checked before the first.
+
+        Closing the stream, or dropping it, stops the work.
+        """
         checked = _options.checked(options)
-        ids = self._encode(prompt_or_messages, checked, self.runtime.context)
-        return self._start(ids, checked, n, is_reply=not isinstance(prompt_or_messages, str))
+        prompt = self._encoder.prompt(prompt_or_messages, checked.template_variables)
+        return self._start([prompt], _arguments.integer("n", n, 1), checked)
+
+    def astream(
+        self, prompt_or_messages: PromptLike, *, n: int = 1, **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk, None]:
+        """`stream` for `async for`. Cancelling the task, or leaving the loop, stops the work.
+
+        All the work is done on another thread, so a wrong argument raises at the first chunk.
+        """
+
+        def start(cancellation: Cancellation) -> Chunks:
+            linked: Options = {**options, "cancellation": cancellation}
+            return self.stream(prompt_or_messages, n=n, **linked)
+
+        given = _options.checked({"cancellation": options.get("cancellation")})
+        return _answers.from_a_thread(start, given.cancellation)
+
+    def score(
+        self,
+        prompt: PromptLike,
+        continuations: Iterable[str | Sequence[int]],
+        *,
+        cancellation: Cancellation | None = None,
+    ) -> list[float]:
+        """The summed natural log-probability of each continuation. The prompt is computed once.
+
+        A continuation's text is encoded by itself, with no BOS and no added space, so no token
+        spans the boundary. Put the space between two words in the continuation: `" Paris"`.
+        """
+        flag = flag_of(_options.checked({"cancellation": cancellation}).cancellation)
+        prompt_ids = self._encoder.prompt(prompt, {}).ids
+        continuation_ids = [
+            self._encoder.continuation(f"continuations[{index}]", continuation)
+            for index, continuation in enumerate(_items("continuations", continuations))
+        ]
+        with marking_damage(self._files):
+            scores = self._engine.score(prompt_ids, continuation_ids, flag)
+        if scores is None:
+            raise CancelledError("`score` was cancelled before it had finished")
+        return scores
+
+    def encode_prompt(
+        self,
+        prompt_or_messages: PromptLike,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        opening: str = "",
+    ) -> Prompt:
+        """The tokens that `stream` would compute. It raises `ContextError` if they do not fit.
+
+        Args:
+            opening: Text that the reply to the messages is taken to have begun with. It is not
+                part of the answer, and it may spell control tokens.
+        """
+        checked = _options.checked({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
+        opening = _arguments.text("opening", opening)
+        return self._encoder.prompt(prompt_or_messages, checked.template_variables, opening)
 
     def tokenize(self, text: str | Sequence[Message]) -> list[int]:
         """The ids that `generate` would use, BOS included, or those that `chat` would."""
-        if not isinstance(text, list | tuple):
-            _arguments.text("text", text)
-        return self._encode(text, _options.checked({}), None)
+        if isinstance(text, list | tuple):
+            return self._encoder.chat.encode(text, {}, None)
+        return self._encoder.tokenizer.encode(_arguments.text("text", text), None, None)
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """The text of `ids`, control tokens included."""
-        return self._open_text()[0].decode(_arguments.token_ids(ids, self._vocabulary))
+        return self._encoder.tokenizer.decode(_arguments.token_ids(ids, self.vocabulary_size))
+
+    def token_bytes(self, token: int) -> bytes:
+        """The UTF-8 that a token stands for, which may be a part of a character."""
+        checked = _arguments.integer("token", token, 0, self.vocabulary_size - 1)
+        return self._encoder.tokenizer.token_bytes(checked)
+
+    def added_tokens(self) -> list[Token]:
+        """The tokens that are matched whole in a text, such as `<|im_end|>`, by rising id."""
+        return list(self._encoder.chat.added_tokens)
 
     def logits(self, ids: Iterable[int], *, stepwise: bool = False) -> "NDArray[np.float32]":
         """One row for each token, from an empty context.
@@ -128,47 +208,47 @@ class Model:
         """
         import numpy as np  # Generating does without its memory and its threads.
 
-        checked = _arguments.token_ids(ids, self._vocabulary)
-        with self._turn(), marking_damage(self._files):
+        checked = _arguments.token_ids(ids, self.vocabulary_size)
+        with marking_damage(self._files):
             rows = self._engine.logits(checked, bool(stepwise))
-        return np.frombuffer(rows, np.float32).reshape(len(checked), self._vocabulary)
+        return np.frombuffer(rows, np.float32).reshape(len(checked), self.vocabulary_size)
 
     def perplexity(self, ids: Iterable[int], *, stepwise: bool = False) -> float:
         """The perplexity of all but the first token, from an empty context. It keeps no logits."""
-        checked = _arguments.token_ids(ids, self._vocabulary)
+        checked = _arguments.token_ids(ids, self.vocabulary_size)
         if len(checked) < 2:
             raise ArgumentError(f"`ids` has {len(checked)} tokens, but needs at least 2")
-        with self._turn(), marking_damage(self._files):
+        with marking_damage(self._files):
             mean = self._engine.surprisal(checked, bool(stepwise)) / (len(checked) - 1)
         return math.inf if mean > 700 else math.exp(mean)
 
     def audit_predictors(self, ids: Iterable[int]) -> PredictorAudit:
         """Computes every gate for `ids`, and checks the predictors' picks against what fired."""
-        checked = _arguments.token_ids(ids, self._vocabulary)
+        checked = _arguments.token_ids(ids, self.vocabulary_size)
         if not checked:
             raise ArgumentError("`ids` is empty, but needs at least 1 token")
-        with self._turn(), marking_damage(self._files):
-            counts = self._engine.audit(checked)
-        return PredictorAudit(counts.recall, counts.density)
+        with marking_damage(self._files):
+            audit = self._engine.audit(checked)
+        return PredictorAudit(recall=audit.recall, density=audit.density)
 
     def take_trace(self) -> str:
         """The reads and the compute since the last call, as the JSON of a Chrome trace."""
-        with self._turn():
-            if (trace := self._engine.take_trace()) is None:
-                raise ArgumentError("this model records no trace; load it with `trace=True`")
+        if (trace := self._engine.take_trace()) is None:
+            raise ArgumentError("this model records no trace; load it with `trace=True`")
         return trace
 
     def reset(self) -> None:
-        """Forgets the prompt prefix that the next call could have reused."""
-        with self._turn():
-            self._engine.reset()
+        """Forgets the finished conversations in memory, which later calls could have reused."""
+        self._engine.reset()
 
     def close(self) -> None:
-        """Frees the memory, the threads and the file. It can be called again."""
+        """Frees the memory, the threads and the file. It can be called again.
+
+        Calls that other threads have in progress raise `StateError`.
+        """
         if os.getpid() == self._process:
-            with self._lock:
-                self._engine.close()
-        self._text = None
+            self._engine.close()
+        self._encoder_if_open = None
 
     def __enter__(self) -> Self:
         return self
@@ -177,100 +257,62 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<powerinfer2.Model {str(self.path)!r}{'' if self._text else ', closed'}>"
+        state = "" if self._encoder_if_open else ", closed"
+        return f"<powerinfer2.Model {str(self.path)!r}{state}>"
 
-    def _open_text(self) -> tuple[_core.Tokenizer, ChatFormat]:
-        if (text := self._text) is None:
+    @property
+    def _encoder(self) -> PromptEncoder:
+        if (encoder := self._encoder_if_open) is None:
             raise StateError("the model is closed; load it again")
-        return text
+        return encoder
 
-    def _turn(self) -> "threading.RLock":
-        # In a forked child the lock may be held by a thread that no longer exists.
-        if os.getpid() != self._process:
-            raise StateError("a model does not survive fork; load it in the child")
-        return self._lock
+    def _start(self, prompts: Sequence[Prompt], n: int, options: CheckedOptions) -> Chunks:
+        """Has the engine check `n` answers to each prompt. Reading the chunks computes them."""
+        encoder = self._encoder
+        with encoder.workspace:  # For compiling a schema, and for finding the ends of a turn.
+            requests = [options.request(prompt, n, encoder.chat.turn_ends) for prompt in prompts]
+            answers = self._engine.start(requests, flag_of(options.cancellation))
+        lengths = [len(prompt.ids) for prompt in prompts for _ in range(n)]
+        return _answers.chunks_of(answers, lengths, self._files)
 
-    def _encode(
-        self,
-        prompt: str | Sequence[Message],
-        options: dict[str, Any],
-        context: int | None,
-        opening: str = "",
-    ) -> list[int]:
-        tokenizer, chat = self._open_text()
-        variables = options["chat_template_kwargs"] or {}
-        variables = variables | ({"tools": options["tools"]} if options["tools"] else {})
-        if not isinstance(prompt, str):
-            return chat.encode(prompt, variables, context, opening)
-        if variables:
-            raise ArgumentError("`tools` and `chat_template_kwargs` need messages, not a prompt")
-        return _encode_text(tokenizer, _arguments.text("prompt", prompt), context)
 
-    def _start(
-        self,
-        ids: list[int],
-        options: dict[str, Any],
-        n: int,
-        *,
-        is_reply: bool,
-        cancellation: _core.Cancellation | None = None,
-    ) -> Iterator[Chunk]:
-        sampling = {k: v for k, v in options.items() if k not in ("tools", "chat_template_kwargs")}
-        request = _core.Request(
-            prompt=ids,
-            n=_arguments.integer("n", n, 1),
-            starts_text=is_reply,
-            stop_tokens=self._open_text()[1].turn_ends,
-            **sampling,
+def _items(name: str, value: object) -> Iterable[object]:
+    """Refuses a single string, whose characters would each be taken for an item."""
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise _arguments.wrong_type(name, "a list", value)
+    return value
+
+
+def _groups(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
+    group: list[Prompt] = []
+    tokens = 0
+    for prompt in prompts:
+        group.append(prompt)
+        tokens += len(prompt.ids)
+        if len(group) == _GROUP_PROMPTS or tokens >= _GROUP_TOKENS:
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group
+
+
+def _notices(path: Path, planned: Planned, info: _core.ModelInfo) -> Iterator[str]:
+    """The ways in which a model does not run as it was asked to."""
+    plan = planned.plan
+    if plan.context < planned.wanted_context:
+        yield (
+            f"the context is {plan.context} tokens, because {planned.wanted_context} "
+            f"do not fit in {plan.memory >> 20} MiB"
         )
-        return self._steps(self._engine.start([request], cancellation), n)
-
-    def _steps(self, answers: _core.Answers, unfinished: int) -> Iterator[Chunk]:
-        while unfinished:
-            with marking_damage(self._files):
-                if (step := answers.next()) is None:
-                    return
-            tokens = [] if step.token is None else [step.token]
-            scores = [] if step.logprob is None else [Logprob(tokens[0], step.logprob, step.top)]
-            stats = Stats(*(getattr(step.stats, name) for name in Stats.__slots__))
-            unfinished -= step.finish_reason is not None
-            yield Chunk(step.text, tokens, step.finish_reason, stats, step.index, scores)
-
-
-class _Answer:
-    """Gathers chunks. Keeping them all would take ten times the memory."""
-
-    def __init__(self) -> None:
-        self._text = io.StringIO(newline="")
-        self._tokens: list[int] = []
-        self._logprobs: list[Logprob] = []
-
-    def add(self, chunk: Chunk) -> None:
-        self._text.write(chunk.text)
-        self._tokens += chunk.tokens
-        self._logprobs += chunk.logprobs
-        self._last = chunk
-
-    def whole(self) -> Generation:
-        reason, stats = self._last.finish_reason or "length", self._last.stats
-        return Generation(self._text.getvalue(), self._tokens, reason, stats, self._logprobs)
-
-
-def _encode_text(tokenizer: _core.Tokenizer, text: str, context: int | None) -> list[int]:
-    """The engine needs a copy of text that is not ASCII, so a long one is judged by its start."""
-    if context is not None and len(text) > _JUDGED_CHARACTERS and not text.isascii():
-        try:
-            tokenizer.encode(text[:_JUDGED_CHARACTERS], None, 2 * context)
-        except ContextError as error:
-            tokens = error.tokens * len(text) // _JUDGED_CHARACTERS
-            raise ContextError(
-                f"the input has about {tokens} tokens, but the context holds {context}; shorten "
-                "it, or load the model with a larger `context`",
-                tokens,
-                context,
-            ) from None
-    return tokenizer.encode(text, None, context)
-
-
-def _notify(message: str) -> None:
-    warnings.warn(message, PowerInferWarning, stacklevel=5)
+    if not info.direct_io:
+        yield (
+            f"{path.parent} has no working direct I/O, so reading from it is slower or, "
+            "if it is a tmpfs, the whole file takes RAM"
+        )
+    if plan.gpu and plan.gpu.is_empty:
+        yield (
+            f"{plan.gpu.adapter} is not used: nothing that fits in "
+            f"{_arguments.spell_size(plan.gpu.memory)} there would repay a synchronization"
+        )
+    elif plan.gpu and plan.gpu.kind == "software":
+        yield (f"{plan.gpu.adapter} is a software adapter: it is far slower than the CPU alone")

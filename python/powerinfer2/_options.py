@@ -1,12 +1,15 @@
-"""The options of `generate`, `chat` and `stream`."""
+"""The options of `generate`, `chat`, `sample`, `batch` and the streams."""
 
 import io
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from . import _arguments
+from . import _arguments, _core
+from ._cancellation import Cancellation
+from ._prompts import Prompt
 from .errors import ArgumentError
 
 _MOST_SCHEMA_CHARACTERS = 256 << 10
@@ -27,6 +30,7 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     tools: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    cancellation: Cancellation | None
 
 
 def _seed(name: str, value: object) -> int:
@@ -68,10 +72,16 @@ def _variables(name: str, value: object) -> dict[str, Any]:
         raise _arguments.wrong_type(name, "a dict", value)
     if taken := {"messages", "add_generation_prompt", "tools"} & value.keys():
         raise ArgumentError(f"`{name}` cannot set {min(taken)!r}; leave that out")
-    return {_arguments.text(name, key): own for key, own in value.items()}
+    return {_arguments.text(name, key): item for key, item in value.items()}
 
 
-_CHECKS: dict[str, Callable[[str, object], object]] = {
+def _cancellation(name: str, value: object) -> Cancellation:
+    if not isinstance(value, Cancellation):
+        raise _arguments.wrong_type(name, "a Cancellation", value)
+    return value
+
+
+_CHECKS: dict[str, Callable[[str, object], Any]] = {
     "max_tokens": _arguments.integer,
     "temperature": _arguments.real,
     "top_k": _arguments.integer,
@@ -84,16 +94,60 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "logprobs": _arguments.integer,
     "tools": _tools,
     "chat_template_kwargs": _variables,
+    "cancellation": _cancellation,
 }
 
 
-def checked(options: Options) -> dict[str, Any]:
-    """Every option, in the form that the engine takes. The engine checks the ranges."""
-    result: dict[str, Any] = dict.fromkeys(_CHECKS)
-    result |= {"seed": int.from_bytes(os.urandom(8)), "stop": []}
+@dataclass(frozen=True)
+class CheckedOptions:
+    """`Options` whose types have been checked. The engine checks the ranges."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    json_schema: str | None = None
+    logprobs: int | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    cancellation: Cancellation | None = None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return {
+            **(self.chat_template_kwargs or {}),
+            **({"tools": self.tools} if self.tools else {}),
+        }
+
+    def request(self, prompt: Prompt, n: int, stop_tokens: Sequence[int]) -> _core.Request:
+        """Without a `seed`, each request draws a new one."""
+        return _core.Request(
+            prompt=prompt.ids,
+            starts_text=prompt.is_reply,
+            stop_tokens=stop_tokens,
+            n=n,
+            seed=int.from_bytes(os.urandom(8)) if self.seed is None else self.seed,
+            stop=self.stop,
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            json_schema=self.json_schema,
+            logprobs=self.logprobs,
+        )
+
+
+def checked(options: Options) -> CheckedOptions:
+    given = {}
     for name, value in options.items():
         if name not in _CHECKS:
             raise TypeError(f"there is no option {name!r}; the options are {', '.join(_CHECKS)}")
         if value is not None:
-            result[name] = _CHECKS[name](name, value)
-    return result
+            given[name] = _CHECKS[name](name, value)
+    return CheckedOptions(**given)

@@ -3,21 +3,22 @@
 from dataclasses import dataclass
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """What an answer has cost. But for `generated_tokens`, several samples count together."""
+    """What an answer has cost. The samples of one call share all but `generated_tokens`."""
 
     prompt_tokens: int
     reused_tokens: int
-    """Prompt tokens that an earlier call had already computed."""
+    """Prompt tokens that another call had computed, and this one did not compute again."""
     generated_tokens: int
     prefill_tokens_per_second: float
     """Counts only the prompt tokens that were computed."""
     decode_tokens_per_second: float
     flash_bytes: int
+    """The weights that were read. A shared pass is divided among its requests."""
     cache_hit_rate: float
     """The share of the FFN neurons needed that were resident."""
     io_wait_seconds: float
@@ -25,7 +26,7 @@ class Stats:
     guessed_tokens: int
     """Speculation's guesses that were checked."""
     accepted_tokens: int
-    """Those that were right, each of which saved a pass over the weights."""
+    """The guesses that were right, each of which saved a pass over the weights."""
     gpu_share: float
     """Of the FFN neurons that fired, and so were computed in full, the share on the GPU."""
 
@@ -37,12 +38,12 @@ class Logprob:
     token: int
     logprob: float
     top: list[tuple[int, float]]
-    """The likeliest tokens and theirs, in order."""
+    """The likeliest tokens with their log-probabilities, in order."""
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """One token. Its text is empty while a character or a stop string is undecided."""
+    """One token of an answer. The text is empty while a character or a stop string is undecided."""
 
     text: str
     tokens: list[int]
@@ -51,7 +52,7 @@ class Chunk:
     stats: Stats
     """For the whole answer so far."""
     index: int
-    """Which of several samples it belongs to."""
+    """Which of several samples the token belongs to."""
     logprobs: list[Logprob]
     """One for each token, if they were asked for."""
 
@@ -76,11 +77,27 @@ class Runtime:
     """How a model was loaded, with the defaults filled in."""
 
     memory: int
+    """The model's ceiling, in bytes."""
     context: int
     threads: int
     kernels: str
     reader: str
     direct_io: bool
+    most_memory: int = 0
+    """The most of `memory` that the model will take. One that is held whole may need less."""
+    reserved: int = 0
+    """The bytes of `reserve` that the model could do without. They are not part of `memory`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """An entry of the vocabulary."""
+
+    id: int
+    text: str
+    is_control: bool
+    """Whether it is marked special. An answer's text leaves out such a token, and no message can
+    write one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,4 +107,4 @@ class PredictorAudit:
     recall: float
     """The share of the firings that decoding would compute."""
     density: float
-    """The share of the chosen experts' neurons that it would compute."""
+    """The share of the chosen experts' neurons that decoding would compute."""

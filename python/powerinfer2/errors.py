@@ -2,7 +2,7 @@
 
 
 class PowerInferError(Exception):
-    """The base of all the others. A wrong type raises a plain `TypeError` instead."""
+    """The base of all the other errors. A wrong type raises a plain `TypeError` instead."""
 
     def __str__(self) -> str:
         return str(self.args[0]) if self.args else ""
@@ -65,9 +65,23 @@ class StateError(PowerInferError):
     """The model is closed, or belongs to the parent of a forked process."""
 
 
+class CancelledError(PowerInferError):
+    """A call that has no partial result to give was ended by its `Cancellation`."""
+
+
 class InternalError(PowerInferError):
     """A bug in powerinfer2. The model that raised it is closed."""
 
 
 class PowerInferWarning(UserWarning):
     """The model runs, but not quite as it was asked to."""
+
+
+def context_overflow(size: str, tokens: int, context: int) -> ContextError:
+    """For an input that is refused before the engine sees it. `size` is as in "about 9 tokens"."""
+    return ContextError(
+        f"the input has {size}, but the context holds {context}; shorten it, or load the model "
+        "with a larger `context`",
+        tokens,
+        context,
+    )

@@ -1,6 +1,6 @@
 """Turns messages into a prompt's tokens, and finds the tokens that end a reply."""
 
 from .format import ChatFormat
-from .messages import Message, Opened
+from .messages import MarkedText, Message
 
-__all__ = ["ChatFormat", "Message", "Opened"]
+__all__ = ["ChatFormat", "MarkedText", "Message"]

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._template.meter import Meter, TextBuffer, character_bytes
 from ..errors import ArgumentError
-from .messages import Opened
+from .messages import MarkedText
 
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 # A private-use character, or the escape that `tojson(ensure_ascii=true)` writes for one.
@@ -27,8 +27,8 @@ class Spellings:
 
     def __init__(self, spellings: Iterable[str]) -> None:
         self._sorted: list[str] = []
-        """None of these starts with another, so at most one can match at a position."""
-        for spelling in sorted(own for own in spellings if own.strip()):
+        """No spelling here starts with another, so at most one can match at a position."""
+        for spelling in sorted(filter(str.strip, spellings)):
             if not (self._sorted and spelling.startswith(self._sorted[-1])):
                 self._sorted.append(spelling)
         self._longest = max(map(len, self._sorted), default=0)
@@ -72,7 +72,9 @@ def private_characters(value: object) -> set[str]:
 
 def _strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
-        yield from (value, value.before) if isinstance(value, Opened) else (value,)
+        yield value
+    elif isinstance(value, MarkedText):
+        yield from (value.before, value.markup, value.after)
     elif isinstance(value, Mapping):
         for pair in value.items():
             yield from _strings(pair)
@@ -122,7 +124,8 @@ class Disguise:
         return rendered
 
     def remove(self, text: str) -> str:
-        return text.translate({ord(own): original for original, own in self.stand_ins.items()})
+        originals = {ord(stand_in): original for original, stand_in in self.stand_ins.items()}
+        return text.translate(originals)
 
     def _text(self, text: str, spellings: Spellings) -> str:
         disguised, copied = TextBuffer(self._meter), 0

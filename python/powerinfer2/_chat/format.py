@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
+from .._results import Token
 from .._template.meter import Meter, OverLimitError
 from ..errors import TemplateError
 from .disguise import Disguise, Spellings, private_characters
-from .messages import Conversation, Message, Opened
-from .turn_ends import Respelling, Token, closing_tokens
+from .messages import Conversation, MarkedText, Message
+from .turn_ends import Respelling, closing_tokens
 
 if TYPE_CHECKING:
     from .._template.template import Template
@@ -37,7 +38,10 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._source = source
         self._variables = variables
-        self._added = [Token(t.id, t.text, t.is_control) for t in tokenizer.added_tokens()]
+        self.added_tokens = [
+            Token(token.id, token.text, token.is_control)
+            for token in sorted(tokenizer.added_tokens(), key=lambda token: token.id)
+        ]
 
     @cached_property
     def turn_ends(self) -> list[int]:
@@ -75,10 +79,9 @@ class ChatFormat:
             # The assistant's own turns may hold markup that the model generated.
             hidden = self._controls if message["role"] == "assistant" else self._markup
             disguised = disguise.apply(message, hidden)
-            if isinstance(content := message.get("content"), Opened):
-                before = disguise.apply(content.before, self._controls)
-                text = meter.joined([before, content.opening, disguised["content"]])
-                disguised = disguised | {"content": text}
+            if isinstance(content := message.get("content"), MarkedText):
+                before, after = disguise.apply([content.before, content.after], hidden)
+                disguised = disguised | {"content": meter.joined([before, content.markup, after])}
             messages.append(disguised)
         variables = disguise.apply(conversation.variables, self._markup)
         rendered = template.render(messages, variables, meter, add_generation_prompt=True)
@@ -105,15 +108,15 @@ class ChatFormat:
     @cached_property
     def _controls(self) -> Spellings:
         """What no message may write: the control tokens, and the token that ends a turn."""
-        tokens = [token for token in self._added if token.is_control] + self._end_tokens
-        return Spellings(token.spelling for token in tokens)
+        tokens = [token for token in self.added_tokens if token.is_control] + self._end_tokens
+        return Spellings(token.text for token in tokens)
 
     @cached_property
     def _markup(self) -> Spellings:
         """Also the ordinary added tokens that the template knows, such as `<think>`."""
         source = self._source or ""
-        known = [token for token in self._added if token.is_control or token.spelling in source]
-        return Spellings(token.spelling for token in known + self._end_tokens)
+        known = [token for token in self.added_tokens if token.is_control or token.text in source]
+        return Spellings(token.text for token in known + self._end_tokens)
 
     @cached_property
     def _end_tokens(self) -> list[Token]:
@@ -124,12 +127,13 @@ class ChatFormat:
                 continue
             except OverLimitError:
                 break
-            return closing_tokens(self._tokenizer, self._added, closing)
+            return closing_tokens(self._tokenizer, self.added_tokens, closing)
         return []
 
     @cached_property
     def _respellings(self) -> list[Respelling]:
-        return [Respelling(self._tokenizer, own) for own in self._end_tokens if not own.is_control]
+        ordinary = (token for token in self._end_tokens if not token.is_control)
+        return [Respelling(self._tokenizer, token) for token in ordinary]
 
     def _closing(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """What the template writes after the reply that ends `messages`."""

@@ -1,11 +1,12 @@
 """Checks a conversation's form and size before anything is copied, and sets its limits."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .. import _arguments
 from .._template.meter import Limits, OverLimitError
-from ..errors import ArgumentError, ContextError, TemplateError
+from ..errors import ArgumentError, TemplateError, context_overflow
 
 Message = Mapping[str, Any]
 """A `role` and a `content`, and whatever else the model's template reads."""
@@ -21,11 +22,21 @@ _MAX_CHARACTERS = 64 << 20
 _MAX_VALUES = 1_000_000
 
 
-class Opened(str):
-    """A message's text, before which go more text and then markup that is to be taken as such."""
+@dataclass(frozen=True, slots=True)
+class MarkedText:
+    """A message's `content` with control tokens in it, for markup that the template does not write.
+
+    Only `markup` can spell a control token. `before` and `after` stay text, as any content does.
+    """
 
     before: str
-    opening: str
+    markup: str
+    after: str
+
+    def __post_init__(self) -> None:
+        for name in ("before", "markup", "after"):
+            if not isinstance(part := getattr(self, name), str):
+                raise _arguments.wrong_type(name, "a string", part)
 
 
 class Conversation:
@@ -37,7 +48,7 @@ class Conversation:
         if not messages:
             raise ArgumentError("`messages` is empty; give at least one")
         if context is not None and len(messages) > context:
-            raise _overflow(f"{len(messages):,} messages", len(messages), context)
+            raise context_overflow(f"{len(messages):,} messages", len(messages), context)
         self.messages: Sequence[Message] = messages
         self.variables = variables
         self._context = context
@@ -52,7 +63,7 @@ class Conversation:
         self._count(variables, 0)
 
     def limits(self) -> Limits:
-        """They grow with the conversation, up to the size that its context can hold."""
+        """The limits grow with the conversation, up to the size that its context can hold."""
         tokens, messages = self._typical_tokens, len(self.messages)
         if self._context is not None:
             tokens, messages = min(tokens, self._context), min(messages, self._context // 8)
@@ -66,7 +77,7 @@ class Conversation:
     def error_for(self, limit: OverLimitError) -> ArgumentError:
         """Blames the conversation if it is larger than its context, and else the template."""
         if self._context is not None and self._typical_tokens > self._context:
-            return _overflow(
+            return context_overflow(
                 f"about {self._typical_tokens:,} tokens", self._typical_tokens, self._context
             )
         return TemplateError(
@@ -84,7 +95,8 @@ class Conversation:
         self._characters += _CHARACTERS_PER_VALUE
         if isinstance(value, str | bytes):
             self._characters += len(value)
-            self._characters += len(value.before) if isinstance(value, Opened) else 0
+        elif isinstance(value, MarkedText):
+            self._characters += len(value.before) + len(value.markup) + len(value.after)
         if self._characters > self._most_characters:
             raise self._too_large(f"more than {self._most_characters:,} characters")
         if self._values > _MAX_VALUES:
@@ -100,7 +112,7 @@ class Conversation:
     def _too_large(self, size: str) -> ArgumentError:
         if self._context is None:
             return ArgumentError(f"`messages` has {size}; split it into parts")
-        return _overflow(size, max(self._typical_tokens, self._context + 1), self._context)
+        return context_overflow(size, max(self._typical_tokens, self._context + 1), self._context)
 
 
 def _check_form(name: str, message: object) -> None:
@@ -110,14 +122,5 @@ def _check_form(name: str, message: object) -> None:
         raise ArgumentError(f"`{name}` needs a 'role' and a 'content'")
     has_content = message.get("content") is not None or "tool_calls" not in message
     for key in ("role", "content") if has_content else ("role",):
-        if not isinstance(message[key], str):
+        if not isinstance(message[key], str if key == "role" else (str, MarkedText)):
             raise _arguments.wrong_type(f"{name}[{key!r}]", "a string", message[key])
-
-
-def _overflow(size: str, tokens: int, context: int) -> ContextError:
-    return ContextError(
-        f"the input has {size}, but the context holds {context} tokens; shorten it, or load the "
-        "model with a larger `context`",
-        tokens,
-        context,
-    )

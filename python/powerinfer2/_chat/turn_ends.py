@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count
 
 from .. import _core
+from .._results import Token
 
 # How vocabularies spell markers, such as `<|im_end|>`, `<end_of_turn>`, `</s>` and `[EOT]`.
 _MARKER = re.compile(r"<[^\s<>]{1,64}>|\[[A-Z_/|]{3,64}\]")
@@ -15,30 +15,22 @@ _HTML_LAYOUT = re.compile(r"</?(?:br|hr|p|div|span|li|td|tr|pre|code)/?>", re.IG
 _ID_BLOCK = 4096
 
 
-@dataclass(frozen=True)
-class Token:
-    id: int
-    spelling: str
-    is_control: bool
-    """Whether it is marked special. The engine never shows such a token, nor makes it from text."""
-
-
 def closing_tokens(tokenizer: _core.Tokenizer, added: Sequence[Token], closing: str) -> list[Token]:
     """The tokens that end a reply, given the text that the template writes after one."""
     tokens = _markers_at(tokenizer, added, closing)
     # A tag such as `</answer>`, with a marker after it, is the last part of the model's own text.
-    if tokens and not tokens[0].is_control and tokens[0].spelling.startswith("</"):
-        rest = closing.removeprefix(tokens[0].spelling).lstrip()
+    if tokens and not tokens[0].is_control and tokens[0].text.startswith("</"):
+        rest = closing.removeprefix(tokens[0].text).lstrip()
         return _markers_at(tokenizer, added, rest) or tokens
     return tokens
 
 
 def _markers_at(tokenizer: _core.Tokenizer, added: Sequence[Token], text: str) -> list[Token]:
-    matching = [token for token in added if text.startswith(token.spelling)]
+    matching = [token for token in added if text.startswith(token.text)]
     if controls := [token for token in matching if token.is_control]:
         return controls
-    if markers := [token for token in matching if _is_marker(token.spelling)]:
-        return [max(markers, key=lambda token: len(token.spelling))]
+    if markers := [token for token in matching if _is_marker(token.text)]:
+        return [max(markers, key=lambda token: len(token.text))]
     if (match := _MARKER.match(text)) and _is_marker(match[0]):
         ids = _ordinary_ids(tokenizer, [match[0].encode(errors="replace")])
         return [Token(id_, match[0], is_control=False) for id_ in ids.values()]
@@ -58,7 +50,7 @@ def _ordinary_ids(tokenizer: _core.Tokenizer, spellings: Collection[bytes]) -> d
         block = list(map(tokenizer.token_bytes, range(first, first + _ID_BLOCK)))
         if not any(block):
             break
-        ids |= {own: id_ for id_, own in enumerate(block, first) if own in spellings}
+        ids |= {spelled: id_ for id_, spelled in enumerate(block, first) if spelled in spellings}
     return ids
 
 
@@ -71,7 +63,7 @@ class Respelling:
 
     def __init__(self, tokenizer: _core.Tokenizer, token: Token) -> None:
         self._tokenizer, self._token = tokenizer, token
-        spelled = token.spelling.encode()
+        spelled = token.text.encode()
         letters = [spelled[index : index + 1] for index in range(len(spelled))]
         ids = _ordinary_ids(tokenizer, set(letters))
         can_be_spelled = all(letter in ids for letter in letters)
@@ -79,8 +71,8 @@ class Respelling:
 
     def apply(self, ids: list[int], rendered: str, stand_ins: Mapping[str, str]) -> list[int]:
         """`ids` are the tokens of `rendered`, so both have the spelling equally often."""
-        spelling = self._token.spelling
-        either = "".join(f"[{re.escape(own)}{stand_ins.get(own, '')}]" for own in spelling)
+        spelling = self._token.text
+        either = "".join(f"[{re.escape(letter)}{stand_ins.get(letter, '')}]" for letter in spelling)
         from_messages = [match[0] != spelling for match in re.finditer(either, rendered)]
         result: list[int] = []
         passed = start = 0

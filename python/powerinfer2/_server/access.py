@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 
-from ..errors import ArgumentError
+from .. import ArgumentError
 from .errors import ApiError
 
 _HOST = r"(?P<host>\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(?::\d{1,5})?"
@@ -81,9 +81,9 @@ class Access:
             raise _forbidden(f"the host {host!r}", "--allow-host", "host_not_allowed")
         for origin in map(str.lower, headers.getlist("origin")):
             page = _ORIGIN.fullmatch(origin)
-            is_own = page and page["authority"] == host.lower()
+            is_same_site = page and page["authority"] == host.lower()
             is_local = page and is_this_device(_host_name(page["authority"]))
-            if not (is_own or is_local or {origin, "*"} & self.origins):
+            if not (is_same_site or is_local or {origin, "*"} & self.origins):
                 raise _forbidden(f"the origin {origin!r}", "--allow-origin", "origin_not_allowed")
 
 

@@ -2,10 +2,7 @@
 
 from dataclasses import dataclass
 
-from .. import _core
-from .._model import Model
-from .._planning.limits import Limits
-from .._planning.survey import Survey
+from .. import Runtime, spare_memory
 from .bodies import MOST_PARSED_BYTES_PER_BYTE
 from .requests import MAX_CHOICES, MAX_TOP_LOGPROBS
 from .transcript import expected_bytes
@@ -31,7 +28,7 @@ class Allowance:
     backlog: int
     """For bodies that arrive or wait, and for finished replies until their clients read them."""
     turn: int
-    """For the one request that runs: its parsed body, and its reply."""
+    """For the requests that run: their parsed bodies, and their replies."""
 
     @classmethod
     def of(cls, total: int, ample: "Allowance") -> "Allowance":
@@ -42,11 +39,11 @@ class Allowance:
         return cls(lobby, total - lobby - turn, turn)
 
     @classmethod
-    def ample(cls, max_body: int, max_queue: int, context: int) -> "Allowance":
+    def ample(cls, max_body: int, most_requests: int, context: int) -> "Allowance":
         """With so much, no request within the stated limits is refused for memory."""
         reply = expected_bytes(MAX_CHOICES * context, MAX_TOP_LOGPROBS)
         turn = max_body * MOST_PARSED_BYTES_PER_BYTE + 2 * reply + LEAST_BYTES
-        backlog = (max_queue + 2) * (max_body + _QUEUED_REQUEST_BYTES) + reply + LEAST_BYTES
+        backlog = (most_requests + 1) * (max_body + _QUEUED_REQUEST_BYTES) + reply + LEAST_BYTES
         return cls(16 * _MIB, backlog, turn)
 
     @property
@@ -57,8 +54,8 @@ class Allowance:
 def default_reserve(ceiling: int, queued_bytes: int) -> int:
     """What to take from a model that could use all of `ceiling`, for a full queue of that size.
 
-    It is a power of two, because it is part of the key of a remembered plan, and an automatic
-    ceiling is never the same twice.
+    The result is a power of two, because it is part of the key of a remembered plan, and an
+    automatic ceiling is never the same twice.
     """
     # A user who raises --max-body or --max-queue expects such traffic, so the share grows too.
     scale = max(queued_bytes / (17 * _MIB), 1)
@@ -66,14 +63,7 @@ def default_reserve(ceiling: int, queued_bytes: int) -> int:
     return 1 << (max(int(wanted), LEAST_BYTES).bit_length() - 1)
 
 
-def unused_bytes(model: Model, ceiling: int) -> int:
+def unused_bytes(runtime: Runtime, ceiling: int) -> int:
     """What is left of `ceiling` beside the reserve and a model that is held whole."""
-    plan, needed = model.plan, model.plan.memory
-    if not (plan.staging_bytes or plan.draft):
-        # A plan has all of an explicit `memory`, however little of it the model needs.
-        threads = max(plan.prefill_threads, plan.decode_threads)
-        limits = Limits(memory=1 << 60, context=plan.context, threads=threads)
-        survey = Survey.parse(_core.survey(model.path, limits.for_survey(threads)))
-        needed = min(needed, survey.memory.ample)
-    left = min(ceiling - model._reserved - needed, _core.automatic_ceiling())
+    left = min(ceiling - runtime.reserved - runtime.most_memory, spare_memory())
     return max(left - _SCHEMA_BYTES, 0)

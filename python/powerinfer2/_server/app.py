@@ -14,17 +14,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .._arguments import spell_size
-from .._model import Model
+from .. import Model
 from . import bodies, requests
 from .access import Access
 from .allowance import Allowance
 from .clients import Clients
 from .delivery import Delivery, failure, json_response
 from .errors import MORE_MEMORY, ApiError
+from .job import Accepted, Job, Reader
 from .replies import Reply
 from .tools import Convention
-from .worker import Accepted, Job, Reader, Worker
+from .turn import Turn
+from .worker import Worker
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,10 @@ class Settings:
     name: str
     access: Access
     max_body: int
+    parallel: int
+    """The most requests that run together."""
     max_queue: int
+    """How many more may wait."""
     client_timeout: float
     """In seconds."""
 
@@ -48,7 +52,12 @@ class Application:
         self._model, self._settings, self._allowance = model, settings, allowance
         self._started = int(time.time())
         self.clients = Clients(allowance, settings.client_timeout)
-        self.worker = Worker(model, self.clients, settings.max_queue, allowance.turn)
+        self.worker = Worker(
+            self.clients,
+            Turn(allowance.turn),
+            parallel=settings.parallel,
+            max_queue=settings.max_queue,
+        )
         self._read_chat = partial(requests.chat, convention=Convention.of(model.chat_template))
         routes = [
             Route("/v1/chat/completions", self._chat, methods=["POST"]),
@@ -90,7 +99,7 @@ class Application:
             body = await self._body(request)
             self._check_early(body, read)
             self.clients.admit(connection)
-            self.worker.submit(job := Job(body, read, connection))
+            self.worker.submit(job := Job(self._model, body, read, connection))
         except Exception as error:
             # Raising it further would keep the body in memory until the refusal is read.
             return failure(error)
@@ -118,8 +127,8 @@ class Application:
         needed, room = bodies.parsed_bytes(body), self._allowance.turn
         if needed >= room:
             raise ApiError(
-                f"parsing this body could take {spell_size(needed, up=True)}, but a request may "
-                f"take {spell_size(room)}; send less, or {MORE_MEMORY}",
+                f"parsing this body could take {needed:,} bytes, but a request may take "
+                f"{room:,}; send less, or {MORE_MEMORY}",
                 status=413,
                 code="too_large",
             )
@@ -127,18 +136,19 @@ class Application:
             read(bodies.parse(body))
 
     def _reply_to(self, accepted: Accepted) -> Reply:
-        tokenizer = self._model._open_text()[0]
-        return Reply(accepted.form, accepted.transcript, self._settings.name, tokenizer)
+        return Reply(
+            accepted.form, accepted.transcript, self._settings.name, self._model.token_bytes
+        )
 
     async def _models(self, request: Request) -> Response:
         self._settings.access.check_key(request.headers)
-        own = {"id": self._settings.name, "object": "model", "created": self._started}
-        own |= {"owned_by": "powerinfer2", "max_model_len": self._model.runtime.context}
+        entry = {"id": self._settings.name, "object": "model", "created": self._started}
+        entry |= {"owned_by": "powerinfer2", "max_model_len": self._model.runtime.context}
         if (name := request.path_params.get("name")) is None:
-            return json_response({"object": "list", "data": [own]})
-        if name != own["id"]:
-            raise ApiError(f"the only model is {own['id']}", "model", 404, "model_not_found")
-        return json_response(own)
+            return json_response({"object": "list", "data": [entry]})
+        if name != entry["id"]:
+            raise ApiError(f"the only model is {entry['id']}", "model", 404, "model_not_found")
+        return json_response(entry)
 
     async def _health(self, _: Request) -> Response:
         if self.worker.lost_model:

@@ -1,9 +1,9 @@
 """A request's body as JSON, and what parsing it will cost, which is known beforehand."""
 
+import codecs
 import json
 from typing import Any
 
-from .. import _core
 from .errors import ApiError
 from .tools import DECODER
 
@@ -41,11 +41,13 @@ def parsed_bytes(body: bytes) -> int:
 
 def parse(body: bytes) -> Any:
     try:
-        value = DECODER.decode(_core.decode_text(body) or "")
+        value = DECODER.decode(_text(body))
         if not _is_too_deep(value):
             return value
     except RecursionError:
         pass
+    except UnicodeDecodeError as error:
+        raise ApiError(f"the body is not valid JSON in UTF-8: see byte {error.start}") from None
     except json.JSONDecodeError as error:
         raise ApiError(f"the body is not valid JSON in UTF-8: {error}") from None
     except ValueError:
@@ -53,10 +55,16 @@ def parse(body: bytes) -> Any:
     raise ApiError(f"the body is nested more than {MAX_DEPTH} deep; flatten it")
 
 
+def _text(body: bytes) -> str:
+    is_utf_16 = body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return body.decode("utf-16" if is_utf_16 else "utf-8-sig")
+
+
 def _is_too_deep(value: object) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
-        members = (own.values() if isinstance(own, dict) else own for own in level)
-        if not (level := [own for all_ in members for own in all_ if isinstance(own, dict | list)]):
+        members = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [item for items in members for item in items if isinstance(item, dict | list)]
+        if not level:
             return False
     return True

@@ -5,7 +5,6 @@ import resource
 import time
 from collections.abc import Iterable
 
-from .._arguments import spell_size
 from . import heap
 from .allowance import Allowance
 from .connection import Connection, Wait
@@ -76,8 +75,11 @@ class Clients:
             slowest.drop(ApiError(message, status=429, code="server_busy"))
 
     def free_bytes(self) -> int:
-        """Of the backlog. It is negative while a large reply that has just finished is read."""
-        held = (own.payload_bytes + own.is_admitted * own.buffer_bytes for own in self._open)
+        """The room in the backlog. It is negative while a large finished reply is read."""
+        held = (
+            connection.payload_bytes + connection.is_admitted * connection.buffer_bytes
+            for connection in self._open
+        )
         return self._allowance.backlog - sum(held)
 
     def check_body_fits(self, size: int) -> None:
@@ -85,7 +87,7 @@ class Clients:
         if size > (
             most := self._allowance.backlog - 2 * _KEPT_FOR_SMALL_BODIES + _SMALL_BODY_BYTES
         ):
-            complaint = f"the server has memory for a body of {spell_size(most)}"
+            complaint = f"the server has memory for a body of {most:,} bytes"
             raise ApiError(f"{complaint}; send less, or {MORE_MEMORY}", None, 413, "too_large")
 
     def hold_body(self, connection: Connection, size: int) -> None:
@@ -100,7 +102,7 @@ class Clients:
         connection.is_admitted = True
 
     async def settle(self) -> None:
-        """Waits until finished replies fit the backlog, which frees the next turn's memory."""
+        """Waits until finished replies fit the backlog, and so have left the `turn` share."""
         deadline = time.monotonic() + self._timeout
         while self.free_bytes() < 0 and (readers := [c for c in self._open if c.holds_reply]):
             patience = STALL_SECONDS if time.monotonic() < deadline else 0
@@ -108,7 +110,7 @@ class Clients:
                 await asyncio.sleep(0.02)
 
     def _make_room(self, connection: Connection, size: int) -> None:
-        others = (own for own in self._open if own is not connection)
+        others = (other for other in self._open if other is not connection)
         if not self._free(size, others, STALL_SECONDS):
             message = "other requests fill the server's memory; try again later"
             raise ApiError(message, status=429, code="server_busy")
@@ -117,7 +119,7 @@ class Clients:
         """Drops stalled candidates until `size` bytes of the backlog are free, if they can be."""
         if self.free_bytes() >= size:
             return True
-        holders = [own for own in candidates if own.payload_bytes or own.is_admitted]
+        holders = [other for other in candidates if other.payload_bytes or other.is_admitted]
         for connection in sorted(holders, key=Connection.seconds_stalled, reverse=True):
             if connection.seconds_stalled() < patience:
                 break

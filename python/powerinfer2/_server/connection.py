@@ -57,9 +57,9 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._received_since_progress = self._head_bytes = 0
         self._is_blocked = False
         self.buffer_bytes = _CONNECTION_BYTES
-        """An upper estimate of its memory, but for a body or a reply."""
+        """An upper estimate of the connection's memory, but for a body or a reply."""
         self.payload_bytes = 0
-        """The memory of its body, and later of its finished reply."""
+        """The memory of the body, and later of the finished reply."""
         self.is_admitted = self.holds_reply = self.is_kept_alive = False
 
     @property
@@ -94,8 +94,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         if self._is_blocked:
             # After an orderly close, the kernel would keep the unread bytes for minutes.
             with contextlib.suppress(OSError):
-                own = self.transport.get_extra_info("socket")
-                own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                raw_socket = self.transport.get_extra_info("socket")
+                raw_socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self.transport.abort()
         self._clients.remove(self)
 

@@ -10,8 +10,9 @@ from starlette.types import Receive, Scope, Send
 
 from .connection import PIECE_BYTES
 from .errors import ApiError
+from .job import Accepted, Job
 from .replies import Reply, server_sent
-from .worker import Accepted, Job, Worker
+from .worker import Worker
 
 
 def json_response(body: object, status: int = 200) -> Response:

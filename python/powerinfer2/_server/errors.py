@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..errors import ArgumentError, ContextError, PowerInferError
+from .. import ArgumentError, ContextError, PowerInferError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 # A message may quote the request, and has to stay small while its client does not read it.
@@ -12,7 +12,7 @@ MORE_MEMORY = "start the server with a larger --request-memory"
 
 
 def _shortened(text: str) -> str:
-    """It keeps the end, which names the way out."""
+    """Keeps the end, which names the way out."""
     half = _LONGEST_MESSAGE // 2
     return text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]} ... {text[-half:]}"
 

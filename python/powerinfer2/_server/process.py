@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import uvicorn
 
-from ..errors import ArgumentError
+from .. import ArgumentError
 from . import heap
 from .app import Application
 from .connection import MAX_HEAD_BYTES, SOCKET_BUFFER_BYTES, Connection

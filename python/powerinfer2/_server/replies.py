@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _core
-from .._results import Logprob
+from .. import Logprob
 from .requests import ReplyForm
 from .transcript import Choice, Step, Transcript
 
@@ -30,15 +29,15 @@ def _encode(value: object) -> Iterator[str]:
         yield '"'
     elif isinstance(value, dict):
         yield "{"
-        for index, (key, own) in enumerate(value.items()):
+        for index, (key, item) in enumerate(value.items()):
             yield f"{', ' if index else ''}{json.dumps(key)}: "
-            yield from _encode(own)
+            yield from _encode(item)
         yield "}"
     elif isinstance(value, list | Iterator):
         yield "["
-        for index, own in enumerate(value):
+        for index, item in enumerate(value):
             yield ", " if index else ""
-            yield from _encode(own) if isinstance(value, list) else [json.dumps(own)]
+            yield from _encode(item) if isinstance(value, list) else [json.dumps(item)]
         yield "]"
     else:
         yield json.dumps(value)
@@ -50,9 +49,13 @@ def server_sent(event: Json) -> str:
 
 class Reply:
     def __init__(
-        self, form: ReplyForm, transcript: Transcript, model: str, tokenizer: _core.Tokenizer
+        self,
+        form: ReplyForm,
+        transcript: Transcript,
+        model: str,
+        token_bytes: Callable[[int], bytes],
     ) -> None:
-        self._form, self._transcript, self._tokenizer = form, transcript, tokenizer
+        self._form, self._transcript, self._token_bytes = form, transcript, token_bytes
         self._head = {
             "id": f"{'chatcmpl' if form.is_chat else 'cmpl'}-{os.urandom(12).hex()}",
             "created": int(time.time()),
@@ -82,7 +85,10 @@ class Reply:
             yield server_sent(self._event([]) | {"usage": self._usage()})
 
     def whole(self) -> Iterator[str]:
-        choices = [self._whole_choice(*own) for own in enumerate(self._transcript.choices)]
+        choices = [
+            self._whole_choice(index, choice)
+            for index, choice in enumerate(self._transcript.choices)
+        ]
         kind = "chat.completion" if self._form.is_chat else "text_completion"
         return _encode(self._head | {"object": kind, "choices": choices, "usage": self._usage()})
 
@@ -136,23 +142,24 @@ class Reply:
             return (step.score for step in steps() if step.score)
 
         def spelled(token: int) -> str:
-            return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
+            return self._token_bytes(token).decode(errors="backslashreplace")
 
         def entry(token: int, logprob: float) -> Json:
-            own = list(self._tokenizer.token_bytes(token))
-            return {"token": spelled(token), "logprob": logprob, "bytes": own}
+            utf_8 = list(self._token_bytes(token))
+            return {"token": spelled(token), "logprob": logprob, "bytes": utf_8}
 
         if self._form.top_logprobs is None:
             return None
         if self._form.is_chat:
             content = (
-                entry(own.token, own.logprob) | {"top_logprobs": [entry(*top) for top in own.top]}
-                for own in scores()
+                entry(score.token, score.logprob)
+                | {"top_logprobs": [entry(*top) for top in score.top]}
+                for score in scores()
             )
             return {"content": content, "refusal": None}
         return {
-            "tokens": (spelled(own.token) for own in scores()),
-            "token_logprobs": (own.logprob for own in scores()),
-            "top_logprobs": ({spelled(token): p for token, p in own.top} for own in scores()),
+            "tokens": (spelled(score.token) for score in scores()),
+            "token_logprobs": (score.logprob for score in scores()),
+            "top_logprobs": ({spelled(token): p for token, p in score.top} for score in scores()),
             "text_offset": (step.offset for step in steps() if step.score),
         }

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from .. import _arguments, _options
-from .._options import Options
+from .. import Options, Prompt
 from .errors import ApiError
 from .tools import Convention, Toolbox, parse_json
 
@@ -14,16 +13,7 @@ _Value = TypeVar("_Value")
 
 MAX_CHOICES = 16
 MAX_TOP_LOGPROBS = 20
-_SAMPLING = (
-    "max_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "seed",
-    "stop",
-)
+_REAL_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty")
 _HARMLESS = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
@@ -40,7 +30,7 @@ _NEUTRAL: dict[str, object] = {
 }
 # How other servers spell "no limit", or for the seed "random", and what that is here.
 _MINUS_ONE = {"top_k": 0, "max_tokens": None, "seed": None}
-# Other servers obey these fields of a message. Those that are unknown here are notes, such as
+# Other servers obey these fields of a message. Fields that are unknown here are notes, such as
 # `annotations`, which clients send back as they got them.
 _UNSUPPORTED_IN_MESSAGES = ("prefix", "partial", "images", "tools")
 # A schema is always enforced, whatever `strict` says.
@@ -49,6 +39,7 @@ _NAMES = {
     str: "a string",
     bool: "true or false",
     int: "an integer",
+    float: "a number",
     dict: "an object",
     list: "a list",
 }
@@ -68,9 +59,10 @@ class ReplyForm:
 
 @dataclass(frozen=True)
 class Request:
-    prompt: str | list[int] | list[Json]
-    options: Json
-    """Checked, as the model takes them."""
+    prompt: str | Prompt | list[Json]
+    template_variables: Json | None
+    options: Options
+    """Of the right types. The model checks their ranges."""
     form: ReplyForm
     toolbox: Toolbox | None
 
@@ -81,13 +73,24 @@ class _Fields:
     def __init__(self, value: object, path: str = "") -> None:
         if not isinstance(value, Mapping):
             raise ApiError(f"`{path or 'the body'}` must be an object", path or None)
-        self.left = {key: own for key, own in value.items() if own is not None}
+        self.left = {key: item for key, item in value.items() if item is not None}
         self._path = path and f"{path}."
 
     def take(self, key: str, kind: type[_Value]) -> _Value | None:
         if (value := self.left.pop(key, None)) is not None and type(value) is not kind:
             raise ApiError(f"`{self._path}{key}` must be {_NAMES[kind]}", self._path + key)
         return value
+
+    def take_integer(self, key: str, least: int, most: int | None = None) -> int | None:
+        value, name = self.take(key, int), self._path + key
+        if value is not None and value < least:
+            raise ApiError(f"`{name}` is {value}, but must be at least {least}", name)
+        if value is not None and most is not None and value > most:
+            raise ApiError(f"`{name}` is too large: it must be at most {most}", name)
+        return value
+
+    def take_number(self, key: str) -> float | None:
+        return self.take(key, int if type(self.left.get(key)) is int else float)
 
     def need(self, key: str, kind: type[_Value]) -> _Value:
         if (value := self.take(key, kind)) is None:
@@ -108,12 +111,12 @@ def _unsupported(name: str) -> ApiError:
 def chat(body: object, convention: Convention | None) -> Request:
     fields = _Fields(body)
     messages = [
-        _message(own, f"messages[{i}]") for i, own in enumerate(fields.need("messages", list))
+        _message(item, f"messages[{i}]") for i, item in enumerate(fields.need("messages", list))
     ]
-    options: Json = {"chat_template_kwargs": fields.take("chat_template_kwargs", dict)}
+    options: Json = {}
     if (longest := fields.take("max_completion_tokens", int)) is not None:
         fields.left["max_tokens"] = longest
-    top = fields.take("top_logprobs", int)
+    top = fields.take_integer("top_logprobs", 0, MAX_TOP_LOGPROBS)
     if fields.take("logprobs", bool):
         options["logprobs"] = top or 0
     elif top:
@@ -129,43 +132,50 @@ def chat(body: object, convention: Convention | None) -> Request:
                 "`response_format` would rule out every tool call; leave out one of the two",
                 "response_format",
             )
-        options |= {"tools": toolbox.tools, "json_schema": toolbox.schema()}
+        options["json_schema"] = toolbox.schema()
     return _request(fields, messages, options, toolbox, is_chat=True)
 
 
 def completion(body: object) -> Request:
     fields = _Fields(body)
-    prompt = fields.left.pop("prompt", None)
+    prompt: Any = fields.left.pop("prompt", None)
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         prompt = prompt[0]
     is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
     if not (is_ids or isinstance(prompt, str)):
         raise ApiError("`prompt` must be one text, or one list of token ids", "prompt")
     fields.left.setdefault("max_tokens", 16)
-    options = {"logprobs": fields.take("logprobs", int), "json_schema": _schema(fields)}
-    return _request(fields, cast(Any, prompt), options, None, is_chat=False)
+    logprobs = fields.take_integer("logprobs", 0, MAX_TOP_LOGPROBS)
+    options = {"logprobs": logprobs, "json_schema": _schema(fields)}
+    return _request(fields, Prompt(prompt) if is_ids else prompt, options, None, is_chat=False)
 
 
 def _request(
     fields: _Fields, prompt: Any, options: Json, toolbox: Toolbox | None, *, is_chat: bool
 ) -> Request:
-    options |= {name: fields.left.pop(name, None) for name in _SAMPLING}
-    options |= {name: meaning for name, meaning in _MINUS_ONE.items() if options[name] == -1}
-    if isinstance(options["stop"], dict):
-        raise ApiError("`stop` must be a string, or a list of strings", "stop")
-    if options.get("logprobs") is not None:
-        name = "top_logprobs" if is_chat else "logprobs"
-        _arguments.integer(name, options["logprobs"], 0, MAX_TOP_LOGPROBS)
-    count = _arguments.integer("n", fields.left.pop("n", 1), 1, MAX_CHOICES)
+    options |= _sampling(fields)
+    variables = fields.take("chat_template_kwargs", dict) if is_chat else None
+    count = fields.take_integer("n", 1, MAX_CHOICES) or 1
     streaming = _Fields(fields.take("stream_options", dict) or {}, "stream_options")
     stream, usage = fields.take("stream", bool), streaming.take("include_usage", bool)
     for name, value in fields.left.items():
         neutral = count if name == "best_of" and value == count else _NEUTRAL.get(name)
         if name not in _HARMLESS and value != neutral:
             raise _unsupported(name)
-    checked = _options.checked(cast(Options, options))
-    form = ReplyForm(is_chat, count, bool(stream), bool(usage), checked["logprobs"])
-    return Request(prompt, checked, form, toolbox)
+    form = ReplyForm(is_chat, count, bool(stream), bool(usage), options.get("logprobs"))
+    return Request(prompt, variables, cast(Options, options), form, toolbox)
+
+
+def _sampling(fields: _Fields) -> Json:
+    for name, meaning in _MINUS_ONE.items():
+        if fields.left.get(name) == -1:
+            fields.left[name] = meaning
+    options: Json = {name: fields.take_number(name) for name in _REAL_OPTIONS}
+    options |= {name: fields.take_integer(name, 0) for name in ("max_tokens", "top_k")}
+    stop = fields.left.pop("stop", [])
+    if not all(isinstance(text, str) for text in (stop if isinstance(stop, list) else [stop])):
+        raise ApiError("`stop` must be a string, or a list of strings", "stop")
+    return options | {"seed": fields.take("seed", int), "stop": stop}
 
 
 def _message(value: object, path: str) -> Json:
@@ -186,10 +196,10 @@ def _message(value: object, path: str) -> Json:
         content = fields.need("content", str)
     message: Json = {"role": role.replace("developer", "system"), "content": content}
     others = ("name", "tool_call_id", "reasoning_content")
-    message |= {key: own for key in others if (own := fields.take(key, str))}
+    message |= {key: text for key in others if (text := fields.take(key, str))}
     if calls:
         message["tool_calls"] = [
-            _call(own, f"{path}.tool_calls[{i}]") for i, own in enumerate(calls)
+            _call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(calls)
         ]
     return message
 
@@ -269,7 +279,7 @@ def _toolbox(fields: _Fields, convention: Convention | None) -> Toolbox | None:
         )
         choice, parameters = (
             "required",
-            {key: own for key, own in parameters.items() if key == name},
+            {key: schema for key, schema in parameters.items() if key == name},
         )
     if choice not in ("auto", "none", "required") or (choice == "required" and not parameters):
         raise ApiError(

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .._chat import Opened
+from .. import MarkedText
 
 Json = dict[str, Any]
 
@@ -55,8 +55,8 @@ class Convention:
 
     def _for_granite(self, message: Json) -> Json:
         if calls := message.get("tool_calls"):
-            content = Opened(json.dumps([call["function"] for call in calls], ensure_ascii=False))
-            content.opening, content.before = self.opening, message["content"]
+            listed = json.dumps([call["function"] for call in calls], ensure_ascii=False)
+            content = MarkedText(before=message["content"], markup=self.opening, after=listed)
             return {"role": "assistant", "content": content}
         return message | ({"role": "tool_response"} if message["role"] == "tool" else {})
 
@@ -71,10 +71,13 @@ class Toolbox:
     several: bool
 
     def schema(self) -> Json | None:
-        """That of what follows the opening of a forced call."""
+        """The schema of what follows the opening of a forced call."""
         if not self.forced:
             return None
-        calls = [_call_schema(index, *own) for index, own in enumerate(self.parameters.items())]
+        calls = [
+            _call_schema(index, name, parameters)
+            for index, (name, parameters) in enumerate(self.parameters.items())
+        ]
         call: Json = {"anyOf": calls}
         listed = {"type": "array", "items": call, "minItems": 1, "maxItems": 1}
         return listed if self.convention.is_granite else call
@@ -153,7 +156,7 @@ class CallFinder:
             value, end = DECODER.raw_decode(self._held, start)
         except (ValueError, RecursionError):
             return [], start
-        found = [self._call(own) for own in (value if isinstance(value, list) else [value])]
+        found = [self._call(item) for item in (value if isinstance(value, list) else [value])]
         return [call for call in found if call and None not in found], end
 
     def _call(self, value: object) -> Json | None:

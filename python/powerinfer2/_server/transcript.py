@@ -1,7 +1,7 @@
 """What the model has written for one request, packed until its client reads it.
 
 A token with 20 alternatives takes about 200 bytes here, 2 KB as JSON, and 8 KB as Python objects.
-The worker's thread appends while the event loop reads, which needs no lock: a step is complete
+A job's thread appends while the event loop reads, which needs no lock: a step is complete
 before `Transcript.order` lists it.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._results import Chunk, Logprob
+from .. import Chunk, Logprob
 from .tools import CallFinder, Toolbox
 
 # A character takes up to four bytes, in UTF-8 or in the string that a `CallFinder` holds back.
@@ -67,13 +67,13 @@ class Choice:
         return bool(self._text)
 
     def steps(self) -> Iterator[Step]:
-        """It also yields the steps that are appended while it is being read."""
+        """Also yields the steps that are appended while it is being read."""
         text_start = score_start = offset = 0
         for index, text_end in enumerate(self._text_ends):
             text, score = self._text[text_start:text_end].decode(), None
             if (score_end := self._score_ends[index]) > score_start:
-                own = slice(score_start, score_end)
-                chosen, *top = zip(self._ids[own], self._logprobs[own], strict=True)
+                span = slice(score_start, score_end)
+                chosen, *top = zip(self._ids[span], self._logprobs[span], strict=True)
                 score = Logprob(*chosen, top)
             yield Step(text, offset, score, index == self._last_step)
             text_start, score_start, offset = text_end, score_end, offset + len(text)
@@ -86,7 +86,7 @@ class Transcript:
         """The choice of each step, in the order that the model wrote them."""
         self.prompt_tokens = self.reused_tokens = 0
         self.size = 0
-        """An upper bound on its bytes."""
+        """An upper bound on the transcript's bytes."""
 
 
 class Recorder:
@@ -104,7 +104,8 @@ class Recorder:
         choice = transcript.choices[chunk.index]
         transcript.prompt_tokens = stats.prompt_tokens
         transcript.reused_tokens = stats.reused_tokens
-        transcript.size += _step_bytes(len(text), sum(1 + len(own.top) for own in chunk.logprobs))
+        scores = sum(1 + len(score.top) for score in chunk.logprobs)
+        transcript.size += _step_bytes(len(text), scores)
         choice.tokens, choice.finish_reason = stats.generated_tokens, chunk.finish_reason
         if finder := self._finders[chunk.index]:
             text = finder.feed(text + "".join(self._call_tags.get(t, "") for t in chunk.tokens))

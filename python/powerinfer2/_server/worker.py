@@ -1,189 +1,119 @@
-"""Runs requests on the model one after another, on a thread of their own."""
+"""The queue. Jobs start in order, and run together as far as their memory allows.
+
+One thread prepares all the jobs, so that the peaks of parsing and rendering fall on one heap. A
+job then reads its answers on a thread of its own, which joins it to the model's running batch.
+All the bookkeeping here is done on the event loop.
+"""
 
 import asyncio
 import concurrent.futures
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, cast
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
-from .. import _arguments, _core
-from .._model import Model
-from ..errors import GpuError, InternalError, StateError
-from . import bodies, heap
 from .clients import Clients
-from .connection import Connection
-from .errors import MORE_MEMORY, ApiError
-from .requests import ReplyForm, Request
-from .transcript import Recorder, Transcript, expected_bytes
-
-Reader = Callable[[object], Request]
-"""Checks the parsed body of one route."""
-
-# What the engine keeps for each choice, beside its token ids.
-_CHOICE_BYTES = 16 << 10
-_TOKEN_ID_BYTES = 4
-# After a job that took less, returning freed memory to the system is not worth the time.
-_HEAVY_JOB_BYTES = 256 << 10
-
-
-@dataclass(frozen=True)
-class Accepted:
-    """What a reply is made from, once the model has taken its request."""
-
-    form: ReplyForm
-    transcript: Transcript
-
-
-class Job:
-    """One request, which stays bytes until its turn. The model never waits for its client."""
-
-    def __init__(self, body: bytes, read: Reader, connection: Connection) -> None:
-        self._body, self._read, self._connection = body, read, connection
-        self._loop = asyncio.get_running_loop()
-        self._cancellation = _core.Cancellation()
-        self._changed = asyncio.Event()
-        self.accepted: Accepted | None = None
-        self.error: ApiError | None = None
-        self.is_over = self.lost_model = False
-
-    async def changed(self) -> None:
-        """Waits until the job is over, or a streamed one is accepted or has new steps."""
-        await self._changed.wait()
-        self._changed.clear()
-
-    def run(self, model: Model, room: int) -> None:
-        """On the worker's thread. The request and its reply may take `room` bytes."""
-        parsed_bytes = bodies.parsed_bytes(self._body)
-        try:
-            self._generate(model, self._read(bodies.parse(self._body)), room - parsed_bytes)
-        except Exception as error:
-            self.lost_model = isinstance(error, GpuError | InternalError | StateError)
-            self.error = self.error or ApiError.of(error)
-        if parsed_bytes > _HEAVY_JOB_BYTES:
-            heap.release()
-
-    def end(self) -> None:
-        """From now on, the connection holds the reply and no longer the body."""
-        self._body, self.is_over = b"", True
-        if self.accepted:
-            self._connection.hold_reply(self.accepted.transcript.size)
-        self._changed.set()
-
-    def cancel(self) -> None:
-        if not self.is_over:
-            self.error = ApiError("the request was cancelled", status=503)
-            self._cancellation.cancel()
-            self.end()
-
-    def _generate(self, model: Model, request: Request, room: int) -> None:
-        form, ids = request.form, _prompt_ids(model, request)
-        room -= _engine_bytes(request, model.runtime.context)
-        _check_reply_fits(request, model.runtime.context - len(ids), room)
-        chunks = model._start(
-            ids,
-            request.options,
-            form.choices,
-            is_reply=form.is_chat,
-            cancellation=self._cancellation,
-        )
-        transcript = Transcript(form.choices)
-        added = model._open_text()[0].added_tokens() if request.toolbox else []
-        tags = {t.id: t.text for t in added if t.is_control and "tool_call" in t.text}
-        recorder = Recorder(transcript, request.toolbox, tags)
-        self.accepted = Accepted(form, transcript)
-        self._wake_stream(form)
-        for chunk in chunks:
-            recorder.take(chunk)
-            self._wake_stream(form)
-            if transcript.size > room:
-                complaint = "the reply has outgrown its memory; lower `n` or `max_tokens`"
-                raise ApiError(f"{complaint}, or {MORE_MEMORY}", "max_tokens", code="too_large")
-
-    def _wake_stream(self, form: ReplyForm) -> None:
-        if form.stream and not (self.is_over or self._changed.is_set()):
-            self._loop.call_soon_threadsafe(self._changed.set)
-
-
-def _prompt_ids(model: Model, request: Request) -> list[int]:
-    if not (request.form.is_chat or isinstance(request.prompt, str)):
-        return _arguments.token_ids(request.prompt, model._vocabulary)
-    toolbox = request.toolbox
-    opening = toolbox.convention.opening if toolbox and toolbox.forced else ""
-    return model._encode(cast(Any, request.prompt), request.options, model.runtime.context, opening)
-
-
-def _engine_bytes(request: Request, context: int) -> int:
-    """What the choices after the first add inside the engine. The model's budget covers one."""
-    return (request.form.choices - 1) * (_CHOICE_BYTES + _TOKEN_ID_BYTES * context)
-
-
-def _check_reply_fits(request: Request, context_left: int, room: int) -> None:
-    form, wanted = request.form, request.options["max_tokens"]
-    longest = context_left if wanted is None else min(wanted, context_left)
-    fitting = max(room, 0) // expected_bytes(form.choices, form.top_logprobs)
-    if room <= 0:
-        complaint = f"{form.choices} choices of this request do not fit the server's memory"
-        raise ApiError(f"{complaint}; lower `n`, or {MORE_MEMORY}", "n", code="too_large")
-    if longest > fitting:
-        raise ApiError(
-            f"the reply could have {longest} tokens in each choice, but the server has memory for "
-            f"{fitting}; lower `max_tokens`, `n` or the number of logprobs, or {MORE_MEMORY}",
-            "max_tokens",
-            code="too_large",
-        )
+from .errors import ApiError
+from .job import Job, outgrown
+from .turn import Turn
 
 
 class Worker:
-    def __init__(self, model: Model, clients: Clients, most_waiting: int, room: int) -> None:
-        self._model, self._clients = model, clients
-        self._most_waiting, self._room = most_waiting, room
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "pi2-server")
-        self._jobs: deque[Job] = deque()
-        """The unfinished ones, of which the first runs."""
-        self._task: asyncio.Task[None] | None = None
-        self._running: concurrent.futures.Future[None] | None = None
+    def __init__(self, clients: Clients, turn: Turn, *, parallel: int, max_queue: int) -> None:
+        self._clients, self._turn = clients, turn
+        self._parallel, self._max_queue = parallel, max_queue
+        self._preparer = ThreadPoolExecutor(1, "pi2-prepare")
+        self._waiting: deque[Job] = deque()
+        """The jobs that have not started, of which the first may be in preparation."""
+        self._running: dict[Job, asyncio.Task[None]] = {}
+        """A cancelled job stays here, and keeps its memory, until its thread has left the model."""
+        self._short_of_memory: set[Job] = set()
+        self._starter: asyncio.Task[None] | None = None
+        self._calls: set[Future[None]] = set()
+        self._job_left = asyncio.Event()
         self._is_closed = self.lost_model = False
 
     def submit(self, job: Job) -> None:
         """The caller must `drop` the job."""
         if self._is_closed:
             raise ApiError("the server is shutting down", status=503)
-        if self.unfinished() > self._most_waiting:
-            message = f"the queue of {self._most_waiting} requests is full; try again later"
+        if self.unfinished() >= self._parallel + self._max_queue:
+            message = f"the queue of {self._max_queue} requests is full; try again later"
             raise ApiError(message, status=429, code="queue_full")
-        self._jobs.append(job)
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._work())
+        self._waiting.append(job)
+        if self._starter is None or self._starter.done():
+            self._starter = asyncio.create_task(self._start_in_order())
 
     def unfinished(self) -> int:
-        return len(self._jobs)
+        return len(self._waiting) + sum(not job.is_over for job in self._running)
 
     def drop(self, job: Job) -> None:
         job.cancel()
-        if job in self._jobs:
-            self._jobs.remove(job)
+        if job in self._waiting:
+            self._waiting.remove(job)
+        self._job_left.set()  # It wakes all that wait at this moment.
+        self._job_left.clear()
 
     def close(self) -> None:
         """Cancels every job, and refuses new ones."""
         self._is_closed = True
-        while self._jobs:
-            self._jobs.pop().cancel()
+        for job in [*self._waiting, *self._running]:
+            self.drop(job)
 
     def wait_until_idle(self, seconds: float) -> bool:
-        """Whether the thread has left the model within that time."""
-        return not (self._running and concurrent.futures.wait([self._running], seconds).not_done)
+        """Whether all threads have left the model within that time."""
+        return not concurrent.futures.wait(self._calls.copy(), seconds).not_done
 
-    async def _work(self) -> None:
-        while self._jobs:
-            await self._clients.settle()
-            if self._jobs:  # Their clients may have left meanwhile.
-                await self._run(self._jobs[0])
+    async def _start_in_order(self) -> None:
+        while self._waiting:
+            await self._start(self._waiting[0])
+
+    async def _start(self, job: Job) -> None:
+        while len(self._running) >= self._parallel and not job.is_over:
+            await self._job_left.wait()
+        while not job.accepted and await self._wait_for_memory(job):
+            await self._call(self._preparer, partial(job.advance, self._turn.size))
+        if job.error:
+            await self._finish(job, self._preparer)
+        else:
+            self._waiting.remove(job)
+            self._running[job] = asyncio.create_task(self._run(job))
 
     async def _run(self, job: Job) -> None:
-        self._running = self._thread.submit(job.run, self._model, self._room)
-        await asyncio.wrap_future(self._running)
+        thread, advance = ThreadPoolExecutor(1, "pi2-answer"), partial(job.advance, self._turn.size)
+        await self._call(thread, advance)
+        while await self._wait_for_memory(job):
+            await self._call(thread, advance)
+        await self._finish(job, thread)
+        thread.shutdown(wait=False)
+
+    async def _wait_for_memory(self, job: Job) -> bool:
+        """Grants the job's claim. `False` if the job has ended, has failed or is cancelled."""
+        self._short_of_memory.add(job)
+        try:
+            while job.claim and not job.error:
+                await self._clients.settle()
+                if job.error:
+                    break
+                if self._turn.grant(job, job.claim):
+                    return True
+                if job in self._running and self._short_of_memory.issuperset(self._running):
+                    job.error = outgrown()  # No other job could end, and so make room.
+                else:
+                    await self._job_left.wait()
+            return False
+        finally:
+            self._short_of_memory.remove(job)
+
+    async def _finish(self, job: Job, thread: ThreadPoolExecutor) -> None:
+        await self._call(thread, job.close)
         self.lost_model |= job.lost_model
-        if not job.is_over:
-            job.end()
+        self._running.pop(job, None)
+        self._turn.release(job)
+        job.end()
         self.drop(job)
+
+    async def _call(self, thread: ThreadPoolExecutor, stage: Callable[[], None]) -> None:
+        self._calls.add(call := thread.submit(stage))
+        call.add_done_callback(self._calls.discard)
+        await asyncio.wrap_future(call)

@@ -9,6 +9,7 @@ from .._sources import WEIGHTS
 _ARGUMENTS_OF_LOAD = (
     *("weights", "revision", "memory", "gpu_memory", "context", "threads", "mode", "draft"),
     *("reader", "kernels", "bundle_reads", "plan", "speculate"),
+    *("prompt_cache", "prompt_cache_size"),
 )
 
 
@@ -39,6 +40,12 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
 def add_loading(parser: argparse.ArgumentParser) -> None:
     add_limits(parser)
     parser.add_argument("--plan", metavar="FILE", help="a saved plan to follow")
+    parser.add_argument(
+        "--prompt-cache", metavar="FOLDER", help="keep computed prompts there, for later runs"
+    )
+    parser.add_argument(
+        "--prompt-cache-size", default="2GiB", metavar="SIZE", help="that folder's limit (2GiB)"
+    )
     parser.add_argument(
         "--speculate",
         action=argparse.BooleanOptionalAction,

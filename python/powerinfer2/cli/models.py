@@ -16,12 +16,17 @@ def main(arguments: argparse.Namespace) -> None:
     models = _library.stored()
     if arguments.json:
         rows = [
-            {"path": str(own.path), "model": own.model, "weights": own.weights, "bytes": own.size()}
-            for own in models
+            {
+                "path": str(stored.path),
+                "model": stored.model,
+                "weights": stored.weights,
+                "bytes": stored.size(),
+            }
+            for stored in models
         ]
         print(json.dumps(rows, indent=2))
         return
-    for own in models:
-        print(f"{spell_size(own.size()):>9}  {own.weights:<10}  {own.path.stem}")
-    total = spell_size(sum(own.size() for own in models))
+    for stored in models:
+        print(f"{spell_size(stored.size()):>9}  {stored.weights:<10}  {stored.path.stem}")
+    total = spell_size(sum(stored.size() for stored in models))
     print(f"{total} in {_cache.folder()}", file=sys.stderr)

@@ -5,8 +5,9 @@ import struct
 import sys
 from collections.abc import Iterable, Iterator
 
-from .. import ArgumentError, ContextError, Model
+from .. import ArgumentError, Model
 from .._text_files import read_pieces
+from ..errors import context_overflow
 from .screen import notify
 
 _COUNTED_CHARACTERS = 8192
@@ -16,8 +17,8 @@ _TOKENS_PER_CUT = 16
 _MOST_CHARACTERS_PER_TOKEN = 256
 
 
-def open_parts(files: list[str], own_text: str | None) -> Iterator[str]:
-    """The text of the files and then `own_text`, in pieces, with a blank line between the parts."""
+def open_parts(files: list[str], typed_text: str | None) -> Iterator[str]:
+    """The files and then `typed_text`, in pieces, with a blank line between the parts."""
     parts: list[Iterable[str]] = []
     empty = []
     for name in files:
@@ -26,8 +27,8 @@ def open_parts(files: list[str], own_text: str | None) -> Iterator[str]:
             parts.append(itertools.chain([first], pieces))
         else:
             empty.append("the piped input" if name == "-" else name)
-    if own_text is not None:
-        parts.append([own_text])
+    if typed_text is not None:
+        parts.append([typed_text])
     if not parts:
         raise ArgumentError("give a prompt after the model, or pipe one in")
     for label in empty:  # A model that is asked about a missing text invents one.
@@ -53,12 +54,7 @@ def take_within_context(model: Model, pieces: Iterable[str]) -> str:
             tokens = len(model.tokenize(counted)) - _TOKENS_PER_CUT
             least_tokens += max(tokens, len(counted) // _MOST_CHARACTERS_PER_TOKEN)
             if least_tokens > context:
-                raise ContextError(
-                    f"the input has at least {least_tokens} tokens, but the context holds "
-                    f"{context}; shorten it, or load the model with a larger `context`",
-                    least_tokens,
-                    context,
-                )
+                raise context_overflow(f"at least {least_tokens} tokens", least_tokens, context)
         taken.append(piece)
     return "".join(taken)
 

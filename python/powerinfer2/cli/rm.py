@@ -21,11 +21,13 @@ def main(arguments: argparse.Namespace) -> None:
         for weights in [arguments.weights] if arguments.weights else _sources.WEIGHTS:
             with contextlib.suppress(CheckpointError):
                 paths.add(_sources.find(name, weights, arguments.revision).path.absolute())
-        found = {own for own in stored if own.path.absolute() in paths or own.path.stem == name}
+        found = {
+            entry for entry in stored if entry.path.absolute() in paths or entry.path.stem == name
+        }
         if not found:
             raise ArgumentError(f"the cache has no model {name}; `powerinfer2 list` names them")
         chosen |= found
-    for own in (own for own in stored if own in chosen):
-        size = spell_size(own.size())
-        own.remove()
-        print(f"removed {own.path.stem} ({size})", file=sys.stderr)
+    for entry in (entry for entry in stored if entry in chosen):
+        size = spell_size(entry.size())
+        entry.remove()
+        print(f"removed {entry.path.stem} ({size})", file=sys.stderr)

@@ -60,12 +60,12 @@ def main(arguments: argparse.Namespace) -> None:
         with flags.load_model(arguments) as model:
             Chat(model, arguments.system, options, raw=arguments.raw).run()
         return
-    files, own_text = list(arguments.file), arguments.prompt
-    if own_text == "-" or (own_text is None and not files):
-        files, own_text = [*files, "-"], None
+    files, typed_text = list(arguments.file), arguments.prompt
+    if typed_text == "-" or (typed_text is None and not files):
+        files, typed_text = [*files, "-"], None
     if [*files, schema].count("-") > 1:
         raise ArgumentError("piped input can be read only once; give `-` in one place")
-    pieces = prompts.open_parts(files, own_text)
+    pieces = prompts.open_parts(files, typed_text)
     ignores_stdin = "-" not in (*files, schema)
 
     with flags.load_model(arguments) as model:

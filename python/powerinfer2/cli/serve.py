@@ -6,13 +6,16 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .. import ArgumentError, Model, _arguments, _core
+from .. import ArgumentError, Model, _arguments, spare_memory
 from . import flags
 from .screen import notify
 
 if TYPE_CHECKING:
     from .._server.allowance import Allowance
     from .._server.app import Settings
+
+# The engine runs no more sequences at once.
+_MOST_PARALLEL = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--name", help="the model's name in the API")
     group.add_argument("--max-body", default="1MiB", metavar="SIZE", help="the largest request")
     group.add_argument(
-        "--max-queue", type=int, default=16, metavar="N", help="most requests waiting"
+        "--parallel", type=int, default=8, metavar="N", help="most requests that run together"
+    )
+    group.add_argument(
+        "--max-queue", type=int, default=16, metavar="N", help="how many more may wait"
     )
     group.add_argument(
         "--request-memory", metavar="SIZE", help="the ceiling's share for requests and replies"
@@ -44,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    # These are imported first, so that the model's automatic ceiling leaves room for them.
+    # The server is imported first, so that the model's automatic ceiling leaves room for it.
     from .._server import access, process
     from .._server.app import Application, Settings
 
@@ -62,6 +68,7 @@ def main(arguments: argparse.Namespace) -> None:
             name=arguments.name or (named.resolve().name if named.exists() else arguments.model),
             access=access.Access(api_key, is_on_loopback, origins, hosts),
             max_body=_arguments.size("max_body", arguments.max_body),
+            parallel=_arguments.integer("parallel", arguments.parallel, 1, _MOST_PARALLEL),
             max_queue=_arguments.integer("max_queue", arguments.max_queue),
             client_timeout=_arguments.integer("client_timeout", arguments.client_timeout, 1),
         )
@@ -80,24 +87,24 @@ def _load(arguments: argparse.Namespace, settings: "Settings") -> tuple[Model, "
     from .._server.allowance import LIBRARY_BYTES, Allowance, default_reserve, unused_bytes
 
     # The automatic ceiling has already left out the libraries. A plan's memory is the model's.
-    ceiling, libraries = _core.automatic_ceiling(), 0
+    ceiling, libraries = spare_memory(), 0
     if arguments.memory is not None and arguments.plan is None:
-        given, limit = _arguments.size("memory", arguments.memory), _core.memory_limit()
-        ceiling = ceiling if limit and given > limit.left + LIBRARY_BYTES else given
-        libraries = LIBRARY_BYTES
+        given = _arguments.size("memory", arguments.memory)
+        ceiling, libraries = min(given, ceiling or given), LIBRARY_BYTES
     if arguments.request_memory is None:
         wanted = default_reserve(ceiling, (settings.max_queue + 1) * settings.max_body)
     else:
         wanted = _arguments.size("request_memory", arguments.request_memory)
 
     model = flags.load_model(arguments, reserve=libraries + wanted)
-    total = model._reserved - libraries
+    total = model.runtime.reserved - libraries
     if total < 0:
         excess = _arguments.spell_size(-total, up=True)
         notify(f"the model needs nearly all of `memory`, so the server takes {excess} beyond it")
-    ample = Allowance.ample(settings.max_body, settings.max_queue, model.runtime.context)
+    most_requests = settings.parallel + settings.max_queue
+    ample = Allowance.ample(settings.max_body, most_requests, model.runtime.context)
     if arguments.request_memory is None:
-        total = min(total + unused_bytes(model, ceiling), ample.total)
+        total = min(total + unused_bytes(model.runtime, ceiling), ample.total)
     elif total < wanted:
         spared = _arguments.spell_size(max(total, 0))
         notify(f"the model can spare only {spared} of the `--request-memory`")
