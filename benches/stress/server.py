@@ -10,16 +10,12 @@ import argparse
 import contextlib
 import http.client
 import json
-import os
 import random
 import re
-import signal
 import socket
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,15 +25,11 @@ import traffic
 from traffic import Manner, Outcome, Visit
 
 sys.path.append(str(Path(__file__).parents[1] / "race"))
-import cap
+from served import Failure, serving
 
 ROUNDS = 4
 FLAT_MIB = 4
 """The most that memory may grow over the second half of the requests."""
-
-
-class Failure(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -69,9 +61,11 @@ class Server:
         while self.get("/health")["requests"]:
             time.sleep(0.1)
         time.sleep(1.5)  # The server returns freed memory once a second.
-        own = Path(f"/proc/{self.pid}")
-        status = {k: int(v) for k, v in re.findall(r"(\w+):\s*(\d+)", (own / "status").read_text())}
-        files = len(list((own / "fd").iterdir()))
+        folder = Path(f"/proc/{self.pid}")
+        status = {
+            k: int(v) for k, v in re.findall(r"(\w+):\s*(\d+)", (folder / "status").read_text())
+        }
+        files = len(list((folder / "fd").iterdir()))
         return Usage(status["RssAnon"] / 1024, status["VmHWM"] / 1024, status["Threads"], files)
 
     def cgroup_peak_mib(self) -> float:
@@ -82,34 +76,6 @@ class Server:
         else:
             peak = f"/sys/fs/cgroup{groups.partition('0::')[2].strip()}/memory.peak"
         return int(Path(peak).read_text()) / 2**20
-
-
-@contextlib.contextmanager
-def serving(model: Path, flags: list[str], mib: int | None, minutes: float) -> Iterator[Server]:
-    deadline = time.monotonic() + 60 * minutes
-    cap.evict(model)
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
-        log, pid, status = (Path(folder, name) for name in ("log", "pid", "status"))
-        log.touch()
-        # `cap.run` returns only at the end, so a shell reports on the server through files.
-        script = '"$@" 2>"$0/log" & echo $! >"$0/pid"; wait $!; echo $? >"$0/status"'
-        command = ["sh", "-c", script, folder]
-        command += [sys.executable, "-m", "powerinfer2", "serve", str(model), "--port", "0", *flags]
-        running = thread.submit(cap.run, command, "", mib)
-        try:
-            while not (found := re.search(r"Serving .*:(\d+)/v1", log.read_text())):
-                if running.done() or time.monotonic() > deadline:
-                    raise Failure("the server did not start")
-                time.sleep(0.1)
-            yield Server(int(pid.read_text()), int(found[1]), deadline)
-        finally:
-            if not running.done():
-                os.kill(int(pid.read_text()), signal.SIGTERM)
-            running.result()
-            print(f"The server ended with status {status.read_text().strip()}. Its log:")
-            print(log.read_text(), end="")
-        if "Traceback" in log.read_text():
-            raise Failure("the server logged a traceback")
 
 
 def _read_response(connection: socket.socket) -> tuple[int, bytes]:
@@ -215,9 +181,10 @@ def main() -> None:
         "--without", nargs="+", default=[], choices=names, help="kinds to leave out"
     )
     options, flags = parser.parse_known_args()
+    deadline = time.monotonic() + 60 * options.minutes
     try:
-        with serving(options.model, flags, options.cap, options.minutes) as server:
-            faults = storm(server, options)
+        with serving(options.model, flags, options.cap, deadline) as process:
+            faults = storm(Server(process.pid, process.port, deadline), options)
     except (Failure, OSError, http.client.HTTPException) as error:
         faults = [repr(error)]
     if faults:
