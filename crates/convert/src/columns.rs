@@ -18,13 +18,17 @@ impl Squares {
         Self(vec![0.0; columns])
     }
 
-    /// Of whole rows, each with a weight.
-    pub fn of(values: &[f32], columns: usize, weights: impl IntoIterator<Item = f32>) -> Self {
-        let mut sums = vec![0.0; columns];
-        for (row, weight) in values.chunks_exact(columns).zip(weights) {
-            sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value * value);
+    /// The squares of a matrix's columns.
+    pub fn of(values: &[f32], columns: usize) -> Self {
+        let mut sums = Self::zeros(columns);
+        for row in values.chunks_exact(columns) {
+            sums.add_row(row, 1.0);
         }
-        Self(sums)
+        sums
+    }
+
+    pub fn add_row(&mut self, row: &[f32], weight: f32) {
+        self.0.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value * value);
     }
 
     pub fn add(&mut self, other: &Self) {

@@ -5,6 +5,7 @@ use std::path::Path;
 use engine::format::{ActivationFunction, Header, Provenance};
 
 use crate::blueprint::Blueprint;
+use crate::calibration::DEFAULT_TEXT;
 use crate::checkpoint::{Checkpoint, safetensors};
 use crate::freshness::{fingerprint, is_done};
 use crate::head::TiedPair;
@@ -16,7 +17,7 @@ use crate::progress::Progress;
 use crate::settings::Settings;
 use crate::text::TextFiles;
 use crate::writing::{self, Model, Outline};
-use crate::{Error, Result, adapter, families, head, inventory, profile, text};
+use crate::{Error, Result, adapter, families, head, inventory, text};
 
 /// What converting a checkpoint is expected to take and to give.
 pub struct Projection {
@@ -112,7 +113,7 @@ fn write(
     let weights_in = |bytes: u64| (total as f64 * bytes as f64 / file_bytes as f64) as u64;
     let saved = resume(job, output, |bytes| progress(weights_in(bytes).min(total - 1), total))?;
     let profiled = needs_calibration || job.sparsity.is_some() || job.calibration.is_some();
-    let calibration = profiled.then(|| job.calibration.unwrap_or(profile::DEFAULT_TEXT));
+    let calibration = profiled.then(|| job.calibration.unwrap_or(DEFAULT_TEXT));
     let config = Settings::required(&origin, "config.json")?;
     let text = TextFiles::read(&origin, &config, { outline }.architecture.vocabulary, calibration)?;
     platform::trim_heap();

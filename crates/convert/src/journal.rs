@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use engine::format::{Header, MAX_HEADER_BYTES};
 use serde::{Deserialize, Serialize};
 
-use crate::profile::MissCurve;
+use crate::calibration::MissCurve;
 
 /// The calibration text's residual stream can be no larger.
 const MAX_BYTES: u64 = MAX_HEADER_BYTES as u64 + (2 << 30);

@@ -7,14 +7,14 @@ use kernels::{MAX_ROWS, padded};
 
 use crate::blueprint::{Blueprint, Layer, LayerScalings};
 use crate::calibration::{
-    AssumedActivity, ObservedActivity, observed_scalings, scalings_from_gains,
+    AssumedActivity, Calibrator, MissCurve, ObservedActivity, observed_scalings,
+    scalings_from_gains,
 };
 use crate::checkpoint::Checkpoint;
 use crate::columns::Scaling;
 use crate::job::{Job, Weights};
 use crate::journal::{Entry, State};
 use crate::output::Output;
-use crate::profile::{MissCurve, Profiler};
 use crate::progress::{Meter, Progress};
 use crate::sections::{Sink, Workshop, Writer};
 use crate::text::TextFiles;
@@ -106,10 +106,11 @@ pub(crate) fn write(
         blueprint.outer_views().try_for_each(|view| checkpoint.check(view))?;
     }
     let (calibration, bos) = (text.calibration.take(), text.text.bos);
-    let profiler =
-        calibration.map(|ids| Profiler::new(checkpoint, blueprint, &pool, (&ids, bos), residual));
     let workshop = Workshop { checkpoint, pool: &pool, meter: &meter };
-    let mut writing = Writing { job, workshop, blueprint, output, profiler: profiler.transpose()? };
+    let calibrator = calibration
+        .map(|ids| Calibrator::new(workshop, blueprint, &ids, bos, residual))
+        .transpose()?;
+    let mut writing = Writing { job, workshop, blueprint, output, calibrator };
     let mut state = match state {
         Some(state) => {
             drop(text);
@@ -118,7 +119,7 @@ pub(crate) fn write(
         None => State { header: writing.outer(source, text)?, miss_curve: MissCurve::new() },
     };
     writing.remaining_layers(&mut state)?;
-    let miss_rates = writing.profiler.map(|_| state.miss_curve.points()).unwrap_or_default();
+    let miss_rates = writing.calibrator.map(|_| state.miss_curve.points()).unwrap_or_default();
     Ok(Header { miss_rates, ..state.header })
 }
 
@@ -138,7 +139,7 @@ struct Writing<'a, 'm> {
     blueprint: &'a Blueprint,
     output: &'a mut Output,
     /// `None` if the model is not calibrated.
-    profiler: Option<Profiler<'a>>,
+    calibrator: Option<Calibrator<'a, 'm>>,
 }
 
 impl<'m> Writing<'_, 'm> {
@@ -170,7 +171,8 @@ impl<'m> Writing<'_, 'm> {
                 false => Default::default(),
             };
             if spent.len() > released || last_save.elapsed() > SAVE_PERIOD && !rest.is_empty() {
-                self.output.save(state, self.profiler.as_ref().map_or(&[], Profiler::residual))?;
+                let residual = self.calibrator.as_ref().map(Calibrator::residual);
+                self.output.save(state, &residual.unwrap_or_default())?;
                 spent.iter().try_for_each(|shard| checkpoint.release(shard))?;
                 (last_save, released) = (Instant::now(), spent.len());
             }
@@ -187,12 +189,12 @@ impl<'m> Writing<'_, 'm> {
         miss_curve: &mut MissCurve,
     ) -> Result<engine::format::Layer> {
         let (workshop, blueprint, ffn) = (self.workshop, self.blueprint, &layer.ffn);
-        let Some(profiler) = &mut self.profiler else {
+        let Some(calibrator) = &mut self.calibrator else {
             let scalings = scalings_from_gains(workshop.checkpoint, layer)?;
             let mut activity = AssumedActivity::dense(ffn, blueprint.architecture.active_experts);
             return layer.write(&mut self.writer(), scalings, &mut activity);
         };
-        let observation = profiler.run(layer, &mut || workshop.meter.poll())?;
+        let observation = calibrator.observe(layer)?;
         let (scalings, sparsity) = (observed_scalings(&observation), self.job.sparsity);
         let mut activity =
             ObservedActivity::new(workshop, blueprint, ffn, observation, sparsity, miss_curve);

@@ -5,7 +5,8 @@
 //! - [`format`] describes the file. `cache` decides which clusters stay in memory, `pipeline`
 //!   fetches the rest, and `offload` holds what is on a GPU.
 //! - `state` is what each sequence remembers. `ops` and `blocks` are the parts of a model, `weights`
-//!   is a whole one, and `transformer` is the forward pass over a ragged batch.
+//!   is a whole one, and `transformer` is the forward pass over a ragged batch. [`calibration`] runs
+//!   the same layers for the converter.
 //! - `scheduler` chooses each batch and draws from its logits, helped by `speculation` and `reuse`.
 //! - [`Model`] lets any number of threads share all that, and [`Generation`] hands out text.
 
@@ -13,6 +14,7 @@
 
 mod blocks;
 mod cache;
+pub mod calibration;
 mod error;
 pub mod format;
 mod generation;

@@ -4,13 +4,15 @@ use std::sync::Mutex;
 
 use kernels::{Grid, padded};
 
-use crate::blocks::{AttentionScratch, FfnScratch, FfnSizes, LayerScratch};
+use crate::blocks::{AttentionScratch, FfnScratch, FfnSizes};
 use crate::format::Header;
 use crate::limits::MAX_DECODE_ROWS;
 use crate::ops::{ScratchAllocator, Stream, Worker};
 
 pub(crate) struct Scratch {
-    pub layers: LayerScratch,
+    pub stream: Stream,
+    pub attention: AttentionScratch,
+    pub ffn: FfnScratch,
     /// The logits of one sweep of the head.
     pub logits: Grid<f32>,
     pub workers: Vec<Mutex<Worker>>,
@@ -29,16 +31,12 @@ impl Scratch {
     fn build(header: &Header, rows: usize, threads: usize, memory: &mut ScratchAllocator) -> Self {
         let (shape, ffn_sizes) = (&header.architecture, FfnSizes::of(header));
         let floats = AttentionScratch::worker_floats(shape).max(ffn_sizes.worker_floats());
-        let worker = |memory: &mut ScratchAllocator| {
-            let (floats, blocks) = (memory.vec(floats), memory.vec(ffn_sizes.worker_blocks()));
-            Mutex::new(Worker { floats, blocks })
-        };
+        let worker =
+            |memory: &mut _| Mutex::new(Worker::new(floats, ffn_sizes.worker_blocks(), memory));
         Self {
-            layers: LayerScratch {
-                stream: Stream::new(rows, shape.width(), memory),
-                attention: AttentionScratch::new(shape, rows, memory),
-                ffn: FfnScratch::new(shape, ffn_sizes, rows, memory),
-            },
+            stream: Stream::new(shape, rows, memory),
+            attention: AttentionScratch::new(shape, rows, memory),
+            ffn: FfnScratch::new(shape, ffn_sizes, rows, memory),
             logits: memory.grid(MAX_DECODE_ROWS, padded(shape.vocabulary)),
             workers: memory.list(threads, worker),
         }

@@ -3,7 +3,7 @@
 
 use kernels::Kernels;
 
-use crate::blocks::{LogitSink, PanelReader};
+use crate::blocks::{LogitSink, PanelReader, Workspace};
 use crate::error::{Interrupt, Result};
 use crate::offload::Gpu;
 use crate::ops::{Batch, Pass, Shortcuts};
@@ -56,21 +56,22 @@ impl Transformer {
         kv.return_unused_pages(|page| store.take_back(page));
         store.rebalance(interrupt)?;
 
-        let Scratch { layers: scratch, logits, workers } = scratch;
-        let (kernels, trace) = (self.kernels, self.trace.as_ref());
+        let Scratch { stream, attention, ffn, logits, workers } = scratch;
+        let (kernels, shape, trace) = (self.kernels, &weights.shape, self.trace.as_ref());
         let pass =
-            Pass { kernels, shape: &weights.shape, rows: batch.rows(), shortcuts, workers, trace };
+            Pass { kernels, shape, rows: batch.rows(), shortcuts, workers, trace, observer: None };
         self.is_mid_pass = true;
         threads.enter(pass.rows, |team| {
-            let residual = &mut scratch.stream.residual;
-            weights.embedding.embed(pass, batch, residual, embedding_reader.as_mut(), interrupt)?;
-            weights.rope.fill_angles(batch, &mut scratch.attention.angles);
+            let reader = embedding_reader.as_mut();
+            weights.embedding.embed(pass, batch, &mut stream.residual, reader, interrupt)?;
+            weights.rope.fill_angles(batch, &mut attention.angles);
+            let workspace = &mut Workspace { batch, stream, attention, ffn, kv };
             for (index, layer) in weights.layers.iter().enumerate() {
                 interrupt()?;
                 let next = weights.layers.get(index + 1);
-                layer.forward(next, team, pass, batch, scratch, kv, store, interrupt)?;
+                layer.forward(next, team, pass, workspace, store, interrupt)?;
             }
-            weights.head.score(team, pass, batch, &mut scratch.stream, logits, sink, interrupt)
+            weights.head.score(team, pass, batch, stream, logits, sink, interrupt)
         })?;
         self.is_mid_pass = false;
         Ok(())

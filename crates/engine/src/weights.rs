@@ -20,7 +20,8 @@ pub(crate) struct Weights {
 impl Weights {
     pub fn new(header: &Header, fixed: &FixedSegment, gpu: Option<Gpu>) -> Self {
         let gpu = gpu.map(Arc::new);
-        let layer = |index| Layer::new(header, index, fixed, gpu.as_ref());
+        let layer =
+            |index| Layer::new(&header.architecture, &header.layers, index, fixed, gpu.as_ref());
         Self {
             shape: header.architecture,
             embedding: Embedding::new(header, fixed, gpu.as_deref()),

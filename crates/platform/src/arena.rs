@@ -60,6 +60,12 @@ impl Buffer {
     pub fn filled(&self) -> &[u8] {
         &self[self.filled.clone()]
     }
+
+    /// Leaves the buffer as a read of `bytes` would.
+    pub fn fill_with_copy(&mut self, bytes: &[u8]) {
+        self[..bytes.len()].copy_from_slice(bytes);
+        self.filled = 0..bytes.len();
+    }
 }
 
 impl Deref for Buffer {

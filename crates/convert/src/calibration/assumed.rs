@@ -45,6 +45,11 @@ impl AssumedActivity {
         }
     }
 
+    /// No neuron is written at all.
+    pub fn without_neurons() -> Self {
+        Self { usage: 0.0, layout: Layout::dense(0), predictor_rank: None }
+    }
+
     /// Every neuron is a bundle. The predictors have no weights, so they can only be counted.
     pub fn sparse(ffn: &Ffn, active_experts: usize) -> Self {
         let Self { usage, mut layout, .. } = Self::dense(ffn, active_experts);

@@ -4,16 +4,18 @@ use engine::Recall;
 use engine::format::{ClusterFormats, Profile};
 use kernels::{MAX_ROWS, padded};
 
+use super::firing::Firings;
+use super::miss_curve::MissCurve;
+use super::observation::Observation;
 use crate::Result;
 use crate::blueprint::{Blueprint, Ffn, LayerScalings};
 use crate::pieces::ranges;
 use crate::predictor::{Picks, Predictor, Subject};
-use crate::profile::{Firings, MissCurve, Observation};
 use crate::sections::{Activity, ExpertActivity, Layout, QuantizedPredictor, Workshop};
 
 pub(crate) fn observed_scalings(observation: &Observation) -> LayerScalings {
-    let [qkv, output, ffn] = observation.columns.each_ref().map(|columns| columns.scaling());
-    LayerScalings { qkv: Some(qkv), output: Some(output), ffn }
+    let Observation { qkv, output, ffn, .. } = observation;
+    LayerScalings { qkv: Some(qkv.scaling()), output: Some(output.scaling()), ffn: ffn.scaling() }
 }
 
 pub(crate) struct ObservedActivity<'a, 'm> {

@@ -14,9 +14,10 @@ pub(crate) use self::picks::Picks;
 use self::trial::{Candidate, Cut, Trial};
 use crate::Result;
 use crate::blueprint::{Expert, ShippedPredictor};
+use crate::calibration::{Firings, Observation};
 use crate::checkpoint::Checkpoint;
-use crate::profile::{Firings, Observation, Rows};
 use crate::quantize::predictor_encoding;
+use crate::rows::Rows;
 use crate::sections::Layout;
 
 /// The share of the firings that a predictor must catch.

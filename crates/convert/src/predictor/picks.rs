@@ -5,7 +5,7 @@ use kernels::{Activation, MAX_INPUTS};
 use rayon::prelude::*;
 
 use super::Candidate;
-use crate::profile::{Firings, Visit};
+use crate::calibration::{Firings, Visit};
 use crate::sections::Layout;
 
 pub(crate) struct Picks {

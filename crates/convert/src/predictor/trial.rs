@@ -1,12 +1,23 @@
 //! Runs a quantized predictor on the calibration text, to see what each cut-off would give.
 
 use engine::Recall;
-use kernels::{Activation, BLOCK, MAX_INPUTS, Matrix};
+use kernels::{Activation, BLOCK, Kernels, LANES, MAX_INPUTS, Matrix};
 use rayon::prelude::*;
 
-use crate::profile::{Firings, Rows, multiply};
+use crate::calibration::Firings;
 use crate::quantize::{predictor_encoding, quantize};
+use crate::rows::Rows;
 use crate::sections::Layout;
+
+/// One half of a predictor, times each of a few `inputs`.
+fn multiply(half: &[u8], inputs: &[&[Activation]]) -> Rows {
+    let weights = Matrix::new(predictor_encoding(), inputs[0].len() * BLOCK, half);
+    let (width, mut values) = (weights.height(), vec![0.0; inputs.len() * weights.height()]);
+    Kernels::best().multiply(weights, inputs, |input, row, sums| {
+        values[input * width + row..][..LANES].copy_from_slice(sums);
+    });
+    Rows { values, width }
+}
 
 /// A predictor as it will be stored, but for its cut-off.
 pub(crate) struct Candidate {
@@ -35,24 +46,10 @@ impl Candidate {
 
     /// One row of scores for each of a few inputs.
     pub(super) fn scores(&self, inputs: &[&[Activation]]) -> Vec<f32> {
-        let mut middle = Rows { values: vec![0.0; inputs.len() * self.rank], width: self.rank };
-        multiply(
-            Matrix::new(predictor_encoding(), inputs[0].len() * BLOCK, &self.narrow),
-            inputs,
-            &mut middle.values,
-            self.rank,
-        );
+        let mut middle = multiply(&self.narrow, inputs);
         middle.values.iter_mut().filter(|_| self.shipped).for_each(|value| *value = value.max(0.0));
-        let (middle, mut scores) =
-            (middle.quantized(), vec![0.0; inputs.len() * self.centres.len()]);
-        let middle: Vec<_> = middle.chunks(self.rank / BLOCK).collect();
-        multiply(
-            Matrix::new(predictor_encoding(), self.rank, &self.widen),
-            &middle,
-            &mut scores,
-            self.centres.len(),
-        );
-        scores
+        let middle = middle.quantized();
+        multiply(&self.widen, &Vec::from_iter(middle.chunks(self.rank / BLOCK))).values
     }
 
     /// What each score must exceed, so that a margin which equals `cut` is picked, as in a trial.

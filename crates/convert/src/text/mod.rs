@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use self::added_tokens::{AddedToken, with_declared_tokens};
 pub use self::token_list::{Scheme, SpacePrefix, Strings, TokenKind, TokenList};
-use crate::profile::{MAX_TOKENS, MIN_TOKENS};
+use crate::calibration::{MAX_TOKENS, MIN_TOKENS};
 use crate::settings::Settings;
 use crate::{Error, Origin, Result, families};
 

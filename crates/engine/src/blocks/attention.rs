@@ -4,15 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use kernels::{Activation, BLOCK, Grid, KvTile, MAX_QUERIES, normalize_heads, rotate};
+use kernels::{Activation, Grid, KvTile, MAX_QUERIES, normalize_heads, rotate};
 use platform::Team;
 
 use crate::error::Result;
 use crate::format::{self, Architecture};
 use crate::offload::Gpu;
 use crate::ops::{
-    Batch, FixedSegment, Linear, Member, Norm, Output, Pass, ScratchAllocator, Stream, Values,
-    quantize_input,
+    Batch, FixedSegment, Linear, Member, Norm, Output, Pass, ScratchAllocator, Site, Stream,
+    Values, quantize_input,
 };
 use crate::state::{FRAME_POSITIONS, KvPool};
 
@@ -36,18 +36,14 @@ pub(crate) struct AttentionScratch {
     qkv: Grid<f32>,
     /// What each query attended to, by KV head, then row, then query head.
     attended: Vec<f32>,
-    /// `attended` by row, as the input of the output projection.
-    mixed: Grid<Activation>,
 }
 
 impl AttentionScratch {
     pub fn new(shape: &Architecture, rows: usize, memory: &mut ScratchAllocator) -> Self {
-        let heights = shape.qkv_heights();
         Self {
             angles: memory.grid(rows, shape.head_dim),
-            qkv: memory.grid(rows, heights.iter().sum()),
+            qkv: memory.grid(rows, shape.qkv_heights().iter().sum()),
             attended: memory.vec(rows * shape.heads * head_width(shape)),
-            mixed: memory.grid(rows, heights[0] / BLOCK),
         }
     }
 
@@ -109,7 +105,17 @@ impl Attention {
         scratch: &mut AttentionScratch,
         kv: &mut KvPool,
     ) -> Result<()> {
-        self.norm.fill_input(team, pass, stream, 0, &self.qkv.column_scales);
+        let rows = (0..pass.rows).map(|row| (row, ()));
+        self.norm.fill_input(
+            team,
+            pass,
+            stream,
+            rows,
+            &self.qkv.column_scales,
+            |row, (), values| {
+                pass.observe(Site::MixerInput, row, 0, values);
+            },
+        );
         let unscaled = Output::Replace { scale: 1.0 };
         self.qkv.apply(team, pass, &stream.input, &mut scratch.qkv, unscaled)?;
         self.normalize_heads(team, pass, &mut scratch.qkv);
@@ -142,7 +148,7 @@ impl Attention {
         Ok(())
     }
 
-    /// Has every row attend to its sequence, up to its position.
+    /// Has every row attend to its sequence, up to its position, and fills its row of `mixed`.
     pub fn attend(
         &self,
         team: &Team,
@@ -150,8 +156,9 @@ impl Attention {
         batch: &Batch,
         scratch: &mut AttentionScratch,
         kv: &KvPool,
+        mixed: &mut Grid<Activation>,
     ) {
-        let AttentionScratch { angles, qkv, attended, mixed } = scratch;
+        let AttentionScratch { angles, qkv, attended } = scratch;
         let Pass { kernels, shape, .. } = pass;
         let (dim, width, group) = (shape.head_dim, head_width(shape), shape.heads / shape.kv_heads);
 
@@ -184,20 +191,15 @@ impl Attention {
                 values.copy_from_slice(&attended[query * width..][..dim]);
             }
             padding.fill(0.0);
+            pass.observe(Site::MixerOutput, row, 0, gathered);
             quantize_input(kernels, gathered, column_scales, blocks);
         });
     }
 
-    /// Projects what the rows attended to, and adds it to `sums`.
-    pub fn add_output(
-        &self,
-        team: &Team,
-        pass: Pass,
-        scratch: &AttentionScratch,
-        sums: &mut Grid<f32>,
-    ) -> Result<()> {
+    /// Projects what the rows attended to, and adds it to the residual stream.
+    pub fn add_output(&self, team: &Team, pass: Pass, stream: &mut Stream) -> Result<()> {
         let output = Output::Add { scale: pass.shape.residual_scale };
-        self.output.apply(team, pass, &scratch.mixed, sums, output)
+        self.output.apply(team, pass, &stream.mixed, &mut stream.residual, output)
     }
 
     fn normalize_heads(&self, team: &Team, pass: Pass, qkv: &mut Grid<f32>) {

@@ -51,7 +51,15 @@ impl Head {
         for first_row in (0..scored_rows).step_by(MAX_DECODE_ROWS) {
             interrupt()?;
             let sweep = Pass { rows: MAX_DECODE_ROWS.min(scored_rows - first_row), ..pass };
-            self.norm.fill_input(team, sweep, stream, first_row, &self.linear.column_scales);
+            let rows = (first_row..first_row + sweep.rows).map(|row| (row, ()));
+            self.norm.fill_input(
+                team,
+                sweep,
+                stream,
+                rows,
+                &self.linear.column_scales,
+                |_, (), _| {},
+            );
             self.linear.apply(team, sweep, &stream.input, logits, output)?;
             for (row, (member, position)) in (0..sweep.rows).zip(&mut owners) {
                 sink(member, position, &logits.row(row)[..pass.shape.vocabulary]);

@@ -7,10 +7,10 @@ use platform::Team;
 use super::attention::{Attention, AttentionScratch};
 use super::ffn::{self, Ffn, FfnScratch};
 use crate::error::{Interrupt, Result};
-use crate::format::Header;
+use crate::format::{self, Architecture};
 use crate::offload::Gpu;
 use crate::ops::{Batch, FixedSegment, Pass, Stream};
-use crate::pipeline::FfnStore;
+use crate::pipeline::{ClusterPipeline, FfnStore};
 use crate::state::KvPool;
 
 pub(crate) struct Layer {
@@ -20,47 +20,70 @@ pub(crate) struct Layer {
     is_parallel: bool,
 }
 
-/// The scratch that all layers use in turn.
-pub(crate) struct LayerScratch {
-    pub stream: Stream,
-    pub attention: AttentionScratch,
-    pub ffn: FfnScratch,
+/// All that a layer writes to. The layers of a pass use it in turn.
+pub(crate) struct Workspace<'a> {
+    pub batch: &'a mut Batch,
+    pub stream: &'a mut Stream,
+    pub attention: &'a mut AttentionScratch,
+    pub ffn: &'a mut FfnScratch,
+    pub kv: &'a mut KvPool,
 }
 
 impl Layer {
+    /// The `index`-th of a model's `layers`.
     pub fn new(
-        header: &Header,
+        shape: &Architecture,
+        layers: &[format::Layer],
         index: usize,
         fixed: &FixedSegment,
         gpu: Option<&Arc<Gpu>>,
     ) -> Self {
-        let layer = &header.layers[index];
         Self {
-            mixer: Attention::new(layer, index, &header.architecture, fixed, gpu),
-            ffn: Ffn::new(header, index, fixed, gpu),
-            is_parallel: layer.parallel,
+            mixer: Attention::new(&layers[index], index, shape, fixed, gpu),
+            ffn: Ffn::new(shape, layers, index, fixed, gpu),
+            is_parallel: layers[index].parallel,
         }
     }
 
-    /// Takes the batch through the layer. Without a `next` layer, it drops the rows that get no
-    /// logits as soon as the mixer has remembered them: nothing would read the rest of their work.
-    #[expect(clippy::too_many_arguments, reason = "each is a separate borrow")]
+    pub fn ffn(&self) -> &Ffn {
+        &self.ffn
+    }
+
+    /// Takes the batch through the layer, with the clusters of `store`.
     pub fn forward(
         &self,
         next: Option<&Self>,
         team: &Team,
-        mut pass: Pass,
-        batch: &mut Batch,
-        LayerScratch { stream, attention, ffn: scratch }: &mut LayerScratch,
-        kv: &mut KvPool,
+        pass: Pass,
+        workspace: &mut Workspace,
         store: &FfnStore,
         interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        self.begin(next, team, pass, workspace, Some(&store.clusters))?;
+        let Workspace { batch, stream, ffn: scratch, .. } = workspace;
+        let pass = Pass { rows: batch.rows(), ..pass };
+        ffn::add_clusters(&self.ffn, team, pass, stream, scratch, store, interrupt)?;
+        self.end(team, pass, stream)
+    }
+
+    /// All that comes before the FFN's clusters: the mixer, and the FFN's norm and router. It asks
+    /// `pipeline` for the clusters as soon as it knows which. Calibration has no pipeline.
+    ///
+    /// Without a `next` layer, it drops the rows that get no logits as soon as the mixer has
+    /// remembered them: nothing would read the rest of their work.
+    pub fn begin(
+        &self,
+        next: Option<&Self>,
+        team: &Team,
+        mut pass: Pass,
+        Workspace { batch, stream, attention, ffn: scratch, kv }: &mut Workspace,
+        pipeline: Option<&ClusterPipeline>,
     ) -> Result<()> {
         let Self { mixer, ffn, is_parallel } = self;
         let drops_rows = next.is_none()
             && batch.members().iter().any(|member| member.scored_rows < member.rows.len());
         if !drops_rows {
-            ffn::route_early(ffn, team, pass, stream, scratch, store);
+            ffn::route_early(ffn, team, pass, stream, scratch, pipeline);
         }
         let span = pass.span("attention", 0);
         mixer.remember(team, pass, batch, stream, attention, kv)?;
@@ -70,21 +93,20 @@ impl Layer {
                 attention.move_row(from, to);
             });
             pass.rows = batch.rows();
-            ffn::route_early(ffn, team, pass, stream, scratch, store);
+            ffn::route_early(ffn, team, pass, stream, scratch, pipeline);
         }
-        store.clusters.pump();
-        mixer.attend(team, pass, batch, attention, kv);
+        pipeline.inspect(|pipeline| pipeline.pump());
+        mixer.attend(team, pass, batch, attention, kv, &mut stream.mixed);
         if !is_parallel {
-            mixer.add_output(team, pass, attention, &mut stream.residual)?;
+            mixer.add_output(team, pass, stream)?;
         }
         drop(span);
+        ffn::read_input(ffn, next.map(|next| &next.ffn), team, pass, stream, scratch, pipeline)
+    }
 
-        ffn::read_input(ffn, next.map(|next| &next.ffn), team, pass, stream, scratch, store)?;
-        let Stream { residual, input } = stream;
-        ffn::add_output(ffn, team, pass, input, residual, scratch, store, interrupt)?;
-        if *is_parallel {
-            mixer.add_output(team, pass, attention, residual)?;
-        }
-        Ok(())
+    /// All that comes after the FFN's clusters have been added to the residual stream.
+    pub fn end(&self, team: &Team, pass: Pass, stream: &mut Stream) -> Result<()> {
+        ffn::add_biases(&self.ffn, pass, &mut stream.residual);
+        if self.is_parallel { self.mixer.add_output(team, pass, stream) } else { Ok(()) }
     }
 }

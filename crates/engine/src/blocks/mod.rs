@@ -9,6 +9,6 @@ mod layer;
 
 pub(crate) use self::attention::AttentionScratch;
 pub(crate) use self::embedding::{Embedding, PanelReader};
-pub(crate) use self::ffn::{FfnScratch, FfnSizes};
+pub(crate) use self::ffn::{FedExpert, FfnScratch, FfnSizes};
 pub(crate) use self::head::{Head, LogitSink};
-pub(crate) use self::layer::{Layer, LayerScratch};
+pub(crate) use self::layer::{Layer, Workspace};

@@ -23,34 +23,21 @@ impl Norm {
         pass.shape.normalize(pass.kernels, row, &self.values, normalized);
     }
 
-    /// Fills the pass's rows of `stream.input` from the residual's, starting at `first_row`.
-    pub fn fill_input(
+    /// Fills the pass's rows of `stream.input` from the residual's `rows`, which each come with an
+    /// item. `see` gets a row's index and item, and its normalized values before they are scaled.
+    pub fn fill_input<T>(
         &self,
         team: &Team,
         pass: Pass,
-        stream: &mut Stream,
-        first_row: usize,
-        column_scales: &[f32],
-    ) {
-        let rows = (first_row..first_row + pass.rows).map(|row| (row, ()));
-        self.fill_input_and(team, pass, stream, rows, column_scales, |(), _| {});
-    }
-
-    /// As [`Self::fill_input`], for `rows` that each come with an item. `see` gets that item, and
-    /// the normalized row before it is scaled and rounded.
-    pub fn fill_input_and<T>(
-        &self,
-        team: &Team,
-        pass: Pass,
-        Stream { residual, input }: &mut Stream,
+        Stream { residual, input, .. }: &mut Stream,
         rows: impl ExactSizeIterator<Item = (usize, T)> + Send,
         column_scales: &[f32],
-        see: impl Fn(T, &[f32]) + Sync,
+        see: impl Fn(usize, T, &[f32]) + Sync,
     ) {
         team.share(rows.zip(input.rows_mut(0..pass.rows)), |((row, item), input), worker| {
             let normalized = &mut pass.worker(worker).floats[..residual.width()];
             self.apply(pass, residual.row(row), normalized);
-            see(item, normalized);
+            see(row, item, normalized);
             quantize_input(pass.kernels, normalized, column_scales, input);
         });
     }

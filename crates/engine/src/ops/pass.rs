@@ -5,6 +5,8 @@ use std::sync::{Mutex, MutexGuard};
 use kernels::{Activation, Kernels};
 use platform::lock;
 
+use super::allocator::ScratchAllocator;
+use super::observer::{Observer, Site};
 use super::recall::Audit;
 use crate::format::Architecture;
 use crate::trace::{Span, Trace};
@@ -45,6 +47,12 @@ pub(crate) struct Worker {
     pub blocks: Vec<Activation>,
 }
 
+impl Worker {
+    pub fn new(floats: usize, blocks: usize, memory: &mut ScratchAllocator) -> Self {
+        Self { floats: memory.vec(floats), blocks: memory.vec(blocks) }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Pass<'a> {
     pub kernels: Kernels,
@@ -54,6 +62,8 @@ pub(crate) struct Pass<'a> {
     pub shortcuts: Shortcuts<'a>,
     pub workers: &'a [Mutex<Worker>],
     pub trace: Option<&'a Trace>,
+    /// `None` except in calibration.
+    pub observer: Option<&'a Observer>,
 }
 
 impl<'a> Pass<'a> {
@@ -65,6 +75,11 @@ impl<'a> Pass<'a> {
     /// The scratch of the thread with this index. The leader's is 0.
     pub fn worker(self, index: usize) -> MutexGuard<'a, Worker> {
         lock(&self.workers[index])
+    }
+
+    /// Shows the observer, if there is one, a row's `values` from `first_column` on.
+    pub fn observe(self, site: Site, row: usize, first_column: usize, values: &[f32]) {
+        self.observer.inspect(|observer| observer.record(site, row, first_column, values));
     }
 
     /// An event in the trace, if there is one, until the result is dropped.

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use kernels::{Encoding, Matrix};
-use platform::Buffer;
 use platform::flash::Reader;
+use platform::{Arena, Buffer};
 
-use crate::error::{Interrupt, Result};
+use crate::error::{Error, Interrupt, Result};
 use crate::format::{Extent, ModelFile, Tensor};
 
 /// A vector in memory. An optional vector that the model lacks is empty.
@@ -65,6 +65,21 @@ impl FixedSegment {
             loaded.insert((sections[index].offset, sections[index].bytes), Arc::new(buffer));
         })?;
         Ok(Self(loaded))
+    }
+
+    /// Sections that come from no file. Each is freed as soon as it has been copied.
+    pub fn hold(sections: Vec<(Extent, Vec<u8>)>) -> Result<Self> {
+        const ALIGNMENT: usize = 64;
+        let room = |contents: &[u8]| contents.len().next_multiple_of(ALIGNMENT);
+        let bytes = sections.iter().map(|(_, contents)| room(contents)).sum();
+        let mut arena = Arena::new(bytes, ALIGNMENT)
+            .map_err(|source| Error::Resource { what: "memory for a layer", source })?;
+        let hold = |(extent, contents): (Extent, Vec<u8>)| {
+            let mut buffer = arena.take(room(&contents));
+            buffer.fill_with_copy(&contents);
+            ((extent.offset, extent.bytes), Arc::new(buffer))
+        };
+        Ok(Self(sections.into_iter().map(hold).collect()))
     }
 
     /// The vector at `extent`, which is empty for `None`. Vectors are always held.

@@ -22,7 +22,7 @@ pub(super) fn begin(
     ffn: &Ffn,
     team: &Team,
     pass: Pass,
-    Stream { residual, input }: &Stream,
+    Stream { residual, input, .. }: &Stream,
     routes: &Routes,
     prediction: &mut Prediction,
 ) -> Result<()> {

@@ -6,18 +6,18 @@ use platform::Team;
 
 use super::neurons::{Neurons, all_of, count_nonzero};
 use super::routing::{Route, Routes};
-use super::scratch::{FfnScratch, WAVE};
+use super::scratch::{FfnScratch, WAVE, WaveActivations};
 use super::weights::Ffn;
 use crate::error::{Interrupt, Result};
-use crate::ops::{Pass, add_weighted, multiply, stripe_width};
+use crate::ops::{Pass, Site, add_weighted, multiply, stripe_width};
 use crate::pipeline::{ClusterMatrices, ClusterPipeline, Lease};
 
 /// A dense cluster in memory, and the rows that go through it.
-struct DenseCluster<'a> {
-    matrices: ClusterMatrices<'a>,
+pub(super) struct DenseCluster<'a> {
+    pub matrices: ClusterMatrices<'a>,
     /// The gate biases, from the cluster's first neuron. Empty if the model has none.
-    biases: &'a [f32],
-    routes: &'a [Route],
+    pub biases: &'a [f32],
+    pub routes: &'a [Route],
 }
 
 #[derive(Clone, Copy)]
@@ -70,10 +70,10 @@ impl Prefill<'_> {
     }
 
     /// Gate, up and the activation. A task is one block of neurons, for all of its expert's rows.
-    fn activate(self, wave: &[Option<DenseCluster>], activations: &mut Grid<Activation>) {
-        let Self { ffn, team, pass: Pass { kernels, shape, .. }, input } = self;
-        let blocks_per_cluster = activations.width() / WAVE;
-        team.share(activations.stripes(wave.len() * blocks_per_cluster, 1), |mut stripe, _| {
+    pub fn activate(self, wave: &[Option<DenseCluster>], activations: &mut WaveActivations) {
+        let Self { ffn, team, pass: pass @ Pass { kernels, shape, .. }, input } = self;
+        let WaveActivations { ref mut grid, blocks_per_cluster } = *activations;
+        team.share(grid.stripes(wave.len() * blocks_per_cluster, 1), |mut stripe, _| {
             let block = stripe.columns().start;
             let Some(cluster) = &wave[block / blocks_per_cluster] else { return };
             let ClusterMatrices { gate, up, down } = cluster.matrices;
@@ -95,6 +95,10 @@ impl Prefill<'_> {
                 let [gates, ups] = outputs.each_mut().map(|outputs| &mut outputs[..routes.len()]);
                 gates.iter_mut().for_each(|gates| add_weighted(gates, 1.0, biases));
                 shape.activation.open(kernels, gates.as_flattened_mut());
+                for ((gates, ups), visit) in gates.iter().zip(&*ups).zip(tile * MAX_INPUTS..) {
+                    pass.observe(Site::Gates, visit, first, gates);
+                    pass.observe(Site::Ups, visit, first, ups);
+                }
                 shape.activation.combine(gates.as_flattened_mut(), ups.as_flattened());
                 ffn.count_firings(|| count_nonzero(gates.as_flattened()));
                 for (activations, visit) in gates.iter().zip(tile * MAX_INPUTS..) {
@@ -105,14 +109,13 @@ impl Prefill<'_> {
     }
 
     /// A task is a stripe of `sums`, to which it adds the wave's clusters in order.
-    fn project_down(
+    pub fn project_down(
         self,
         wave: &[Option<DenseCluster>],
-        activations: &Grid<Activation>,
+        &WaveActivations { ref grid, blocks_per_cluster }: &WaveActivations,
         sums: &mut Grid<f32>,
     ) {
         let Self { team, pass: Pass { kernels, rows, .. }, .. } = self;
-        let blocks_per_cluster = activations.width() / WAVE;
         let width = stripe_width(sums.width(), team.threads(), rows);
         team.share(sums.stripes(sums.width(), width), |mut stripe, _| {
             for (slot, DenseCluster { matrices, routes, .. }) in wave.iter().flatten().enumerate() {
@@ -121,7 +124,7 @@ impl Prefill<'_> {
                     kernels,
                     matrices.down.rows(stripe.columns()),
                     routes.len(),
-                    |visit| &activations.row(visit)[slot * blocks_per_cluster..][..blocks],
+                    |visit| &grid.row(visit)[slot * blocks_per_cluster..][..blocks],
                     #[inline(always)]
                     |visit, column, outputs| {
                         let Route { row, weight, .. } = routes[visit];

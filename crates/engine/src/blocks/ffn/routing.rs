@@ -12,6 +12,8 @@ use crate::ops::{Pass, ScratchAllocator};
 #[derive(Clone, Copy, Default)]
 pub(super) struct Route {
     pub row: usize,
+    /// The router's weight for the expert.
+    pub share: f32,
     /// Multiplies the expert's output on its way into the residual stream.
     pub weight: f32,
     /// The route's number among all those of the batch.
@@ -58,7 +60,7 @@ impl Routes {
             mixing.weigh(ranked, top_k);
             for (&ExpertScore { expert, score }, index) in ranked.iter().zip(row * top_k..) {
                 let weight = score * pass.shape.residual_scale;
-                by_expert[expert].push(Route { row, weight, index });
+                by_expert[expert].push(Route { row, share: score, weight, index });
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::pipeline::{Mask, NeededClusters};
 pub(super) const WAVE: usize = 8;
 
 /// The largest of each size over all the FFNs of a model.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct FfnSizes {
     experts: usize,
     cluster_neurons: usize,
@@ -57,6 +57,11 @@ impl FfnSizes {
         }
     }
 
+    /// Enough to route rows among `experts`, and to compute no cluster.
+    pub fn for_routing(experts: usize) -> Self {
+        Self { experts, ..Self::default() }
+    }
+
     /// The floats that a worker needs: for a cluster's output, or for its gates and ups in decode.
     pub fn worker_floats(self) -> usize {
         self.output_width.max(2 * MAX_DECODE_ROWS * self.cluster_neurons)
@@ -80,12 +85,18 @@ pub(crate) struct FfnScratch {
     /// Each row's input in the order that bundles read it.
     pub(super) interleaved: Grid<Interleaved>,
     pub(super) prediction: Prediction,
-    /// Prefill: a wave's activations, with a row for each route and equal columns for each cluster.
-    pub(super) activations: Grid<Activation>,
+    pub(super) activations: WaveActivations,
     /// Decode: a place for each route to each cluster that is needed.
     pub(super) partials: Vec<RwLock<Partial>>,
     /// Where each needed cluster's places start in `partials`, and where the last one's end.
     pub(super) partial_bounds: Vec<usize>,
+}
+
+/// Prefill: the outputs of a wave's neurons, with a row for each route.
+pub(super) struct WaveActivations {
+    pub grid: Grid<Activation>,
+    /// The columns that each cluster of the wave has.
+    pub blocks_per_cluster: usize,
 }
 
 pub(super) struct Prediction {
@@ -120,6 +131,7 @@ impl FfnScratch {
         memory: &mut ScratchAllocator,
     ) -> Self {
         let FfnSizes { experts, clusters_in_layer, predictor_rank, .. } = sizes;
+        let blocks_per_cluster = sizes.cluster_neurons / BLOCK;
         let decode_routes = MAX_DECODE_ROWS * shape.active_experts;
         let partial = |memory: &mut ScratchAllocator| {
             RwLock::new(Partial {
@@ -148,7 +160,10 @@ impl FfnScratch {
                 picks: memory.grid(decode_routes, sizes.clusters_in_expert),
                 has_all_picks: false,
             },
-            activations: memory.grid(rows, WAVE * sizes.cluster_neurons / BLOCK),
+            activations: WaveActivations {
+                grid: memory.grid(rows, WAVE * blocks_per_cluster),
+                blocks_per_cluster,
+            },
             partials: memory.list(MAX_DECODE_ROWS * sizes.clusters_for_row, partial),
             partial_bounds: memory.vec(clusters_in_layer + 1),
         }

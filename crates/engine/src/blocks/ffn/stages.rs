@@ -1,6 +1,6 @@
 //! The FFN's stages: routing the rows, asking for their clusters, and choosing prefill or decode.
 
-use kernels::{Activation, Grid, interleave};
+use kernels::{Grid, interleave};
 use platform::Team;
 
 use super::hybrid::GpuWork;
@@ -9,8 +9,8 @@ use super::weights::Ffn;
 use super::{decode, predictor, prefill};
 use crate::error::{Interrupt, Result};
 use crate::limits::MAX_DECODE_ROWS;
-use crate::ops::{Pass, Predictors, Stream, add_weighted};
-use crate::pipeline::{FfnStore, LayerDemand};
+use crate::ops::{Pass, Predictors, Site, Stream, add_weighted};
+use crate::pipeline::{ClusterPipeline, FfnStore, LayerDemand};
 
 /// If the router reads the layer's input, starts the experts' reads before the mixer runs.
 pub(crate) fn route_early(
@@ -19,13 +19,13 @@ pub(crate) fn route_early(
     pass: Pass,
     stream: &Stream,
     scratch: &mut FfnScratch,
-    store: &FfnStore,
+    pipeline: Option<&ClusterPipeline>,
 ) {
     let Some(router) = ffn.router.as_ref().filter(|router| router.is_early) else { return };
     team.share(scratch.expert_scores.rows_mut(0..pass.rows).enumerate(), |(row, scores), _| {
         router.score(pass.kernels, stream.residual.row(row), scores);
     });
-    route(ffn, pass, scratch, store);
+    route(ffn, pass, scratch, pipeline);
 }
 
 /// Does all that reads the residual stream: the norm, the router, and the predictors.
@@ -36,15 +36,16 @@ pub(crate) fn read_input(
     pass: Pass,
     stream: &mut Stream,
     scratch: &mut FfnScratch,
-    store: &FfnStore,
+    pipeline: Option<&ClusterPipeline>,
 ) -> Result<()> {
     let late_router = ffn.router.as_ref().filter(|router| !router.is_early);
     let rows = scratch.expert_scores.rows_mut(0..pass.rows).enumerate();
-    ffn.norm.fill_input_and(team, pass, stream, rows, &ffn.column_scales, |scores, normalized| {
+    ffn.norm.fill_input(team, pass, stream, rows, &ffn.column_scales, |row, scores, normalized| {
+        pass.observe(Site::FfnInput, row, 0, normalized);
         late_router.inspect(|router| router.score(pass.kernels, normalized, scores));
     });
     if ffn.router.is_none() || late_router.is_some() {
-        route(ffn, pass, scratch, store);
+        route(ffn, pass, scratch, pipeline);
     }
     if ffn.has_bundles {
         team.share(scratch.interleaved.rows_mut(0..pass.rows).enumerate(), |(row, spans), _| {
@@ -55,9 +56,9 @@ pub(crate) fn read_input(
     if let Some(next) = next
         && pass.rows == 1
         && !pass.predicts()
-        && store.clusters.streams()
+        && let Some(pipeline) = pipeline.filter(|pipeline| pipeline.streams())
     {
-        guess_experts(next, pass, stream.residual.row(0), scratch, store);
+        guess_experts(next, pass, stream.residual.row(0), scratch, pipeline);
     }
     if !matches!(pass.shortcuts.predictors, Predictors::Unused) {
         predictor::begin(ffn, team, pass, stream, &scratch.routes, &mut scratch.prediction)?;
@@ -65,14 +66,12 @@ pub(crate) fn read_input(
     Ok(())
 }
 
-/// Computes the clusters that the rows were routed to, and adds their outputs to `sums`.
-#[expect(clippy::too_many_arguments, reason = "each is a separate borrow")]
-pub(crate) fn add_output(
+/// Computes the clusters that the rows were routed to, and adds their outputs to the residual.
+pub(crate) fn add_clusters(
     ffn: &Ffn,
     team: &Team,
     pass: Pass,
-    input: &Grid<Activation>,
-    sums: &mut Grid<f32>,
+    Stream { input, residual: sums, .. }: &mut Stream,
     scratch: &mut FfnScratch,
     store: &FfnStore,
     interrupt: &mut Interrupt,
@@ -87,26 +86,31 @@ pub(crate) fn add_output(
     }
     store.clusters.pump();
     on_gpu.map(|work| work.add_to(pass, sums)).transpose()?;
-    for row in sums.rows_mut(0..pass.rows) {
-        add_weighted(row, pass.shape.residual_scale, &ffn.output_biases);
-    }
     Ok(())
 }
 
+pub(crate) fn add_biases(ffn: &Ffn, pass: Pass, residual: &mut Grid<f32>) {
+    for row in residual.rows_mut(0..pass.rows) {
+        add_weighted(row, pass.shape.residual_scale, &ffn.output_biases);
+    }
+}
+
 /// Chooses the experts from `scratch.expert_scores`, and tells the pipeline what they need.
-fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch, store: &FfnStore) {
+fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch, pipeline: Option<&ClusterPipeline>) {
     let FfnScratch { routes, expert_scores, needed, residence, .. } = scratch;
-    let residence = (pass.shortcuts.favours_residents && ffn.router.is_some())
-        .then(|| store.clusters.residence(ffn.layer, &mut residence[..ffn.experts.len()]));
+    let residence = pipeline
+        .filter(|_| pass.shortcuts.favours_residents && ffn.router.is_some())
+        .map(|pipeline| pipeline.residence(ffn.layer, &mut residence[..ffn.experts.len()]));
     routes.choose(ffn, pass, expert_scores, residence);
+    let Some(pipeline) = pipeline else { return };
     let demand = LayerDemand {
         layer: ffn.layer,
         tokens: pass.rows,
         predicting: pass.predicts(),
         read_ahead: ffn.read_ahead(routes.experts_used(), pass.predicts()),
     };
-    store.clusters.begin(demand, |expert| routes.to(expert).len(), needed);
-    store.clusters.pump();
+    pipeline.begin(demand, |expert| routes.to(expert).len(), needed);
+    pipeline.pump();
 }
 
 /// Has the `next` layer's router choose from this layer's `residual`, which differs little from
@@ -116,7 +120,7 @@ fn guess_experts(
     pass: Pass,
     residual: &[f32],
     FfnScratch { guessed_scores, routes, .. }: &mut FfnScratch,
-    store: &FfnStore,
+    pipeline: &ClusterPipeline,
 ) {
     let Some(router) = &next.router else { return };
     let scores = &mut guessed_scores[..next.experts.len()];
@@ -127,5 +131,5 @@ fn guess_experts(
         next.norm.apply(pass, residual, normalized);
         router.score(pass.kernels, normalized, scores);
     }
-    store.clusters.guess(next.layer, routes.favourites(scores, pass.shape.active_experts));
+    pipeline.guess(next.layer, routes.favourites(scores, pass.shape.active_experts));
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use kernels::{Kernels, f16};
 
-use crate::format::{self, Header, Mixing};
+use crate::format::{self, Architecture, Mixing};
 use crate::offload::{Gpu, LayerOnGpu};
 use crate::ops::{FixedSegment, HeldMatrix, Norm, Values};
 use crate::pipeline::{ClusterInfo, ReadAhead};
@@ -67,19 +67,21 @@ pub(super) struct PredictorMatrices {
 }
 
 impl Ffn {
+    /// The FFN of `layers[layer]`.
     pub fn new(
-        header: &Header,
+        shape: &Architecture,
+        layers: &[format::Layer],
         layer: usize,
         fixed: &FixedSegment,
         gpu: Option<&Arc<Gpu>>,
     ) -> Self {
-        let format::Layer { ffn, ffn_norm, .. } = &header.layers[layer];
+        let format::Layer { ffn, ffn_norm, .. } = &layers[layer];
         let router = |router: format::Router| Router {
             weights: fixed.values(router.weights),
             is_early: router.early,
             mixing: router.mixing,
         };
-        let expert = |expert| Expert::new(expert, header.architecture.width(), fixed);
+        let expert = |expert| Expert::new(expert, shape.width(), fixed);
         let is_read_whole = |layer: &format::Layer| matches!(&layer.ffn.experts[..], [only] if only.predictor().is_none());
         Self {
             layer,
@@ -89,8 +91,8 @@ impl Ffn {
             router: ffn.router.map(router),
             experts: ffn.experts.iter().map(expert).collect(),
             has_bundles: ffn.experts.iter().any(|expert| expert.cold.is_some()),
-            model_has_mixtures: header.layers.iter().any(|layer| layer.ffn.router.is_some()),
-            next_is_read_whole: header.layers.get(layer + 1).is_some_and(is_read_whole),
+            model_has_mixtures: layers.iter().any(|layer| layer.ffn.router.is_some()),
+            next_is_read_whole: layers.get(layer + 1).is_some_and(is_read_whole),
             gpu: gpu.cloned(),
         }
     }

@@ -3,6 +3,7 @@
 use half::bf16;
 use kernels::{BLOCK, MAX_ROWS};
 
+use super::text::Visit;
 use crate::columns::Scaling;
 use crate::sections::Layout;
 
@@ -12,23 +13,11 @@ const HOT_RATE: f32 = 0.45;
 /// With a lossy threshold most rates are near its share, and those neurons are meant to be skipped.
 const LOSSY_HOT_RATE: f32 = 0.7;
 
-/// A token of the calibration text. Whatever is fitted is judged on tokens that it has not seen.
-#[derive(Clone, Copy)]
-pub(crate) struct Visit {
-    /// Its place in the text.
-    pub token: usize,
-    /// It is in one of the windows that do not rank neurons for the miss curve.
-    pub held_out: bool,
-    /// No predictor is fitted to its id, in any window. Early layers see little but the id, so a
-    /// predictor does much better on a word that it has met.
-    pub unseen: bool,
-}
-
 /// One expert on the calibration text.
 pub(crate) struct Firings {
     /// The tokens that chose it.
     pub visits: Vec<Visit>,
-    /// For each of those and each neuron: the magnitude of the gate's output, or 0 if it is silent.
+    /// For each visit and each neuron: the magnitude of the gate's output, or 0 if it is silent.
     pub(super) strengths: Vec<bf16>,
     /// How much each neuron adds to the residual stream for a unit of gate: mean |up| times |down|.
     pub(super) gains: Vec<f32>,

@@ -1,0 +1,92 @@
+//! Has the engine take the calibration text through one layer after another, and watches.
+
+use engine::calibration::{Calibration, Site};
+use kernels::padded;
+
+use super::expert::ExpertFeeder;
+use super::observation::Observation;
+use super::text::{Visit, Windows};
+use super::weights::{column_squares, embeddings, without_clusters};
+use crate::Result;
+use crate::blueprint::{Blueprint, Layer};
+use crate::columns::{Columns, Squares};
+use crate::rows::Rows;
+use crate::sections::Workshop;
+
+pub(crate) struct Calibrator<'a, 'm> {
+    workshop: Workshop<'a, 'm>,
+    blueprint: &'a Blueprint,
+    engine: Calibration,
+    /// One for each token of the text.
+    visits: Vec<Visit>,
+}
+
+impl<'a, 'm> Calibrator<'a, 'm> {
+    /// Starts from the embeddings of `text`, or from a residual stream that was `saved`.
+    pub fn new(
+        workshop: Workshop<'a, 'm>,
+        blueprint: &'a Blueprint,
+        text: &[u32],
+        bos: Option<u32>,
+        saved: Option<Vec<f32>>,
+    ) -> Result<Self> {
+        let (shape, threads) = (blueprint.architecture, workshop.pool.current_num_threads());
+        let windows = Windows::new(text, bos, shape.context_limit);
+        let residual =
+            saved.map_or_else(|| embeddings(workshop.checkpoint, blueprint, &windows), Ok)?;
+        let engine = Calibration::new(shape, &windows.ids, windows.length, &residual, threads)?;
+        Ok(Self { workshop, blueprint, engine, visits: windows.visits() })
+    }
+
+    /// The residual stream after the layers so far, from which a conversion can resume.
+    pub fn residual(&self) -> Vec<f32> {
+        Vec::from_iter(self.engine.residual()).concat()
+    }
+
+    /// Takes the text through the next layer.
+    pub fn observe(&mut self, layer: &Layer) -> Result<Observation> {
+        let Self { workshop, blueprint, ref mut engine, ref visits } = *self;
+        let (shape, tokens) = (blueprint.architecture, visits.len());
+        let width = shape.width();
+
+        let mixer_emphasis = emphasis(engine.residual());
+        let mut qkv_inputs = Squares::zeros(width);
+        let mut output_inputs = Squares::zeros(padded(layer.output.weights.columns()));
+        let mut input = Rows { values: Vec::with_capacity(tokens * width), width };
+        let see = &mut |site, token: usize, values: &[f32]| match site {
+            Site::MixerInput => qkv_inputs.add_row(values, mixer_emphasis[token]),
+            Site::MixerOutput => output_inputs.add_row(values, mixer_emphasis[token]),
+            Site::FfnInput => input.values.extend(values),
+            Site::Gates | Site::Ups => unreachable!("no cluster has been computed"),
+        };
+        let stored = without_clusters(workshop, blueprint, layer)?;
+        let mut open = engine.begin_layer(stored, see, &mut || workshop.meter.poll())?;
+
+        let residual = Rows { values: Vec::from_iter(open.residual()).concat(), width };
+        let (emphasis, mut ffn_inputs) = (&emphasis(open.residual()), Squares::zeros(width));
+        (0..tokens).for_each(|token| ffn_inputs.add_row(input.row(token), emphasis[token]));
+        let weight_squares = Squares::zeros(width);
+        let mut feeder = ExpertFeeder { workshop, shape, visits, emphasis, weight_squares };
+        let feed = |(index, expert)| feeder.feed(&mut open, index, expert);
+        let experts = layer.ffn.experts.iter().enumerate().map(feed).collect::<Result<_>>()?;
+        open.end()?;
+
+        let columns = |inputs, weights| Columns { inputs, weights, tokens };
+        let output = std::slice::from_ref(&layer.output);
+        Ok(Observation {
+            qkv: columns(qkv_inputs, column_squares(workshop, &layer.qkv)?),
+            output: columns(output_inputs, column_squares(workshop, output)?),
+            ffn: columns(ffn_inputs, feeder.weight_squares),
+            residual,
+            input,
+            experts,
+        })
+    }
+}
+
+/// How much an error counts in each token: the next norm divides it by the residual's size.
+/// This also keeps the huge activations of a window's first token from drowning the others.
+fn emphasis<'a>(residual: impl Iterator<Item = &'a [f32]>) -> Vec<f32> {
+    let energy = |row: &[f32]| row.iter().map(|value| value * value).sum::<f32>();
+    residual.map(|row| energy(row).max(1e-12).recip()).collect()
+}
