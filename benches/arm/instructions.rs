@@ -21,7 +21,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let rows: Vec<_> = bytes.chunks(encoding.row_bytes(WIDTH)).collect();
     let (mut input, mut out) = (vec![Activation::default(); WIDTH / BLOCK], vec![0.5; WIDTH]);
     let spans = [Interleaved::default(); WIDTH / SPAN];
-    let (layout, blocks) = (KvTile { head_dim: 64 }, WIDTH / BLOCK);
+    // A model's head size is not known when the kernels are compiled.
+    let (layout, blocks) = (KvTile { head_dim: black_box(64) }, WIDTH / BLOCK);
     let tile = vec![f16::ONE; layout.halves()];
 
     let mut run = || match kernel {

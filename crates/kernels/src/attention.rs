@@ -8,7 +8,7 @@ use half::f16;
 use crate::blocks::LANES;
 use crate::isa::Isa;
 #[cfg(target_arch = "aarch64")]
-use crate::neon::to_f16;
+use crate::isa::to_f16;
 use crate::vector::{exp, reduce, sum};
 
 /// Positions in one tile of the cache.
@@ -252,7 +252,7 @@ pub(crate) fn attend<'a, I: Isa>(
     queries: &[f32],
     visible: &[usize],
     window: usize,
-    tile: impl Fn(usize) -> &'a [f16],
+    tile: &dyn Fn(usize) -> &'a [f16],
     outputs: &mut [f32],
 ) {
     let width = layout.value_width();
@@ -260,16 +260,20 @@ pub(crate) fn attend<'a, I: Isa>(
     outputs.fill(0.0);
     let oldest = visible.first().map_or(0, |count| count.saturating_sub(window));
     let runs = visible.last().map_or(0, |count| count.div_ceil(TILE_POSITIONS));
+    let mut upcoming = None;
     for run in oldest / TILE_POSITIONS..runs {
-        let (next, tile, start) = (tile((run + 1).min(runs - 1)), tile(run), run * TILE_POSITIONS);
-        let ahead = next.as_ptr().addr().wrapping_sub(tile.as_ptr().addr()).cast_signed();
+        let current = upcoming.unwrap_or_else(|| tile(run));
+        let next = if run + 1 < runs { tile(run + 1) } else { current };
+        upcoming = Some(next);
+        let start = run * TILE_POSITIONS;
+        let ahead = next.as_ptr().addr().wrapping_sub(current.as_ptr().addr()).cast_signed();
         let finished = visible.partition_point(|&count| count <= start);
         let begun = visible.partition_point(|n| n.saturating_sub(window) < start + TILE_POSITIONS);
         for first in (finished..begun).step_by(4) {
             let end = begun.min(first + 4);
             let group = Group {
                 layout,
-                tile,
+                tile: current,
                 ahead,
                 start,
                 window,

@@ -6,71 +6,22 @@
 
 use std::array::from_fn;
 
-use half::f16;
-
-use crate::blocks::{BLOCK, Block4, Block8, Encoding, LANES};
-use crate::isa::Isa;
-
-/// The rows whose factors share a scale. With 4-bit weights their sums fit 16-bit lanes.
-pub(crate) const GROUP: usize = 16;
-/// The columns of each block that one call of an instruction set's kernel covers.
-pub(crate) const STRIP: usize = 8;
-
-/// One span of a group of rows, which is padded to whole fours with factors of zero.
-pub(crate) struct Terms<'a, B> {
-    pub blocks: &'a [[&'a B; 4]],
-    pub factors: &'a Factors,
-}
-
-/// A group's factors for one span. No code is -128.
-#[derive(Default)]
-pub(crate) struct Factors {
-    /// For each four rows and each lane.
-    pub codes: [[[i8; 4]; LANES]; GROUP / 4],
-    pub scales: [f32; LANES],
-}
-
-/// One span of the sum, by lane.
-pub(crate) type SpanSums = [[f32; BLOCK]; LANES];
+use crate::blocks::{LANES, STRIPS};
+use crate::formats::{Format, Scales};
+use crate::isa::{GROUP, Isa, SpanSums, Terms};
 
 #[inline(always)]
-pub(crate) fn add<I: Isa>(
-    isa: I,
-    encoding: Encoding,
+pub(crate) fn add<F: Format>(
+    isa: impl Isa,
+    format: F,
     rows: &[&[u8]],
     factors: &[f32],
     sums: &mut [f32],
 ) {
     let sums: &mut [SpanSums] = bytemuck::cast_slice_mut(sums);
-    match encoding {
-        Encoding::Q4(table) => sweep(
-            isa,
-            (rows, factors, sums),
-            |block: &Block4| &block.scales,
-            #[inline(always)]
-            |terms, strip, sums| isa.axpy_q4(table, terms, strip, sums),
-        ),
-        Encoding::Q8 => sweep(
-            isa,
-            (rows, factors, sums),
-            |block: &Block8| &block.scales,
-            #[inline(always)]
-            |terms, strip, sums| isa.axpy_q8(terms, strip, sums),
-        ),
-    }
-}
-
-#[inline(always)]
-fn sweep<B: bytemuck::Pod>(
-    isa: impl Isa,
-    (rows, factors, sums): (&[&[u8]], &[f32], &mut [SpanSums]),
-    scales_of: impl Fn(&B) -> &[f16; LANES],
-    add_strip: impl Fn(&Terms<B>, usize, &mut SpanSums),
-) {
-    const STRIPS: usize = BLOCK / STRIP;
     let spans = sums.len();
     // Past the last row, the first stands in: with a factor of zero, or as a harmless prefetch.
-    let group = |first: usize| -> [&[B]; GROUP] {
+    let group = |first: usize| -> [&[F::Block]; GROUP] {
         from_fn(|r| bytemuck::cast_slice(rows.get(first + r).unwrap_or(&rows[0])))
     };
     let mut next = group(0);
@@ -82,8 +33,8 @@ fn sweep<B: bytemuck::Pod>(
         for (span, sums) in sums.iter_mut().enumerate() {
             for (r, &factor) in factors.iter().enumerate() {
                 blocks[r] = &rows[r][span];
-                let scales = isa.load_f16(scales_of(blocks[r]));
-                products[r] = isa.unload(isa.mul(scales, isa.splat(factor)));
+                let Scales::PerRow(scales) = F::scales(blocks[r]);
+                products[r] = isa.unload(isa.mul(isa.load_f16(scales), isa.splat(factor)));
             }
             let factors = isa.quantize_lanes(&products.as_chunks().0[..fours]);
             let terms = Terms { blocks: &blocks.as_chunks().0[..fours], factors: &factors };
@@ -91,9 +42,9 @@ fn sweep<B: bytemuck::Pod>(
             let (ahead, at) = if span + 1 < spans { (&rows, span + 1) } else { (&next, 0) };
             for strip in 0..STRIPS {
                 for four in &ahead.as_chunks::<STRIPS>().0[..fours] {
-                    isa.prefetch(&four[strip][0], (at * size_of::<B>()).cast_signed());
+                    isa.prefetch(&four[strip][0], (at * format.block_bytes()).cast_signed());
                 }
-                add_strip(&terms, strip, sums);
+                isa.axpy(format, &terms, strip, sums);
             }
         }
     }

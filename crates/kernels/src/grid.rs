@@ -111,7 +111,7 @@ impl<T> Stripe<'_, T> {
         self.columns.clone()
     }
 
-    /// Its part of one row.
+    /// The stripe's part of one row.
     #[inline]
     pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(self.rows.contains(&row));

@@ -1,229 +1,29 @@
-//! Single-threaded maths on slices, with one module per instruction set.
+//! Single-threaded maths on slices, for any weight format on any instruction set.
 //!
 //! Every kernel gives the same bits on every instruction set and at every batch size. Integer
 //! block sums are exact, each output adds its blocks in column order, and float kernels are
 //! written once over a vector of 16 lanes whatever the width of the registers.
 
+mod activation;
 mod attention;
 mod axpy;
 mod blocks;
+mod dispatch;
+mod formats;
 mod grid;
 mod isa;
+mod matmul;
+mod matrix;
 mod rows;
-mod scalar;
 mod vector;
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
-#[cfg(target_arch = "x86_64")]
-mod avx512;
-#[cfg(target_arch = "aarch64")]
-mod neon;
-
+pub use activation::{Activation, Operand};
 pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS, normalize_heads, rotate};
-pub use blocks::{Activation, BLOCK, Encoding, LANES, Matrix, MatrixMut, Operand, Table, padded};
+pub use blocks::{BLOCK, LANES, padded};
+pub use dispatch::Kernels;
+pub use formats::{Encoding, Table};
 pub use grid::{Grid, Stripe};
 pub use half::f16;
+pub use matmul::MAX_INPUTS;
+pub use matrix::{Matrix, MatrixMut};
 pub use rows::{Interleaved, MAX_ROWS, SPAN, fold_row, interleave};
-
-use isa::Isa;
-
-/// The most inputs that one sweep of a matrix serves. Their sums stay in the L1 cache.
-pub const MAX_INPUTS: usize = 32;
-
-/// The kernels of one instruction set. A value exists only if this CPU can run them.
-#[derive(Clone, Copy, Debug)]
-pub struct Kernels(Detected);
-
-#[derive(Clone, Copy, Debug)]
-enum Detected {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    #[cfg(target_arch = "aarch64")]
-    I8mm(neon::I8mm),
-    #[cfg(target_arch = "aarch64")]
-    Dotprod(neon::Dotprod),
-    #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon),
-    Scalar(scalar::Scalar),
-}
-
-/// Evaluates `$body` with `$isa` bound to the instruction set, and with its features enabled.
-macro_rules! dispatch {
-    ($kernels:expr, $isa:ident => $body:expr) => {
-        dispatch!($kernels, $isa => $body,
-            [target_arch = "x86_64"] Avx512, [target_arch = "x86_64"] Avx2,
-            [target_arch = "aarch64"] I8mm, [target_arch = "aarch64"] Dotprod,
-            [target_arch = "aarch64"] Neon, [true] Scalar)
-    };
-    ($kernels:expr, $isa:ident => $body:expr, $([$($built:tt)+] $set:ident),+) => {
-        match $kernels.0 {$(
-            #[cfg($($built)+)]
-            Detected::$set($isa) => $isa.enabled(
-                #[inline(always)]
-                || $body,
-            ),
-        )+}
-    };
-}
-
-impl Kernels {
-    /// Every set that this CPU runs, fastest first. The last is the scalar reference.
-    pub fn available() -> impl Iterator<Item = Self> {
-        [
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Detected::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Detected::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            neon::I8mm::detect().map(Detected::I8mm),
-            #[cfg(target_arch = "aarch64")]
-            neon::Dotprod::detect().map(Detected::Dotprod),
-            #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Detected::Neon),
-            Some(Detected::Scalar(scalar::Scalar)),
-        ]
-        .into_iter()
-        .flatten()
-        .map(Self)
-    }
-
-    /// The fastest set that this CPU runs.
-    pub fn best() -> Self {
-        Self::available().next().unwrap_or(Self::scalar())
-    }
-
-    /// The portable reference.
-    pub fn scalar() -> Self {
-        Self(Detected::Scalar(scalar::Scalar))
-    }
-
-    /// The instruction set's name.
-    pub fn name(self) -> &'static str {
-        dispatch!(self, isa => isa.name())
-    }
-
-    /// Rounds `values` to int8, block by block.
-    pub fn quantize(self, values: &[f32], blocks: &mut [Activation]) {
-        assert_eq!(values.len(), blocks.len() * BLOCK);
-        dispatch!(self, isa => {
-            for (values, block) in values.as_chunks().0.iter().zip(blocks) {
-                *block = isa.quantize(values);
-            }
-        })
-    }
-
-    /// Multiplies `weights` by each of up to [`MAX_INPUTS`] inputs: GEMV for one, GEMM for more.
-    ///
-    /// `sink(input, row, sums)` receives that input's products with rows `row..row + LANES`.
-    pub fn multiply(
-        self,
-        weights: Matrix,
-        inputs: &[&[Activation]],
-        mut sink: impl FnMut(usize, usize, &[f32; LANES]),
-    ) {
-        assert!(inputs.len() <= MAX_INPUTS);
-        assert!(inputs.iter().all(|input| input.len() * BLOCK == weights.columns()));
-        // The hardware's own prefetcher stops at the end of a page, and starts late on a stream.
-        const AHEAD: isize = 2048;
-        let Matrix { encoding, bytes, .. } = weights;
-        let panels = bytes.chunks_exact(encoding.bytes(LANES, weights.columns()));
-        dispatch!(self, isa => isa::sweep(
-            isa,
-            encoding,
-            panels.map(|panel| (panel, AHEAD)),
-            inputs,
-            #[inline(always)]
-            |panel, input, sums| sink(input, panel * LANES, sums),
-        ))
-    }
-
-    /// Passes `sink(row, input, product)` the dot product of each row with each input.
-    pub fn dot_rows(
-        self,
-        encoding: Encoding,
-        rows: &[&[u8]],
-        inputs: &[&[Interleaved]],
-        mut sink: impl FnMut(usize, usize, f32),
-    ) {
-        let spans = inputs[0].len();
-        assert!(spans > 0 && inputs.len() <= MAX_INPUTS && inputs.iter().all(|i| i.len() == spans));
-        assert!(rows.iter().all(|row| row.len() == encoding.row_bytes(spans * SPAN)));
-        dispatch!(self, isa => rows::dot(isa, encoding, rows, inputs, &mut sink))
-    }
-
-    /// Adds each row, times its factor, to `sums`, which has whole spans.
-    ///
-    /// The factors are rounded to 8 bits in groups of consecutive rows, like any matrix's input.
-    pub fn add_rows(self, encoding: Encoding, rows: &[&[u8]], factors: &[f32], sums: &mut [f32]) {
-        assert!(!rows.is_empty() && factors.len() == rows.len());
-        assert!(!sums.is_empty() && sums.len().is_multiple_of(SPAN));
-        assert!(rows.iter().all(|row| row.len() == encoding.row_bytes(sums.len())));
-        dispatch!(self, isa => axpy::add(isa, encoding, rows, factors, sums))
-    }
-
-    /// Attention of up to [`MAX_QUERIES`] scaled queries that share one KV head.
-    ///
-    /// `queries` and `outputs` have rows of [`KvTile::value_width`] floats. Query `i` sees the
-    /// last `window` of positions `0..visible[i]`, so `visible` must be positive and must not
-    /// decrease. `tile(n)` is the head's cache from position `n * TILE_POSITIONS`.
-    pub fn attend<'a>(
-        self,
-        layout: KvTile,
-        queries: &[f32],
-        visible: &[usize],
-        window: usize,
-        tile: impl Fn(usize) -> &'a [f16],
-        outputs: &mut [f32],
-    ) {
-        assert!(visible.len() <= MAX_QUERIES && visible.is_sorted() && !visible.contains(&0));
-        assert_eq!(queries.len(), visible.len() * layout.value_width());
-        assert!(outputs.len() == queries.len() && window > 0);
-        dispatch!(self, isa => attention::attend(isa, layout, queries, visible, window, tile, outputs))
-    }
-
-    /// RMS normalization of a vector whose first `width` values are real and the rest zero.
-    pub fn rms_norm(self, x: &[f32], gains: &[f32], width: usize, epsilon: f32, out: &mut [f32]) {
-        assert!(x.len().is_multiple_of(LANES) && gains.len() == x.len() && out.len() == x.len());
-        dispatch!(self, isa => vector::rms_norm(isa, x, gains, width, epsilon, out))
-    }
-
-    /// The same about the vector's mean, and with biases.
-    pub fn layer_norm(
-        self,
-        x: &[f32],
-        [gains, biases]: [&[f32]; 2],
-        (width, epsilon): (usize, f32),
-        out: &mut [f32],
-    ) {
-        assert!(x.len().is_multiple_of(LANES) && out.len() == x.len());
-        assert!(gains.len() == x.len() && biases.len() == x.len());
-        dispatch!(self, isa => vector::layer_norm(isa, x, [gains, biases], (width, epsilon), out))
-    }
-
-    /// Replaces each value `x` by `x` times the chance that a standard normal is below it.
-    pub fn gelu(self, values: &mut [f32]) {
-        assert!(values.len().is_multiple_of(LANES));
-        dispatch!(self, isa => vector::gelu(isa, values))
-    }
-
-    /// Replaces each value `x` by `x / (1 + exp(-x))`.
-    pub fn silu(self, values: &mut [f32]) {
-        assert!(values.len().is_multiple_of(LANES));
-        dispatch!(self, isa => vector::silu(isa, values))
-    }
-
-    /// The dot product of half-precision weights with `x`.
-    pub fn dot_f16(self, weights: &[f16], x: &[f32]) -> f32 {
-        assert!(x.len().is_multiple_of(BLOCK) && weights.len() == x.len());
-        dispatch!(self, isa => vector::dot_f16(isa, weights, x))
-    }
-
-    /// Replaces each value by `exp((value - shift) * scale)`.
-    pub fn exp(self, values: &mut [f32], shift: f32, scale: f32) {
-        assert!(values.len().is_multiple_of(LANES));
-        dispatch!(self, isa => vector::exp_shifted(isa, values, shift, scale))
-    }
-}

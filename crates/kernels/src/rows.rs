@@ -4,9 +4,12 @@
 //! The matrix kernels then serve unchanged, with an input in the same order and one horizontal sum
 //! at the end of the row.
 
-use crate::blocks::{Activation, BLOCK, Encoding, LANES, Operand};
-use crate::isa::{Isa, sweep};
-use crate::vector::reduce;
+use crate::activation::{Activation, Operand};
+use crate::blocks::{BLOCK, LANES};
+use crate::formats::{Encoding, Format};
+use crate::isa::{Isa, Panel, Sums};
+use crate::matmul::{MAX_INPUTS, PREFETCH_BYTES, PanelSink, sweep_many, sweep_one};
+use crate::vector::sum;
 
 /// The columns in one block of a row. Rows are padded to it with zeros.
 pub const SPAN: usize = LANES * BLOCK;
@@ -50,16 +53,17 @@ pub fn fold_row(row: &[f32]) -> Vec<f32> {
     panel
 }
 
+/// Passes `sink` the dot product of each row with each input.
 #[inline(always)]
 pub(crate) fn dot(
     isa: impl Isa,
-    encoding: Encoding,
+    format: impl Format,
     rows: &[&[u8]],
     inputs: &[&[Interleaved]],
-    sink: &mut impl FnMut(usize, usize, f32),
+    sink: PanelSink<f32>,
 ) {
     // The rows lie far apart, so each prefetches a later one, and not what follows it in memory.
-    let lead = rows.first().map_or(0, |row| 2048usize.div_ceil(row.len()));
+    let lead = rows.first().map_or(0, |row| PREFETCH_BYTES.div_ceil(row.len()));
     for (line, _) in
         rows.iter().take(lead).flat_map(|row| row.chunks(64)).filter_map(<[u8]>::split_first)
     {
@@ -67,9 +71,25 @@ pub(crate) fn dot(
     }
     let panels = rows.iter().enumerate().map(|(index, &row)| {
         let later = rows.get(index + lead).unwrap_or(&row);
-        (row, later.as_ptr().addr().wrapping_sub(row.as_ptr().addr()).cast_signed())
+        let ahead = later.as_ptr().addr().wrapping_sub(row.as_ptr().addr()).cast_signed();
+        Panel { blocks: bytemuck::cast_slice(row), ahead }
     });
-    sweep(isa, encoding, panels, inputs, |row, input, sums| {
-        sink(row, input, reduce(*sums, |a, b| a + b))
-    });
+    let total = |sums: Sums| sum(isa, isa.load(&sums.0));
+    if let [input] = inputs {
+        return sweep_one(isa, format, panels, input, total, sink);
+    }
+    let products = &mut [0.0; MAX_INPUTS][..inputs.len()];
+    sweep_many(
+        isa,
+        format,
+        panels,
+        inputs,
+        #[inline(always)]
+        |row, sums| {
+            for (product, &sums) in products.iter_mut().zip(sums) {
+                *product = total(sums);
+            }
+            sink(row, products);
+        },
+    );
 }

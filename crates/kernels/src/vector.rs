@@ -85,8 +85,10 @@ pub(crate) fn rms_norm(
 pub(crate) fn layer_norm(
     isa: impl Isa,
     x: &[f32],
-    [gains, biases]: [&[f32]; 2],
-    (width, epsilon): (usize, f32),
+    gains: &[f32],
+    biases: &[f32],
+    width: usize,
+    epsilon: f32,
     out: &mut [f32],
 ) {
     let (mut total, mut squares) = (isa.splat(0.0), isa.splat(0.0));

@@ -34,7 +34,7 @@ instruction! {
 }
 
 instruction! {
-    /// The same, with one lane of `b` for all.
+    /// `sdot` with one lane of `b` for all.
     #[target_feature(enable = "dotprod")]
     sdot_lane<LANE>(sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t,
     "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]", inout(sums), a, b
@@ -56,7 +56,7 @@ instruction! {
 }
 
 instruction! {
-    /// The same, added to `sums`.
+    /// The products of the high eight bytes, added to `sums`.
     smlal2(sums: int16x8_t, a: int8x16_t, b: int8x16_t) -> int16x8_t,
     "smlal2 {:v}.8h, {:v}.16b, {:v}.16b", inout(sums), a, b
 }
@@ -68,7 +68,7 @@ instruction! {
 }
 
 instruction! {
-    /// The last four.
+    /// The last four of eight f16 values.
     widen_high(halves: uint16x8_t) -> float32x4_t,
     "fcvtl2 {:v}.4s, {:v}.8h", lateout(), halves
 }

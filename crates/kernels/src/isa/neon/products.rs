@@ -8,11 +8,12 @@ use std::arch::aarch64::*;
 use bytemuck::cast;
 
 use super::dots::Dots;
-use super::formats::{Format, quarter_of};
 use super::instructions::prefetch;
-use crate::axpy::{STRIP, SpanSums, Terms};
-use crate::blocks::Operand;
-use crate::isa::{Panel, Sums};
+use super::unpack::{quarter_of, side_scales, unpack_strip, unpack_transposed};
+use crate::activation::Operand;
+use crate::blocks::STRIP;
+use crate::formats::Format;
+use crate::isa::interface::{Panel, SpanSums, Sums, Terms};
 
 /// A quarter of a block in registers, by strip.
 type Unpacked = [[int8x16_t; 2]; 4];
@@ -20,7 +21,8 @@ type Unpacked = [[int8x16_t; 2]; 4];
 /// `sum` plus one quarter of a block times an input.
 #[inline(always)]
 unsafe fn accumulate<D: Dots, const N: usize>(
-    (weights, scales): (&Unpacked, float32x4_t),
+    weights: &Unpacked,
+    scales: float32x4_t,
     input: &Operand<N>,
     quarter: usize,
     sum: float32x4_t,
@@ -54,13 +56,11 @@ pub(super) unsafe fn gemv<D: Dots, F: Format, const N: usize>(
     let mut sums: [float32x4_t; 4] = cast([0.0f32; 16]);
     for (block, input) in panel.blocks.iter().zip(input) {
         prefetch(block, panel.ahead);
-        let scales: [_; 4] = cast([F::side_scales(block, 0), F::side_scales(block, 1)]);
+        let scales: [_; 4] = cast([side_scales::<F>(block, 0), side_scales::<F>(block, 1)]);
         sums = four!(|quarter| {
-            let weights = four!(|strip| format.strip(block, strip, quarter));
+            let weights = four!(|strip| unpack_strip(format, block, strip, quarter));
             // SAFETY: the caller vouches for the features.
-            unsafe {
-                accumulate::<D, N>((&weights, scales[quarter]), input, quarter, sums[quarter])
-            }
+            unsafe { accumulate::<D, N>(&weights, scales[quarter], input, quarter, sums[quarter]) }
         });
     }
     Sums(cast(sums))
@@ -77,9 +77,11 @@ pub(super) unsafe fn gemm<D: Dots, F: Format, const N: usize>(
     for (index, block) in panel.blocks.iter().enumerate() {
         prefetch(block, panel.ahead);
         for side in 0..2 {
-            let (left, right, scales) = (2 * side, 2 * side + 1, F::side_scales(block, side));
-            let weights =
-                [four!(|s| format.strip(block, s, left)), four!(|s| format.strip(block, s, right))];
+            let (left, right, scales) = (2 * side, 2 * side + 1, side_scales::<F>(block, side));
+            let weights = [
+                four!(|s| unpack_strip(format, block, s, left)),
+                four!(|s| unpack_strip(format, block, s, right)),
+            ];
             for (input, sums) in inputs.iter().zip(&mut *sums) {
                 let sums = &mut sums.0.as_chunks_mut::<8>().0[side];
                 let [first, last] = cast(*sums);
@@ -88,8 +90,8 @@ pub(super) unsafe fn gemm<D: Dots, F: Format, const N: usize>(
                 *sums = cast(unsafe {
                     let input = input.get_unchecked(index);
                     [
-                        accumulate::<D, N>((&weights[0], scales[0]), input, left, first),
-                        accumulate::<D, N>((&weights[1], scales[1]), input, right, last),
+                        accumulate::<D, N>(&weights[0], scales[0], input, left, first),
+                        accumulate::<D, N>(&weights[1], scales[1], input, right, last),
                     ]
                 });
             }
@@ -107,7 +109,7 @@ pub(super) unsafe fn axpy<D: Dots, F: Format>(
     // Unrolled, so that each quarter's offset is part of its loads.
     four!(|quarter| {
         // SAFETY: the caller vouches for the features.
-        unsafe { axpy_quarter::<D, F>(format, terms, (strip, quarter), sums) }
+        unsafe { axpy_quarter::<D, F>(format, terms, strip, quarter, sums) }
     });
 }
 
@@ -115,14 +117,15 @@ pub(super) unsafe fn axpy<D: Dots, F: Format>(
 unsafe fn axpy_quarter<D: Dots, F: Format>(
     format: F,
     terms: &Terms<F::Block>,
-    (strip, quarter): (usize, usize),
+    strip: usize,
+    quarter: usize,
     sums: &mut SpanSums,
 ) {
     let sums = &mut sums.as_chunks_mut::<4>().0[quarter];
     let mut dots = [[D::zero(); 2]; 4];
     for (&blocks, factors) in terms.blocks.iter().zip(&terms.factors.codes) {
         let (weights, factors) =
-            (format.transposed(blocks, strip, quarter), quarter_of(factors, quarter));
+            (unpack_transposed(format, blocks, strip, quarter), quarter_of(factors, quarter));
         for half in 0..2 {
             // SAFETY: the caller vouches for the features.
             unsafe {

@@ -1,14 +1,16 @@
 //! AVX-512 with VNNI. One register spans a panel, and `vpdpbusd` does four columns of it.
 
 use std::arch::x86_64::*;
+use std::marker::PhantomData;
 
 use bytemuck::cast;
 use half::f16;
 
-use crate::avx2::{Avx2, detected, prefetch};
-use crate::axpy::{Factors, SpanSums, Terms};
-use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Operand, Table};
-use crate::isa::{Isa, Panel, Sums};
+use super::avx2::Avx2;
+use super::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
+use crate::activation::{Activation, Operand};
+use crate::blocks::{BLOCK, LANES};
+use crate::formats::{ByteVector, Format, NARROW_LIMIT, Scales, WeightRange};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(Avx2);
@@ -60,50 +62,36 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    fn gemv_q4<const N: usize>(
+    fn gemv<F: Format, const N: usize>(
         self,
-        table: Table,
-        panel: Panel<Block4>,
+        format: F,
+        panel: Panel<F::Block>,
         input: &[Operand<N>],
     ) -> Sums {
-        detected!(gemv(panel, input, unpack_q4(table)))
+        detected!(gemv(self, format, panel, input))
     }
 
     #[inline(always)]
-    fn gemv_q8<const N: usize>(self, panel: Panel<Block8>, input: &[Operand<N>]) -> Sums {
-        detected!(gemv(panel, input, unpack_q8()))
-    }
-
-    #[inline(always)]
-    fn gemm_q4<const N: usize>(
+    fn gemm<F: Format, const N: usize>(
         self,
-        table: Table,
-        panel: Panel<Block4>,
+        format: F,
+        panel: Panel<F::Block>,
         inputs: &[&[Operand<N>]],
         sums: &mut [Sums],
     ) {
-        detected!(gemm(panel, inputs, sums, unpack_q4(table)))
-    }
-
-    #[inline(always)]
-    fn gemm_q8<const N: usize>(
-        self,
-        panel: Panel<Block8>,
-        inputs: &[&[Operand<N>]],
-        sums: &mut [Sums],
-    ) {
-        detected!(gemm(panel, inputs, sums, unpack_q8()))
+        detected!(gemm(self, format, panel, inputs, sums));
     }
 
     /// Most of an axpy is shuffles, which many CPUs run half as often at this width.
     #[inline(always)]
-    fn axpy_q4(self, table: Table, terms: &Terms<Block4>, strip: usize, sums: &mut SpanSums) {
-        self.0.axpy_q4(table, terms, strip, sums);
-    }
-
-    #[inline(always)]
-    fn axpy_q8(self, terms: &Terms<Block8>, strip: usize, sums: &mut SpanSums) {
-        self.0.axpy_q8(terms, strip, sums);
+    fn axpy<F: Format>(
+        self,
+        format: F,
+        terms: &Terms<F::Block>,
+        strip: usize,
+        sums: &mut SpanSums,
+    ) {
+        self.0.axpy(format, terms, strip, sums);
     }
 
     #[inline(always)]
@@ -147,12 +135,31 @@ impl Isa for Avx512 {
     }
 }
 
-/// The table's entries for the low halves of `codes`, or for the high ones if `half` is 1.
-#[inline]
-#[target_feature(enable = "avx512f,avx512bw")]
-fn look_up(table: __m512i, codes: __m512i, half: usize) -> __m512i {
-    let codes = if half == 0 { codes } else { _mm512_srli_epi16::<4>(codes) };
-    _mm512_shuffle_epi8(table, _mm512_and_si512(codes, _mm512_set1_epi8(15)))
+/// Only [`Unpacked::new`] makes one, so a value proves that the CPU has AVX-512.
+#[derive(Clone, Copy)]
+struct Bytes(__m512i);
+
+impl ByteVector for Bytes {
+    #[inline(always)]
+    fn low_nibbles(self) -> Self {
+        Self(detected!(_mm512_and_si512(self.0, _mm512_set1_epi8(15))))
+    }
+
+    #[inline(always)]
+    fn high_nibbles(self) -> Self {
+        Self(detected!(_mm512_srli_epi16::<4>(self.0))).low_nibbles()
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [i8; 16], bias: u8) -> Self {
+        let table = Self(detected!(_mm512_broadcast_i32x4(cast(table)))).plus(bias);
+        Self(detected!(_mm512_shuffle_epi8(table.0, self.0)))
+    }
+
+    #[inline(always)]
+    fn plus(self, bias: u8) -> Self {
+        Self(detected!(_mm512_add_epi8(self.0, _mm512_set1_epi8(bias.cast_signed()))))
+    }
 }
 
 /// A word of an operand for each lane: the one word, or all sixteen.
@@ -162,19 +169,48 @@ fn spread<T: bytemuck::Pod, const N: usize>(words: &[T; N]) -> __m512i {
     if N == 1 { _mm512_set1_epi32(cast(words[0])) } else { cast(words.as_chunks::<LANES>().0[0]) }
 }
 
-/// A block in registers: its weights plus `BIAS * Table::LIMIT`, as unsigned bytes.
-struct Unpacked<const BIAS: i32> {
+/// A block in registers.
+struct Unpacked<F> {
+    /// Four columns to a register, plus [`Self::BIAS`].
     weights: [__m512i; 8],
     scales: __m512,
+    format: PhantomData<F>,
 }
 
-impl<const BIAS: i32> Unpacked<BIAS> {
+impl<F: Format> Unpacked<F> {
+    /// What makes every weight unsigned, as `vpdpbusd` needs.
+    const BIAS: u8 = match F::RANGE {
+        WeightRange::Narrow => NARROW_LIMIT.cast_unsigned(),
+        WeightRange::Full => 128,
+    };
+
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512bw")]
+    fn new(format: F, block: &F::Block) -> Self {
+        let load = |plane: usize| Bytes(cast(F::planes(block)[plane]));
+        let unpack = |strip, half| format.unpack(load, strip, half, Self::BIAS).0;
+        let mut weights = [_mm512_setzero_si512(); 8];
+        for (strip, halves) in weights.as_chunks_mut().0.iter_mut().enumerate() {
+            *halves = [unpack(strip, 0), unpack(strip, 1)];
+        }
+        let Scales::PerRow(scales) = F::scales(block);
+        Self { weights, scales: _mm512_cvtph_ps(cast(*scales)), format: PhantomData }
+    }
+
+    /// Minus what the bias adds to each row's dot product with `input`.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn offsets<const N: usize>(input: &Operand<N>) -> __m512i {
+        let multiple = i32::from(Self::BIAS) / i32::from(NARROW_LIMIT);
+        _mm512_mullo_epi32(spread(&input.offsets), _mm512_set1_epi32(multiple))
+    }
+
+    /// `sum` plus the block's products with `input`.
     #[inline]
     #[target_feature(enable = "avx512f,avx512vnni")]
     fn accumulate<const N: usize>(&self, input: &Operand<N>, sum: __m512) -> __m512 {
         // Two chains, because `vpdpbusd` takes four or five cycles to deliver.
-        let offsets = _mm512_mullo_epi32(spread(&input.offsets), _mm512_set1_epi32(BIAS));
-        let mut dots = [offsets, _mm512_setzero_si512()];
+        let mut dots = [Self::offsets(input), _mm512_setzero_si512()];
         for (j, &weights) in self.weights.iter().enumerate() {
             let quad = spread(&input.quads[j]);
             dots[j % 2] = _mm512_dpbusd_epi32(dots[j % 2], weights, quad);
@@ -182,7 +218,7 @@ impl<const BIAS: i32> Unpacked<BIAS> {
         self.add_scaled(_mm512_add_epi32(dots[0], dots[1]), input, sum)
     }
 
-    /// The same for `T` inputs, each of which is one chain. Eight keep both multipliers busy.
+    /// `accumulate` for `T` inputs, each of which is one chain. Eight keep both multipliers busy.
     #[inline]
     #[target_feature(enable = "avx512f,avx512vnni")]
     fn accumulate_tile<const N: usize, const T: usize>(
@@ -192,7 +228,7 @@ impl<const BIAS: i32> Unpacked<BIAS> {
     ) {
         let mut dots = [_mm512_setzero_si512(); T];
         for t in 0..T {
-            dots[t] = _mm512_mullo_epi32(spread(&inputs[t].offsets), _mm512_set1_epi32(BIAS));
+            dots[t] = Self::offsets(inputs[t]);
         }
         for (j, &weights) in self.weights.iter().enumerate() {
             for t in 0..T {
@@ -213,42 +249,17 @@ impl<const BIAS: i32> Unpacked<BIAS> {
 }
 
 #[inline]
-#[target_feature(enable = "avx512f,avx512bw")]
-fn unpack_q4(table: Table) -> impl Fn(&Block4) -> Unpacked<1> {
-    let table: __m512i = cast([table.biased(); 4]);
-    move |block| {
-        let mut weights = [_mm512_setzero_si512(); 8];
-        for (j, &codes) in block.codes.iter().enumerate() {
-            weights[2 * j] = look_up(table, cast(codes), 0);
-            weights[2 * j + 1] = look_up(table, cast(codes), 1);
-        }
-        Unpacked { weights, scales: _mm512_cvtph_ps(cast(block.scales)) }
-    }
-}
-
-#[inline]
-#[target_feature(enable = "avx512f")]
-fn unpack_q8() -> impl Fn(&Block8) -> Unpacked<{ 128 / Table::LIMIT as i32 }> {
-    |block| {
-        let mut weights: [__m512i; 8] = cast(block.codes);
-        for weights in &mut weights {
-            *weights = _mm512_xor_si512(*weights, _mm512_set1_epi8(i8::MIN));
-        }
-        Unpacked { weights, scales: _mm512_cvtph_ps(cast(block.scales)) }
-    }
-}
-
-#[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
-fn gemv<B, const BIAS: i32, const N: usize>(
-    panel: Panel<B>,
+fn gemv<F: Format, const N: usize>(
+    isa: Avx512,
+    format: F,
+    panel: Panel<F::Block>,
     input: &[Operand<N>],
-    unpack: impl Fn(&B) -> Unpacked<BIAS>,
 ) -> Sums {
     let mut sum = _mm512_setzero_ps();
     for (block, input) in panel.blocks.iter().zip(input) {
-        prefetch(block, panel.ahead);
-        sum = unpack(block).accumulate(input, sum);
+        isa.prefetch(block, panel.ahead);
+        sum = Unpacked::new(format, block).accumulate(input, sum);
     }
     Sums(cast(sum))
 }
@@ -256,16 +267,17 @@ fn gemv<B, const BIAS: i32, const N: usize>(
 /// Unpacks each block into registers once, and streams the inputs past it.
 #[inline(never)]
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
-fn gemm<B, const BIAS: i32, const N: usize>(
-    panel: Panel<B>,
+fn gemm<F: Format, const N: usize>(
+    isa: Avx512,
+    format: F,
+    panel: Panel<F::Block>,
     inputs: &[&[Operand<N>]],
     sums: &mut [Sums],
-    unpack: impl Fn(&B) -> Unpacked<BIAS>,
 ) {
     let ((tiles, rest), (tile_sums, rest_sums)) = (inputs.as_chunks::<8>(), sums.as_chunks_mut());
     for (index, block) in panel.blocks.iter().enumerate() {
-        prefetch(block, panel.ahead);
-        let weights = unpack(block);
+        isa.prefetch(block, panel.ahead);
+        let weights = Unpacked::new(format, block);
         for (tile, sums) in tiles.iter().zip(&mut *tile_sums) {
             // SAFETY: the safe entry checked that each input is as long as the panel.
             weights.accumulate_tile(tile.map(|input| unsafe { input.get_unchecked(index) }), sums);

@@ -6,9 +6,10 @@ use bytemuck::cast;
 use half::f16;
 
 use super::instructions::narrow;
-use crate::axpy::Factors;
-use crate::blocks::{Activation, BLOCK, LANES, Table};
-use crate::scalar::{SMALLEST_PEAK, activation_scale};
+use crate::activation::{Activation, Rounding, SMALLEST_PEAK};
+use crate::blocks::{BLOCK, LANES};
+use crate::formats::NARROW_LIMIT;
+use crate::isa::interface::Factors;
 
 /// Magnitudes order as their bits do, and a NaN beats them all.
 #[inline]
@@ -31,14 +32,14 @@ pub(super) fn quantize(values: &[f32; BLOCK]) -> Activation {
     let [first, last]: [[float32x4_t; 4]; 2] = cast(*values);
     let [a, b, c, d] = four!(|i| raise(cast(vabsq_f32(first[i])), last[i]));
     let peak = vmaxvq_u32(vmaxq_u32(vmaxq_u32(a, b), vmaxq_u32(c, d)));
-    let (scale, factor) = activation_scale(f32::from_bits(peak));
+    let Rounding { scale, factor } = Rounding::for_peak(f32::from_bits(peak));
     let codes = [round(first, vdupq_n_f32(factor)), round(last, vdupq_n_f32(factor))];
 
     // Each word holds the sums of an even and an odd pair of columns; add up each half's words.
     let [low, high]: [uint32x4_t; 2] = cast([vpaddlq_s8(codes[0]), vpaddlq_s8(codes[1])]);
     let pairs = cast(vaddq_s16(cast(vuzp1q_u32(low, high)), cast(vuzp2q_u32(low, high))));
     let pairs = vaddq_s16(cast(vuzp1q_u32(pairs, pairs)), cast(vuzp2q_u32(pairs, pairs)));
-    let offsets = vmul_n_s16(vget_low_s16(pairs), -i16::from(Table::LIMIT));
+    let offsets = vmul_n_s16(vget_low_s16(pairs), -i16::from(NARROW_LIMIT));
     Activation::new(cast(codes), scale, cast(offsets))
 }
 

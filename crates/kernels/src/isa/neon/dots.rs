@@ -23,7 +23,7 @@ pub(crate) trait Dots: Copy {
     }
 }
 
-/// It needs dotprod.
+/// A 32-bit sum for each four bytes. It needs dotprod.
 #[derive(Clone, Copy)]
 pub(crate) struct Sdot(int32x4_t);
 
@@ -51,7 +51,7 @@ impl Dots for Sdot {
     }
 }
 
-/// A 16-bit sum for each byte. It holds eight products with a table's entries, which is a block.
+/// A 16-bit sum for each byte. It holds eight products with narrow weights, which is a block.
 #[derive(Clone, Copy)]
 pub(crate) struct Short([int16x8_t; 2]);
 

@@ -1,43 +1,4 @@
-//! 64-bit Arm: baseline NEON, with dotprod, and with i8mm as well. They share all but the multiply.
-
-/// Runs instructions of plain NEON.
-macro_rules! baseline {
-    ($instructions:expr) => {
-        // SAFETY: NEON is part of every target that this module is built for.
-        unsafe { $instructions }
-    };
-}
-
-/// An array of four. Unlike a closure, it is sure to be inlined and unrolled.
-macro_rules! four {
-    (|$index:ident| $value:expr) => {
-        [
-            {
-                let $index = 0;
-                $value
-            },
-            {
-                let $index = 1;
-                $value
-            },
-            {
-                let $index = 2;
-                $value
-            },
-            {
-                let $index = 3;
-                $value
-            },
-        ]
-    };
-}
-
-mod dots;
-mod formats;
-mod i8mm;
-mod instructions;
-mod products;
-mod rounding;
+//! Detecting the three Arm sets, and their float operations.
 
 use std::arch::aarch64::*;
 use std::arch::is_aarch64_feature_detected;
@@ -45,13 +6,13 @@ use std::arch::is_aarch64_feature_detected;
 use bytemuck::cast;
 use half::f16;
 
-use self::dots::{Dots, Long, Sdot, Short};
-use self::formats::{Format, Q4, Q8};
-use self::instructions::{widen_high, widen_low};
-pub(crate) use self::rounding::to_f16;
-use crate::axpy::{Factors, SpanSums, Terms};
-use crate::blocks::{Activation, BLOCK, Block4, Block8, LANES, Operand, Table};
-use crate::isa::{Isa, Panel, Sums};
+use super::dots::{Long, Sdot, Short};
+use super::instructions::{self, widen_high, widen_low};
+use super::{i8mm, products, rounding};
+use crate::activation::{Activation, Operand};
+use crate::blocks::{BLOCK, LANES};
+use crate::formats::{Format, WeightRange};
+use crate::isa::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
 
 const BASELINE: u8 = 0;
 const DOTPROD: u8 = 1;
@@ -65,15 +26,22 @@ pub(crate) type Neon = Arm<BASELINE>;
 pub(crate) type Dotprod = Arm<DOTPROD>;
 pub(crate) type I8mm = Arm<I8MM>;
 
-/// Calls a function of `products` with the best way of multiplying. `$plain` is that of plain NEON.
+/// Calls a function of `products` with the best way of multiplying the weights of `$format`.
 macro_rules! multiplying {
-    ($function:ident::<$plain:ty $(, $generic:tt)+>($($argument:expr),+)) => {
+    ($function:ident::<$format:ident $(, $generic:tt)*>($($argument:expr),+)) => {
         // SAFETY: the method's `self` comes only from `detect`, which found its level's features.
         unsafe {
             if LEVEL >= DOTPROD {
-                products::$function::<Sdot $(, $generic)+>($($argument),+)
+                products::$function::<Sdot, $format $(, $generic)*>($($argument),+)
             } else {
-                products::$function::<$plain $(, $generic)+>($($argument),+)
+                match $format::RANGE {
+                    WeightRange::Narrow => {
+                        products::$function::<Short, $format $(, $generic)*>($($argument),+)
+                    }
+                    WeightRange::Full => {
+                        products::$function::<Long, $format $(, $generic)*>($($argument),+)
+                    }
+                }
             }
         }
     };
@@ -84,21 +52,6 @@ impl<const LEVEL: u8> Arm<LEVEL> {
         let present = (LEVEL < DOTPROD || is_aarch64_feature_detected!("dotprod"))
             && (LEVEL < I8MM || is_aarch64_feature_detected!("i8mm"));
         present.then_some(Self(()))
-    }
-
-    #[inline(always)]
-    fn gemm<Plain: Dots, F: Format, const N: usize>(
-        self,
-        format: F,
-        panel: Panel<F::Block>,
-        inputs: &[&[Operand<N>]],
-        sums: &mut [Sums],
-    ) {
-        if LEVEL == I8MM && N == 1 {
-            // SAFETY: `self` comes only from `detect`, which found dotprod and i8mm.
-            return unsafe { i8mm::gemm(format, panel, inputs, sums) };
-        }
-        multiplying!(gemm::<Plain, F, N>(format, panel, inputs, sums));
     }
 }
 
@@ -145,49 +98,39 @@ impl<const LEVEL: u8> Isa for Arm<LEVEL> {
     }
 
     #[inline(always)]
-    fn gemv_q4<const N: usize>(
+    fn gemv<F: Format, const N: usize>(
         self,
-        table: Table,
-        panel: Panel<Block4>,
+        format: F,
+        panel: Panel<F::Block>,
         input: &[Operand<N>],
     ) -> Sums {
-        multiplying!(gemv::<Short, Q4, N>(Q4::new(table), panel, input))
+        multiplying!(gemv::<F, N>(format, panel, input))
     }
 
     #[inline(always)]
-    fn gemv_q8<const N: usize>(self, panel: Panel<Block8>, input: &[Operand<N>]) -> Sums {
-        multiplying!(gemv::<Long, Q8, N>(Q8, panel, input))
-    }
-
-    #[inline(always)]
-    fn gemm_q4<const N: usize>(
+    fn gemm<F: Format, const N: usize>(
         self,
-        table: Table,
-        panel: Panel<Block4>,
+        format: F,
+        panel: Panel<F::Block>,
         inputs: &[&[Operand<N>]],
         sums: &mut [Sums],
     ) {
-        self.gemm::<Short, Q4, N>(Q4::new(table), panel, inputs, sums);
+        if LEVEL == I8MM && N == 1 {
+            // SAFETY: `self` comes only from `detect`, which found dotprod and i8mm.
+            return unsafe { i8mm::gemm(format, panel, inputs, sums) };
+        }
+        multiplying!(gemm::<F, N>(format, panel, inputs, sums));
     }
 
     #[inline(always)]
-    fn gemm_q8<const N: usize>(
+    fn axpy<F: Format>(
         self,
-        panel: Panel<Block8>,
-        inputs: &[&[Operand<N>]],
-        sums: &mut [Sums],
+        format: F,
+        terms: &Terms<F::Block>,
+        strip: usize,
+        sums: &mut SpanSums,
     ) {
-        self.gemm::<Long, Q8, N>(Q8, panel, inputs, sums);
-    }
-
-    #[inline(always)]
-    fn axpy_q4(self, table: Table, terms: &Terms<Block4>, strip: usize, sums: &mut SpanSums) {
-        multiplying!(axpy::<Short, Q4>(Q4::new(table), terms, strip, sums));
-    }
-
-    #[inline(always)]
-    fn axpy_q8(self, terms: &Terms<Block8>, strip: usize, sums: &mut SpanSums) {
-        multiplying!(axpy::<Long, Q8>(Q8, terms, strip, sums));
+        multiplying!(axpy::<F>(format, terms, strip, sums));
     }
 
     #[inline(always)]

@@ -8,11 +8,12 @@ use std::arch::aarch64::*;
 use bytemuck::cast;
 
 use super::dots::Sdot;
-use super::formats::{Format, quarter_of};
 use super::instructions::{prefetch, smmla};
 use super::products;
-use crate::blocks::Operand;
-use crate::isa::{Panel, Sums};
+use super::unpack::{quarter_of, side_scales, unpack_strip};
+use crate::activation::Operand;
+use crate::formats::Format;
+use crate::isa::interface::{Panel, Sums};
 
 /// The low halves of `a` and `b`, and the high ones.
 #[inline(always)]
@@ -36,10 +37,10 @@ pub(super) fn gemm<F: Format, const N: usize>(
         for side in 0..2 {
             // For each two rows: their weights by strip, and their scales twice over.
             let weights = four!(|rows| four!(|strip| {
-                let [first, last] = cast(format.strip(block, strip, 2 * side + rows / 2));
+                let [first, last] = cast(unpack_strip(format, block, strip, 2 * side + rows / 2));
                 cast([vzip1q_u32(first, last), vzip2q_u32(first, last)][rows % 2])
             }));
-            let [low, high] = F::side_scales(block, side);
+            let [low, high] = side_scales::<F>(block, side);
             let scales: [float32x4_t; 4] = cast([zip(low, low), zip(high, high)]);
             for ([a, b], sums) in pairs.iter().zip(&mut *pair_sums) {
                 // SAFETY: the safe entry checked that each input is as long as the panel.

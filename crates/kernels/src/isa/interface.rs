@@ -1,0 +1,94 @@
+//! What an instruction set must provide, and the arguments of its kernels.
+
+use half::f16;
+
+use crate::activation::{Activation, Operand};
+use crate::blocks::{BLOCK, LANES};
+use crate::formats::Format;
+
+/// One float for each row of a panel.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(crate) struct Sums(pub [f32; LANES]);
+
+/// The blocks of a panel, and how far from each to prefetch.
+pub(crate) struct Panel<'a, B> {
+    pub blocks: &'a [B],
+    pub ahead: isize,
+}
+
+/// The rows of an axpy whose factors share a scale. Sums of narrow weights then fit 16-bit lanes.
+pub(crate) const GROUP: usize = 16;
+
+/// One span of a group of rows, which is padded to whole fours with factors of zero.
+pub(crate) struct Terms<'a, B> {
+    pub blocks: &'a [[&'a B; 4]],
+    pub factors: &'a Factors,
+}
+
+/// A group's factors for one span. No code is -128.
+#[derive(Default)]
+pub(crate) struct Factors {
+    /// For each four rows and each lane.
+    pub codes: [[[i8; 4]; LANES]; GROUP / 4],
+    pub scales: [f32; LANES],
+}
+
+/// One span of the sum, by lane.
+pub(crate) type SpanSums = [[f32; BLOCK]; LANES];
+
+/// An instruction set. Holding a value proves that the CPU has it.
+///
+/// GEMV and GEMM compute, for each row and input, `sum = fma(dot, weight scale * input scale,
+/// sum)` over the blocks in order, starting from zero. An input must be as long as the panel.
+pub(crate) trait Isa: Copy {
+    /// 16 floats, in however many registers that takes.
+    type Vector: Copy;
+    /// How many vectors a loop can accumulate in without spilling registers.
+    const ACCUMULATORS: usize;
+
+    fn name(self) -> &'static str;
+    /// Runs `body` with the set's features on. Only code inlined into it gains from them.
+    fn enabled<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn quantize(self, values: &[f32; BLOCK]) -> Activation;
+    fn gemv<F: Format, const N: usize>(
+        self,
+        format: F,
+        panel: Panel<F::Block>,
+        input: &[Operand<N>],
+    ) -> Sums;
+    /// `sums` has one entry for each input, and must be zero.
+    fn gemm<F: Format, const N: usize>(
+        self,
+        format: F,
+        panel: Panel<F::Block>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    );
+
+    /// As `quantize`, but a block is one lane of all the rows.
+    fn quantize_lanes(self, rows: &[[[f32; LANES]; 4]]) -> Factors;
+    /// For each lane and each column of one strip: `sum = fma(dot over the rows, scale, sum)`.
+    fn axpy<F: Format>(self, format: F, terms: &Terms<F::Block>, strip: usize, sums: &mut SpanSums);
+
+    /// Asks for the bytes that lie `distance` beyond `block`. They need not exist.
+    fn prefetch<B>(self, block: &B, distance: isize);
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn load(self, values: &[f32; LANES]) -> Self::Vector;
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Vector;
+    fn unload(self, vector: Self::Vector) -> [f32; LANES];
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Shifts each lane's bits left by 23, so that its lowest bits become the exponent.
+    fn low_bits_to_exponent(self, a: Self::Vector) -> Self::Vector;
+}

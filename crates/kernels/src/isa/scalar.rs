@@ -1,0 +1,164 @@
+//! The portable reference. The other instruction sets must match it bit for bit.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
+use crate::activation::{Activation, Operand, Rounding};
+use crate::blocks::{BLOCK, LANES, STRIP};
+use crate::formats::{Format, NARROW_LIMIT, Scales};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scalar;
+
+/// Magnitudes order as their bits do, and a NaN beats them all, so it reaches the scale.
+fn peak(values: impl Iterator<Item = f32>) -> f32 {
+    f32::from_bits(values.map(|value| value.abs().to_bits()).fold(0, u32::max))
+}
+
+type Vector = [f32; LANES];
+
+impl Isa for Scalar {
+    type Vector = Vector;
+    const ACCUMULATORS: usize = 4;
+
+    fn name(self) -> &'static str {
+        "scalar"
+    }
+
+    fn enabled<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    fn quantize(self, values: &[f32; BLOCK]) -> Activation {
+        let Rounding { scale, factor } = Rounding::for_peak(peak(values.iter().copied()));
+        let codes = values.map(|value| (value * factor).round_ties_even() as i8);
+        let mut pair_offsets = [[0; 2]; 2];
+        for (column, &code) in codes.iter().enumerate() {
+            pair_offsets[column / 16][column / 2 % 2] -= i16::from(NARROW_LIMIT) * i16::from(code);
+        }
+        Activation::new(codes, scale, pair_offsets)
+    }
+
+    fn gemv<F: Format, const N: usize>(
+        self,
+        format: F,
+        panel: Panel<F::Block>,
+        input: &[Operand<N>],
+    ) -> Sums {
+        let mut sums = Sums::default();
+        for (block, input) in panel.blocks.iter().zip(input) {
+            let Scales::PerRow(scales) = F::scales(block);
+            for (lane, sum) in sums.0.iter_mut().enumerate() {
+                let codes = input.quads.iter().flat_map(|quad| quad[lane % N]);
+                let weights = format.row(block, lane);
+                let dot: i32 =
+                    weights.iter().zip(codes).map(|(&w, a)| i32::from(w) * i32::from(a)).sum();
+                *sum = (dot as f32).mul_add(scales[lane].to_f32() * input.scales[lane % N], *sum);
+            }
+        }
+        sums
+    }
+
+    fn gemm<F: Format, const N: usize>(
+        self,
+        format: F,
+        panel: Panel<F::Block>,
+        inputs: &[&[Operand<N>]],
+        sums: &mut [Sums],
+    ) {
+        for (input, sums) in inputs.iter().zip(sums) {
+            *sums = self.gemv(format, Panel { ..panel }, input);
+        }
+    }
+
+    fn quantize_lanes(self, rows: &[[[f32; LANES]; 4]]) -> Factors {
+        let mut factors = Factors::default();
+        for lane in 0..LANES {
+            let Rounding { scale, factor } =
+                Rounding::for_peak(peak(rows.iter().flatten().map(|row| row[lane])));
+            factors.scales[lane] = scale;
+            for (codes, four) in factors.codes.iter_mut().zip(rows) {
+                codes[lane] = four.map(|row| (row[lane] * factor).round_ties_even() as i8);
+            }
+        }
+        factors
+    }
+
+    fn axpy<F: Format>(
+        self,
+        format: F,
+        terms: &Terms<F::Block>,
+        strip: usize,
+        sums: &mut SpanSums,
+    ) {
+        for (lane, sums) in sums.iter_mut().enumerate() {
+            let mut dots = [0; STRIP];
+            let factors = terms.factors.codes.iter().flat_map(|four| four[lane]);
+            for (block, factor) in terms.blocks.as_flattened().iter().zip(factors) {
+                for (dot, &weight) in dots.iter_mut().zip(&format.row(block, lane)[strip * STRIP..])
+                {
+                    *dot += i32::from(weight) * i32::from(factor);
+                }
+            }
+            for (sum, dot) in sums[strip * STRIP..].iter_mut().zip(dots) {
+                *sum = (dot as f32).mul_add(terms.factors.scales[lane], *sum);
+            }
+        }
+    }
+
+    fn prefetch<B>(self, _: &B, _: isize) {}
+
+    fn splat(self, value: f32) -> Vector {
+        [value; LANES]
+    }
+
+    fn load(self, values: &Vector) -> Vector {
+        *values
+    }
+
+    // Inlined, these 16 conversions would be copied into every unrolled loop, and slow the build.
+    #[inline(never)]
+    fn load_f16(self, values: &[f16; LANES]) -> Vector {
+        values.map(f16::to_f32)
+    }
+
+    fn unload(self, vector: Vector) -> Vector {
+        vector
+    }
+
+    fn add(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    fn sub(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| a[i] - b[i])
+    }
+
+    fn mul(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| a[i] * b[i])
+    }
+
+    fn div(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| a[i] / b[i])
+    }
+
+    // On x86 this is 16 calls into libm, so one more call costs little and saves much code.
+    #[inline(never)]
+    fn fma(self, a: Vector, b: Vector, c: Vector) -> Vector {
+        from_fn(|i| a[i].mul_add(b[i], c[i]))
+    }
+
+    fn max(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    fn min(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
+    }
+
+    fn low_bits_to_exponent(self, a: Vector) -> Vector {
+        a.map(|lane| f32::from_bits(lane.to_bits() << 23))
+    }
+}
