@@ -34,8 +34,10 @@ pub(crate) fn quantize_weighted(
 ) -> Vec<u8> {
     let mut bytes = vec![0; encoding.bytes(values.len() / columns, columns)];
     let mut matrix = MatrixMut::new(encoding, columns, &mut bytes);
-    let codebook =
-        if let Encoding::Q4(table) = encoding { Some(Codebook::new(table)) } else { None };
+    let codebook = match encoding {
+        Encoding::Q4(table) => Some(Codebook::new(table)),
+        Encoding::Q8 => None,
+    };
     let mut importance = importance.as_chunks().0.iter().cycle();
     for (row, values) in values.chunks_exact(columns).enumerate() {
         for (index, (block, importance)) in

@@ -11,12 +11,20 @@ use crate::{Form, Gate, Matrix, Place, Slab};
 type Quad = [u32; 4];
 const QUAD: usize = size_of::<Quad>();
 
-/// These are as in the shaders. The most inputs that share a job, and a pass over its weights.
+/// The most inputs that share a job, and a pass over its weights. The shaders fix it too.
 const TILE: usize = 8;
 /// The quads of a block of activations, and of the mask and the outputs of a block of bundles.
 const BLOCK_QUADS: usize = 3;
 const FIRED_QUADS: usize = 9;
 const THREADS: usize = 64;
+
+/// The values of `Weights::encoding`, as in `blocks.wgsl`. Zero means that there is no matrix.
+const ENCODING_Q4: u32 = 1;
+const ENCODING_Q8: u32 = 2;
+/// The values of `Job::gate`, as in `blocks.wgsl`.
+const GATE_ABOVE: u32 = 0;
+const GATE_SILU: u32 = 1;
+const GATE_GELU: u32 = 2;
 
 /// `Weights` in `blocks.wgsl`, which describes the fields.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -26,10 +34,10 @@ struct Weights {
     offset: u32,
     block: u32,
     stride: u32,
-    padding: u32,
+    encoding: u32,
 }
 
-/// `Job` in the same file.
+/// `Job` in `blocks.wgsl`, which describes the fields.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Job {
@@ -160,12 +168,17 @@ fn quads(bytes: usize) -> u32 {
 
 impl Weights {
     fn new(encoding: Encoding, place: Place, stride: usize) -> Self {
+        // A new encoding needs a case in the shader's `codes` as well.
+        let (tag, table) = match encoding {
+            Encoding::Q4(table) => (ENCODING_Q4, table.values()),
+            Encoding::Q8 => (ENCODING_Q8, [0; 16]),
+        };
         Self {
-            table: if let Encoding::Q4(table) = encoding { table.values() } else { [0; 16] },
+            table,
             offset: quads(place.offset),
             block: quads(encoding.bytes(LANES, BLOCK)),
             stride: quads(stride),
-            padding: 0,
+            encoding: tag,
         }
     }
 }
@@ -339,9 +352,9 @@ fn jobs(slab: &Slab) -> [(Stage, Job); 2] {
     };
     let blocks = |length: usize| (length / BLOCK) as u32;
     let (kind, threshold) = match shape.function.gate {
-        Gate::Above(threshold) => (0, threshold),
-        Gate::Silu => (1, 0.0),
-        Gate::Gelu => (2, 0.0),
+        Gate::Above(threshold) => (GATE_ABOVE, threshold),
+        Gate::Silu => (GATE_SILU, 0.0),
+        Gate::Gelu => (GATE_GELU, 0.0),
     };
     let fire = Job {
         weights: weights(gate, 0),

@@ -9,10 +9,12 @@ struct Weights {
     // The values of the 4-bit codes.
     table: vec4<u32>,
     offset: u32,
-    // The size of a block, or 0 if there is no such matrix.
+    // The size of a block.
     block: u32,
     // From one cluster to the next, or from one bundle.
     stride: u32,
+    // One of the `ENCODING_` constants, or 0 if there is no such matrix.
+    encoding: u32,
 }
 
 struct Job {
@@ -33,13 +35,18 @@ struct Job {
     biases: u32,
     // In `lists`: a mask for each input and cluster, or the terms of a sum.
     list: u32,
+    // One of the `GATE_` constants.
     gate: u32,
     threshold: f32,
     rectifies_up: u32,
 }
 
 const THREADS = 64u;
-const Q4_BLOCK = 18u;
+const ENCODING_Q4 = 1u;
+const ENCODING_Q8 = 2u;
+const GATE_ABOVE = 0u;
+const GATE_SILU = 1u;
+const GATE_GELU = 2u;
 // A block of activations is two quads of codes, and one that starts with their scale.
 const BLOCK_QUADS = 3u;
 
@@ -79,19 +86,31 @@ fn look_up(bytes: vec4<u32>) -> vec4<u32> {
     return vec4(pairs[byte.x], pairs[byte.y], pairs[byte.z], pairs[byte.w]);
 }
 
-// Columns from `8 * strip` and rows from `4 * quad`, of the block at `at`.
-fn codes(weights: Weights, at: u32, quad: u32, strip: u32) -> Codes {
-    let first = at + 2 + quad;
-    if weights.block != Q4_BLOCK {
-        return Codes(stored[first + 8 * strip], stored[first + 8 * strip + 4]);
-    }
-    let words = stored[first + 4 * strip];
+// Eight columns of four rows, from their 4-bit codes.
+fn q4_codes(words: vec4<u32>) -> Codes {
     let front = look_up(words) | (look_up(words >> vec4(8)) << vec4(8));
     let back = look_up(words >> vec4(16)) | (look_up(words >> vec4(24)) << vec4(8));
     return Codes(
         (front & vec4(0xffff)) | (back << vec4(16)),
         (front >> vec4(16)) | (back & vec4(0xffff0000)),
     );
+}
+
+// Columns from `8 * strip` and rows from `4 * quad`, of the block at `at`.
+fn codes(weights: Weights, at: u32, quad: u32, strip: u32) -> Codes {
+    let first = at + 2 + quad;
+    switch weights.encoding {
+        case ENCODING_Q4: {
+            return q4_codes(stored[first + 4 * strip]);
+        }
+        case ENCODING_Q8: {
+            return Codes(stored[first + 8 * strip], stored[first + 8 * strip + 4]);
+        }
+        // WGSL demands a default. Zeros make an encoding without a case fail every test.
+        default: {
+            return Codes();
+        }
+    }
 }
 
 // Small scales are subnormal in f16, and `unpack2x16float` may flush those to 0.
@@ -135,22 +154,26 @@ fn dots(rows: vec4<u32>, inputs: vec4<u32>) -> vec4<i32> {
 // The outputs of gates.
 fn open(job: u32, x: vec4<f32>) -> vec4<f32> {
     switch jobs[job].gate {
-        case 1: {
+        case GATE_ABOVE: {
+            return select(x, vec4(0.0), x <= vec4(jobs[job].threshold));
+        }
+        case GATE_SILU: {
             return x / (1 + exp(min(-x, vec4(80.0))));
         }
-        case 2: {
+        case GATE_GELU: {
             // The normal distribution's tail, from formula 26.2.17 of Abramowitz and Stegun.
             let t = 1 / (1 + 0.2316419 * abs(x));
             let series = 0.31938153 + t * (-0.35656378 + t * (1.7814779 + t * (-1.821256 + t * 1.3302745)));
             return max(x, vec4(0.0)) - abs(x) * 0.3989423 * t * series * exp(-0.5 * x * x);
         }
+        // WGSL demands a default. Zeros make a gate without a case fail every test.
         default: {
-            return select(x, vec4(0.0), x <= vec4(jobs[job].threshold));
+            return vec4(0.0);
         }
     }
 }
 
-// What the outputs of up rows multiply those by.
+// What up rows multiply the outputs of their gates by.
 fn rectify(job: u32, ups: vec4<f32>) -> vec4<f32> {
     return select(ups, max(ups, vec4(0.0)), jobs[job].rectifies_up != 0);
 }

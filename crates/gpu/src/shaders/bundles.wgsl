@@ -85,7 +85,7 @@ fn fire_rows(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_ind
     let threshold = bitcast<f32>(stored[own + 8 * groups][thread % 4]);
     var value = open(job, vec4(row_products(job, jobs[job].weights, id, picked, thread) + bias)).x;
     value = select(0.0, value, is_in(picked, thread) && abs(value) > threshold);
-    if jobs[job].up.block != 0 {
+    if jobs[job].up.encoding != 0 {
         if value != 0 { atomicOr(&masks[0], 1u << thread); }
         workgroupBarrier();
         value *= rectify(job, vec4(row_products(job, jobs[job].up, id, atomicLoad(&masks[0]), thread))).x;

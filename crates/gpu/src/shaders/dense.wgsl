@@ -83,7 +83,7 @@ fn fire(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if id.y >= jobs[job].groups { return; }
     let biases = bitcast<vec4<f32>>(stored[jobs[job].biases + 8 * id.y + thread % 8]);
     var values = open(job, products(job, jobs[job].weights, id.y, thread) + biases);
-    if jobs[job].up.block != 0 {
+    if jobs[job].up.encoding != 0 {
         values *= rectify(job, products(job, jobs[job].up, id.y, thread));
     }
     outputs[thread] = values;
