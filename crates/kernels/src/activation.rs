@@ -40,11 +40,13 @@ impl Activation {
     }
 
     /// The block's codes, and the scale that they share.
+    #[inline]
     pub fn parts(&self) -> ([i8; BLOCK], f32) {
         (bytemuck::cast(self.quads), self.scales[0])
     }
 
     /// The values that the block stands for.
+    #[inline]
     pub fn values(&self) -> [f32; BLOCK] {
         let (codes, scale) = self.parts();
         codes.map(|code| f32::from(code) * scale)

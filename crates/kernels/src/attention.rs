@@ -28,11 +28,13 @@ pub struct KvTile {
 
 impl KvTile {
     /// `head_dim` rounded up to whole vectors.
+    #[inline]
     pub fn value_width(self) -> usize {
         self.head_dim.next_multiple_of(LANES)
     }
 
     /// The number of f16 values in a tile.
+    #[inline]
     pub fn halves(self) -> usize {
         (self.head_dim + self.value_width()) * TILE_POSITIONS
     }

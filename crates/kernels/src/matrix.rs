@@ -15,6 +15,7 @@ pub struct Matrix<'a> {
     pub(crate) bytes: &'a [u8],
 }
 
+#[inline]
 fn check_shape(encoding: Encoding, columns: usize, bytes: &[u8]) {
     assert!(columns > 0 && columns.is_multiple_of(BLOCK));
     assert!(bytes.len().is_multiple_of(encoding.bytes(LANES, columns)));
@@ -22,22 +23,26 @@ fn check_shape(encoding: Encoding, columns: usize, bytes: &[u8]) {
 
 impl<'a> Matrix<'a> {
     /// `bytes` must be whole panels, aligned to 2 bytes.
+    #[inline]
     pub fn new(encoding: Encoding, columns: usize, bytes: &'a [u8]) -> Self {
         check_shape(encoding, columns, bytes);
         Self { encoding, columns, bytes }
     }
 
     /// The length of an input.
+    #[inline]
     pub fn columns(self) -> usize {
         self.columns
     }
 
     /// The length of an output.
+    #[inline]
     pub fn height(self) -> usize {
         self.bytes.len() / self.encoding.bytes(LANES, self.columns) * LANES
     }
 
     /// The rows in `range`, whose ends must fall between panels.
+    #[inline]
     pub fn rows(self, range: Range<usize>) -> Self {
         assert!(range.start.is_multiple_of(LANES) && range.end.is_multiple_of(LANES));
         let offset = |row| self.encoding.bytes(row, self.columns);
@@ -70,12 +75,14 @@ pub struct MatrixMut<'a> {
 
 impl<'a> MatrixMut<'a> {
     /// `bytes` must be whole panels, aligned to 2 bytes.
+    #[inline]
     pub fn new(encoding: Encoding, columns: usize, bytes: &'a mut [u8]) -> Self {
         check_shape(encoding, columns, bytes);
         Self { encoding, columns, bytes }
     }
 
     /// Stores one block of one row. `codes` are table indices for Q4, and weights for Q8.
+    #[inline]
     pub fn set(&mut self, row: usize, block: usize, scale: f16, codes: &[i8; BLOCK]) {
         let (index, lane) = (row / LANES * (self.columns / BLOCK) + block, row % LANES);
         with_format!(self.encoding, format => {

@@ -21,6 +21,7 @@ pub type Interleaved = Operand<LANES>;
 
 impl Encoding {
     /// The size of a row of `width` weights.
+    #[inline]
     pub fn row_bytes(self, width: usize) -> usize {
         self.bytes(LANES, width.div_ceil(SPAN) * BLOCK)
     }

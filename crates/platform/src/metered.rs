@@ -11,6 +11,7 @@ thread_local! {
     static BALANCE: Cell<isize> = const { Cell::new(0) };
 }
 
+#[inline]
 fn count(bytes: isize) {
     BALANCE.set(BALANCE.get().wrapping_add(bytes));
 }
@@ -21,24 +22,28 @@ pub struct MeteredAllocator;
 // SAFETY: every call goes to `System` unchanged. The counter is a constant-initialized `Cell`
 // with no destructor, so reaching it neither allocates nor panics.
 unsafe impl GlobalAlloc for MeteredAllocator {
+    #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout.size().cast_signed().wrapping_add(BLOCK_OVERHEAD));
         // SAFETY: the caller keeps this method's contract, which is also `System`'s.
         unsafe { System.alloc(layout) }
     }
 
+    #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         count(layout.size().cast_signed().wrapping_add(BLOCK_OVERHEAD));
         // SAFETY: the caller keeps this method's contract, which is also `System`'s.
         unsafe { System.alloc_zeroed(layout) }
     }
 
+    #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         count(size.cast_signed() - layout.size().cast_signed());
         // SAFETY: the caller keeps this method's contract, and `block` came from `System`.
         unsafe { System.realloc(block, layout, size) }
     }
 
+    #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         count(-layout.size().cast_signed() - BLOCK_OVERHEAD);
         // SAFETY: the caller keeps this method's contract, and `block` came from `System`.

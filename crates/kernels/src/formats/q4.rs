@@ -62,6 +62,7 @@ impl Format for Table {
         codes.look_up(self.0, bias)
     }
 
+    #[inline]
     fn row(self, block: &Block, row: usize) -> [i8; BLOCK] {
         std::array::from_fn(|column| {
             let byte = block.planes[column / 8][4 * row + column % 4];
@@ -69,6 +70,7 @@ impl Format for Table {
         })
     }
 
+    #[inline]
     fn set_row(self, block: &mut Block, row: usize, scale: f16, codes: &[i8; BLOCK]) {
         block.scales[row] = scale;
         for (plane, codes) in block.planes.iter_mut().zip(codes.as_chunks::<8>().0) {

@@ -44,10 +44,12 @@ impl Format for Int8 {
         load(2 * strip + half).plus(bias)
     }
 
+    #[inline]
     fn row(self, block: &Block, row: usize) -> [i8; BLOCK] {
         std::array::from_fn(|column| block.planes[column / 4][4 * row + column % 4].cast_signed())
     }
 
+    #[inline]
     fn set_row(self, block: &mut Block, row: usize, scale: f16, codes: &[i8; BLOCK]) {
         block.scales[row] = scale;
         for (plane, codes) in block.planes.iter_mut().zip(codes.as_chunks::<4>().0) {
