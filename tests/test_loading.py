@@ -66,3 +66,14 @@ def test_android_never_gets_io_uring(tiny_file, monkeypatch):
     assert powerinfer2.load(tiny_file).runtime.reader == "pread"
     with pytest.raises(powerinfer2.ArgumentError, match="Android"):
         powerinfer2.load(tiny_file, reader="io_uring")
+
+
+@pytest.mark.parametrize("memory", [None, "1GiB"])
+def test_a_whole_model_with_memory_to_spare_keeps_four_full_contexts(tiny_file, memory):
+    model = powerinfer2.load(tiny_file, memory=memory, context=256)
+    prompts = [digit * 240 for digit in "0123"]
+    for prompt in prompts:
+        model.generate(prompt, max_tokens=1)
+    for prompt in prompts:
+        stats = model.generate(prompt, max_tokens=1).stats
+        assert stats.reused_tokens >= stats.prompt_tokens - 1 > 200

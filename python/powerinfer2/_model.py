@@ -57,7 +57,7 @@ class Model:
             kernels=info.kernels,
             reader=info.reader,
             direct_io=info.direct_io,
-            most_memory=planned.most_memory,
+            most_memory=info.claimed_bytes,
             reserved=planned.reserved,
         )
         self._files, self._engine, self._process = files, engine, os.getpid()

@@ -84,7 +84,8 @@ class Runtime:
     reader: str
     direct_io: bool
     most_memory: int = 0
-    """The most of `memory` that the model will take. One that is held whole may need less."""
+    """The most that the model will take. One that is held whole may need less than `memory`. If
+    `memory` was not given, the KV cache of further conversations comes on top of it."""
     reserved: int = 0
     """The bytes of `reserve` that the model could do without. They are not part of `memory`."""
 

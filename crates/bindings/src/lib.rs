@@ -65,7 +65,7 @@ mod _core {
     /// What a model gets if `memory` is left out, or 0 where the system does not say.
     #[pyfunction]
     fn automatic_ceiling() -> usize {
-        engine::planning::automatic_ceiling().unwrap_or(0)
+        engine::memory::automatic_ceiling().unwrap_or(0)
     }
 
     #[pyfunction]

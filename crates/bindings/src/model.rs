@@ -39,6 +39,7 @@ pub struct ModelInfo {
     kernels: &'static str,
     reader: &'static str,
     direct_io: bool,
+    claimed_bytes: usize,
 }
 
 /// How a model's predictors did on some tokens.
@@ -105,6 +106,7 @@ impl Engine {
             kernels: model.kernels().name(),
             reader: model.reader(),
             direct_io: model.reads_directly(),
+            claimed_bytes: model.budget().claimed_bytes,
         };
         Ok(Self { model: ModelHandle::new(model), info })
     }

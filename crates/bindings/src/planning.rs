@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use engine::planning::{Hardware, Placement, Schedule, Survey, SurveyOptions};
+use engine::memory::{Placement, Schedule};
+use engine::planning::{Hardware, Survey, SurveyOptions};
 use engine::{BundleReads, Error};
 use kernels::Kernels;
 use platform::Cores;

@@ -8,6 +8,7 @@
 //!   is a whole one, and `transformer` is the forward pass over a ragged batch. [`calibration`] runs
 //!   the same layers for the converter.
 //! - `scheduler` chooses each batch and draws from its logits, helped by `speculation` and `reuse`.
+//! - [`memory`] sizes every part and divides the ceiling, and `loading` then allocates them.
 //! - [`Model`] lets any number of threads share all that, and [`Generation`] hands out text.
 
 #![forbid(unsafe_code)]
@@ -20,6 +21,7 @@ pub mod format;
 mod generation;
 pub mod limits;
 mod loading;
+pub mod memory;
 mod model;
 mod offload;
 mod ops;

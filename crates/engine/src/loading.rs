@@ -9,15 +9,17 @@ use platform::flash::{Device, Reader, ReaderKind, ReaderOptions};
 use crate::blocks::PanelReader;
 use crate::error::{Interrupt, Result};
 use crate::format::{Header, ModelFile};
+use crate::memory::{
+    Budget, Ceiling, MemoryNeeds, ModelOutline, NeedsOptions, Schedule, automatic_ceiling,
+};
 use crate::offload::{Gpu, Offload};
 use crate::ops::{Batch, FixedSegment, Predictors, Shortcuts};
 use crate::pipeline::{BundleOptions, BundlePipeline, ClusterPipeline, FfnStore};
-use crate::planning::{Budget, Demands, Schedule, Storage, automatic_ceiling};
 use crate::reuse::{Conversations, PromptCache, PromptCacheOptions};
 use crate::sampling::Sampler;
 use crate::scheduler::{PassPlan, Queue, Scheduler};
 use crate::scratch::Scratch;
-use crate::speculation::{Draft, Speculator, checked_draft};
+use crate::speculation::{Draft, Speculator};
 use crate::state::{KvPool, KvShape};
 use crate::text::{Footprint, SchemaCache, Tokenizer};
 use crate::threads::Threads;
@@ -44,7 +46,7 @@ pub struct LoadOptions {
     pub memory: Option<usize>,
     /// Whether `memory` and `schedule` are those of a plan that an earlier version may have made.
     pub is_from_a_saved_plan: bool,
-    /// Bytes beyond `memory` that are free, and that a large schema may take.
+    /// Bytes beyond `memory` that are free, and that large schemas and further conversations may take.
     pub headroom: usize,
     /// The most tokens in one sequence.
     pub context: Option<usize>,
@@ -72,7 +74,7 @@ pub struct LoadOptions {
 
 /// The parts of a loaded model.
 pub(crate) struct Loaded {
-    pub header: Header,
+    pub header: Arc<Header>,
     pub budget: Budget,
     pub schemas: SchemaCache,
     /// The name of the device that reads the weights.
@@ -91,20 +93,31 @@ pub(crate) fn load(
 ) -> Result<Loaded> {
     let (schedule, threads) = (&options.schedule, options.schedule.threads());
     schedule.validate()?;
-    let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
+    let spare = automatic_ceiling();
+    let system_spare = if options.memory.is_some() { spare.unwrap_or(usize::MAX) } else { spare? };
     let header = file.patiently(interrupt, ModelFile::header)?;
-    let draft = options.draft.as_ref().map(|own| -> Result<_> {
-        Ok((own, checked_draft(own.patiently(interrupt, ModelFile::header)?, &header)?))
-    });
-    let draft = draft.transpose()?;
     let json = file.section(header.text.tokenizer, interrupt)?;
     let footprint = Footprint::of(json.filled(), header.architecture.vocabulary);
-    let modes = (options.mode == Mode::Exact, options.trace);
-    let (storage, offload) = (Storage::of(&file), &options.offload);
-    let demands = Demands::new(&header, storage, footprint, threads, modes, offload)?
-        .with_draft(draft.as_ref())?;
-    let budget = Budget::divide(&demands, options, demands.ceiling(options.memory, spare))?;
-    let (draft_budget, Demands { cold, split, .. }) = (budget.for_draft(&demands), demands);
+    let outline = ModelOutline::new(&file, header, footprint);
+    let draft_outline = (options.draft.as_ref())
+        .map(|draft| outline.of_draft(draft, draft.patiently(interrupt, ModelFile::header)?))
+        .transpose()?;
+    let (offload, exact, trace) = (&options.offload, options.mode == Mode::Exact, options.trace);
+    let draft = draft_outline.as_ref();
+    let needs = MemoryNeeds::new(&outline, NeedsOptions { threads, exact, trace, offload, draft })?;
+    let system_spare = needs.beside_gpu(system_spare);
+    let ceiling = Ceiling {
+        bytes: options.memory.unwrap_or(system_spare),
+        is_given: options.memory.is_some(),
+        is_from_a_saved_plan: options.is_from_a_saved_plan,
+        headroom: options.headroom,
+        system_spare,
+    };
+    let context = needs.context_range(options.context)?.wanted;
+    let budget = Budget::divide(&needs, schedule, context, ceiling)?;
+    let (draft_budget, cold, split) = (budget.for_draft(&needs), needs.cold, needs.split);
+    let header = outline.header;
+    let draft = options.draft.as_ref().zip(draft_outline.map(|outline| outline.header));
     let tokenizer =
         Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
     drop(json);

@@ -10,8 +10,8 @@ use platform::lock;
 use crate::error::{Error, Interrupt, Result};
 use crate::format::{Header, ModelFile};
 use crate::loading::{LoadOptions, Loaded, load};
+use crate::memory::Budget;
 use crate::ops::{Audit, Predictors, Recall, Shortcuts};
-use crate::planning::Budget;
 use crate::sampling::log_probability;
 use crate::scheduler::{Cancellation, Goal, Origin, Outbox, Scheduler, Sequence};
 use crate::text::{CompiledSchema, SchemaCache, Tokenizer};
@@ -23,7 +23,7 @@ const SCORES_AT_ONCE: usize = 64;
 
 /// A model that is ready to run.
 pub struct Model {
-    header: Header,
+    header: Arc<Header>,
     budget: Budget,
     tokenizer: Arc<Tokenizer>,
     schemas: Mutex<SchemaCache>,

@@ -4,7 +4,7 @@ use platform::{Pool, Team};
 
 use crate::error::Result;
 use crate::limits::MAX_DECODE_ROWS;
-use crate::planning::Schedule;
+use crate::memory::Schedule;
 
 pub(crate) struct Threads {
     decode: Pool,

@@ -32,8 +32,6 @@ class Planned:
     """The bytes that the caller got of those that it asked for with `Limits.reserve`."""
     headroom: int
     """Bytes under the ceiling that the plan has no use for. Large schemas may take them."""
-    most_memory: int
-    """The most of the plan's memory that the model will take. One held whole may need less."""
     is_given: bool = False
     """Whether the caller gave the plan, which an earlier version may then have made."""
 
@@ -55,8 +53,7 @@ def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
         survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
     plan = _fastest(survey, profile(), limits)
     headroom = max(survey.ceiling - plan.memory, 0)
-    most_memory = min(plan.memory, survey.memory.ample)
-    return Planned(plan, survey.wanted_context, survey.reserved, headroom, most_memory)
+    return Planned(plan, survey.wanted_context, survey.reserved, headroom)
 
 
 def _beyond_the_limit(memory: int, survey: Survey) -> str | None:
@@ -158,4 +155,4 @@ def _follow(plan: Plan, path: Path, limits: Limits) -> Planned:
     # A plan's memory is the model's alone, so the caller's reserve comes on top of it.
     most_memory = min(plan.memory, survey.memory.ample)
     reserved = min(limits.reserve, max(_core.automatic_ceiling() - most_memory, 0))
-    return Planned(plan, plan.context, reserved, headroom=0, most_memory=most_memory, is_given=True)
+    return Planned(plan, plan.context, reserved, headroom=0, is_given=True)

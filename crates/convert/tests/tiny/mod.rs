@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use engine::format::ModelFile;
-use engine::planning::{Placement, Schedule};
+use engine::memory::{Placement, Schedule};
 use engine::{Error, LoadOptions, Mode, Model};
 use pi2_convert::{Job, Origin, Weights};
 use safetensors::Dtype;

@@ -13,10 +13,10 @@ use platform::flash::ReaderKind;
 use platform::{Arena, Cores, Team, lock};
 use serde::Serialize;
 
-use super::Placement;
 use super::flash_probe::{FlashProbe, Reads};
 use crate::error::{Error, Interrupt, Result};
 use crate::format::ModelFile;
+use crate::memory::Placement;
 
 /// The width of a typical layer, and the rows in a typical task.
 const WIDTH: usize = 2048;

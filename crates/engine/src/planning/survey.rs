@@ -1,22 +1,23 @@
 //! All that a planner needs to know of a model. It reads no weights.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use kernels::TILE_POSITIONS;
 use platform::flash::QUEUE_DEPTH;
 use serde::Serialize;
 
-use super::schedule::{BUNDLE_REQUESTS, CHUNKS, MAX_THREADS};
 use super::workload::{Side, Workload};
-use super::{Demands, Storage, automatic_ceiling};
 use crate::error::{Error, Result};
 use crate::format::{Header, ModelFile};
 use crate::limits::within;
+use crate::memory::{
+    BUNDLE_REQUESTS, CHUNKS, MAX_THREADS, MemoryNeeds, ModelOutline, NeedsOptions,
+    automatic_ceiling,
+};
 use crate::offload::Offload;
 use crate::pipeline::MIN_STAGING;
-use crate::speculation::checked_draft;
 use crate::state::KvShape;
-use crate::text::Footprint;
 
 /// The arguments of a load that its memory depends on.
 #[derive(Clone, Debug)]
@@ -92,11 +93,10 @@ impl Survey {
     /// Of a converted model.
     pub fn of(file: &ModelFile, options: SurveyOptions) -> Result<Self> {
         let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
-        let mut header = file.header()?;
-        let json = file.section(header.text.tokenizer, &mut || Ok(()))?;
-        let tokenizer = Footprint::of(json.filled(), header.architecture.vocabulary);
+        let outline = ModelOutline::read(file)?;
         let file_bytes = file.flash.metadata().map_err(|error| file.unreadable(error))?.len();
-        let survey = Self::new(&header, Storage::of(file), tokenizer, options, spare)?;
+        let survey = Self::new(&outline, options, spare)?;
+        let mut header = Arc::unwrap_or_clone(outline.header);
         // The rest of the header has the checksum of every weight.
         (header.source.name, header.source.fingerprint) = Default::default();
         let checksum = serde_json::to_vec(&header).ok().map(|json| crc32fast::hash(&json));
@@ -106,33 +106,27 @@ impl Survey {
     /// Of a model that has only the header that conversion is expected to give it.
     pub fn projected(header: &Header, file_bytes: u64, options: SurveyOptions) -> Result<Self> {
         let spare = options.memory.map_or_else(automatic_ceiling, Ok)?;
-        let tokenizer = Footprint::typical(header.architecture.vocabulary);
-        Ok(Self { file_bytes, ..Self::new(header, Storage::TYPICAL, tokenizer, options, spare)? })
+        let outline = ModelOutline::projected(header.clone());
+        Ok(Self { file_bytes, ..Self::new(&outline, options, spare)? })
     }
 
-    fn new(
-        header: &Header,
-        storage: Storage,
-        tokenizer: Footprint,
-        options: SurveyOptions,
-        spare: usize,
-    ) -> Result<Self> {
+    fn new(outline: &ModelOutline, options: SurveyOptions, spare: usize) -> Result<Self> {
         let SurveyOptions { threads, exact, trace, ref offload, .. } = options;
         within("threads", threads, 1, MAX_THREADS)?;
+        let header = &*outline.header;
         let draft = options.draft.as_deref().map(ModelFile::open).transpose()?;
-        let draft = draft
-            .as_ref()
-            .map(|own| checked_draft(own.header()?, header).map(|h| (own, h)))
-            .transpose()?;
-        let demands = Demands::new(header, storage, tokenizer, threads, (exact, trace), offload)?
-            .with_draft(draft.as_ref())?;
-        let (ceiling, predicts) = (demands.ceiling(options.memory, spare), demands.cold.is_some());
-        let contexts = demands.contexts(options.context)?;
-        let least = demands.minimum(contexts.1, CHUNKS[0], BUNDLE_REQUESTS[0]);
+        let draft = draft.map(|own| outline.of_draft(&own, own.header()?)).transpose()?;
+        let draft = draft.as_ref();
+        let demands =
+            MemoryNeeds::new(outline, NeedsOptions { threads, exact, trace, offload, draft })?;
+        let ceiling = options.memory.unwrap_or(demands.beside_gpu(spare));
+        let predicts = demands.predicts();
+        let contexts = demands.context_range(options.context)?;
+        let least = demands.minimum(contexts.least);
         let reserved = options.reserve.min(ceiling.saturating_sub(least));
         let ceiling = ceiling - reserved;
         let context = demands.longest_context(contexts, ceiling);
-        let minimum = demands.minimum(context, CHUNKS[0], BUNDLE_REQUESTS[0]);
+        let minimum = demands.minimum(context);
         if ceiling < minimum {
             let given = options.memory.is_some();
             return Err(Error::Budget { budget: ceiling, minimum, context, given });
@@ -145,28 +139,27 @@ impl Survey {
             weights: header.source.weights.clone(),
             checksum: None,
             draft: draft
-                .as_ref()
-                .map(|(_, Header { source, .. })| format!("{} in {}", source.name, source.weights)),
+                .map(|own| format!("{} in {}", own.header.source.name, own.header.source.weights)),
             parameters: header.source.parameters,
             file_bytes: 0,
             ceiling,
             reserved,
             context,
-            wanted_context: contexts.0,
+            wanted_context: contexts.wanted,
             memory: Memory {
                 minimum,
-                weights: demands.weights,
-                runtime: demands.runtime(context),
+                weights: demands.fixed_weights,
+                runtime: demands.runtime(context) + demands.draft_bytes(context),
                 draft: demands.draft_bytes(context),
                 embedding: demands.embedding,
                 scratch: chunks.map(|c| (c.min(context), demands.scratch(context, c))).collect(),
                 cold_overhead: requests.map(|size| (size, demands.cold_overhead(size))).collect(),
                 page: demands.page_bytes,
-                clusters: demands.clusters,
+                clusters: demands.cluster_pages,
                 context_pages: demands.kv_pages(context),
                 working_pages: demands.working_pages(),
                 staging_pages: (MIN_STAGING, QUEUE_DEPTH),
-                most_cold_pages: demands.most_cold_pages(),
+                most_cold_pages: *demands.cold_pages().end(),
                 kv_step: (kv_step, TILE_POSITIONS),
             },
             work: Workload::of(header, predicts, offload, Side::Cpu),

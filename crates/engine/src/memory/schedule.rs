@@ -6,11 +6,12 @@ use crate::error::{Error, Result};
 use crate::limits::within;
 use crate::pipeline::BundleReads;
 
-pub(super) const MAX_THREADS: usize = 256;
+/// The most compute threads in a phase.
+pub const MAX_THREADS: usize = 256;
 /// The prefill chunks to choose from. Each chunk reads the missing weights once.
-pub(super) const CHUNKS: [usize; 6] = [16, 32, 64, 128, 256, 512];
+pub const CHUNKS: [usize; 6] = [16, 32, 64, 128, 256, 512];
 /// The limits on a merged read of bundles to choose from.
-pub(super) const BUNDLE_REQUESTS: [usize; 5] = [16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10];
+pub const BUNDLE_REQUESTS: [usize; 5] = [16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10];
 
 /// Where the compute threads of a phase run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +23,8 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub(crate) fn pool(&self) -> Result<Pool> {
+    /// Starts the threads.
+    pub fn pool(&self) -> Result<Pool> {
         Pool::new(Cores::detect().only(&self.cores), self.threads)
             .map_err(|source| Error::Resource { what: "threads", source })
     }

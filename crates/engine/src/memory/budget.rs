@@ -1,0 +1,235 @@
+//! Divides the memory ceiling as a schedule says, before any of it is allocated.
+
+use platform::flash::QUEUE_DEPTH;
+
+use super::needs::{DRAFT_CHUNK, MemoryNeeds, REQUEST_BYTES};
+use super::schedule::Schedule;
+use crate::error::{Error, Result};
+use crate::pipeline::{MIN_STAGING, PageShares};
+
+/// Beside a model that is held whole, large schemas have the first claim to this many free bytes.
+const LARGE_SCHEMA_BYTES: usize = 32 << 20;
+/// The KV cache may then grow by this many contexts, for other conversations and batch members.
+const MOST_EXTRA_CONTEXTS: usize = 3;
+const MOST_EXTRA_KV_BYTES: usize = 1 << 30;
+
+/// The memory that a model may take, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Ceiling {
+    /// What the model and its draft have to fit in.
+    pub bytes: usize,
+    /// Whether the user chose `bytes`. If not, it is what the system can spare.
+    pub is_given: bool,
+    /// Whether `bytes` comes from a plan that an earlier version may have made.
+    pub is_from_a_saved_plan: bool,
+    /// Free memory beyond `bytes`, which large schemas and further conversations may take.
+    pub headroom: usize,
+    /// What the system can spare. Further conversations keep within it, however high `bytes` is.
+    pub system_spare: usize,
+}
+
+/// Where a model's memory goes.
+#[derive(Clone, Debug)]
+pub struct Budget {
+    /// The ceiling, as given or as found.
+    pub ceiling: usize,
+    /// The most that the model takes, large schemas aside. If the model is held whole, this can be
+    /// less than `ceiling`, or more by some of the headroom.
+    pub claimed_bytes: usize,
+    /// The most tokens in one sequence.
+    pub context: usize,
+    /// The most tokens in one prefill step.
+    pub chunk: usize,
+    /// The size of a page, which holds one cluster or some KV tiles.
+    pub page_bytes: usize,
+    /// The pages that the hot and cold segments, the KV cache and staging share.
+    pub pages: usize,
+    /// The pages that reads pass through. 0 if the model is held whole.
+    pub staging_pages: usize,
+    /// The pages that the KV cache can never take.
+    least_pages: usize,
+    /// The pages for single bundles, until the KV cache has taken all of the hot segment's.
+    pub most_cold_pages: usize,
+    /// What the cold segment takes besides its pages.
+    cold_overhead: usize,
+    /// Whether an embedding table that could stay on flash is held in memory.
+    pub holds_embedding: bool,
+    /// Whether decoding uses predictors.
+    pub predicts: bool,
+    /// The bytes that one request's schema may take: those set aside, and any that nothing needs.
+    pub request_room: usize,
+}
+
+/// A budget's ceiling in parts, while the KV cache holds one sequence. The bytes add up to it.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryLayout {
+    /// The weights that are always in memory.
+    pub fixed_weights: usize,
+    /// The tokenizer, the room for a request, code and bookkeeping.
+    pub runtime: usize,
+    /// All of the draft model.
+    pub draft: usize,
+    /// The activations of a pass.
+    pub scratch: usize,
+    /// The sequence's keys and values.
+    pub kv_cache: usize,
+    /// Pages that only the KV cache can use, as sequences grow or multiply.
+    pub kv_room: usize,
+    /// The buffers that reads pass through.
+    pub staging: usize,
+    /// The cache of single neurons.
+    pub cold_segment: usize,
+    /// An embedding table that could have stayed on flash.
+    pub embeddings: usize,
+    /// The resident clusters.
+    pub hot_segment: usize,
+    /// What no part claims. Large schemas may take it.
+    pub unused: usize,
+}
+
+/// What the system can spare, less a margin for page tables, kernel buffers and the caller.
+pub fn automatic_ceiling() -> Result<usize> {
+    let unknown = || Error::Argument("the free memory cannot be found here; pass `memory`".into());
+    platform::trim_heap();
+    let available = usize::try_from(platform::available_memory().ok_or_else(unknown)?);
+    let available = available.unwrap_or(usize::MAX);
+    Ok(available.saturating_sub((8 << 20) + available / 24))
+}
+
+impl Budget {
+    /// Holds the model whole if it fits, and else gives pages to staging and the cold segment.
+    pub fn divide(
+        needs: &MemoryNeeds,
+        schedule: &Schedule,
+        context: usize,
+        mut ceiling: Ceiling,
+    ) -> Result<Self> {
+        let minimum = needs.minimum_with(context, schedule.chunk, schedule.bundle_request);
+        let whole = needs.whole(context, schedule.chunk);
+        if ceiling.is_from_a_saved_plan && ceiling.bytes < minimum {
+            // Version 0.1.0 set no room aside for requests. If the plan lacks only that, it keeps
+            // the largest layout that it had, and the room comes on top.
+            let layouts = [whole + needs.embedding, whole, minimum];
+            let lacks_only_room = |&bytes: &usize| bytes <= ceiling.bytes + REQUEST_BYTES;
+            let possible = &layouts[if schedule.staging_bytes == 0 { 0 } else { 2 }..];
+            ceiling.bytes = possible.iter().copied().find(lacks_only_room).unwrap_or(ceiling.bytes);
+        }
+        if ceiling.bytes < minimum {
+            let Ceiling { bytes: budget, is_given: given, .. } = ceiling;
+            return Err(Error::Budget { budget, minimum, context, given });
+        }
+        let bare = Self::held_whole(needs, ceiling.bytes, context, schedule.chunk);
+        Ok(if whole <= ceiling.bytes {
+            bare.with_extras(needs, ceiling)
+        } else {
+            bare.streaming(needs, schedule)
+        })
+    }
+
+    /// The budget of the draft in `needs`, for which [`Self::divide`] has left room.
+    pub(crate) fn for_draft(&self, needs: &MemoryNeeds) -> Option<Self> {
+        let (draft, context) = needs.draft(self.context)?;
+        Some(Self::held_whole(draft, needs.draft_bytes(self.context), context, DRAFT_CHUNK))
+    }
+
+    /// Pages for every cluster and one context, and nothing more.
+    fn held_whole(needs: &MemoryNeeds, ceiling: usize, context: usize, chunk: usize) -> Self {
+        Self {
+            ceiling,
+            claimed_bytes: needs.whole(context, chunk),
+            context,
+            chunk: chunk.min(context),
+            page_bytes: needs.page_bytes,
+            pages: needs.cluster_pages + needs.kv_pages(context),
+            staging_pages: 0,
+            least_pages: needs.cluster_pages,
+            most_cold_pages: 0,
+            cold_overhead: 0,
+            holds_embedding: false,
+            predicts: needs.predicts(),
+            request_room: REQUEST_BYTES,
+        }
+    }
+
+    /// Spends what a whole model leaves free: on the embeddings, large schemas and more KV pages.
+    /// A page takes no memory until it is first written.
+    fn with_extras(self, needs: &MemoryNeeds, ceiling: Ceiling) -> Self {
+        let holds_embedding =
+            needs.embedding > 0 && self.claimed_bytes + needs.embedding <= ceiling.bytes;
+        let used = self.claimed_bytes + if holds_embedding { needs.embedding } else { 0 };
+        let free = (ceiling.bytes - used).saturating_add(ceiling.headroom);
+        let kv_room = free
+            .min(ceiling.system_spare.saturating_sub(used))
+            .saturating_sub(LARGE_SCHEMA_BYTES)
+            .min(MOST_EXTRA_KV_BYTES);
+        let extra_pages =
+            (kv_room / self.page_bytes).min(MOST_EXTRA_CONTEXTS * needs.kv_pages(self.context));
+        let extra_bytes = extra_pages * self.page_bytes;
+        Self {
+            claimed_bytes: used + extra_bytes,
+            pages: self.pages + extra_pages,
+            holds_embedding,
+            request_room: (free - extra_bytes).saturating_add(REQUEST_BYTES),
+            ..self
+        }
+    }
+
+    /// Turns all of the ceiling that is left into pages, of which some go to reading.
+    fn streaming(self, needs: &MemoryNeeds, schedule: &Schedule) -> Self {
+        let Self { ceiling, context, chunk, page_bytes, .. } = self;
+        let cold_overhead = needs.cold_overhead(schedule.bundle_request);
+        let pages = (ceiling - needs.unpaged(context, chunk) - cold_overhead) / page_bytes;
+        let most_staging = QUEUE_DEPTH.min(pages - needs.working_pages() + MIN_STAGING);
+        let (least_cold, most_cold) = needs.cold_pages().into_inner();
+        Self {
+            claimed_bytes: ceiling,
+            pages,
+            least_pages: needs.working_pages(),
+            staging_pages: (schedule.staging_bytes / page_bytes).clamp(MIN_STAGING, most_staging),
+            most_cold_pages: (schedule.cold_bytes / page_bytes).clamp(least_cold, most_cold),
+            cold_overhead,
+            ..self
+        }
+    }
+
+    /// The parts of the ceiling while the KV cache holds one sequence of `positions`.
+    pub fn layout(&self, needs: &MemoryNeeds, positions: usize) -> MemoryLayout {
+        let Self { context, chunk, page_bytes, .. } = *self;
+        let kv_pages = needs.kv_pages(positions.min(context));
+        let cold_pages = self.page_shares().cold_pages(kv_pages);
+        let staging_pages = self.staging_pages.min(self.pages - kv_pages - cold_pages);
+        let other_pages = self.pages - kv_pages - cold_pages - staging_pages;
+        let hot_pages = other_pages.min(needs.cluster_pages);
+        let embeddings = if self.holds_embedding { needs.embedding } else { 0 };
+        let unpaged = needs.unpaged(context, chunk) + self.cold_overhead + embeddings;
+        MemoryLayout {
+            fixed_weights: needs.fixed_weights,
+            runtime: needs.runtime(context),
+            draft: needs.draft_bytes(context),
+            scratch: needs.scratch(context, chunk),
+            kv_cache: kv_pages * page_bytes,
+            kv_room: (other_pages - hot_pages) * page_bytes,
+            staging: staging_pages * page_bytes + self.cold_overhead,
+            cold_segment: cold_pages * page_bytes,
+            embeddings,
+            hot_segment: hot_pages * page_bytes,
+            unused: self.ceiling.saturating_sub(unpaged + self.pages * page_bytes),
+        }
+    }
+
+    /// What the pipelines need to know of this budget.
+    pub(crate) fn page_shares(&self) -> PageShares {
+        let Self { page_bytes, pages, staging_pages, most_cold_pages, predicts, .. } = *self;
+        PageShares { page_bytes, pages, staging_pages, most_cold_pages, predicts }
+    }
+
+    /// The pages that the KV cache can take without narrowing staging.
+    pub(crate) fn cache_pages(&self) -> usize {
+        self.most_kv_pages() - self.staging_pages.saturating_sub(MIN_STAGING)
+    }
+
+    /// The most pages that the KV cache can take. They hold at least one context.
+    pub(crate) fn most_kv_pages(&self) -> usize {
+        self.pages - self.least_pages
+    }
+}

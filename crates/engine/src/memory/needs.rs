@@ -1,0 +1,259 @@
+//! The memory that each part of a model needs. Plans and budgets both rest on these sums.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use kernels::{MAX_ROWS, TILE_POSITIONS};
+use platform::flash::QUEUE_DEPTH;
+
+use super::outline::ModelOutline;
+use super::schedule::{BUNDLE_REQUESTS, CHUNKS};
+use crate::error::{Error, Result};
+use crate::format::{Header, Part};
+use crate::offload::{Offload, Split};
+use crate::ops::FixedSegment;
+use crate::pipeline::{ColdShape, MIN_COLD, MIN_STAGING};
+use crate::scratch::Scratch;
+use crate::state::KvShape;
+use crate::trace::Trace;
+
+const MIB: usize = 1 << 20;
+const DEFAULT_CONTEXT: usize = 4096;
+/// The default context does not shrink below this.
+const LEAST_CONTEXT: usize = 256;
+/// A draft is in memory, so a larger prefill chunk would save it no reads.
+pub(super) const DRAFT_CHUNK: usize = 32;
+/// This library's code as it is paged in, the planner, the template engine and allocator slack.
+const RUNTIME_BYTES: usize = 12 * MIB;
+
+/// Room for one request. It serves in turn to render the chat template, to encode the prompt, and
+/// to compile and follow a schema.
+pub(super) const REQUEST_BYTES: usize = 15 * MIB;
+/// What the copies of a prompt's text and ids take besides, for each token of the context.
+const BYTES_PER_PROMPT_TOKEN: usize = 640;
+
+/// The arguments of a load that change the size of a model's parts.
+#[derive(Clone, Copy)]
+pub struct NeedsOptions<'a> {
+    /// The compute threads of the phase that has more.
+    pub threads: usize,
+    /// Whether the predictors are left unused.
+    pub exact: bool,
+    /// Whether to leave room for a trace.
+    pub trace: bool,
+    /// What the GPU takes over.
+    pub offload: &'a Offload,
+    /// A draft to leave room for, from [`ModelOutline::of_draft`].
+    pub draft: Option<&'a ModelOutline>,
+}
+
+/// The lengths that a context may take, in tokens.
+#[derive(Clone, Copy)]
+pub struct ContextRange {
+    /// The length if there is memory enough.
+    pub wanted: usize,
+    /// The least that it may shrink to.
+    pub least: usize,
+}
+
+/// The sizes of one model's parts. They are in bytes, unless a name says pages.
+pub struct MemoryNeeds {
+    header: Arc<Header>,
+    threads: usize,
+    alignment: usize,
+    /// `None` unless predictors are used.
+    pub(crate) cold: Option<ColdShape>,
+    /// What is on the GPU.
+    pub(crate) split: Split,
+    /// The RAM that an integrated GPU takes for `split`.
+    gpu_ram: usize,
+    /// The size of a page, which holds one cluster or some KV tiles.
+    pub page_bytes: usize,
+    /// The pages that hold every cluster that is not on the GPU.
+    pub cluster_pages: usize,
+    /// The fixed segment: the weights that are always in memory.
+    pub(crate) fixed_weights: usize,
+    /// The tokenizer, the room for a request, code and bookkeeping.
+    base_runtime: usize,
+    /// The peak while the tokenizer is parsed, which is over before the weights arrive.
+    parsing_peak: usize,
+    /// An embedding table that can stay on flash: an untied one, or a head that is on the GPU.
+    pub(crate) embedding: usize,
+    draft: Option<Box<Self>>,
+}
+
+impl MemoryNeeds {
+    /// The pages that staging can have: from enough for reads to overlap compute, to a full queue.
+    pub const STAGING_PAGES: RangeInclusive<usize> = MIN_STAGING..=QUEUE_DEPTH;
+
+    /// Refuses an offload that is for another model.
+    pub fn new(model: &ModelOutline, options: NeedsOptions) -> Result<Self> {
+        let &ModelOutline { ref header, tokenizer, alignment, page_cache_bytes } = model;
+        let NeedsOptions { threads, exact, trace, offload, draft } = options;
+        let cold = ColdShape::of(header).filter(|_| !exact);
+        let clusters = header.clusters().count();
+        let split = Split::checked(header, offload, cold.is_some())?;
+        let fixed = header.fixed_sections(|part| offload.leaves(part, cold.is_some()));
+        let largest = header.clusters().map(|cluster| cluster.data.buffer_bytes(alignment)).max();
+        // A page of the cold segment must hold every bundle of a cluster.
+        let cold_page = cold.map_or(0, |cold| cold.slot_bytes * MAX_ROWS);
+        let page_bytes = largest.unwrap_or(0).max(KvShape::of(header).tile_bytes()).max(cold_page);
+        let bookkeeping = RUNTIME_BYTES
+            + threads * MIB / 4
+            + clusters * 256
+            + header.architecture.vocabulary * 16;
+        let apart = header.embedding.is_some() || offload.has(Part::Head);
+        // A draft shares the threads, and uses no predictors and no GPU.
+        let offload_of_draft = &Offload::default();
+        let for_draft = NeedsOptions {
+            threads,
+            exact: true,
+            trace: false,
+            offload: offload_of_draft,
+            draft: None,
+        };
+        Ok(Self {
+            header: Arc::clone(header),
+            threads,
+            alignment,
+            cold,
+            page_bytes: page_bytes.next_multiple_of(alignment),
+            cluster_pages: clusters - split.clusters(),
+            fixed_weights: FixedSegment::bytes(&fixed, alignment),
+            base_runtime: bookkeeping
+                + REQUEST_BYTES
+                + tokenizer.resident
+                + page_cache_bytes
+                + if trace { Trace::BYTES } else { 0 },
+            parsing_peak: bookkeeping + tokenizer.peak,
+            embedding: if apart { header.embeddings().data.buffer_bytes(alignment) } else { 0 },
+            draft: draft.map(|draft| Self::new(draft, for_draft)).transpose()?.map(Box::new),
+            gpu_ram: if offload.shares_ram { split.bytes() } else { 0 },
+            split,
+        })
+    }
+
+    /// Whether decoding uses predictors.
+    pub fn predicts(&self) -> bool {
+        self.cold.is_some()
+    }
+
+    /// The GPU's buffers, which no other size here includes.
+    pub fn gpu_bytes(&self) -> usize {
+        self.split.bytes()
+    }
+
+    /// What is left of the system's `spare` memory once an integrated GPU has taken its share.
+    pub fn beside_gpu(&self, spare: usize) -> usize {
+        spare.saturating_sub(self.gpu_ram)
+    }
+
+    /// The draft's needs, and its share of `context`.
+    pub(super) fn draft(&self, context: usize) -> Option<(&Self, usize)> {
+        let draft = self.draft.as_deref()?;
+        Some((draft, context.min(draft.header.architecture.context_limit)))
+    }
+
+    pub(crate) fn draft_bytes(&self, context: usize) -> usize {
+        self.draft(context).map_or(0, |(draft, context)| {
+            draft.whole(context, DRAFT_CHUNK) - draft.runtime(context) + MIB
+        })
+    }
+
+    pub(crate) fn runtime(&self, context: usize) -> usize {
+        self.base_runtime + context * BYTES_PER_PROMPT_TOKEN
+    }
+
+    pub(crate) fn scratch(&self, context: usize, chunk: usize) -> usize {
+        let chunk = chunk.min(context);
+        Scratch::bytes(&self.header, chunk, self.threads) + self.split.host_bytes(chunk)
+    }
+
+    /// All that does not live in pages: fixed weights, the runtime, the draft and scratch.
+    pub fn unpaged(&self, context: usize, chunk: usize) -> usize {
+        self.fixed_weights
+            + self.runtime(context)
+            + self.draft_bytes(context)
+            + self.scratch(context, chunk)
+    }
+
+    /// What the cold segment takes besides its pages, if a merged read has up to `request` bytes.
+    /// A model that is held whole has no cold segment.
+    pub fn cold_overhead(&self, request: usize) -> usize {
+        let slots = |cold: ColdShape| self.cold_pages().end() * (self.page_bytes / cold.slot_bytes);
+        self.cold.map_or(0, |cold| cold.bytes(self.alignment, request, slots(cold)))
+    }
+
+    /// The pages that the cold segment can have. Without predictors it has none.
+    pub fn cold_pages(&self) -> RangeInclusive<usize> {
+        if self.predicts() { MIN_COLD..=(self.cluster_pages / 2).max(MIN_COLD) } else { 0..=0 }
+    }
+
+    /// The KV cache of one sequence of `positions`.
+    pub fn kv_bytes(&self, positions: usize) -> usize {
+        KvShape::of(&self.header).bytes(positions)
+    }
+
+    /// The pages that hold one sequence of `positions`.
+    pub fn kv_pages(&self, positions: usize) -> usize {
+        KvShape::of(&self.header).pages(positions, self.page_bytes)
+    }
+
+    /// The pages without which nothing could be read.
+    pub fn working_pages(&self) -> usize {
+        MIN_STAGING + self.cold_pages().start()
+    }
+
+    /// The memory that holds every cluster beside a full context.
+    pub fn whole(&self, context: usize, chunk: usize) -> usize {
+        let pages = self.cluster_pages + self.kv_pages(context);
+        self.unpaged(context, chunk) + pages * self.page_bytes
+    }
+
+    /// The least memory that loads with a given prefill `chunk` and merged `request`.
+    pub(super) fn minimum_with(&self, context: usize, chunk: usize, request: usize) -> usize {
+        let pages = (self.kv_pages(context) + self.working_pages()) * self.page_bytes;
+        let streaming = self.unpaged(context, chunk) + self.cold_overhead(request) + pages;
+        streaming.min(self.whole(context, chunk)).max(self.parsing_peak)
+    }
+
+    /// The least memory that loads with any schedule.
+    pub fn minimum(&self, context: usize) -> usize {
+        self.minimum_with(context, CHUNKS[0], BUNDLE_REQUESTS[0])
+    }
+
+    /// The memory beyond which one sequence runs no faster.
+    pub fn ample(&self, context: usize) -> usize {
+        let largest_chunk = CHUNKS[CHUNKS.len() - 1];
+        self.minimum(context).max(self.whole(context, largest_chunk) + self.embedding)
+    }
+
+    /// A context that was `asked` for is exact. The default one may shrink.
+    pub fn context_range(&self, asked: Option<usize>) -> Result<ContextRange> {
+        let limit = self.header.architecture.context_limit;
+        let wanted = asked.unwrap_or(DEFAULT_CONTEXT.min(limit));
+        if !(1..=limit).contains(&wanted) {
+            let complaint =
+                format!("`context` is {wanted}, but this model allows from 1 to {limit}");
+            return Err(Error::Argument(complaint));
+        }
+        Ok(ContextRange { wanted, least: asked.unwrap_or(LEAST_CONTEXT.min(limit)) })
+    }
+
+    /// The longest context in `range` that fits. If it shrinks, it leaves prefill some scratch.
+    pub fn longest_context(&self, range: ContextRange, ceiling: usize) -> usize {
+        let ContextRange { wanted, least } = range;
+        let fits =
+            |context, chunk| self.minimum_with(context, chunk, BUNDLE_REQUESTS[0]) <= ceiling;
+        if fits(wanted, CHUNKS[0]) {
+            return wanted;
+        }
+        let unavoidable = self.fixed_weights + self.base_runtime + self.draft_bytes(least);
+        let spare = ceiling.saturating_sub(unavoidable);
+        let modest =
+            |&chunk: &usize| self.scratch(wanted, chunk) <= spare / 12 && fits(least, chunk);
+        let chunk = CHUNKS.into_iter().rev().find(modest).unwrap_or(CHUNKS[0]);
+        let mut contexts = (least..=wanted).rev().step_by(TILE_POSITIONS);
+        contexts.find(|&context| fits(context, chunk)).unwrap_or(least)
+    }
+}
