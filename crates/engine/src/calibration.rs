@@ -32,6 +32,9 @@ pub struct StoredLayer {
     pub sections: Vec<(Extent, Vec<u8>)>,
 }
 
+/// Takes one token's index in an expert's `choices`, the outputs of its gates, and those of its ups.
+pub type NeuronSink<'a> = dyn FnMut(usize, &[f32], &[f32]) + 'a;
+
 /// Some consecutive neurons of an expert.
 #[derive(Clone, Copy)]
 pub struct Neurons<'a> {
@@ -211,7 +214,7 @@ impl OpenLayer<'_> {
         &mut self,
         expert: &mut OpenExpert,
         Neurons { gate, up, down, biases }: Neurons,
-        see: &mut dyn FnMut(usize, &[f32], &[f32]),
+        see: &mut NeuronSink,
     ) {
         let Calibration { shape, parts, threads, workers, .. } = self.calibration;
         let (ffn, matrices) = (self.layer.ffn(), ClusterMatrices { gate, up, down });

@@ -40,15 +40,15 @@ impl FrameFiles {
         self.open(key).inspect(|file| drop(file.set_modified(used))).is_some()
     }
 
-    pub fn remove(&self, key: &Key) {
-        // Another process may have removed it first.
-        let _ = fs::remove_file(self.path(key));
+    /// Deletes a frame's file. It fails if another process has deleted the file first.
+    pub fn remove(&self, key: &Key) -> io::Result<()> {
+        fs::remove_file(self.path(key))
     }
 
     /// Starts a frame's file, under another name until [`Self::publish`].
     pub fn create(&self, key: &Key) -> io::Result<File> {
         self.create_folder()?;
-        self.abandon(key);
+        drop(self.abandon(key));
         let file =
             OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.draft(key))?;
         if file.metadata()?.mode() & NOT_THE_OWNER != 0 {
@@ -61,8 +61,9 @@ impl FrameFiles {
         fs::rename(self.draft(key), self.path(key))
     }
 
-    pub fn abandon(&self, key: &Key) {
-        let _ = fs::remove_file(self.draft(key));
+    /// Deletes the file that [`Self::create`] started. It fails if there is none.
+    pub fn abandon(&self, key: &Key) -> io::Result<()> {
+        fs::remove_file(self.draft(key))
     }
 
     /// Removes the frames that were used longest ago, of any model, until the rest take at most

@@ -137,7 +137,7 @@ impl PromptCache {
         }
         let is_sound = has_key && read(4, interrupt)? == checksum.finalize().to_le_bytes();
         if !is_sound {
-            drop(self.blocking(interrupt, move |files| Ok(files.remove(&key)))?);
+            drop(self.blocking(interrupt, move |files| files.remove(&key))?);
         }
         Ok(is_sound)
     }
@@ -195,7 +195,7 @@ impl PromptCache {
             }
             let (key, tiles) = (keys[index], state.save(index, kv));
             if let Err(error) = self.write(key, tiles, used(index), interrupt)? {
-                drop(self.blocking(interrupt, move |files| Ok(files.abandon(&key)))?);
+                drop(self.blocking(interrupt, move |files| files.abandon(&key))?);
                 return Ok(Err(error));
             }
         }
