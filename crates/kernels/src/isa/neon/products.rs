@@ -56,11 +56,11 @@ pub(super) unsafe fn gemv<D: Dots, F: Format, const N: usize>(
     let mut sums: [float32x4_t; 4] = cast([0.0f32; 16]);
     for (block, input) in panel.blocks.iter().zip(input) {
         prefetch(block, panel.ahead);
-        let scales: [_; 4] = cast([side_scales::<F>(block, 0), side_scales::<F>(block, 1)]);
         sums = four!(|quarter| {
             let weights = four!(|strip| unpack_strip(format, block, strip, quarter));
+            let scales = side_scales::<F>(block, quarter / 2)[quarter % 2];
             // SAFETY: the caller vouches for the features.
-            unsafe { accumulate::<D, N>(&weights, scales[quarter], input, quarter, sums[quarter]) }
+            unsafe { accumulate::<D, N>(&weights, scales, input, quarter, sums[quarter]) }
         });
     }
     Sums(cast(sums))
