@@ -243,9 +243,8 @@ class DroppedShards(Origin):
         self.here.discard(shard)
 
     def convert(self):
-        job = {"name": "model", "output": self.output, "weights": "q4", "reuse": False}
-        job |= dict.fromkeys(("sparsity", "calibration", "memory"))
-        powerinfer2._core.run_conversion(self, job, lambda *_: None)
+        job = powerinfer2._core.ConversionJob(name="model", output=self.output, weights="q4")
+        job.run(self, lambda *_: None)
         return self.output
 
 

@@ -113,7 +113,7 @@ def test_fused_tensors(tmp_path, config, gate_up):
     assert len(fused) <= len(apart) - 6
     assert (logits(written("fused.gguf", fused)) == logits(written("apart.gguf", apart))).all()
     fused["blk.0.attn_qkv.weight"] = np.ones((64, 16), np.float16)
-    with pytest.raises(powerinfer2.CheckpointError, match="attn_qkv with 64 rows"):
+    with pytest.raises(powerinfer2.CheckpointError, match=r"attn_qkv.weight as \[64, 16\]"):
         logits(gguf_files.write(tmp_path / "wrong.gguf", config, fused))
 
 
@@ -170,6 +170,48 @@ def random_blocks(kind, shape, random):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(1)
     modest = blocks[np.argsort(np.where(peaks > 1e-3, peaks, np.inf))[:20]]
     return modest[random.integers(0, 20, shape[0] * shape[1] // weights)].reshape(shape[0], -1)
+
+
+NATIVE_KINDS = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
+
+
+@pytest.mark.parametrize("name", NATIVE_KINDS.split())
+def test_blocks_decode_to_the_packages_very_bits(name):
+    kind = Kind[name]
+    blocks = np.random.default_rng(0).integers(0, 256, (4000, gguf.GGML_QUANT_SIZES[kind][1]), "B")
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(blocks, kind).astype(np.float32).ravel()
+    ours = np.frombuffer(powerinfer2._core.dequantize(kind, blocks.tobytes()), np.float32)
+    is_number = ~np.isnan(expected)
+    assert is_number.mean() > 0.9
+    assert np.isnan(ours[~is_number]).all()
+    assert ours[is_number].tobytes() == expected[is_number].tobytes()
+
+
+def test_common_types_need_no_python_package(tmp_path, python):
+    tensors = gguf_files.arranged(BLOCKED, checkpoints.weights(BLOCKED))
+    blocks = random_blocks(Kind.Q4_K, (512, 256), np.random.default_rng(0))
+    path = gguf_files.write(
+        tmp_path / "model.gguf", BLOCKED, tensors | {"blk.0.ffn_up.weight": (blocks, Kind.Q4_K)}
+    )
+    # A module that is `None` cannot be imported, and keeps the conversion in this process.
+    code = """
+        sys.modules["gguf"] = None
+        print(powerinfer2.convert(sys.argv[1], weights="q8").suffix)
+    """
+    assert python(code, path) == ".pi2"
+
+
+def test_a_type_that_nothing_reads(tmp_path):
+    tensors = gguf_files.arranged(checkpoints.LLAMA, checkpoints.weights(checkpoints.LLAMA))
+    tensors["output.weight"] = tensors["output.weight"].astype(np.int16)
+    with pytest.raises(powerinfer2.UnsupportedModelError, match=r"output\.weight in .* is in I16"):
+        powerinfer2.load(gguf_files.write(tmp_path / "model.gguf", tensors=tensors))
+
+
+def test_a_file_name_that_is_not_utf8(tmp_path, tiny_file):
+    path = gguf_files.write(tmp_path / "model.gguf").rename(tmp_path / "mod\udce8le.gguf")
+    assert logits(path, weights="q4").tobytes() == logits(tiny_file).tobytes()
 
 
 def test_every_type_that_the_package_reads(tmp_path):
@@ -252,7 +294,7 @@ def test_parts_and_a_file_that_changes(tmp_path, tiny_file):
         ({"llama.attention.causal": False}, "is_causal"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"llama.block_count": "2"}, "wrong `llama.block_count`"),
-        ({"llama.block_count": 1}, "not understood: model.layers.1"),
+        ({"llama.block_count": 1}, "not understood: blk.1"),
         ({"llama.attention.head_count": [6, 4]}, "differs between layers"),
         ({"llama.feed_forward_length": 201}, "its metadata implies"),
         ({"llama.rope.dimension_count": 10}, "only a part"),

@@ -90,7 +90,7 @@ def test_only_a_gguf_file_with_a_template_for_tools_has_a_new_version(tmp_path):
         metadata["tokenizer.chat_template.tool_use"] = template
         path = gguf_files.write(tmp_path / "model.gguf", metadata=metadata)
         released = repr([(path.stat().st_size, path.stat().st_ctime_ns)])
-        origin = powerinfer2._origins.GgufFile(path, tmp_path / "model.pi2", "q4")
+        origin = powerinfer2._origins.GgufFile(path, tmp_path / "model.pi2")
         assert (origin.version == released) == (template is None)
 
 

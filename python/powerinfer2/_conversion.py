@@ -1,7 +1,7 @@
 """Runs one conversion, in this process or in a child."""
 
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class Conversion:
             ) from error
         if isinstance(self.source, Path):
             origin = self._origin()
-            if reuse and _core.is_converted(origin, self._job(origin, reuse)):
+            if reuse and self._job(origin, reuse).is_done(origin):
                 return
             name, library = origin.name, None if self.source.is_dir() else "gguf"
         else:
@@ -58,9 +58,9 @@ class Conversion:
     def _run_here(self, reuse: bool) -> None:
         origin = self._origin()
         job = self._job(origin, reuse)
-        if not (reuse and _core.is_converted(origin, job)):
+        if not (reuse and job.is_done(origin)):
             with ProgressBar(f"Converting to {self.recipe.weights}") as progress:
-                _core.run_conversion(origin, job, progress)
+                job.run(origin, progress)
         if origin.streamed:
             remove_shard_folders(self.output)
 
@@ -71,10 +71,18 @@ class Conversion:
             # A conversion that was dropping its shards goes on doing so, even if `load` resumes it.
             drop = self.recipe.drop_shards or bool(shard_folders(self.output))
             partials = Partials(self.listed_as)
-            return Download(self.source, self.output, self.recipe.weights, partials, drop=drop)
+            return Download(self.source, self.output, partials, drop=drop)
         if self.source.is_dir():
             return Origin(self.source, self.output)
-        return GgufFile(self.source, self.output, self.recipe.weights)
+        return GgufFile(self.source, self.output)
 
-    def _job(self, origin: Origin, reuse: bool) -> dict[str, object]:
-        return asdict(self.recipe) | {"name": origin.name, "output": self.output, "reuse": reuse}
+    def _job(self, origin: Origin, reuse: bool) -> _core.ConversionJob:
+        return _core.ConversionJob(
+            name=origin.name,
+            output=self.output,
+            weights=self.recipe.weights,
+            sparsity=self.recipe.sparsity,
+            calibration=self.recipe.calibration,
+            reuse=reuse,
+            memory=self.recipe.memory,
+        )

@@ -8,6 +8,7 @@ __all__ = [
     "AddedToken",
     "Answers",
     "Cancellation",
+    "ConversionJob",
     "Engine",
     "MemoryLimit",
     "ModelInfo",
@@ -20,14 +21,13 @@ __all__ = [
     "automatic_ceiling",
     "available_memory",
     "decode_text",
+    "dequantize",
     "find_gpu",
     "is_busy",
-    "is_converted",
     "measure_gpu",
     "measure_hardware",
     "memory_limit",
     "read_header",
-    "run_conversion",
     "stock",
     "stock_config",
     "survey",
@@ -184,6 +184,22 @@ class Engine:
     def close(self) -> None: ...
 
 @final
+class ConversionJob:
+    def __new__(
+        cls,
+        *,
+        name: str,
+        output: Path,
+        weights: str,
+        sparsity: float | None = None,
+        calibration: str | None = None,
+        reuse: bool = False,
+        memory: int | None = None,
+    ) -> Self: ...
+    def is_done(self, origin: Origin) -> bool: ...
+    def run(self, origin: Origin, progress: Callable[[int, int], object]) -> None: ...
+
+@final
 class MemoryLimit:
     @property
     def total(self) -> int: ...
@@ -197,10 +213,7 @@ def decode_text(data: bytes) -> str | None: ...
 def text_files() -> list[str]: ...
 def available_memory() -> int | None: ...
 def weight_files(folder: Path) -> list[str]: ...
-def is_converted(origin: Origin, recipe: Mapping[str, object]) -> bool: ...
-def run_conversion(
-    origin: Origin, recipe: Mapping[str, object], progress: Callable[[int, int], object]
-) -> None: ...
+def dequantize(gguf_type: int, blocks: bytes) -> bytes | None: ...
 def verify(path: Path, progress: Callable[[int, int], object]) -> None: ...
 def read_header(path: Path) -> str: ...
 def automatic_ceiling() -> int: ...

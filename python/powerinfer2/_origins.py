@@ -2,45 +2,46 @@
 
 import os
 import shutil
+import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, Protocol
 
+from . import _gguf
 from ._arguments import spell_size
-from ._gguf import parts
 from ._headroom import require_tokenizer_memory
 from .errors import CheckpointError, PowerInferWarning, StorageError
 
-if TYPE_CHECKING:
-    from ._gguf.listing import Opener
-    from ._gguf.tokenizer import TokenList
+_TOOL_TEMPLATE = "tokenizer.chat_template.tool_use"
+
+
+class RangedFile(Protocol):
+    """A shard of which any part can be read without downloading the rest."""
+
+    size: int
+
+    def read_at(self, offset: int, count: int) -> bytes: ...
+
+    def close(self) -> None: ...
 
 
 class Origin:
     """A local folder. `Host` and `Origin` in the converter explain the methods and the fields."""
 
+    gguf_parts: Sequence[str] = ()
     version: str | None = None
     streamed = False
-    _described: "GgufListing | None" = None
-    """Set by `listing`, in the origins that are GGUF files."""
 
     def __init__(self, path: Path, output: Path) -> None:
-        self.path, self.output = path, output
-        self.name = os.fsencode(path.resolve().name).decode(errors="replace")
+        self.path, self.output, self.name = path, output, _as_text(path.resolve().name)
 
-    def listing(self) -> str | None:
-        return None
-
-    def reserve(self, file_bytes: int, source_bytes: int) -> None:
+    def reserve(self, file_bytes: int) -> None:
         require_room({self.output: file_bytes}, "free some space, or choose another `output`")
 
     def reserve_memory(self, size: int) -> None:
         require_tokenizer_memory(self.name, size)
-
-    def take_token_list(self) -> "TokenList | None":
-        return self._described.take_token_list() if self._described else None
 
     def notify(self, notice: str) -> None:
         warnings.warn(notice, PowerInferWarning, stacklevel=2)
@@ -51,75 +52,45 @@ class Origin:
     def fetch(self, shard: str) -> Path:
         return self.path / shard
 
+    def stream(self, shard: str) -> RangedFile | None:
+        """Local shards are read where they lie."""
+
     def release(self, shard: str) -> None:
         """The user's own files are never deleted."""
 
-    def dequantize(self, kind: str, blocks: bytes) -> bytes:
-        from ._gguf.header import dequantize
+    def encoding(self, gguf_type: int, tensor: str) -> _gguf.HostEncoding:
+        if "gguf" not in sys.modules:
+            self.reserve_memory(_gguf.IMPORT_BYTES)
+        return _gguf.encoding(gguf_type, tensor)
 
-        return dequantize(kind, blocks)
-
-
-class GgufListing:
-    """The listing of a GGUF file, and the notice that its weights will be rounded twice."""
-
-    def __init__(self, name: str, opener: "Opener") -> None:
-        from ._gguf.listing import describe
-
-        listing = describe(name, opener)
-        self.json, self.sizes, self._notice = listing.json, listing.sizes, ""
-        self._token_list: TokenList | None = listing.token_list
-        if listing.bits < 6 and listing.kind != "Q4_0":
-            self._notice = (
-                f"{name} is already in {listing.kind}, and rounding it to q4 as well costs some "
-                "quality; a Q8_0 or F16 file gives a better model"
-            )
-
-    def take(self) -> str:
-        """The listing is large if there are many experts, and the converter keeps its own copy."""
-        json, self.json = self.json, ""
-        return json
-
-    def take_token_list(self) -> "TokenList | None":
-        token_list, self._token_list = self._token_list, None
-        return token_list
-
-    def notify(self, weights: str) -> None:
-        if self._notice and weights == "q4":
-            warnings.warn(self._notice, PowerInferWarning, stacklevel=2)
+    def dequantize(self, gguf_type: int, blocks: bytes) -> bytes:
+        return _gguf.dequantize(gguf_type, blocks)
 
 
 class GgufFile(Origin):
-    def __init__(self, path: Path, output: Path, weights: str) -> None:
-        from ._gguf.header import has_key
-        from ._gguf.tokenizer import TOOL_TEMPLATE
+    """A local GGUF file, named by any of its parts."""
 
+    def __init__(self, path: Path, output: Path) -> None:
         super().__init__(path, output)
-        self.name, self._weights = os.fsencode(path.stem).decode(errors="replace"), weights
+        self._paths = {_as_text(part): path.with_name(part) for part in _gguf.parts(path.name)}
+        self.name, self.gguf_parts = _as_text(path.stem), list(self._paths)
         stamps: list[object] = []
-        for part in parts(path.name):
-            with self._open(part) as (file, size):
+        for part in self._paths.values():
+            with open_file(part) as (file, size):
                 stamps.append((size, os.fstat(file.fileno()).st_ctime_ns))
         # Version 0.1.0 dropped this template, so what it made of such a file must not be reused.
-        with self._open(parts(path.name)[0]) as (file, _):
-            if has_key(file, TOOL_TEMPLATE):
-                stamps.append(TOOL_TEMPLATE)
+        with open_file(self.fetch(self.gguf_parts[0])) as (file, _):
+            if _gguf.has_key(file, _TOOL_TEMPLATE):
+                stamps.append(_TOOL_TEMPLATE)
         self.version = repr(stamps)
 
-    def _open(self, part: str) -> AbstractContextManager[tuple[IO[bytes], int]]:
-        return open_file(self.fetch(part))
-
-    def listing(self) -> str:
-        self._described = GgufListing(self.path.name, self._open)
-        return self._described.take()
-
-    def reserve(self, file_bytes: int, source_bytes: int) -> None:
-        super().reserve(file_bytes, source_bytes)
-        if self._described:
-            self._described.notify(self._weights)
-
     def fetch(self, shard: str) -> Path:
-        return self.path.with_name(shard)
+        return self._paths[shard]
+
+
+def _as_text(name: str) -> str:
+    """A file's name, with any bytes that are not UTF-8 replaced."""
+    return os.fsencode(name).decode(errors="replace")
 
 
 @contextmanager

@@ -97,7 +97,7 @@ def without_weights(source: Source, weights: str, revision: str | None) -> Origi
         return None
     from ._hub.origin import estimated
 
-    return estimated(origin, file.path, weights)
+    return estimated(origin, file.path)
 
 
 def _has_only_a_config(folder: Path) -> bool:

@@ -8,6 +8,7 @@ mod conversion;
 mod handle;
 mod model;
 mod offload;
+mod origin;
 mod planning;
 mod tokenizer;
 
@@ -28,7 +29,7 @@ mod _core {
     use crate::answer::{Answers, Cancellation, Request, Stats, Step};
     use crate::boundary::detached;
     #[pymodule_export]
-    use crate::conversion::{is_converted, run_conversion};
+    use crate::conversion::{ConversionJob, dequantize};
     #[pymodule_export]
     use crate::model::{Engine, ModelInfo, Recall};
     #[pymodule_export]

@@ -8,7 +8,7 @@ use engine::{Error, Offload};
 use pyo3::prelude::*;
 
 use crate::boundary::detached;
-use crate::conversion::PyOrigin;
+use crate::origin::PyOrigin;
 use crate::planning::to_json;
 
 /// A `powerinfer2.GpuPlacement`, which Python has checked.
@@ -61,7 +61,7 @@ pub fn stock_config(
     weights: &str,
     exact: bool,
 ) -> PyResult<String> {
-    PyOrigin::with(origin, true, |origin, _| {
+    PyOrigin::with(origin, |origin, _| {
         to_json(&Stock::of(&convert::project(&origin, name, weights.parse()?)?.header, exact))
     })
 }

@@ -11,8 +11,8 @@ use platform::flash::ReaderKind;
 use pyo3::prelude::*;
 
 use crate::boundary::{Failure, detached};
-use crate::conversion::PyOrigin;
 use crate::offload::GpuPlacement;
+use crate::origin::PyOrigin;
 
 pub fn reader_named(name: &str) -> engine::Result<ReaderKind> {
     match name {
@@ -124,7 +124,7 @@ pub fn survey_config(
     weights: &str,
     options: Surveying,
 ) -> PyResult<(String, u64)> {
-    PyOrigin::with(origin, true, |origin, _| {
+    PyOrigin::with(origin, |origin, _| {
         let projection = convert::project(&origin, name, weights.parse()?)?;
         let survey = Survey::projected(&projection.header, projection.file_bytes, options.into())?;
         Ok((to_json(&survey)?, projection.download_bytes))

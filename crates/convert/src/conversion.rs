@@ -6,7 +6,8 @@ use engine::format::{ActivationFunction, Header, Provenance};
 
 use crate::blueprint::Blueprint;
 use crate::calibration::DEFAULT_TEXT;
-use crate::checkpoint::{Checkpoint, safetensors};
+use crate::checkpoint::Checkpoint;
+use crate::description::Description;
 use crate::freshness::{fingerprint, is_done};
 use crate::head::TiedPair;
 use crate::job::{Job, Weights};
@@ -14,10 +15,10 @@ use crate::journal::Entry;
 use crate::origin::Origin;
 use crate::output::Output;
 use crate::progress::Progress;
-use crate::settings::Settings;
+use crate::source::{SourceEncoding, safetensors};
 use crate::text::TextFiles;
 use crate::writing::{self, Model, Outline};
-use crate::{Error, Result, adapter, families, head, inventory, text};
+use crate::{Error, Result, adapter, head, inventory, text};
 
 /// What converting a checkpoint is expected to take and to give.
 pub struct Projection {
@@ -32,31 +33,39 @@ pub struct Projection {
 
 /// Projects a conversion from the config, with no weights at hand. It fails if it is unsupported.
 pub fn project(origin: &Origin, name: &str, weights: Weights) -> Result<Projection> {
-    adapter::refuse_files(origin)?;
-    let config = Settings::required(origin, "config.json")?;
-    let blueprint = families::blueprint(&config, &|_| false)?;
-    let source = source(&config, &blueprint, name, weights)?;
+    project_described(&Description::read(*origin)?, name, weights)
+}
+
+fn project_described(
+    description: &Description,
+    name: &str,
+    weights: Weights,
+) -> Result<Projection> {
+    let (blueprint, config) = (description.expected_blueprint()?, &description.config);
+    let source = provenance(description, &blueprint, name, weights);
     let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
-    let download_bytes =
-        source.parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 };
+    let download_bytes = match &description.gguf {
+        Some(gguf) => gguf.file_bytes,
+        None => source.parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 },
+    };
     let Outline { header, file_bytes } = writing::outline(&blueprint, source, weights)?;
     let needs_calibration = writing::needs_calibration(&blueprint, weights);
     Ok(Projection { header, download_bytes, file_bytes, needs_calibration })
 }
 
-fn source(
-    config: &Settings,
+fn provenance(
+    description: &Description,
     blueprint: &Blueprint,
     name: &str,
     weights: Weights,
-) -> Result<Provenance> {
-    Ok(Provenance {
+) -> Provenance {
+    Provenance {
         name: name.into(),
-        family: families::name(config)?.into(),
+        family: description.family.name.into(),
         weights: weights.to_string(),
         fingerprint: String::new(),
         parameters: blueprint.parameters(),
-    })
+    }
 }
 
 /// The files of a checkpoint, besides its config and its weights, that conversion looks for.
@@ -66,13 +75,16 @@ pub fn text_files() -> Vec<&'static str> {
 
 /// The files of weights that the index in `folder` names, or the single one if there is no index.
 pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
-    safetensors::shards(&Origin::folder(folder)).map(Vec::from_iter)
+    safetensors::shard_names(&Origin::folder(folder)).map(Vec::from_iter)
 }
 
 /// Converts, unless `job.reuse` finds that done. The output appears whole or not at all, and a
 /// conversion that was stopped goes on from the last layer that it saved.
 pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
-    let projection = project(&job.origin, job.name, job.weights)?;
+    // The fingerprint is taken before anything is read, so that any later change is noticed.
+    let fingerprint = fingerprint(&job);
+    let description = Description::read(job.origin)?;
+    let projection = project_described(&description, job.name, job.weights)?;
     let activation = projection.header.architecture.activation;
     let is_valid =
         |&share: &f32| activation == ActivationFunction::Swiglu && share > 0.0 && share < 1.0;
@@ -89,51 +101,75 @@ pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
     }
 
     let calibration = crc32fast::hash(job.calibration.unwrap_or_default().as_bytes());
-    let key = format!("{} {} {calibration}", job.name, fingerprint(&job)?);
+    let fingerprint = fingerprint?;
+    let key = format!("{} {fingerprint} {calibration}", job.name);
     let total = projection.header.source.parameters;
     let mut output = Output::create(job.output, key, &mut || progress(0, total))?;
     // Another process may have done the work while this one waited for its turn.
     if job.reuse && is_done(&job)? {
         return Ok(());
     }
-    let outcome = write(&job, projection, &mut output, progress);
+    let outcome = write(&job, description, fingerprint, projection, &mut output, progress);
     platform::trim_heap();
     outcome
 }
 
 fn write(
     job: &Job,
+    mut description: Description,
+    fingerprint: String,
     projection: Projection,
     output: &mut Output,
     progress: &mut Progress,
 ) -> Result<()> {
-    let (origin, fingerprint) = (job.origin, fingerprint(job)?);
-    let Projection { header: outline, file_bytes, download_bytes, needs_calibration } = projection;
+    let origin = job.origin;
+    let Projection { header: outline, file_bytes, needs_calibration, .. } = projection;
     let total = outline.source.parameters;
     let weights_in = |bytes: u64| (total as f64 * bytes as f64 / file_bytes as f64) as u64;
     let saved = resume(job, output, |bytes| progress(weights_in(bytes).min(total - 1), total))?;
     let profiled = needs_calibration || job.sparsity.is_some() || job.calibration.is_some();
     let calibration = profiled.then(|| job.calibration.unwrap_or(DEFAULT_TEXT));
-    let config = Settings::required(&origin, "config.json")?;
-    let text = TextFiles::read(&origin, &config, { outline }.architecture.vocabulary, calibration)?;
+    let (family, config) = (description.family.name, &description.config);
+    let (gguf_text, vocabulary) =
+        (description.gguf_text.take(), { outline }.architecture.vocabulary);
+    let text = TextFiles::read(&origin, family, config, gguf_text, vocabulary, calibration)?;
     platform::trim_heap();
     let unwritten = file_bytes.saturating_sub(saved.as_ref().map_or(0, |entry| entry.length));
-    origin.host.map_or(Ok(()), |host| host.reserve(unwritten, download_bytes))?;
+    origin.host.map_or(Ok(()), |host| host.reserve(unwritten))?;
+    notify_of_second_rounding(&description, job.weights)?;
 
     // With an index, no weights are fetched until their names are known to be right.
-    let checkpoint = Checkpoint::open(origin)?;
-    let blueprint = locate(job, &config, &checkpoint, saved.as_ref(), &mut || progress(0, total))?;
+    let checkpoint = description.open_weights()?;
+    let blueprint = locate(&description, &checkpoint, saved.as_ref(), &mut || progress(0, total))?;
     let done = saved.as_ref().map_or(0, |entry| entry.state.header.layers.len());
     for layer in blueprint.layers.iter().skip(done).filter(|_| !origin.streamed) {
         inventory::check_layer(&checkpoint, layer)?;
     }
-    let source = Provenance { fingerprint, ..source(&config, &blueprint, job.name, job.weights)? };
+    let source =
+        Provenance { fingerprint, ..provenance(&description, &blueprint, job.name, job.weights) };
     let model = Model { checkpoint: &checkpoint, blueprint: &blueprint, source, text };
     let header = writing::write(job, model, saved, output, progress)?;
     if self::fingerprint(job)? != header.source.fingerprint {
         return Err(Error::checkpoint(origin.path, "changed during the conversion; try again"));
     }
     output.finish(&header)
+}
+
+/// Weights that are in fewer than 6 bits already lose noticeably by being rounded to q4.
+fn notify_of_second_rounding(description: &Description, weights: Weights) -> Result<()> {
+    let Some(gguf) = description.gguf.as_ref().filter(|_| weights == Weights::Q4) else {
+        return Ok(());
+    };
+    let is_harmed = |encoding: &&SourceEncoding| {
+        let block = encoding.block();
+        8 * block.bytes < 6 * block.weights && **encoding != SourceEncoding::Q4_0
+    };
+    let Some(encoding) = gguf.main_encoding().filter(is_harmed) else { return Ok(()) };
+    description.origin.notify(&format!(
+        "{} is already in {encoding}, and rounding it to q4 as well costs some quality; a Q8_0 or \
+         F16 file gives a better model",
+        gguf.metadata.label
+    ))
 }
 
 /// Where an earlier run of this conversion stopped, unless what it wrote has been damaged since.
@@ -158,15 +194,14 @@ fn resume(
 
 /// Where each part of the model is, now that the checkpoint's tensors are known.
 fn locate(
-    job: &Job,
-    config: &Settings,
+    description: &Description,
     checkpoint: &Checkpoint,
     saved: Option<&Entry>,
     poll: &mut engine::Interrupt,
 ) -> Result<Blueprint> {
-    let mut blueprint = families::blueprint(config, &|name| checkpoint.has(name))?;
+    let mut blueprint = description.blueprint(checkpoint)?;
     head::use_lone_head(checkpoint, &mut blueprint);
-    inventory::check_names(&job.origin, checkpoint, &blueprint)?;
+    inventory::check_names(description.family, checkpoint, &blueprint)?;
     if let Some(pair) = TiedPair::find(checkpoint, &blueprint) {
         // A conversion that resumes has compared them already, and may have dropped their shards.
         let differs = match saved {
@@ -177,6 +212,6 @@ fn locate(
             pair.untie(&mut blueprint);
         }
     }
-    families::notify_of_other_class(&job.origin, config)?;
+    description.notify_of_other_class()?;
     Ok(blueprint)
 }

@@ -4,11 +4,11 @@ use std::os::unix::fs::MetadataExt;
 
 use engine::format::{Header, ModelFile, Text};
 
-use crate::checkpoint::{Checkpoint, safetensors};
+use crate::description::Description;
 use crate::head::TiedPair;
 use crate::job::Job;
-use crate::settings::Settings;
-use crate::{Origin, Result, adapter, families, text};
+use crate::source::safetensors;
+use crate::{Origin, Result, adapter, text};
 
 /// Part of every fingerprint. Raising it converts every model again, so a correction that concerns
 /// only some belongs in [`has_known_fault`].
@@ -32,7 +32,7 @@ pub(crate) fn fingerprint(Job { origin, sparsity, weights, .. }: &Job) -> Result
         let usual = ["config.json", safetensors::INDEX].into_iter().chain(text::USUAL_FILES);
         // These count only where they matter, so that other folders keep their fingerprints.
         let rare = text::rare_files_in_use(origin)?.into_iter().chain(adapter::file_in(origin));
-        let shards = safetensors::shards(origin)?;
+        let shards = safetensors::shard_names(origin)?;
         for name in usual.chain(shards.iter().map(String::as_str)).chain(rare) {
             // Unlike the time of modification, the time of change cannot be set back.
             let file = origin.path.join(name).metadata();
@@ -67,12 +67,12 @@ fn template_lacks_bos(text: &Text) -> bool {
 }
 
 fn has_head_of_its_own(origin: &Origin) -> Result<bool> {
-    let checkpoint = Checkpoint::open(*origin)?;
+    let mut description = Description::read(*origin)?;
+    let checkpoint = description.open_weights()?;
     if !checkpoint.has(crate::head::HEAD) {
         return Ok(false);
     }
-    let config = Settings::required(origin, "config.json")?;
-    let blueprint = families::blueprint(&config, &|name| checkpoint.has(name))?;
+    let blueprint = description.blueprint(&checkpoint)?;
     TiedPair::find(&checkpoint, &blueprint)
         .map_or(Ok(false), |pair| pair.sample_differs(&checkpoint))
 }

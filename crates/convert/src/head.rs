@@ -11,7 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::pieces::{PIECE_WEIGHTS, ranges};
 use crate::view::View;
 
-/// The head's tensor, in every family.
+/// The head's tensor in every family's folders. A GGUF file is tied exactly if it has no head.
 pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// The table of a tied model, and the head that its checkpoint has as well.

@@ -5,24 +5,26 @@ use std::collections::BTreeSet;
 use crate::blueprint::{Blueprint, Expert, Layer, ShippedPredictor};
 use crate::checkpoint::Checkpoint;
 use crate::head::HEAD;
-use crate::origin::Origin;
+use crate::mapping::{Family, UnknownTensors};
 use crate::{Error, Result, adapter};
 
-/// Checks that `checkpoint` has every tensor that `blueprint` needs, and tells the user of any that would
-/// be ignored. That is an error where such a tensor is sure to matter.
+/// Checks that `checkpoint` has every tensor that `blueprint` needs, and none that would be left
+/// out unnoticed.
 pub(crate) fn check_names(
-    origin: &Origin,
+    family: &Family,
     checkpoint: &Checkpoint,
     blueprint: &Blueprint,
 ) -> Result<()> {
+    let (source, origin) = (&checkpoint.source, checkpoint.source.origin());
     let outer = blueprint.outer_views().map(|view| view.tensor.clone());
     let known: BTreeSet<_> = outer.chain(blueprint.layers.iter().flat_map(names)).collect();
-    adapter::refuse_tensors(checkpoint.names())?;
+    adapter::refuse_tensors(source.names())?;
     let mut unknown = Vec::from_iter(
-        checkpoint.names().filter(|&name| !known.contains(name) && !is_harmless(name)),
+        source.names().filter(|&name| !known.contains(name) && !is_harmless(family, name)),
     );
-    // transformers ignores a folder's unknown tensors too. A GGUF file has only what it uses.
-    let matters = |name: &&str| name.contains("predictor") || origin.listing.is_some();
+    // A GGUF file has only the tensors that its model uses.
+    let refuses_any = origin.is_gguf() || family.unknown_tensors == UnknownTensors::Refuse;
+    let matters = |name: &&str| refuses_any || name.contains("predictor");
     unknown.sort_by_key(|name| !matters(name));
     let first = unknown[..unknown.len().min(6)].join(", ").escape_debug().to_string();
     let listed = format!("{} tensors are not understood: {first}", unknown.len());
@@ -34,8 +36,8 @@ pub(crate) fn check_names(
                      `tie_word_embeddings` in config.json"
             ),
         )),
-        Some(name) if unknown.is_empty() => Err(checkpoint.lacks(name)),
-        Some(name) => Err(Error::Unsupported(format!("{}, and {listed}", checkpoint.lacks(name)))),
+        Some(name) if unknown.is_empty() => Err(source.lacks(name)),
+        Some(name) => Err(Error::Unsupported(format!("{}, and {listed}", source.lacks(name)))),
         None if unknown.is_empty() => Ok(()),
         None if matters(&unknown[0]) => Err(Error::Unsupported(listed)),
         None => origin.notify(&format!(
@@ -65,14 +67,13 @@ pub(crate) fn shards_unused_by<'a>(
 }
 
 /// Whether a tensor that no blueprint names can be left out without changing the model.
-fn is_harmless(name: &str) -> bool {
+fn is_harmless(family: &Family, name: &str) -> bool {
     // Older versions of transformers saved these buffers, which follow from the config.
     const BUFFERS: [&str; 5] =
         [".inv_freq", ".cos_cached", ".sin_cached", ".position_ids", ".masked_bias"];
-    // A tied model's head is compared with its table later. SmallThinker's profiler only guesses
-    // which logits could be skipped.
+    // A tied model's head is compared with its table later.
     name == HEAD
-        || name.contains("lm_head_profiler")
+        || family.ignored.iter().any(|part| name.contains(part))
         || BUFFERS.iter().any(|buffer| name.ends_with(buffer))
 }
 

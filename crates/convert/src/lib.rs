@@ -1,8 +1,9 @@
 //! Turns a checkpoint into one `.pi2` file, piece by piece, in little memory.
 //!
-//! A family's mapping reads the config and gives a blueprint: the architecture, and which rows of
-//! which tensors fill each place in it. Everything after that is the same for all families: each
-//! block of the blueprint writes its own sections, guided by what calibration saw.
+//! A source lists the tensors of a folder of safetensors or of a GGUF file. A family reads the
+//! config and gives a blueprint: the architecture, and which rows of which tensors fill each place
+//! in it. Everything after that is the same for all families and both formats: each block of the
+//! blueprint writes its own sections, guided by what calibration saw.
 
 #![forbid(unsafe_code)]
 
@@ -12,13 +13,16 @@ mod calibration;
 mod checkpoint;
 mod columns;
 mod conversion;
+mod description;
 mod error;
 mod families;
+mod files;
 mod freshness;
 mod head;
 mod inventory;
 mod job;
 mod journal;
+mod mapping;
 mod origin;
 mod output;
 mod pieces;
@@ -28,6 +32,8 @@ mod quantize;
 mod rows;
 mod sections;
 mod settings;
+mod source;
+mod strings;
 mod text;
 mod view;
 mod writing;
@@ -36,6 +42,6 @@ pub use crate::conversion::{Projection, convert, project, text_files, weight_fil
 pub use crate::error::{Error, Result};
 pub use crate::freshness::is_done;
 pub use crate::job::{Job, Weights};
-pub use crate::origin::{Host, Listing, Origin};
+pub use crate::origin::{Host, HostEncoding, Origin, RangedFile};
 pub use crate::progress::Progress;
-pub use crate::text::{Scheme, SpacePrefix, Strings, TokenKind, TokenList};
+pub use crate::source::{BlockSize, SourceEncoding};

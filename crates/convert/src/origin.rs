@@ -1,85 +1,103 @@
-//! Where a checkpoint comes from: a folder, a download in progress, or a file of another format.
+//! Where a checkpoint comes from: a folder or a GGUF file, here or still to be downloaded.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
-
-use crate::checkpoint::Stored;
-use crate::settings::read_text;
-use crate::{Error, Result, TokenList};
+use crate::{Error, Result};
 
 /// What the converter leaves to its caller.
 pub trait Host: Sync {
-    /// Called before any weight is read, with the bytes that are yet to be written, and the size of
-    /// all the weights as they come.
-    fn reserve(&self, file_bytes: u64, source_bytes: u64) -> engine::Result<()>;
+    /// Called before any weight is read, with the bytes that are yet to be written.
+    fn reserve(&self, file_bytes: u64) -> engine::Result<()>;
     /// Called before a tokenizer is read or built, with the memory that this will take.
     fn reserve_memory(&self, bytes: u64) -> engine::Result<()>;
-    /// Hands over the tokens of the file that a [`Listing`] describes. They are large, so the host
-    /// does not keep them. `None` for a folder.
-    fn take_token_list(&self) -> engine::Result<Option<TokenList>>;
     /// Tells the user of something in the checkpoint that the converted model will not follow.
     fn notify(&self, notice: &str) -> engine::Result<()>;
     /// Where a shard is, once it has been downloaded.
     fn fetch(&self, shard: &str) -> engine::Result<PathBuf>;
+    /// Opens a shard without downloading all of it. `None` if the shard is on this device.
+    fn stream(&self, shard: &str) -> engine::Result<Option<Box<dyn RangedFile + '_>>>;
     /// Says that a shard will not be read again, even by a conversion that resumes.
     fn release(&self, shard: &str) -> engine::Result<()>;
-    /// Widens whole blocks of a `kind` that a [`Listing`] names.
-    fn dequantize(&self, kind: &str, blocks: &[u8], values: &mut [f32]) -> engine::Result<()>;
+    /// Looks up a GGUF type that the converter cannot dequantize itself. It fails if the host
+    /// cannot either, naming `tensor`.
+    fn encoding(&self, gguf_type: u32, tensor: &str) -> engine::Result<HostEncoding>;
+    /// Widens whole blocks of a type that [`Host::encoding`] has accepted.
+    fn dequantize(&self, gguf_type: u32, blocks: &[u8], values: &mut [f32]) -> engine::Result<()>;
 }
 
-/// A file of another format, described as the checkpoint that it stands for.
-#[derive(Deserialize)]
-pub struct Listing {
-    /// The small files, such as `config.json`.
-    files: BTreeMap<String, String>,
-    pub(crate) tensors: BTreeMap<String, Stored>,
+/// A file of which any part can be read, such as one on a web server.
+pub trait RangedFile {
+    /// The file's size in bytes.
+    fn size(&self) -> u64;
+    /// Fills `bytes` from `offset`. The range lies within the file.
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
+}
+
+/// A GGUF type that the host dequantizes, such as IQ2_XS, which needs a large codebook.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostEncoding {
+    /// The number that stands for the type in a GGUF file.
+    pub gguf_type: u32,
+    /// What to call the type in a message.
+    pub name: String,
+    /// The weights in one block.
+    pub block_weights: usize,
+    /// The size of one block.
+    pub block_bytes: usize,
 }
 
 /// A checkpoint.
 #[derive(Clone, Copy)]
 pub struct Origin<'a> {
-    /// Its folder, or the file that `listing` describes.
+    /// The checkpoint's folder, or the GGUF file that the user named.
     pub path: &'a Path,
-    /// `None` for a folder.
-    pub listing: Option<&'a Listing>,
-    /// Changes whenever it does. Without this, the times of its files tell.
+    /// The file names of all of a GGUF file's parts, in order. Empty for a folder.
+    pub gguf_parts: &'a [String],
+    /// Changes whenever the checkpoint does. A folder may leave this to the times of its files.
     pub version: Option<&'a str>,
     /// Whether shards are fetched only as they are needed, and released afterwards.
     pub streamed: bool,
-    /// Without one, the shards are in the folder.
+    /// Without a host, the shards are in the folder, or beside the GGUF file.
     pub host: Option<&'a dyn Host>,
 }
 
 impl<'a> Origin<'a> {
     /// A folder that has all of its files.
     pub fn folder(path: &'a Path) -> Self {
-        Self { path, listing: None, version: None, streamed: false, host: None }
+        Self { path, gguf_parts: &[], version: None, streamed: false, host: None }
     }
 
-    /// What to call one of its small files in a message.
+    pub(crate) fn is_gguf(&self) -> bool {
+        !self.gguf_parts.is_empty()
+    }
+
+    /// Where a small file such as `config.json` is. A GGUF file has its settings inside itself.
     pub(crate) fn file(&self, name: &str) -> PathBuf {
-        if self.listing.is_some() { self.path.into() } else { self.path.join(name) }
+        if self.is_gguf() { self.path.into() } else { self.path.join(name) }
     }
 
     pub(crate) fn has_file(&self, name: &str) -> bool {
-        self.listing.map_or_else(|| self.file(name).exists(), |own| own.files.contains_key(name))
+        !self.is_gguf() && self.file(name).exists()
     }
 
-    /// `None` if it has no such file.
+    /// The contents of a small file. `None` if the checkpoint has no such file.
     pub(crate) fn text(&self, name: &str) -> Result<Option<String>> {
-        match self.listing {
-            Some(listing) => Ok(listing.files.get(name).cloned()),
-            None => read_text(&self.file(name)),
-        }
+        if self.is_gguf() { Ok(None) } else { crate::files::read_text(&self.file(name)) }
     }
 
     pub(crate) fn notify(&self, notice: &str) -> Result<()> {
         Ok(self.host.map_or(Ok(()), |host| host.notify(notice))?)
     }
 
+    pub(crate) fn reserve_memory(&self, bytes: usize) -> Result<()> {
+        Ok(self.host.map_or(Ok(()), |host| host.reserve_memory(bytes as u64))?)
+    }
+
     pub(crate) fn fetch(&self, shard: &str) -> Result<PathBuf> {
-        self.host.map_or(Ok(self.path.join(shard)), |host| host.fetch(shard).map_err(Error::from))
+        match self.host {
+            Some(host) => host.fetch(shard).map_err(Error::from),
+            None if self.is_gguf() => Ok(self.path.with_file_name(shard)),
+            None => Ok(self.path.join(shard)),
+        }
     }
 }

@@ -1,51 +1,11 @@
-//! A checkpoint's small files: text, and JSON whose errors name the file and the key.
+//! A checkpoint's settings, whose errors name the file and the key.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use engine::format::MAX_TOKENIZER_BYTES;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{Error, Origin, Result};
-
-/// Opens a file of a checkpoint, refusing pipes and the stubs that Git leaves without LFS.
-pub(crate) fn open(path: &Path) -> Result<File> {
-    use std::os::unix::fs::FileExt;
-
-    const POINTER: &[u8; 23] = b"version https://git-lfs";
-    let unreadable = |error| Error::unreadable(path, error);
-    if !path.metadata().map_err(unreadable)?.is_file() {
-        return Err(Error::checkpoint(path, "is not a regular file"));
-    }
-    let (file, mut start) = (File::open(path).map_err(unreadable)?, [0; POINTER.len()]);
-    if file.read_exact_at(&mut start, 0).is_ok() && start == *POINTER {
-        return Err(Error::checkpoint(path, "is only a Git LFS pointer; run `git lfs pull`"));
-    }
-    Ok(file)
-}
-
-/// A whole file, which may be as large as a tokenizer.
-pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
-    let (mut bytes, most) = (Vec::new(), MAX_TOKENIZER_BYTES);
-    let mut file = open(path)?.take(most as u64 + 1);
-    file.read_to_end(&mut bytes).map_err(|error| Error::unreadable(path, error))?;
-    if bytes.len() > most {
-        return Err(Error::checkpoint(path, format_args!("is over the limit of {most} bytes")));
-    }
-    Ok(bytes)
-}
-
-/// A file in UTF-8, or in UTF-16 with a BOM, without that BOM. `None` if it does not exist.
-pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
-    if path.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-        return Ok(None);
-    }
-    let bytes = read_bytes(path)?;
-    let not_text = || Error::checkpoint(path, "is not UTF-8; save it as that");
-    Ok(Some(engine::text::decode(&bytes).ok_or_else(not_text)?.into_owned()))
-}
 
 /// A JSON object. A key that is `null` counts as absent.
 pub(crate) struct Settings {
@@ -54,6 +14,18 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// Settings that were gathered from the file at `path`, which is not JSON itself.
+    pub fn new(path: &Path, values: Value) -> Self {
+        Self { path: path.into(), values }
+    }
+
+    /// Adds the keys of the object `more`, in place of any that are there already.
+    pub fn extend(&mut self, more: Value) {
+        if let (Value::Object(values), Value::Object(more)) = (&mut self.values, more) {
+            values.extend(more);
+        }
+    }
+
     /// Empty if the file does not exist.
     pub fn optional(origin: &Origin, name: &str) -> Result<Self> {
         let path = origin.file(name);

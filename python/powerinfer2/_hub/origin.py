@@ -1,11 +1,11 @@
 """A checkpoint or a GGUF file on the hub, as the converter takes it."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from .. import _core
-from .._origins import GgufListing, Origin, open_file, require_room
+from .._gguf import parts
+from .._origins import Origin, RangedFile, require_room
 from ..errors import CheckpointError, DownloadError, UnsupportedModelError
 from .leftovers import Partials, remove_shard_folders, shard_folder
 from .remote import NotOnHubError
@@ -19,10 +19,10 @@ _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _PICKLES = ("pytorch_model.bin.index.json", "pytorch_model.bin")
 
 
-def estimated(repository: Repository, output: Path, weights: str) -> Origin:
+def estimated(repository: Repository, output: Path) -> Origin:
     """As much of a model as a plan needs: a checkpoint's config, or a GGUF file's header."""
     if repository.file:
-        return Download(repository, output, weights, Partials(output), drop=False)
+        return Download(repository, output, Partials(output), drop=False)
     config = Origin(_checkpoint(repository, Partials(output)).folder, output)
     config.name = repository.name
     return config
@@ -75,14 +75,13 @@ class Download(Origin):
     """
 
     def __init__(
-        self, repository: Repository, output: Path, weights: str, partials: Partials, *, drop: bool
+        self, repository: Repository, output: Path, partials: Partials, *, drop: bool
     ) -> None:
-        self._gguf, self._weights, self._partials = repository.file, weights, partials
-        self._described: GgufListing | None = None
+        self._partials = partials
         self.output, self.streamed, self.name = output, drop, repository.name
         if repository.file:
             self._snapshot = snapshot = Snapshot(repository, repository.file, partials)
-            self.path = Path(self.name)
+            self.path, self.gguf_parts = Path(self.name), parts(repository.file)
         else:
             self._snapshot = snapshot = _checkpoint(repository, partials)
             self.path = snapshot.folder
@@ -92,13 +91,8 @@ class Download(Origin):
         self.version = snapshot.commit
         self._own = shard_folder(output, snapshot.commit) if drop else None
 
-    def listing(self) -> str | None:
-        if self._gguf:
-            self._described = GgufListing(self._gguf, self._open)
-        return self._described.take() if self._described else None
-
-    def _open(self, part: str) -> AbstractContextManager[tuple[IO[bytes], int]]:
-        return open_file(here) if (here := self._find(part)) else self._snapshot.stream(part)
+    def stream(self, shard: str) -> RangedFile | None:
+        return None if self._find(shard) else self._snapshot.stream(shard)
 
     def _find(self, shard: str) -> Path | None:
         if self._own and (self._own / shard).is_file():
@@ -106,12 +100,9 @@ class Download(Origin):
         return self._snapshot.cached_whole(shard)
 
     def _shards(self) -> list[str]:
-        return list(self._described.sizes) if self._described else _core.weight_files(self.path)
+        return list(self.gguf_parts) or _core.weight_files(self.path)
 
-    def download_bytes(self, projected: int) -> int:
-        return sum(self._described.sizes.values()) if self._described else projected
-
-    def reserve(self, file_bytes: int, source_bytes: int) -> None:
+    def reserve(self, file_bytes: int) -> None:
         missing = []
         # Without the hub, a conversion goes as far as the shards that are here take it.
         if self._snapshot.is_reachable:
@@ -125,8 +116,6 @@ class Download(Origin):
             advice += ", or convert it with `drop_shards=True` (--drop-shards)"
         needs = {self.output: file_bytes, self._own or self._snapshot.folder: self._room(missing)}
         require_room(needs, advice)
-        if self._described:
-            self._described.notify(self._weights)
 
     def _room(self, missing: list[str]) -> int:
         """The most disk space that the `missing` shards will take, beyond what they have now."""

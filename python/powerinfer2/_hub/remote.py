@@ -113,6 +113,20 @@ class RangedReader(io.RawIOBase):
                 retries.wait_or_raise(error)
 
 
+class RemoteShard:
+    """A file on the hub, as the converter reads it. Adjacent reads share a request."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self.size, self._reader = file.size, io.BufferedReader(RangedReader(file))
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        self._reader.seek(offset)
+        return self._reader.read(count)
+
+    def close(self) -> None:
+        self._reader.close()
+
+
 def _request(file: RemoteFile, start: int, end: int) -> Iterator[bytes]:
     """The bytes from `start` to `end`, or to the end of the file if the server ignores ranges.
 

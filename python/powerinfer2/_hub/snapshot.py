@@ -4,13 +4,11 @@ The cache has the layout that other tools read. `blobs/ETAG` holds a file's byte
 `snapshots/COMMIT/NAME` links to them, and `refs/BRANCH` holds a commit.
 """
 
-import io
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache, utils
 
@@ -19,7 +17,7 @@ from .._progress import announce
 from ..errors import DownloadError, StorageError
 from . import download
 from .leftovers import PARTIAL_SUFFIX, Partials
-from .remote import NotOnHubError, RangedReader, RemoteFile, look_up
+from .remote import NotOnHubError, RemoteFile, RemoteShard, look_up
 from .repository import Repository
 
 
@@ -94,12 +92,9 @@ class Snapshot:
         is_blob = cached.resolve() == self._blob(remote).resolve()
         return None if is_blob and not self._has_blob(remote) else cached
 
-    @contextmanager
-    def stream(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
-        """A seekable file and its size. Only about as much as is read gets downloaded."""
-        remote = self.remote(name)
-        with io.BufferedReader(RangedReader(remote)) as file:
-            yield file, remote.size
+    def stream(self, name: str) -> RemoteShard:
+        """Opens a file so that only about as much as is read gets downloaded."""
+        return RemoteShard(self.remote(name))
 
     def bytes_to_come(self, name: str) -> int:
         """How much of a file is in neither the hub's cache nor a partial download."""

@@ -1,22 +1,57 @@
 //! Falcon: attention beside an FFN with no up matrix, and one tensor for query, key and value.
 
 use engine::format::{Architecture, Norm};
+use serde_json::{Value, json};
 
-use super::decoder::{architecture, layers, plain_activation, tables};
-use super::{Has, ffn, require, rope};
 use crate::Result;
 use crate::blueprint::{Blueprint, Layer};
+use crate::mapping::decoder::{self, Tables};
+use crate::mapping::ffn::{self, FfnSize};
+use crate::mapping::{Family, GgufSpelling, Role, Scope, UnknownTensors, require, rope};
 use crate::settings::Settings;
+use crate::source::Source;
+use crate::source::gguf::Gguf;
 use crate::view::{Affine, View};
 
-pub(super) fn falcon(config: &Settings, _: Has) -> Result<Blueprint> {
+pub(super) const FAMILY: Family = Family {
+    gguf: Some(GgufSpelling {
+        own_keys,
+        unnamed_pre_tokenizer: "falcon",
+        ..GgufSpelling::new("falcon")
+    }),
+    unknown_tensors: UnknownTensors::Notify,
+    ..Family::new("falcon", "Falcon", blueprint)
+};
+
+const EMBEDDING: Role = Role::new("transformer.word_embeddings", "token_embd");
+const QKV: Role = Role::new("self_attention.query_key_value", "attn_qkv");
+const OUTPUT: Role = Role::new("self_attention.dense", "attn_output");
+const FFN: [&str; 2] = ["mlp.dense_h_to_4h", "mlp.dense_4h_to_h"];
+const HEAD_NORM: Role = Role::new("transformer.ln_f", "output_norm");
+const INPUT_NORM: Role = Role::new("input_layernorm", "attn_norm");
+/// The attention's norm and the FFN's, where the FFN comes after the attention.
+const SERIAL_NORMS: [Role; 2] = [INPUT_NORM, Role::new("post_attention_layernorm", "ffn_norm")];
+/// The attention's norm and the FFN's, where they run side by side and have a norm each.
+const PARALLEL_NORMS: [Role; 2] =
+    [Role::new("ln_attn", "attn_norm_2"), Role::new("ln_mlp", "attn_norm")];
+
+fn own_keys(gguf: &Gguf, config: &Settings) -> Result<Value> {
+    Ok(json!({
+        "new_decoder_architecture": true,
+        "num_ln_in_parallel_attn": if gguf.has("blk.0.attn_norm_2.weight") { 2 } else { 1 },
+        "num_kv_heads": config.find::<usize>("num_key_value_heads")?,
+        "ffn_hidden_size": config.find::<usize>("intermediate_size")?,
+    }))
+}
+
+fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
     require(config, &[("alibi", false)])?;
     let grouped = config.or("new_decoder_architecture", false)?;
     let parallel = config.or("parallel_attn", true)?;
     require(config, &[("parallel_attn", grouped || parallel)])?;
     let default: String = config.or("hidden_act", "gelu".into())?;
-    let activation = plain_activation(config, "activation", &default)?;
-    let usual = architecture(config, activation)?;
+    let activation = decoder::plain_activation(config, "activation", &default)?;
+    let usual = decoder::architecture(config, activation)?;
     let kv_heads = match () {
         () if grouped => config.or("num_kv_heads", usual.heads)?,
         () if config.or("multi_query", true)? => 1,
@@ -26,26 +61,23 @@ pub(super) fn falcon(config: &Settings, _: Has) -> Result<Blueprint> {
     let mut shape = Architecture { kv_heads, norm: Norm::Layer, norm_epsilon, ..usual };
     let Architecture { hidden, heads, head_dim, .. } = shape;
     let neurons = config.or("ffn_hidden_size", hidden.saturating_mul(4))?;
-    let (layers, biased) = (layers(config, &shape, (1, neurons))?, config.or("bias", false)?);
+    let layers = decoder::layer_count(config, &shape, FfnSize::dense(neurons))?;
+    let biased = config.or("bias", false)?;
 
     let norms = match () {
-        () if !parallel => ["input_layernorm", "post_attention_layernorm"],
-        () if grouped && config.or("num_ln_in_parallel_attn", 2)? == 2 => ["ln_attn", "ln_mlp"],
-        () => ["input_layernorm"; 2],
+        () if !parallel => SERIAL_NORMS,
+        () if grouped && config.or("num_ln_in_parallel_attn", 2)? == 2 => PARALLEL_NORMS,
+        () => [INPUT_NORM; 2],
     };
-    // Each KV head has its queries, its key and its value together. A GGUF file has them sorted.
-    let groups = if config.or("sorted_qkv", false)? { 1 } else { kv_heads };
+    // transformers has each KV head's queries, key and value together. GGUF has all the queries,
+    // then all the keys, then all the values.
+    let groups = if root.is_gguf() { 1 } else { kv_heads };
     let (queries, keys) = (heads * head_dim / groups, kv_heads * head_dim / groups);
     let parts = [0..queries, queries..queries + keys, queries + keys..queries + 2 * keys];
     let layer = |index| {
-        let prefix = format!("transformer.h.{index}");
-        let module = |name: &str, shape: &[usize], biased| {
-            Affine::module(&format!("{prefix}.{name}"), shape, biased)
-        };
-        let rows = groups * (queries + 2 * keys);
-        let fused = module("self_attention.query_key_value", &[rows, hidden], biased);
-        let [attention_norm, ffn_norm] = norms.map(|name| module(name, &[hidden], true));
-        let first = module("mlp.dense_h_to_4h", &[neurons, hidden], biased);
+        let layer = &root.layer("transformer.h", index);
+        let fused = layer.module(QKV, &[groups * (queries + 2 * keys), hidden], biased);
+        let [attention_norm, ffn_norm] = norms.map(|role| layer.module(role, &[hidden], true));
         Layer {
             attention_norm,
             qkv: parts.each_ref().map(|rows| {
@@ -53,26 +85,22 @@ pub(super) fn falcon(config: &Settings, _: Has) -> Result<Blueprint> {
                 Affine { weights: own(&fused.weights), biases: fused.biases.as_ref().map(own) }
             }),
             rope: true,
-            output: module("self_attention.dense", &[hidden, heads * head_dim], biased),
+            output: layer.module(OUTPUT, &[hidden, heads * head_dim], biased),
             ffn_norm,
-            ffn: ffn::plain(
-                &prefix,
-                first,
-                module("mlp.dense_4h_to_h", &[hidden, neurons], biased),
-            ),
+            ffn: ffn::plain(layer, FFN, hidden, neurons, biased),
             parallel,
             ..Layer::default()
         }
     };
     let tied = config.or("tie_word_embeddings", true)?;
-    let (embedding, head) = tables(&shape, "transformer.word_embeddings", tied);
+    let Tables { embedding, head } = Tables::new(root, root, EMBEDDING, &shape, tied);
     Ok(Blueprint {
         rope: rope::frequencies(config, &mut shape)?,
         architecture: shape,
         embedding,
         positions: None,
         layers: (0..layers).map(layer).collect(),
-        head_norm: Affine::module("transformer.ln_f", &[hidden], true),
+        head_norm: root.module(HEAD_NORM, &[hidden], true),
         head,
         predictor_threshold: 0.0,
     })

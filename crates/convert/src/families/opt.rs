@@ -1,21 +1,48 @@
 //! OPT: layer norms, biases, learned positions, and an FFN with no up matrix.
 
 use engine::format::{Architecture, Norm};
+use serde_json::{Value, json};
 
-use super::decoder::{architecture, layers, plain_activation, tables};
-use super::{Has, ffn, require};
 use crate::blueprint::{Blueprint, Layer};
+use crate::mapping::decoder::{self, Tables};
+use crate::mapping::ffn::{self, FfnSize};
+use crate::mapping::{Family, GgufSpelling, Role, Scope, UnknownTensors, require};
 use crate::settings::Settings;
-use crate::view::{Affine, View};
+use crate::source::gguf::Gguf;
 use crate::{Error, Result};
+
+pub(super) const FAMILY: Family = Family {
+    gguf: Some(GgufSpelling {
+        own_keys,
+        unnamed_pre_tokenizer: "gpt-2",
+        ..GgufSpelling::new("opt")
+    }),
+    unknown_tensors: UnknownTensors::Notify,
+    ..Family::new("opt", "OPT", blueprint)
+};
+
+const EMBEDDING: Role = Role::new("embed_tokens", "token_embd");
+const POSITIONS: Role = Role::new("embed_positions", "position_embd");
+const ATTENTION_NORM: Role = Role::new("self_attn_layer_norm", "attn_norm");
+const OUTPUT: Role = Role::new("self_attn.out_proj", "attn_output");
+const FFN_NORM: Role = Role::new("final_layer_norm", "ffn_norm");
+const HEAD_NORM: Role = Role::new("final_layer_norm", "output_norm");
 
 /// The rows of the table of positions that come before the first.
 const UNUSED_POSITIONS: usize = 2;
 
-pub(super) fn opt(config: &Settings, has: Has) -> Result<Blueprint> {
-    let activation = plain_activation(config, "activation_function", "relu")?;
-    let shape =
-        Architecture { norm: Norm::Layer, norm_epsilon: 1e-5, ..architecture(config, activation)? };
+fn own_keys(gguf: &Gguf, config: &Settings) -> Result<Value> {
+    let table = gguf.shape("position_embd.weight");
+    Ok(json!({
+        "ffn_dim": config.find::<usize>("intermediate_size")?,
+        "max_position_embeddings": table.map(|shape| shape[0].saturating_sub(UNUSED_POSITIONS)),
+    }))
+}
+
+fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
+    let activation = decoder::plain_activation(config, "activation_function", "relu")?;
+    let usual = decoder::architecture(config, activation)?;
+    let shape = Architecture { norm: Norm::Layer, norm_epsilon: 1e-5, ..usual };
     let hidden = shape.hidden;
     if !config.or("do_layer_norm_before", true)?
         || config.or("word_embed_proj_dim", hidden)? != hidden
@@ -28,45 +55,37 @@ pub(super) fn opt(config: &Settings, has: Has) -> Result<Blueprint> {
         &[("_remove_final_layer_norm", false), ("layer_norm_elementwise_affine", true)],
     )?;
     let (neurons, biased) = (config.get("ffn_dim")?, config.or("enable_bias", true)?);
-    let layers = layers(config, &shape, (1, neurons))?;
-
-    let root = if has("decoder.embed_positions.weight") { "decoder" } else { "model.decoder" };
-    let layer = |index| {
-        let prefix = format!("{root}.layers.{index}");
-        let norm = |name| Affine::module(&format!("{prefix}.{name}_layer_norm"), &[hidden], true);
-        let matrix = |name: &str, rows, columns| {
-            Affine::module(&format!("{prefix}.{name}"), &[rows, columns], biased)
-        };
-        let [query, key, value, output] = ["q", "k", "v", "out"]
-            .map(|name| matrix(&format!("self_attn.{name}_proj"), hidden, hidden));
-        Layer {
-            attention_norm: norm("self_attn"),
-            qkv: [query, key, value],
-            rope: false,
-            output,
-            ffn_norm: norm("final"),
-            ffn: ffn::plain(
-                &prefix,
-                matrix("fc1", neurons, hidden),
-                matrix("fc2", hidden, neurons),
-            ),
-            ..Layer::default()
-        }
-    };
+    let layers = decoder::layer_count(config, &shape, FfnSize::dense(neurons))?;
     if [shape.heads, shape.kv_heads].map(|heads| heads * shape.head_dim) != [hidden; 2] {
         return Err(config.error("has heads that do not add up to its hidden size"));
     }
-    let (rows, tied) =
-        (UNUSED_POSITIONS + shape.context_limit, config.or("tie_word_embeddings", true)?);
-    let positions = View::whole(format!("{root}.embed_positions.weight"), &[rows, hidden]);
-    let (embedding, head) = tables(&shape, &format!("{root}.embed_tokens"), tied);
+
+    // A checkpoint that was saved without its head has shorter names.
+    let is_bare = root.has("decoder.embed_positions.weight");
+    let model = &root.within(if is_bare { "decoder" } else { "model.decoder" });
+    let layer = |index| {
+        let layer = &model.layer("layers", index);
+        Layer {
+            attention_norm: layer.module(ATTENTION_NORM, &[hidden], true),
+            qkv: decoder::qkv(layer, &shape, biased),
+            rope: false,
+            output: layer.module(OUTPUT, &[hidden, hidden], biased),
+            ffn_norm: layer.module(FFN_NORM, &[hidden], true),
+            ffn: ffn::plain(layer, ["fc1", "fc2"], hidden, neurons, biased),
+            ..Layer::default()
+        }
+    };
+    let rows = UNUSED_POSITIONS + shape.context_limit;
+    let positions = model.weights(POSITIONS, &[rows, hidden]).of_each(1, UNUSED_POSITIONS..rows);
+    let tied = config.or("tie_word_embeddings", true)?;
+    let Tables { embedding, head } = Tables::new(root, model, EMBEDDING, &shape, tied);
     Ok(Blueprint {
         architecture: shape,
         rope: vec![1.0; shape.head_dim / 2],
         embedding,
-        positions: Some(positions.of_each(1, UNUSED_POSITIONS..rows)),
+        positions: Some(positions),
         layers: (0..layers).map(layer).collect(),
-        head_norm: Affine::module(&format!("{root}.final_layer_norm"), &[hidden], true),
+        head_norm: model.module(HEAD_NORM, &[hidden], true),
         head,
         predictor_threshold: 0.0,
     })

@@ -1,6 +1,8 @@
 //! Gathers the tokenizer, the chat template, the special tokens and the sampling defaults.
 
 mod added_tokens;
+mod gguf;
+mod pre_tokenizers;
 mod sentencepiece;
 mod template;
 mod token_list;
@@ -14,10 +16,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::added_tokens::{AddedToken, with_declared_tokens};
-pub use self::token_list::{Scheme, SpacePrefix, Strings, TokenKind, TokenList};
+pub(crate) use self::gguf::GgufText;
 use crate::calibration::{MAX_TOKENS, MIN_TOKENS};
 use crate::settings::Settings;
-use crate::{Error, Origin, Result, families};
+use crate::{Error, Origin, Result};
 
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -70,13 +72,22 @@ pub(crate) struct TextFiles {
 }
 
 impl TextFiles {
+    /// Reads the small files of a folder, or uses what a `gguf` file has in their place.
     pub fn read(
         origin: &Origin,
+        family: &str,
         config: &Settings,
+        gguf: Option<GgufText>,
         vocabulary: usize,
         calibration: Option<&str>,
     ) -> Result<Self> {
-        let settings = Settings::optional(origin, TOKENIZER_CONFIG)?;
+        let (settings, generation, token_list) = match gguf {
+            Some(gguf) => (gguf.tokenizer_config, gguf.generation_config, Some(gguf.tokens)),
+            None => {
+                let file = |name| Settings::optional(origin, name);
+                (file(TOKENIZER_CONFIG)?, file(GENERATION_CONFIG)?, None)
+            }
+        };
         let special_tokens = Settings::optional(origin, SPECIAL_TOKENS)?;
         let settings = with_sentencepiece_defaults(origin, settings, &special_tokens);
         let named_tokens = named_tokens(&settings, &special_tokens)?;
@@ -86,12 +97,14 @@ impl TextFiles {
                 source.or("additional_special_tokens", Vec::new()).unwrap_or_default();
             specials.extend(more.into_iter().map(Spelled::content));
         }
-        let tokenizer_json = tokenizer_json(origin, config, &settings, &specials, vocabulary)?;
+        let tokenizer_json = match token_list {
+            Some(list) => list.to_json(origin, &[])?,
+            None => tokenizer_json(origin, family, &settings, &specials, vocabulary)?,
+        };
         platform::trim_heap();
         let tokenizer = Tokenizer::parse(tokenizer_json.as_bytes(), None).map_err(|why| {
             Error::checkpoint(&origin.file(TOKENIZER), format_args!("cannot be used: {why}"))
         })?;
-        let generation = Settings::optional(origin, GENERATION_CONFIG)?;
         notify_of_ignored_options(origin, &generation)?;
 
         let named =
@@ -116,8 +129,7 @@ impl TextFiles {
         let bos = bos.filter(exists);
         // llama.cpp starts a chat with BOS if it does plain text. transformers leaves that to the
         // template.
-        let is_gguf = origin.listing.is_some();
-        let chat_bos = named_tokens.get("bos_token").filter(|_| is_gguf && bos.is_some());
+        let chat_bos = named_tokens.get("bos_token").filter(|_| origin.is_gguf() && bos.is_some());
         let text = Text {
             tokenizer: Extent { offset: 0, bytes: 0, crc: 0 },
             vocabulary_crc: tokenizer.vocabulary_crc(),
@@ -173,24 +185,21 @@ fn with_sentencepiece_defaults(
     settings
 }
 
-/// The checkpoint's `tokenizer.json`, or one that is built from what it has instead.
+/// A folder's `tokenizer.json`, or one that is built from what it has instead.
 fn tokenizer_json(
     origin: &Origin,
-    config: &Settings,
+    family: &str,
     settings: &Settings,
     specials: &BTreeSet<String>,
     vocabulary: usize,
 ) -> Result<String> {
-    if let Some(list) = origin.host.map(|host| host.take_token_list()).transpose()?.flatten() {
-        return list.to_json(origin, &[]);
-    }
     if uses_sentencepiece(origin) {
         return sentencepiece::tokenizer_json(origin, settings, specials, vocabulary);
     }
     let path = origin.file(TOKENIZER);
     reserve_memory(origin, path.metadata().map_or(0, |file| file.len() as usize), vocabulary)?;
     let json = match origin.text(TOKENIZER)? {
-        None if families::name(config)? == "opt" => gpt2(origin, specials)?,
+        None if family == "opt" => gpt2(origin, specials)?,
         json => json,
     };
     let missing = "is missing, and so is tokenizer.model; transformers' `save_pretrained` writes \
@@ -203,7 +212,7 @@ fn tokenizer_json(
 fn reserve_memory(origin: &Origin, json_bytes: usize, tokens: usize) -> Result<()> {
     // The text is held twice while it is decoded. Each token has entries in a few tables.
     let bytes = 2 * json_bytes.min(MAX_TOKENIZER_BYTES) + 120 * tokens;
-    Ok(origin.host.map_or(Ok(()), |host| host.reserve_memory(bytes as u64))?)
+    origin.reserve_memory(bytes)
 }
 
 /// GPT-2's tokenizer from its two older files, which are all that OPT comes with.

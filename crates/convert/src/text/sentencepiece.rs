@@ -5,9 +5,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::added_tokens::{self, AddedToken};
-use super::token_list::{SPACE_MARK, Scheme, SpacePrefix, Strings, TokenKind, TokenList};
+use super::token_list::{SPACE_MARK, Scheme, SpacePrefix, TokenKind, TokenList};
 use super::{ADDED_TOKENS, SENTENCEPIECE, reserve_memory};
-use crate::settings::{Settings, read_bytes};
+use crate::files::read_bytes;
+use crate::settings::Settings;
+use crate::strings::Strings;
 use crate::{Error, Origin, Result};
 
 /// The value of `model_type` for BPE. The default, 1, is Unigram.

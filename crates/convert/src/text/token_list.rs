@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::added_tokens::AddedToken;
 use super::reserve_memory;
+use crate::strings::Strings;
 use crate::{Error, Origin, Result};
 
 /// How SentencePiece spells a space.
@@ -18,38 +19,9 @@ pub(super) const SPACE_MARK: &str = "\u{2581}";
 /// A SentencePiece token is taken to be a merge at no more than its first so many characters.
 const MAX_CUTS: usize = 255;
 
-/// Strings that lie one after another in one buffer.
-#[derive(Default)]
-pub struct Strings {
-    text: String,
-    /// Where each string ends in `text`. A file's header is far smaller than 4 GiB.
-    ends: Vec<u32>,
-}
-
-impl Strings {
-    /// Adds a string. Bytes that are not UTF-8 become U+FFFD.
-    pub fn push(&mut self, bytes: &[u8]) {
-        self.text.push_str(&String::from_utf8_lossy(bytes));
-        self.ends.push(self.text.len() as u32);
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.ends.len()
-    }
-
-    fn get(&self, index: usize) -> &str {
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
-        &self.text[start as usize..self.ends[index] as usize]
-    }
-
-    fn iter(&self) -> impl Iterator<Item = &str> + Clone {
-        (0..self.len()).map(|index| self.get(index))
-    }
-}
-
 /// What a token is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum TokenKind {
+pub(super) enum TokenKind {
     /// Text, which merges can make.
     Normal,
     /// Stands for text that no other token covers.
@@ -80,7 +52,7 @@ impl TokenKind {
 
 /// Where SentencePiece puts a space before the text.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum SpacePrefix {
+pub(super) enum SpacePrefix {
     /// Nowhere.
     Never,
     /// At the start, unless it has one. transformers does so with `legacy: false`.
@@ -90,7 +62,7 @@ pub enum SpacePrefix {
 }
 
 /// How a text is cut into tokens.
-pub enum Scheme {
+pub(super) enum Scheme {
     /// GPT-2's BPE, on bytes.
     ByteLevel {
         /// Each is two tokens with a space between them. The first has the highest priority.
@@ -110,7 +82,7 @@ pub enum Scheme {
 }
 
 /// A tokenizer's tokens, in the order of their ids.
-pub struct TokenList {
+pub(super) struct TokenList {
     /// As the tokenizer spells them, such as `Ġthe`.
     pub spellings: Strings,
     /// One for each token.
@@ -204,10 +176,10 @@ impl TokenList {
 
     /// Real SentencePiece vocabularies have about two merges for each token.
     fn expected_json_bytes(&self) -> usize {
-        let vocab = self.spellings.text.len() + 12 * self.spellings.len();
+        let vocab = self.spellings.bytes() + 12 * self.spellings.len();
         vocab
             + match &self.scheme {
-                Scheme::ByteLevel { merges, .. } => merges.text.len() + 4 * merges.len(),
+                Scheme::ByteLevel { merges, .. } => merges.bytes() + 4 * merges.len(),
                 Scheme::SentencePiece { .. } => 3 * vocab,
             }
     }

@@ -8,7 +8,7 @@ use crate::settings::Settings;
 use crate::{Error, Result};
 
 /// Radians per position, for each pair of a head's dimensions. YaRN also sharpens the attention.
-pub(super) fn frequencies(config: &Settings, shape: &mut Architecture) -> Result<Vec<f32>> {
+pub(crate) fn frequencies(config: &Settings, shape: &mut Architecture) -> Result<Vec<f32>> {
     let head_dim = shape.head_dim;
     let legacy = config.section("rope_scaling");
     let rope = if legacy.is_empty() { config.section("rope_parameters") } else { legacy };

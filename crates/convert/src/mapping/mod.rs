@@ -1,0 +1,12 @@
+//! The parts that [families](crate::families) are made of.
+
+pub(crate) mod decoder;
+mod family;
+pub(crate) mod ffn;
+pub(crate) mod gguf_keys;
+mod roles;
+pub(crate) mod rope;
+pub(crate) mod windows;
+
+pub(crate) use self::family::{Family, GgufSpelling, UnknownTensors, require};
+pub(crate) use self::roles::{Role, Scope};
