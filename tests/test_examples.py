@@ -75,6 +75,11 @@ def check_encoded(names):
     assert names["answer"].stats.prompt_tokens == len(names["prompt"].ids)
 
 
+def check_prompt_cache(names):
+    with powerinfer2.load(names["source"], prompt_cache="prompts") as later:
+        assert later.generate(names["document"], max_tokens=1).stats.reused_tokens >= 128
+
+
 # By a piece of text that only that example has.
 CHECKS = {
     'source, memory="400MiB"': check_ceiling,
@@ -83,6 +88,7 @@ CHECKS = {
     "model.score(": check_scores,
     "model.astream(": check_async,
     "model.encode_prompt(": check_encoded,
+    "prompt_cache=": check_prompt_cache,
     "Be brief.": check_chat,
     "make_plan(": check_plan,
     "draft=": check_draft,
