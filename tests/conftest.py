@@ -10,6 +10,7 @@ import pytest
 import steady_device
 
 import powerinfer2
+from powerinfer2._planning import smt
 
 # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -27,6 +28,14 @@ def cache(tmp_path_factory):
         patch.setenv("NODEVICE_SELECT", "1")
         steady_device.store()
         yield folder
+
+
+@pytest.fixture
+def z3(monkeypatch):
+    """Makes Z3 the solver, with time enough on a busy machine."""
+    monkeypatch.setenv("POWERINFER2_SOLVER", "z3")
+    monkeypatch.setattr(smt, "_SECONDS", 60)
+    return smt.Z3()
 
 
 @pytest.fixture

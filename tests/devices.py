@@ -1,10 +1,67 @@
 """Made-up devices and models, for testing the planner without measuring anything."""
 
 import dataclasses
-
-from powerinfer2._planning.device import CoreClass, CoreSet, Device, Reads
+import json
+from dataclasses import dataclass
 
 SIZES = (4 << 10, 64 << 10, 512 << 10)
+
+
+@dataclass(frozen=True)
+class Reads:
+    bytes: int
+    bandwidth: float
+    cpu_seconds: float
+    latency_seconds: float
+
+
+@dataclass(frozen=True)
+class CoreClass:
+    name: str
+    cores: tuple[int, ...]
+    gemv: float
+    gemm: float
+    attention: float
+    stream: float
+    rows: float
+    checksum: float
+    reads: tuple[Reads, ...]
+
+
+@dataclass(frozen=True)
+class CoreSet:
+    threads: int
+    gemm: float
+    stream: float
+    phase_seconds: float
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str = "made up"
+    kind: str = "discrete"
+    stream: float = 4e11
+    rows: float = 2e11
+    gemm: float = 5e12
+    sync_seconds: float = 60e-6
+
+
+@dataclass(frozen=True)
+class Device:
+    """Version 1 of a device profile."""
+
+    name: str
+    origin: str
+    memory: int
+    kernels: str
+    reader: str
+    classes: tuple[CoreClass, ...]
+    sets: tuple[CoreSet, ...]
+    contention: float
+    gpu: Gpu | None = None
+
+    def to_json(self):
+        return json.dumps({"version": 1} | dataclasses.asdict(self))
 
 
 def random_device(draw, counts=None):
@@ -70,3 +127,18 @@ CONFIGS = {
     "sparse": _SHAPE | {"model_type": "bamboo"},
     "sparse-moe": _SHAPE | {"model_type": "turbosparsemixtral", "num_local_experts": 4},
 }
+
+
+def write_configs(parent):
+    """For each of `CONFIGS`, a folder with no weights, which `make_plan` estimates."""
+    for name, config in CONFIGS.items():
+        (parent / name).mkdir()
+        (parent / name / "config.json").write_text(json.dumps(config))
+    return {name: parent / name for name in CONFIGS}
+
+
+def saved(device, folder):
+    """The path of a profile of `device`, beside a model's `folder`."""
+    path = folder.parent / "device.json"
+    path.write_text(device.to_json())
+    return path

@@ -4,9 +4,10 @@ The hit rate, the bytes read and the threads all follow from the plan. Only the 
 cache folder of their own measure the real device.
 """
 
+from devices import CoreClass, CoreSet, Device, Reads
+
 from powerinfer2 import _cache
 from powerinfer2._planning import host
-from powerinfer2._planning.device import CoreClass, CoreSet, Device, Reads
 from powerinfer2._planning.limits import Limits
 
 READ_SIZES = (4 << 10, 64 << 10, 1 << 20)

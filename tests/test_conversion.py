@@ -287,9 +287,7 @@ def test_a_tied_head_in_a_dropped_shard_is_compared_once(tmp_path, is_copy):
         origin.convert()
     assert logits(origin.convert()) == expected
     assert len(origin.fetched) == len(set(origin.fetched)) == 4
-    assert (
-        json.loads(powerinfer2._core.read_header(origin.output))["embedding"] is None
-    ) == is_copy
+    assert (powerinfer2._core.read_header(origin.output).embedding_bytes is None) == is_copy
 
 
 def test_a_disk_that_is_too_full_is_found_beforehand(folder, tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ def logits(source, **options):
 
 
 def header(path):
-    return json.loads(powerinfer2._core.read_header(path))
+    return json.loads(powerinfer2._core.read_header_json(path))
 
 
 def distance(a, b):

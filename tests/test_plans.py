@@ -18,8 +18,8 @@ from test_damaged_files import leaves
 
 import powerinfer2
 from powerinfer2 import Plan, PlanError, make_plan
-from powerinfer2._planning import host, planner
-from powerinfer2._planning.device import Device
+from powerinfer2._planning import host, planner, request
+from powerinfer2._planning.limits import Limits
 
 CONTEXT = 128
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -68,10 +68,12 @@ def test_a_second_load_neither_measures_nor_solves(streamed_file, plan, monkeypa
 
 def test_z3_plans_the_same_from_outside_the_process(streamed_file, plan, python):
     code = """
-        from powerinfer2._planning import search, smt
-        del search.Goal.best
+        from powerinfer2._planning import limits, request, smt
         smt._SECONDS = 60
-        plan = powerinfer2.make_plan(sys.argv[1], memory=int(sys.argv[2]), context=128)
+        wanted = limits.Limits(memory=int(sys.argv[2]), context=128)
+        planner = request.prepare(sys.argv[1], "q4", None, wanted, None).planner
+        plan = planner.plan()
+        assert planner.solver == "Z3"
         assert "z3" not in sys.modules and "numpy" not in sys.modules
         print(plan.to_json())
     """
@@ -330,8 +332,45 @@ def test_damaged_plans(streamed_file, plan):
     assert 10 < accepted < 60
 
 
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"memory": "1G"}, '`memory` is "1G", but must be a whole number'),
+        ({"memory": True}, "`memory` is true, but must be a whole number"),
+        ({"memory": 2**70}, "`memory` is 1180591620717411303424"),
+        ({"decode_cores": [0, -1]}, r"`decode_cores\[1\]` is -1, but must be a whole number"),
+        ({"decode_cores": []}, "`decode_cores` names no core"),
+        ({"prefill_chunk": 0}, "`prefill_chunk` is 0, but must be from 1 to 4096"),
+        ({"tokens_per_second": -1.5}, "`tokens_per_second` is -1.5, but must be 0 or more"),
+        ({"tokens_per_second": float("nan")}, "`tokens_per_second` is nan"),
+        ({"bundle_reads": "all"}, "`bundle_reads` .* must be one of `whole`, `two-phase`"),
+        ({"bundle_reads": 1}, "`bundle_reads` is 1, but must be a name"),
+        ({"model": "\ud800"}, "`model` is"),
+        ({"draft": object()}, "`draft` is <object"),
+        ({"gpu": 1}, "`gpu` is 1, but must be an object"),
+        ({"gpu": {}}, "it lacks `gpu.adapter`"),
+        ({"gpu": {"turbo": 1}}, 'it has an unknown field "gpu.turbo"'),
+    ],
+)
+def test_a_wrong_field_of_an_edited_plan_is_named(tiny_file, change, why):
+    with pytest.raises(PlanError, match=f"^in the plan, {why}"):
+        replace(make_plan(tiny_file), **change)
+
+
+def test_the_parts_of_the_memory_add_up_to_the_plans(streamed_file, plan):
+    names = ("fixed_weights", "runtime", "draft", "scratch", "kv_cache", "kv_room", "staging")
+    names += ("cold_segment", "embeddings", "hot_segment", "unused")
+    for memory in (plan.memory, 1 << 30):
+        limits = Limits(memory=memory, context=CONTEXT)
+        own = request.prepare(streamed_file, "q4", None, limits, None).planner
+        layout = own.costs.layout(own.plan())
+        assert sum(getattr(layout, name) for name in names) == memory
+        assert (layout.hot_segment == layout.full_hot_segment) == (memory == 1 << 30)
+    assert layout.kv_room == 3 * layout.full_kv_cache
+
+
 def test_damaged_device_profiles(tiny_file, tmp_path):
-    good, draw, refused = Device.load("snapdragon-8-gen-3").to_json(), random.Random(0), 0
+    good, draw, refused = host.load_device("snapdragon-8-gen-3").to_json(), random.Random(0), 0
     for _ in range(60):
         fields = json.loads(good)
         node, key = draw.choice(list(leaves(fields)))

@@ -1,6 +1,5 @@
 """The converted models in the cache folder."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,9 +70,7 @@ def _describe(path: Path) -> Stored:
     if not path.exists():
         return Stored(path, "", "unfinished")
     try:
-        source = json.loads(_core.read_header(path))["source"]
+        header = _core.read_header(path)
     except PowerInferError:
         return Stored(path, "", "damaged")
-    return Stored(
-        path, source["name"], "damaged" if damage_mark(path).exists() else source["weights"]
-    )
+    return Stored(path, header.name, "damaged" if damage_mark(path).exists() else header.weights)

@@ -1,6 +1,6 @@
 """`load`: from a source and some limits to a model that is ready to run."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -8,9 +8,9 @@ from . import _arguments, _core, _sources
 from ._model import Model
 from ._model_file import open_repairing
 from ._planning import loading
-from ._planning.limits import Limits
+from ._planning.limits import Limits, Mode, checked_limits
 from ._planning.plan import BundleReads, Plan
-from ._planning.request import Mode, checked_limits, converted_draft
+from ._planning.request import converted_draft
 from .errors import ArgumentError
 
 
@@ -116,8 +116,20 @@ def load_within(
 
     def start() -> tuple[_core.Engine, loading.Planned]:
         planned = loading.plan_for(file.path, limits, given)
-        settings = asdict(limits) | vars(planned) | {"speculate": bool(speculate)}
-        return _core.Engine(file.path, settings, prompt_cache, prompt_cache_bytes), planned
+        options = _core.LoadOptions(
+            plan=planned.plan,
+            is_from_a_saved_plan=given is not None,
+            headroom=planned.headroom,
+            mode=limits.mode,
+            speculate=bool(speculate),
+            draft=limits.draft,
+            prompt_cache=prompt_cache,
+            prompt_cache_bytes=prompt_cache_bytes,
+            reader=limits.reader,
+            kernels=limits.kernels,
+            trace=limits.trace,
+        )
+        return _core.Engine(file.path, options), planned
 
     files = [file, draft_file] if draft_file else [file]
     return Model(files, *open_repairing(files, start))

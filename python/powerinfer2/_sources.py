@@ -1,7 +1,6 @@
 """From what the user names to a `.pi2` file, converting it once if need be."""
 
 import contextlib
-import json
 import os
 import re
 import zlib
@@ -110,9 +109,9 @@ def _has_only_a_config(folder: Path) -> bool:
 def _conversion_of_listed(path: Path, memory: int | None) -> Conversion | None:
     """A file's header names its source in full only if that is the hub's main branch."""
     with contextlib.suppress(PowerInferError):
-        source = json.loads(_core.read_header(path))["source"]
-        recipe = Recipe(source["weights"], memory=memory)
-        repository = Repository.parse(source["name"], None)
+        header = _core.read_header(path)
+        recipe = Recipe(header.weights, memory=memory)
+        repository = Repository.parse(header.name, None)
         if repository and _cached_path(repository, recipe) == path:
             return Conversion(repository, recipe, path, path)
     return None

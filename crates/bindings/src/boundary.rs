@@ -26,6 +26,10 @@ impl Failure {
         Self::new("InternalError", format!("a bug in powerinfer2: {cause}; please report it"))
     }
 
+    pub fn into_exception(self, py: Python) -> PyErr {
+        self.raise(py).unwrap_or_else(|error| error)
+    }
+
     fn raise(self, py: Python) -> PyResult<PyErr> {
         let class = py.import("powerinfer2.errors")?.getattr(self.class)?;
         let mut arguments = vec![self.message.into_pyobject(py)?.into_any()];
@@ -50,6 +54,15 @@ impl From<engine::Error> for Failure {
             Resource { .. } | Interrupted => ("PowerInferError", vec![]),
         };
         Self { details, ..Self::new(class, error) }
+    }
+}
+
+impl From<plan::Error> for Failure {
+    fn from(error: plan::Error) -> Self {
+        match error {
+            plan::Error::Unusable(why) => Self::new("PlanError", why),
+            plan::Error::Engine(error) => error.into(),
+        }
     }
 }
 
@@ -118,6 +131,5 @@ pub fn detached<T: Send>(
         let owned = panic.downcast_ref::<String>().map(String::as_str);
         Err(Failure::internal(owned.or(panic.downcast_ref().copied()).unwrap_or("a panic")))
     });
-    outcome
-        .map_err(|failure| caller.raised.unwrap_or_else(|| failure.raise(py).unwrap_or_else(|e| e)))
+    outcome.map_err(|failure| caller.raised.unwrap_or_else(|| failure.into_exception(py)))
 }

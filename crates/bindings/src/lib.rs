@@ -5,11 +5,15 @@
 mod answer;
 mod boundary;
 mod conversion;
+mod device;
 mod handle;
+mod header;
+mod load_options;
 mod model;
-mod offload;
 mod origin;
 mod planning;
+mod records;
+mod smt;
 mod tokenizer;
 
 use pyo3::prelude::*;
@@ -31,14 +35,25 @@ mod _core {
     #[pymodule_export]
     use crate::conversion::{ConversionJob, dequantize};
     #[pymodule_export]
+    use crate::device::{
+        Device, Gpu, Measurement, MemoryLimit, Topology, find_gpu, is_busy, measure_device,
+        measure_gpu, memory_limit, topology,
+    };
+    #[pymodule_export]
+    use crate::header::{Header, LayerSparsity, read_header, read_header_json};
+    #[pymodule_export]
+    use crate::load_options::LoadOptions;
+    #[pymodule_export]
     use crate::model::{Engine, ModelInfo, Recall};
     #[pymodule_export]
-    use crate::offload::{find_gpu, measure_gpu, stock, stock_config};
-    use crate::planning::to_json;
+    use crate::planning::{MemoryLayout, ModelCosts, ModelFacts, Planner, Speeds};
     #[pymodule_export]
-    use crate::planning::{
-        MemoryLimit, is_busy, measure_hardware, memory_limit, survey, survey_config, topology,
+    use crate::records::{
+        check_placement, check_plan, placement_from_json, placement_to_json, plan_from_json,
+        plan_to_json,
     };
+    #[pymodule_export]
+    use crate::smt::{Floor, Ladder, Linear, Program};
     #[pymodule_export]
     use crate::tokenizer::{AddedToken, Tokenizer};
 
@@ -83,11 +98,5 @@ mod _core {
                 |done, total| caller.call(|py| progress.call1(py, (done, total)).map(drop));
             Ok(file.verify_all(&header, &mut report)?)
         })
-    }
-
-    /// A model file's checked header, as JSON.
-    #[pyfunction]
-    fn read_header(py: Python, path: PathBuf) -> PyResult<String> {
-        detached(py, |caller| to_json(&caller.with_file(&path, |file| file.header())?))
     }
 }

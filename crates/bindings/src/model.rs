@@ -4,30 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use engine::{Generation, LoadOptions, Mode, Model, PromptCacheOptions};
+use engine::{Generation, Model};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 use crate::answer::{Answers, Cancellation, Request};
 use crate::boundary::detached;
 use crate::handle::ModelHandle;
-use crate::planning::{Plan, kernels_named, reader_named};
+use crate::load_options::LoadOptions;
 use crate::tokenizer::Tokenizer;
-
-/// The arguments of `load`, which Python has checked.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct Loading {
-    plan: Plan,
-    is_given: bool,
-    headroom: usize,
-    mode: String,
-    speculate: bool,
-    draft: Option<PathBuf>,
-    reader: String,
-    kernels: String,
-    trace: bool,
-}
 
 /// What was loaded, and how.
 #[pyclass(frozen, get_all, module = "powerinfer2._core")]
@@ -60,41 +45,9 @@ pub struct Engine {
 #[pymethods]
 impl Engine {
     #[new]
-    #[pyo3(signature = (path, loading, prompt_cache = None, prompt_cache_bytes = 2 << 30))]
-    fn new(
-        py: Python,
-        path: PathBuf,
-        mut loading: Loading,
-        prompt_cache: Option<PathBuf>,
-        prompt_cache_bytes: u64,
-    ) -> PyResult<Self> {
-        let prompt_cache = prompt_cache
-            .map(|folder| PromptCacheOptions { folder, most_bytes: prompt_cache_bytes });
+    fn new(py: Python, path: PathBuf, options: &LoadOptions) -> PyResult<Self> {
         let model = detached(py, |caller| {
-            let options = LoadOptions {
-                memory: Some(loading.plan.memory),
-                is_from_a_saved_plan: loading.is_given,
-                headroom: loading.headroom,
-                context: Some(loading.plan.context),
-                offload: loading.plan.gpu.take().map(Into::into).unwrap_or_default(),
-                schedule: loading.plan.into(),
-                reader: reader_named(&loading.reader)?,
-                kernels: Some(kernels_named(&loading.kernels)?),
-                mode: match loading.mode.as_str() {
-                    "exact" => Mode::Exact,
-                    "fast" => Mode::Fast,
-                    _ => Mode::Auto,
-                },
-                speculate: loading.speculate,
-                draft: loading
-                    .draft
-                    .as_deref()
-                    .map(|path| caller.with_file(path, Ok))
-                    .transpose()?,
-                prompt_cache,
-                trace: loading.trace,
-                stall_limit: None,
-            };
+            let options = options.open(caller)?;
             let file = caller.with_file(&path, Ok)?;
             Ok(Model::load(file, &options, &mut || caller.poll())?)
         })?;

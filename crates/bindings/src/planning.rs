@@ -1,165 +1,281 @@
-//! The facts that the planner starts from, as JSON, and the schedule that it comes back with.
+//! The planner: a model's facts, its costs within some limits, and the plans that follow.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use engine::memory::{Placement, Schedule};
-use engine::planning::{Hardware, Survey, SurveyOptions};
-use engine::{BundleReads, Error};
-use kernels::Kernels;
-use platform::Cores;
-use platform::flash::ReaderKind;
+use engine::work::GpuCandidates;
+use plan::{AllowedCores, Limits, Turn};
 use pyo3::prelude::*;
 
-use crate::boundary::{Failure, detached};
-use crate::offload::GpuPlacement;
+use crate::boundary::{Caller, Failure, detached};
+use crate::device::Device;
 use crate::origin::PyOrigin;
+use crate::records::{extract, to_dataclass};
+use crate::smt::Z3;
 
-pub fn reader_named(name: &str) -> engine::Result<ReaderKind> {
-    match name {
-        "auto" => Ok(ReaderKind::Auto),
-        "io_uring" => Ok(ReaderKind::IoUring),
-        "pread" => Ok(ReaderKind::Pread),
-        _ => Err(Error::Argument(format!("`reader` is {name:?}; choose auto, io_uring or pread"))),
-    }
-}
-
-pub fn kernels_named(name: &str) -> engine::Result<Kernels> {
-    Kernels::available().find(|kernels| name == "auto" || name == kernels.name()).ok_or_else(|| {
-        let names = Kernels::available().map(Kernels::name).collect::<Vec<_>>().join(", ");
-        Error::Argument(format!("`kernels` is {name:?}; on this CPU choose auto, {names}"))
+/// From a `powerinfer2._planning.limits.Limits`, whose values Python has checked.
+fn limits_of(limits: &Bound<PyAny>) -> PyResult<Limits> {
+    let (cores, gpu) = (limits.getattr("cores")?, limits.getattr("gpu")?);
+    let cores = match cores.extract::<Option<usize>>() {
+        Ok(count) => count.map(AllowedCores::Best),
+        Err(_) => Some(AllowedCores::Ids(cores.extract()?)),
+    };
+    let bundle_reads: Option<String> = limits.getattr("bundle_reads")?.extract()?;
+    let bundle_reads = serde_json::from_value(bundle_reads.into())
+        .map_err(|error| Failure::internal(&error.to_string()).into_exception(limits.py()))?;
+    Ok(Limits {
+        memory: limits.getattr("memory")?.extract()?,
+        reserve: limits.getattr("reserve")?.extract()?,
+        context: limits.getattr("context")?.extract()?,
+        cores,
+        min_speed: limits.getattr("min_speed")?.extract()?,
+        threads: limits.getattr("threads")?.extract()?,
+        bundle_reads,
+        exact: limits.getattr("mode")?.eq("exact")?,
+        trace: limits.getattr("trace")?.extract()?,
+        gpu: (!gpu.is_none()).then(|| extract(&gpu)).transpose()?,
     })
 }
 
-/// A `powerinfer2.Plan`, which Python has checked.
-#[derive(FromPyObject)]
-pub struct Plan {
-    pub memory: usize,
-    pub context: usize,
-    prefill_threads: usize,
-    prefill_cores: Vec<usize>,
-    decode_threads: usize,
-    decode_cores: Vec<usize>,
-    io_core: Option<usize>,
-    prefill_chunk: usize,
-    staging_bytes: usize,
-    cold_bytes: usize,
-    cluster_request_bytes: Option<usize>,
-    bundle_request_bytes: Option<usize>,
-    bundle_reads: String,
-    pub gpu: Option<GpuPlacement>,
+/// See [`plan::ModelFacts`].
+#[pyclass(frozen, module = "powerinfer2._core")]
+pub struct ModelFacts {
+    facts: plan::ModelFacts,
+    /// The size of the checkpoint's weights. `None` if the model has been converted.
+    #[pyo3(get)]
+    download_bytes: Option<u64>,
 }
 
-impl From<Plan> for Schedule {
-    fn from(plan: Plan) -> Self {
-        Self {
-            prefill: Placement { threads: plan.prefill_threads, cores: plan.prefill_cores },
-            decode: Placement { threads: plan.decode_threads, cores: plan.decode_cores },
-            io_core: plan.io_core,
-            chunk: plan.prefill_chunk,
-            staging_bytes: plan.staging_bytes,
-            cold_bytes: plan.cold_bytes,
-            cluster_request: plan.cluster_request_bytes,
-            bundle_request: plan.bundle_request_bytes.unwrap_or(Self::default().bundle_request),
-            bundle_reads: match plan.bundle_reads.as_str() {
-                "two-phase" => BundleReads::TwoPhase,
-                "blocking" => BundleReads::Blocking,
-                _ => BundleReads::Whole,
-            },
-        }
-    }
-}
-
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct Surveying {
-    memory: Option<usize>,
-    reserve: usize,
-    context: Option<usize>,
-    threads: usize,
-    exact: bool,
-    trace: bool,
+fn with_draft(
+    facts: plan::ModelFacts,
     draft: Option<PathBuf>,
-    gpu: Option<GpuPlacement>,
-}
-
-impl From<Surveying> for SurveyOptions {
-    fn from(options: Surveying) -> Self {
-        let Surveying { memory, reserve, context, threads, exact, trace, draft, gpu } = options;
-        let offload = gpu.map(Into::into).unwrap_or_default();
-        Self { memory, reserve, context, threads, exact, trace, draft, offload }
+    caller: &mut Caller,
+) -> engine::Result<plan::ModelFacts> {
+    match draft {
+        Some(path) => caller.with_file(&path, move |file| facts.with_draft(&file)),
+        None => Ok(facts),
     }
 }
 
-/// See [`platform::MemoryLimit`].
+#[pymethods]
+impl ModelFacts {
+    #[staticmethod]
+    fn read(py: Python, path: PathBuf, draft: Option<PathBuf>) -> PyResult<Self> {
+        detached(py, |caller| {
+            let facts = caller.with_file(&path, |file| plan::ModelFacts::read(&file))?;
+            Ok(Self { facts: with_draft(facts, draft, caller)?, download_bytes: None })
+        })
+    }
+
+    /// From a checkpoint's config alone.
+    #[staticmethod]
+    fn project(
+        origin: &Bound<PyAny>,
+        name: &str,
+        weights: &str,
+        draft: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        PyOrigin::with(origin, |origin, caller| {
+            let projection = convert::project(&origin, name, weights.parse()?)?;
+            let download_bytes = Some(projection.download_bytes);
+            let facts = plan::ModelFacts::projected(projection.header, projection.file_bytes);
+            Ok(Self { facts: with_draft(facts, draft, caller)?, download_bytes })
+        })
+    }
+
+    /// The best use of `memory` bytes on the device's GPU. `exact` leaves the predictors unused.
+    fn place<'py>(
+        &self,
+        py: Python<'py>,
+        device: &Device,
+        memory: usize,
+        exact: bool,
+        z3: Option<Py<PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let placement = Z3::with(py, z3, |z3| {
+            let candidates = GpuCandidates::of(&self.facts.outline.header, exact);
+            Ok(plan::place(&candidates, &device.0, memory, z3)?)
+        })?;
+        to_dataclass(py, &placement)
+    }
+
+    #[getter]
+    fn name(&self) -> &str {
+        &self.facts.outline.header.source.name
+    }
+
+    #[getter]
+    fn weights(&self) -> &str {
+        &self.facts.outline.header.source.weights
+    }
+
+    #[getter]
+    fn checksum(&self) -> Option<u32> {
+        self.facts.checksum
+    }
+
+    #[getter]
+    fn draft(&self) -> Option<String> {
+        self.facts.draft_label()
+    }
+
+    #[getter]
+    fn file_bytes(&self) -> u64 {
+        self.facts.file_bytes
+    }
+}
+
+/// See [`plan::ModelCosts`].
+#[pyclass(frozen, module = "powerinfer2._core")]
+pub struct ModelCosts(Arc<plan::ModelCosts>);
+
+/// See [`engine::memory::MemoryLayout`].
 #[pyclass(frozen, get_all, module = "powerinfer2._core")]
-pub struct MemoryLimit {
-    total: u64,
-    left: u64,
-    is_cgroup: bool,
+pub struct MemoryLayout {
+    /// The tokens that `kv_cache` holds.
+    positions: usize,
+    fixed_weights: usize,
+    runtime: usize,
+    draft: usize,
+    scratch: usize,
+    kv_cache: usize,
+    kv_room: usize,
+    staging: usize,
+    cold_segment: usize,
+    embeddings: usize,
+    hot_segment: usize,
+    unused: usize,
+    full_kv_cache: usize,
+    full_hot_segment: usize,
 }
 
-#[pyfunction]
-pub fn memory_limit() -> Option<MemoryLimit> {
-    let platform::MemoryLimit { total, left, is_cgroup } = platform::memory_limit()?;
-    Some(MemoryLimit { total, left, is_cgroup })
+#[pymethods]
+impl ModelCosts {
+    #[new]
+    fn new(facts: &ModelFacts, limits: &Bound<PyAny>, usable_cores: usize) -> PyResult<Self> {
+        let (py, limits) = (limits.py(), limits_of(limits)?);
+        detached(py, |_| {
+            Ok(Self(Arc::new(plan::ModelCosts::new(facts.facts.clone(), &limits, usable_cores)?)))
+        })
+    }
+
+    /// How the engine divides a plan's memory, at the position that plans are made for.
+    fn layout(&self, plan: &Bound<PyAny>) -> PyResult<MemoryLayout> {
+        let (py, plan, costs) = (plan.py(), extract(plan)?, &self.0);
+        let positions = Turn::TYPICAL.within(costs.context).position;
+        let parts = detached(py, |_| Ok(costs.layout(&plan, positions)?))?;
+        Ok(MemoryLayout {
+            positions,
+            fixed_weights: parts.fixed_weights,
+            runtime: parts.runtime,
+            draft: parts.draft,
+            scratch: parts.scratch,
+            kv_cache: parts.kv_cache,
+            kv_room: parts.kv_room,
+            staging: parts.staging,
+            cold_segment: parts.cold_segment,
+            embeddings: parts.embeddings,
+            hot_segment: parts.hot_segment,
+            unused: parts.unused,
+            full_kv_cache: parts.full_kv_cache,
+            full_hot_segment: parts.full_hot_segment,
+        })
+    }
+
+    /// The memory that holds the model whole, with a prefill chunk of `chunk` tokens.
+    fn whole(&self, chunk: usize) -> usize {
+        self.0.needs.whole(self.0.context, chunk)
+    }
+
+    #[getter]
+    fn ceiling(&self) -> usize {
+        self.0.ceiling
+    }
+
+    #[getter]
+    fn reserved(&self) -> usize {
+        self.0.reserved
+    }
+
+    #[getter]
+    fn context(&self) -> usize {
+        self.0.context
+    }
+
+    #[getter]
+    fn wanted_context(&self) -> usize {
+        self.0.wanted_context
+    }
+
+    #[getter]
+    fn minimum(&self) -> usize {
+        self.0.minimum()
+    }
+
+    #[getter]
+    fn ample(&self) -> usize {
+        self.0.ample()
+    }
+
+    #[getter]
+    fn predicts(&self) -> bool {
+        self.0.needs.predicts()
+    }
+
+    #[getter]
+    fn gpu_bytes(&self) -> usize {
+        self.0.needs.gpu_bytes()
+    }
 }
 
-pub fn to_json(value: &impl serde::Serialize) -> Result<String, Failure> {
-    serde_json::to_string(value).map_err(|error| Failure::internal(&error.to_string()))
+/// See [`plan::Speeds`].
+#[pyclass(frozen, get_all, module = "powerinfer2._core")]
+pub struct Speeds {
+    prefill: f64,
+    decode: f64,
 }
 
-/// What a converted model needs and does.
-#[pyfunction]
-pub fn survey(py: Python, path: PathBuf, options: Surveying) -> PyResult<String> {
-    detached(py, |caller| {
-        to_json(&caller.with_file(&path, |file| Survey::of(&file, options.into()))?)
-    })
-}
+/// See [`plan::Planner`].
+#[pyclass(frozen, module = "powerinfer2._core")]
+pub struct Planner(plan::Planner);
 
-/// The same from a checkpoint's config, and the size of its download.
-#[pyfunction]
-pub fn survey_config(
-    origin: &Bound<PyAny>,
-    name: &str,
-    weights: &str,
-    options: Surveying,
-) -> PyResult<(String, u64)> {
-    PyOrigin::with(origin, |origin, _| {
-        let projection = convert::project(&origin, name, weights.parse()?)?;
-        let survey = Survey::projected(&projection.header, projection.file_bytes, options.into())?;
-        Ok((to_json(&survey)?, projection.download_bytes))
-    })
-}
+#[pymethods]
+impl Planner {
+    #[new]
+    fn new(costs: &ModelCosts, device: &Device, limits: &Bound<PyAny>) -> PyResult<Self> {
+        let (py, limits) = (limits.py(), limits_of(limits)?);
+        detached(py, |_| Ok(Self(plan::Planner::new(costs.0.clone(), device.0.clone(), limits)?)))
+    }
 
-type Classes = Vec<(&'static str, Vec<usize>)>;
+    fn plan<'py>(
+        &self,
+        py: Python<'py>,
+        z3: Option<Py<PyAny>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let plan = Z3::with(py, z3, |z3| Ok(self.0.plan(z3)?))?;
+        plan.map(|plan| to_dataclass(py, &plan)).transpose()
+    }
 
-/// The allowed cores by class, how many can run at once, and the name of the instruction set.
-#[pyfunction]
-pub fn topology(py: Python, kernels: &str) -> PyResult<(Classes, usize, &'static str)> {
-    detached(py, |_| {
-        let cores = Cores::detect();
-        let classes = cores.classes().map(|(class, ids)| (class.name(), ids)).collect();
-        Ok((classes, cores.usable(), kernels_named(kernels)?.name()))
-    })
-}
+    fn least_memory(
+        &self,
+        py: Python,
+        speed: f64,
+        z3: Option<Py<PyAny>>,
+    ) -> PyResult<Option<usize>> {
+        Z3::with(py, z3, |z3| Ok(self.0.least_memory(speed, z3)?))
+    }
 
-/// Whether other programs are using the cores now.
-#[pyfunction]
-pub fn is_busy(py: Python) -> PyResult<bool> {
-    detached(py, |_| Ok(Hardware::is_busy()?))
-}
+    fn speed_at(&self, py: Python, memory: usize) -> PyResult<f64> {
+        detached(py, |_| Ok(self.0.speed_at(memory)))
+    }
 
-/// Measures the cores, the memory, and the disk that `path` is on.
-#[pyfunction]
-pub fn measure_hardware(
-    py: Python,
-    path: PathBuf,
-    kernels: &str,
-    reader: &str,
-    sweep_bytes: usize,
-) -> PyResult<String> {
-    detached(py, |caller| {
-        let (kernels, reader) = (kernels_named(kernels)?, reader_named(reader)?);
-        to_json(&Hardware::measure(&path, kernels, reader, sweep_bytes, &mut || caller.poll())?)
-    })
+    fn top_speed(&self, py: Python, memory: usize) -> PyResult<f64> {
+        detached(py, |_| Ok(self.0.top_speed(memory)))
+    }
+
+    fn predict(&self, plan: &Bound<PyAny>, prompt: usize, position: usize) -> PyResult<Speeds> {
+        let (py, plan) = (plan.py(), extract(plan)?);
+        let speeds = detached(py, |_| Ok(self.0.predict(&plan, Turn { prompt, position })?))?;
+        Ok(Speeds { prefill: speeds.prefill, decode: speeds.decode })
+    }
 }

@@ -107,7 +107,8 @@ impl Header {
 fn read(folder: &Path, file: &[u8]) -> (Option<String>, usize) {
     let (path, parts) = (folder.join(NAME), [NAME.to_owned()]);
     std::fs::write(&path, file).unwrap();
-    let (origin, region) = (Origin { gguf_parts: &parts, ..Origin::folder(&path) }, Region::new(ALLOCATOR));
+    let (origin, region) =
+        (Origin { gguf_parts: &parts, ..Origin::folder(&path) }, Region::new(ALLOCATOR));
     let error = project(&origin, "model", Weights::Q8).err().map(|error| error.to_string());
     (error, region.change().bytes_allocated)
 }

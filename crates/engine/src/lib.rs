@@ -9,6 +9,7 @@
 //!   the same layers for the converter.
 //! - `scheduler` chooses each batch and draws from its logits, helped by `speculation` and `reuse`.
 //! - [`memory`] sizes every part and divides the ceiling, and `loading` then allocates them.
+//!   [`work`] tells the planner what a token costs.
 //! - [`Model`] lets any number of threads share all that, and [`Generation`] hands out text.
 
 #![forbid(unsafe_code)]
@@ -26,7 +27,6 @@ mod model;
 mod offload;
 mod ops;
 mod pipeline;
-pub mod planning;
 mod reuse;
 mod sampling;
 mod scheduler;
@@ -40,6 +40,7 @@ mod transformer;
 mod turns;
 mod waiting;
 mod weights;
+pub mod work;
 
 pub use error::{Error, Interrupt, Result};
 pub use generation::{Generation, Request};

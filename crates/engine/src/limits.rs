@@ -9,7 +9,7 @@ pub const MAX_DECODE_ROWS: usize = 8;
 pub const MAX_RUNNING_SEQUENCES: usize = 32;
 
 /// Refuses the argument called `name` unless its `value` is from `least` to `most`.
-pub(crate) fn within(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
+pub fn within(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
     let complaint = || format!("`{name}` is {value}, but must be from {least} to {most}");
     (least..=most).contains(&value).then_some(()).ok_or_else(|| Error::Argument(complaint()))
 }

@@ -19,7 +19,9 @@ pub use probe::Profile;
 pub use program::{Program, Room, Visit};
 
 /// What an adapter is, in the order of preference.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// It has memory of its own.

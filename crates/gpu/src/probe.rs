@@ -15,18 +15,20 @@ const BATCH: usize = 16;
 const LONG_ENOUGH: Duration = Duration::from_millis(20);
 
 /// What a GPU can do. Rates are per second, and leave out the synchronization.
-#[derive(Debug, serde::Serialize)]
+#[derive(Debug)]
 pub struct Profile {
-    name: String,
-    kind: Kind,
+    /// The adapter's name.
+    pub name: String,
+    /// What the adapter is.
+    pub kind: Kind,
     /// Bytes of dense clusters, for one token.
-    stream: f64,
+    pub stream: f64,
     /// Bytes of bundles, of which a quarter are picked.
-    rows: f64,
+    pub rows: f64,
     /// Multiply-adds in a batch.
-    gemm: f64,
+    pub gemm: f64,
     /// Submitting next to no work, and reading its result.
-    sync_seconds: f64,
+    pub sync_seconds: f64,
 }
 
 impl Profile {

@@ -1,7 +1,6 @@
-"""PowerInfer-2's execution planner.
+"""Python's side of the planner. The cost model and the search are in the Rust crate `plan`.
 
-`survey` and `device` hold the facts, `machine` and `traffic` say what each part of the work takes,
-`cost` adds those up for a set of choices, and `smt` (Z3) or `search` finds the best choices.
-`planner` joins those into a `Plan`. With a GPU, `placement` first decides what goes there, by
-solving a `knapsack`.
+`limits` checks what the user asks for, and `host` keeps this device's profile. `planner` gets a
+`plan` from the core, with `smt` running Z3 for it, or says why there is none. `request` does so for
+`make_plan`, and `loading` for `load`, which remembers its plans.
 """

@@ -1,29 +1,30 @@
-"""This device: its name, and its profile, which is measured once for each disk."""
+"""Device profiles: this device's, which is measured once for each disk, and saved ones."""
 
 import contextlib
-import json
 import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
-from .. import _cache, _core
-from ..errors import StorageError
-from . import child, records
-from .device import VERSION, Device, Gpu
+from .. import _arguments, _cache, _core
+from .._core import Device, Gpu
+from .._text_files import read_text
+from ..errors import PlanError, StorageError
+from . import child
 from .limits import Limits
 
+_BUNDLED = Path(__file__).parent / "devices"
 # Reads from a smaller file would all come from the disk's own cache.
 _LEAST_FILE_BYTES = 32 << 20
 _MEASURE = """
 from powerinfer2 import _core
-print(_core.measure_hardware(*sys.argv[1:4], int(sys.argv[4])))
+measured = _core.measure_device(*sys.argv[1:5], *map(int, sys.argv[5:]))
+print(measured.was_busy, measured.device.to_json())
 """
 _MEASURE_GPU = """
 from powerinfer2 import _core
-print(_core.measure_gpu(int(sys.argv[1])))
+print(_core.measure_gpu(int(sys.argv[1])).to_json())
 """
 # Memory is swept well beyond the last-level cache of a phone or a laptop, if there is room.
 _SWEEP_BYTES = 160 << 20
@@ -48,11 +49,27 @@ def name() -> str:
     return f"{processor} ({os.uname().machine}, {os.sysconf('SC_NPROCESSORS_CONF')} CPUs)"
 
 
+def load_device(source: _arguments.PathLike) -> Device:
+    """From a file, or by the name of a profile that comes with the package."""
+    path = _arguments.path("device", source)
+    bundled = {file.stem: file for file in _BUNDLED.glob("*.json")}
+    file = str(bundled.get(source, path) if isinstance(source, str) else path)
+    try:
+        return Device.from_json(read_text(file))
+    except PlanError as why:
+        raise PlanError(
+            f"{file} is not a usable device profile: {why}; "
+            "save one with `powerinfer2 plan --save-device`"
+        ) from None
+
+
 class Host:
     """The allowed cores, with one choice of kernels and reader, and the disk that `model` is on."""
 
     def __init__(self, model: Path | None, limits: Limits) -> None:
-        classes, self.usable_cores, self._kernels = _core.topology(limits.kernels)
+        topology = _core.topology(limits.kernels)
+        classes, self._kernels = topology.classes, topology.kernels
+        self.usable_cores = topology.usable_cores
         self.cores = [core for _, cores in classes for core in cores]
         self._reader, spare = limits.reader, _core.automatic_ceiling()
         self._wants_gpu = bool(limits.gpu_memory)
@@ -66,7 +83,8 @@ class Host:
 
     def profile(self, *, afresh: bool = False) -> Device:
         gpu = _gpu(_core.find_gpu(), afresh) if self._wants_gpu else None
-        return replace(self._without_gpu(afresh), gpu=gpu)
+        device = self._without_gpu(afresh)
+        return device.with_gpu(gpu) if gpu else device
 
     def _without_gpu(self, afresh: bool) -> Device:
         if not afresh and (device := self._recall(self._saved)):
@@ -91,8 +109,8 @@ class Host:
 
     def _recall(self, path: Path) -> Device | None:
         try:
-            device = records.from_json(Device, _cache.recall(path), VERSION)
-        except records.RecordError:
+            device = Device.from_json(_cache.recall(path))
+        except PlanError:
             return _measured.get(path)
         # A short sweep may have measured the cache. It is redone once there is room for a longer.
         cramped = 2 * _sweep_bytes(device.memory) < _sweep_bytes(self._room)
@@ -103,30 +121,31 @@ class Host:
         _say("Measuring this device, once")
         memory = _core.automatic_ceiling()
         with contextlib.nullcontext(self._file) if self._file else _scratch_file() as file:
-            names, sweep = (self._kernels, self._reader), _sweep_bytes(memory)
-            text = child.run(_MEASURE, str(file), *names, str(sweep), seconds=120)
-            if text is None:  # What failed there raises its own error here.
-                memory = self._room
-                text = _core.measure_hardware(file, *names, _sweep_bytes(memory))
-        about = {"name": name(), "origin": "measured", "memory": memory, "kernels": self._kernels}
-        measured = json.loads(text)
-        was_busy = measured.pop("was_busy")
-        return records.build(Device, about | measured), was_busy
+            names, sizes = (self._kernels, self._reader), (memory, _sweep_bytes(memory))
+            if text := child.run(
+                _MEASURE, name(), str(file), *names, *map(str, sizes), seconds=120
+            ):
+                was_busy, profile = text.split(maxsplit=1)
+                return Device.from_json(profile), was_busy == "True"
+            # What failed in the child process raises its own error here.
+            sizes = (self._room, _sweep_bytes(self._room))
+            measured = _core.measure_device(name(), file, *names, *sizes)
+        return measured.device, measured.was_busy
 
 
 def _gpu(adapter: str, afresh: bool) -> Gpu:
     saved = _cache.entry("devices", [name(), adapter])
     with _cache.turn("devices"):
         try:
-            gpu: Gpu | None = records.from_json(Gpu, _cache.recall(saved), VERSION)
-        except records.RecordError:
+            gpu: Gpu | None = Gpu.from_json(_cache.recall(saved))
+        except PlanError:
             gpu = _measured_gpus.get(saved)
         if afresh or gpu is None:
             _say("Measuring the GPU, once")
             long, short = _GPU_SWEEP_BYTES
-            text = child.run(_MEASURE_GPU, str(long), seconds=120) or _core.measure_gpu(short)
-            gpu = _measured_gpus[saved] = records.build(Gpu, json.loads(text))
-            _cache.store(saved, records.to_json(gpu, VERSION))
+            text = child.run(_MEASURE_GPU, str(long), seconds=120)
+            gpu = _measured_gpus[saved] = Gpu.from_json(text) if text else _core.measure_gpu(short)
+            _cache.store(saved, gpu.to_json())
     return gpu
 
 

@@ -1,9 +1,19 @@
 """What the user asks of a plan."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from .. import _arguments
+from ..errors import ArgumentError
 from .plan import BundleReads, GpuPlacement
+
+Mode = Literal["auto", "exact", "fast"]
+MODES = ("auto", "exact", "fast")
+BUNDLE_READS: tuple[BundleReads, ...] = ("whole", "two-phase", "blocking")
+READERS = ("auto", "io_uring", "pread")
+MAX_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -28,16 +38,35 @@ class Limits:
     gpu: GpuPlacement | None = None
     """What `gpu_memory` is spent on, once that has been decided."""
 
-    def for_survey(self, usable_cores: int) -> dict[str, object]:
-        """The memory is reckoned for as many threads as a plan could choose."""
-        allowed = len(self.cores) if isinstance(self.cores, tuple) else self.cores or usable_cores
-        return {
-            "memory": self.memory,
-            "reserve": self.reserve,
-            "context": self.context,
-            "threads": self.threads or min(usable_cores, allowed, 64),
-            "exact": self.mode == "exact",
-            "draft": self.draft,
-            "trace": self.trace,
-            "gpu": self.gpu,
-        }
+
+def checked_limits(
+    *,
+    memory: object,
+    context: object,
+    mode: object,
+    cores: object = None,
+    min_speed: object = None,
+    threads: object = None,
+    bundle_reads: object = "auto",
+    kernels: object = "auto",
+    reader: object = "auto",
+    trace: object = False,
+    gpu_memory: object = None,
+) -> Limits:
+    speed = None if min_speed is None else _arguments.real("min_speed", min_speed)
+    if speed is not None and not 1e-6 <= speed < math.inf:
+        raise ArgumentError(f"`min_speed` is {speed}, but must be above 0, in tokens a second")
+    policy = _arguments.choice("bundle_reads", bundle_reads, ("auto", *BUNDLE_READS))
+    return Limits(
+        memory=None if memory is None else _arguments.size("memory", memory),
+        context=None if context is None else _arguments.integer("context", context, 1),
+        cores=None if cores is None else _arguments.cores(cores),
+        min_speed=speed,
+        threads=None if threads is None else _arguments.integer("threads", threads, 1, MAX_THREADS),
+        bundle_reads=next((known for known in BUNDLE_READS if known == policy), None),
+        mode=_arguments.choice("mode", mode, MODES),
+        trace=bool(trace),
+        kernels=_arguments.text("kernels", kernels),
+        reader=_arguments.choice("reader", reader, READERS),
+        gpu_memory=None if gpu_memory is None else _arguments.size("gpu_memory", gpu_memory),
+    )

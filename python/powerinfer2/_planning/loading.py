@@ -9,11 +9,11 @@ from pathlib import Path
 
 from .. import _arguments, _cache, _core
 from ..errors import PlanError, PowerInferWarning
-from . import host, records
-from .device import Device
+from . import host
 from .limits import Limits
-from .plan import VERSION, GpuPlacement, Plan
-from .survey import Survey
+from .plan import GpuPlacement, Plan
+from .planner import Planner
+from .smt import Z3
 
 # Free memory is never the same twice. A plan is kept while its memory is within these shares of
 # what can be spared; the upper one stays inside the margin that the automatic ceiling leaves.
@@ -31,72 +31,67 @@ class Planned:
     reserved: int
     """The bytes that the caller got of those that it asked for with `Limits.reserve`."""
     headroom: int
-    """Bytes under the ceiling that the plan has no use for. Large schemas may take them."""
-    is_given: bool = False
-    """Whether the caller gave the plan, which an earlier version may then have made."""
+    """Bytes of the ceiling that the plan has no use for. Schemas and the KV cache may take them."""
 
 
 def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
     """Checks the `given` plan, or else recalls or makes the fastest one."""
+    facts = _core.ModelFacts.read(path, limits.draft)
     if given is not None:
-        return _follow(given, path, limits)
+        return _follow(given, path, facts, limits)
     here = host.Host(path, limits)
-    profile = cache(here.profile)  # A damaged file is refused before anything is measured.
+    profile = cache(here.profile)  # A model that does not fit is refused before any measuring.
     if limits.gpu_memory:
-        stock = _core.stock(path, limits.mode == "exact")
-        limits = replace(limits, gpu=_placement(stock, profile(), limits.gpu_memory))
-    survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
-    if limits.memory and (excess := _beyond_the_limit(limits.memory, survey)):
+        placement = _placement(facts, profile(), limits.gpu_memory, limits.mode == "exact")
+        limits = replace(limits, gpu=placement)
+    costs = _core.ModelCosts(facts, limits, here.usable_cores)
+    if limits.memory and (excess := _beyond_the_limit(limits.memory, costs)):
         message = f"`memory` is {excess}, so the model takes what can be spared"
         warnings.warn(message, PowerInferWarning, stacklevel=2)
         limits = replace(limits, memory=None)
-        survey = Survey.parse(_core.survey(path, limits.for_survey(here.usable_cores)))
-    plan = _fastest(survey, profile(), limits)
-    headroom = max(survey.ceiling - plan.memory, 0)
-    return Planned(plan, survey.wanted_context, survey.reserved, headroom)
+        costs = _core.ModelCosts(facts, limits, here.usable_cores)
+    plan = _fastest(facts, costs, profile(), limits)
+    headroom = max(costs.ceiling - plan.memory, 0)
+    return Planned(plan, costs.wanted_context, costs.reserved, headroom)
 
 
-def _beyond_the_limit(memory: int, survey: Survey) -> str | None:
+def _beyond_the_limit(memory: int, costs: _core.ModelCosts) -> str | None:
     """If the process would be killed for what the model takes of `memory`, says by which limit."""
     limit = _core.memory_limit()
-    if limit is None or min(memory, survey.memory.ample + survey.reserved) <= limit.left:
+    if limit is None or min(memory, costs.ample + costs.reserved) <= limit.left:
         return None
     asked, total, left = map(_arguments.spell_size, (memory, limit.total, limit.left))
     whose = "this process's cgroup is limited to" if limit.is_cgroup else "this device has"
     return f"{asked}, but {whose} {total}, of which {left} is free"
 
 
-def _fastest(survey: Survey, device: Device, limits: Limits) -> Plan:
-    fits = limits.memory is None and survey.ceiling >= survey.memory.ample
-    key = [survey.name, survey.checksum, survey.draft, astuple(device), astuple(limits), fits]
+def _fastest(
+    facts: _core.ModelFacts, costs: _core.ModelCosts, device: _core.Device, limits: Limits
+) -> Plan:
+    fits = limits.memory is None and costs.ceiling >= costs.ample
+    key = [facts.name, facts.checksum, facts.draft, device.to_json(), astuple(limits), fits]
     # The sizes depend on the disk too. Under a ceiling that varies, its margin covers that.
-    saved = _cache.entry("plans", [*key, survey.memory if fits or limits.memory else None])
-    try:
+    sizes = [costs.context, costs.minimum, costs.ample] if fits or limits.memory else None
+    saved = _cache.entry("plans", [*key, sizes])
+    with contextlib.suppress(PlanError):
         plan = Plan.from_json(_cache.recall(saved))
-        low, high = (share * survey.ceiling for share in _TOLERANCE)
-        if (
-            fits
-            or plan.memory == survey.ceiling
-            or (not limits.memory and low <= plan.memory <= high)
-        ):
+        low, high = (share * costs.ceiling for share in _TOLERANCE)
+        is_near = not limits.memory and low <= plan.memory <= high
+        if fits or plan.memory == costs.ceiling or is_near:
             return plan
-    except PlanError:
-        pass
-    from .planner import Planner
-
-    plan = Planner(survey, device, limits).plan()
+    plan = Planner(costs, device, limits).plan()
     _cache.store(saved, plan.to_json())
     return plan
 
 
-def _placement(stock: str, device: Device, memory: int) -> GpuPlacement:
-    saved = _cache.entry("placements", [stock, astuple(device), memory])
-    with contextlib.suppress(records.RecordError, PlanError):
-        return records.from_json(GpuPlacement, _cache.recall(saved), VERSION)
-    from .placement import Stock, place
-
-    placement = place(Stock.parse(stock), device, memory)
-    _cache.store(saved, records.to_json(placement, VERSION))
+def _placement(
+    facts: _core.ModelFacts, device: _core.Device, memory: int, exact: bool
+) -> GpuPlacement:
+    saved = _cache.entry("placements", [facts.checksum, exact, device.to_json(), memory])
+    with contextlib.suppress(PlanError):
+        return _core.placement_from_json(_cache.recall(saved))
+    placement = facts.place(device, memory, exact, Z3())
+    _cache.store(saved, _core.placement_to_json(placement))
     return placement
 
 
@@ -133,26 +128,26 @@ def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
     return plan
 
 
-def _follow(plan: Plan, path: Path, limits: Limits) -> Planned:
+def _follow(plan: Plan, path: Path, facts: _core.ModelFacts, limits: Limits) -> Planned:
     """Refuses a plan that was made for another model or mode, or for more memory than there is."""
     threads = max(plan.prefill_threads, plan.decode_threads)
     unlimited = replace(limits, memory=1 << 60, context=plan.context, threads=threads, reserve=0)
-    survey = Survey.parse(_core.survey(path, unlimited.for_survey(threads)))
-    ours, theirs = f"{survey.name} in {survey.weights}", f"{plan.model} in {plan.weights}"
+    costs = _core.ModelCosts(facts, unlimited, threads)
+    ours, theirs = f"{facts.name} in {facts.weights}", f"{plan.model} in {plan.weights}"
     estimated = plan.model_checksum is None
-    if not (ours == theirs if estimated else plan.model_checksum == survey.checksum):
+    if not (ours == theirs if estimated else plan.model_checksum == facts.checksum):
         other = ours if ours != theirs else "another conversion of it"
         raise PlanError(f"the plan is for the model {theirs}, but {path} is {other}; {_REDO}")
-    if plan.draft != survey.draft:
+    if plan.draft != facts.draft:
         wanted = f"the draft {plan.draft}" if plan.draft else "no draft"
         raise PlanError(f"the plan is for {wanted}; load the model so, or {_REDO}")
     # An estimate cannot know whether conversion will find predictors worthwhile.
-    if plan.predictors != survey.predicts and not estimated:
+    if plan.predictors != costs.predicts and not estimated:
         mode = "auto" if plan.predictors else "exact"
         raise PlanError(f'the plan is for `mode="{mode}"`; load the model so, or {_REDO}')
-    if excess := _beyond_the_limit(plan.memory, survey):
+    if excess := _beyond_the_limit(plan.memory, costs):
         raise PlanError(f"the plan's `memory` is {excess}; {_REDO}")
     # A plan's memory is the model's alone, so the caller's reserve comes on top of it.
-    most_memory = min(plan.memory, survey.memory.ample)
+    most_memory = min(plan.memory, costs.ample)
     reserved = min(limits.reserve, max(_core.automatic_ceiling() - most_memory, 0))
-    return Planned(plan, plan.context, reserved, headroom=0, is_given=True)
+    return Planned(plan, plan.context, reserved, headroom=0)

@@ -1,16 +1,11 @@
-"""A plan, and its JSON form."""
+"""A plan. The core checks its fields, and reads and writes its JSON form."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from .. import _arguments
+from .. import _arguments, _core
 from .._text_files import read_text, write_text
 from ..errors import PlanError
-from . import records
-from .device import GpuKind
-
-VERSION = 1
-MAX_THREADS = 256
 
 BundleReads = Literal["whole", "two-phase", "blocking"]
 
@@ -20,7 +15,7 @@ class GpuPlacement:
     """What lives on the GPU."""
 
     adapter: str
-    kind: GpuKind
+    kind: Literal["discrete", "integrated", "software"]
     memory: int
     """The `gpu_memory` that it has to stay within."""
     clusters: tuple[int, ...]
@@ -37,10 +32,8 @@ class GpuPlacement:
     """Their share of the firings on the calibration text. It predicts `Stats.gpu_share`."""
 
     def __post_init__(self) -> None:
-        try:
-            records.check_fields(self, "gpu.")
-        except records.RecordError as error:
-            raise PlanError(f"in the plan, {error}") from None
+        _core.check_placement(self)
+        _freeze_lists(self, "clusters", "attention", "predictors")
 
     @property
     def is_empty(self) -> bool:
@@ -94,24 +87,11 @@ class Plan:
     """`None` unless `gpu_memory` was given."""
 
     def __post_init__(self) -> None:
-        limits = {
-            "context": (1, 1 << 24),
-            "prefill_threads": (1, MAX_THREADS),
-            "decode_threads": (1, MAX_THREADS),
-            "prefill_chunk": (1, 4096),
-            "cluster_request_bytes": (4096, 1 << 30),
-            "bundle_request_bytes": (4096, 1 << 20),
-        }
-        try:
-            records.check_fields(self)
-            for name, (least, most) in limits.items():
-                if (value := getattr(self, name)) is not None:
-                    complaint = f"`{name}` is {value}, but must be from {least} to {most}"
-                    records.require(least <= value <= most, complaint)
-            for name in ("prefill_cores", "decode_cores"):
-                records.require(bool(getattr(self, name)), f"`{name}` names no core")
-        except records.RecordError as error:
-            raise PlanError(f"in the plan, {error}") from None
+        _core.check_plan(self)
+        _freeze_lists(self, "prefill_cores", "decode_cores")
+        placement: object = self.gpu
+        if isinstance(placement, dict):  # As `dataclasses.asdict` leaves it.
+            object.__setattr__(self, "gpu", GpuPlacement(**placement))
 
     @property
     def cores(self) -> set[int]:
@@ -120,7 +100,7 @@ class Plan:
         return {*self.prefill_cores, *self.decode_cores, *io}
 
     def to_json(self) -> str:
-        return records.to_json(self, VERSION)
+        return _core.plan_to_json(self)
 
     @classmethod
     def from_json(cls, text: str) -> "Plan":
@@ -135,11 +115,15 @@ class Plan:
         return _parse(read_text(name), name)
 
 
+def _freeze_lists(record: Plan | GpuPlacement, *names: str) -> None:
+    for name in names:
+        object.__setattr__(record, name, tuple(getattr(record, name)))
+
+
 def _parse(text: str, label: str) -> Plan:
     try:
-        return records.from_json(Plan, text, VERSION)
-    except (records.RecordError, PlanError) as error:
-        why = str(error).removeprefix("in the plan, ")
+        return _core.plan_from_json(text)
+    except PlanError as why:
         raise PlanError(
             f"{label} is not a usable plan: {why}; make one with `powerinfer2 plan --output`"
         ) from None

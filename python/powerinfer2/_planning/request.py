@@ -1,31 +1,17 @@
 """`make_plan`, and the steps that it shares with the command line."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
 
 from .. import _arguments, _core, _sources
 from .._model_file import ModelFile, open_repairing
-from ..errors import ArgumentError
-from .device import Device
-from .host import Host
-from .limits import Limits
-from .plan import MAX_THREADS, BundleReads, Plan
-from .survey import Survey
-
-if TYPE_CHECKING:
-    from .planner import Planner
-
-Mode = Literal["auto", "exact", "fast"]
-MODES = ("auto", "exact", "fast")
-BUNDLE_READS: tuple[BundleReads, ...] = ("whole", "two-phase", "blocking")
-READERS = ("auto", "io_uring", "pread")
-
-# From a survey's options to its text, and the size of any download.
-_Surveyor = Callable[[dict[str, object]], tuple[str, int | None]]
+from .host import Host, load_device
+from .limits import Limits, Mode, checked_limits
+from .plan import Plan
+from .planner import Planner
+from .smt import Z3
 
 
 def make_plan(
@@ -65,39 +51,6 @@ def make_plan(
     return prepare(source, weights, revision, limits, device, draft=draft).planner.plan()
 
 
-def checked_limits(
-    *,
-    memory: object,
-    context: object,
-    mode: object,
-    cores: object = None,
-    min_speed: object = None,
-    threads: object = None,
-    bundle_reads: object = "auto",
-    kernels: object = "auto",
-    reader: object = "auto",
-    trace: object = False,
-    gpu_memory: object = None,
-) -> Limits:
-    speed = None if min_speed is None else _arguments.real("min_speed", min_speed)
-    if speed is not None and not 1e-6 <= speed < math.inf:
-        raise ArgumentError(f"`min_speed` is {speed}, but must be above 0, in tokens a second")
-    policy = _arguments.choice("bundle_reads", bundle_reads, ("auto", *BUNDLE_READS))
-    return Limits(
-        memory=None if memory is None else _arguments.size("memory", memory),
-        context=None if context is None else _arguments.integer("context", context, 1),
-        cores=None if cores is None else _arguments.cores(cores),
-        min_speed=speed,
-        threads=None if threads is None else _arguments.integer("threads", threads, 1, MAX_THREADS),
-        bundle_reads=next((known for known in BUNDLE_READS if known == policy), None),
-        mode=_arguments.choice("mode", mode, MODES),
-        trace=bool(trace),
-        kernels=_arguments.text("kernels", kernels),
-        reader=_arguments.choice("reader", reader, READERS),
-        gpu_memory=None if gpu_memory is None else _arguments.size("gpu_memory", gpu_memory),
-    )
-
-
 def converted_draft(
     draft: _sources.Source | None, weights: str, memory: int | None
 ) -> ModelFile | None:
@@ -112,7 +65,8 @@ def converted_draft(
 
 @dataclass(frozen=True)
 class Prepared:
-    planner: "Planner"
+    planner: Planner
+    facts: _core.ModelFacts
     download_bytes: int | None
     """`None` if the model has been converted."""
 
@@ -127,39 +81,29 @@ def prepare(
     draft: _sources.Source | None = None,
     afresh: bool = False,
 ) -> Prepared:
-    """Surveys the model, and measures this device unless `device_file` describes another."""
-    from .placement import Stock, place
-    from .planner import Planner
-
+    """Reads the model's header, and measures this device unless `device_file` describes another."""
     draft_file = converted_draft(draft, weights, limits.memory)
-    drafts = [draft_file] if draft_file else []
-    limits = replace(limits, draft=draft_file.path if draft_file else None)
-    other = None if device_file is None else Device.load(device_file)
-    cores = Host(None, limits).usable_cores if other is None else other.sets[-1].threads
-    memory = other.memory if other and limits.memory is None else limits.memory
-    exact = limits.mode == "exact"
+    drafts, draft_path = ([draft_file], draft_file.path) if draft_file else ([], None)
+    other = None if device_file is None else load_device(device_file)
+    cores = Host(None, limits).usable_cores if other is None else other.most_threads
 
-    @cache
-    def device(path: Path | None) -> Device:
-        return other or Host(path, limits).profile(afresh=afresh)
-
-    def planner(path: Path | None, stock: Callable[[], str], survey: _Surveyor) -> Prepared:
-        own = limits
-        if limits.gpu_memory:
-            own = replace(limits, gpu=place(Stock.parse(stock()), device(path), limits.gpu_memory))
-        text, download = survey(replace(own, memory=memory).for_survey(cores))
-        return Prepared(Planner(Survey.parse(text), device(path), own), download)
-
-    def converted(path: Path) -> Prepared:
-        return planner(
-            path, partial(_core.stock, path, exact), lambda o: (_core.survey(path, o), None)
-        )
-
+    path: Path | None = None
     if (remote := _sources.without_weights(source, weights, revision)) is None:
         file = _sources.converted(source, weights, revision, None)
-        return open_repairing([file, *drafts], partial(converted, file.path))
-    config = (remote, remote.name, weights)
-    stock = partial(_core.stock_config, *config, exact)
-    survey = partial(_core.survey_config, *config)
-    estimate = open_repairing(drafts, partial(planner, None, stock, survey))
-    return replace(estimate, download_bytes=remote.download_bytes(estimate.download_bytes or 0))
+        path, download = file.path, None
+        facts = open_repairing([file, *drafts], partial(_core.ModelFacts.read, path, draft_path))
+    else:
+        project = partial(_core.ModelFacts.project, remote, remote.name, weights, draft_path)
+        facts = open_repairing(drafts, project)
+        download = remote.download_bytes(facts.download_bytes or 0)
+
+    @cache  # A model that does not fit is refused before anything is measured.
+    def device() -> _core.Device:
+        return other or Host(path, limits).profile(afresh=afresh)
+
+    if limits.gpu_memory:
+        placement = facts.place(device(), limits.gpu_memory, limits.mode == "exact", Z3())
+        limits = replace(limits, gpu=placement)
+    memory = other.memory if other and limits.memory is None else limits.memory
+    costs = _core.ModelCosts(facts, replace(limits, memory=memory), cores)
+    return Prepared(Planner(costs, device(), limits), facts, download)

@@ -9,7 +9,7 @@ from .. import ArgumentError, Model, Stats, _arguments, _core
 from .._arguments import spell_size
 from .._planning import request
 from .._planning.host import Host
-from .._planning.survey import Survey
+from .._planning.limits import checked_limits
 from . import flags
 
 # It shares nothing with the calibration text, which would flatter the cache.
@@ -98,19 +98,16 @@ def _run(model: Model, prompt: str, tokens: int, seed: int) -> tuple[Stats, Stat
 def _predict(
     model: Model, arguments: argparse.Namespace, prompt: int, answer: int
 ) -> tuple[float, float]:
-    from .._planning.machine import Turn
-    from .._planning.planner import predict
-
     plan, same = (
         model.plan,
         {name: getattr(arguments, name) for name in ("mode", "kernels", "reader")},
     )
-    limits = request.checked_limits(memory=plan.memory, context=plan.context, **same)
+    limits = checked_limits(memory=plan.memory, context=plan.context, **same)
     if draft := request.converted_draft(arguments.draft, arguments.weights, None):
         limits = replace(limits, draft=draft.path)
     limits = replace(limits, gpu=plan.gpu, gpu_memory=plan.gpu.memory if plan.gpu else None)
-    threads = max(plan.prefill_threads, plan.decode_threads)
-    survey = Survey.parse(_core.survey(model.path, limits.for_survey(threads)))
-    return predict(
-        plan, survey, Host(model.path, limits).profile(), Turn(prompt, prompt + answer // 2)
-    )
+    facts = _core.ModelFacts.read(model.path, limits.draft)
+    costs = _core.ModelCosts(facts, limits, max(plan.prefill_threads, plan.decode_threads))
+    planner = _core.Planner(costs, Host(model.path, limits).profile(), limits)
+    speeds = planner.predict(plan, prompt, prompt + answer // 2)
+    return speeds.prefill, speeds.decode

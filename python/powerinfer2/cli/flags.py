@@ -3,7 +3,7 @@
 import argparse
 
 from .. import Model, load
-from .._planning.request import BUNDLE_READS, MODES, READERS
+from .._planning.limits import BUNDLE_READS, MODES, READERS
 from .._sources import WEIGHTS
 
 _ARGUMENTS_OF_LOAD = (

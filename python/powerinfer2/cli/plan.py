@@ -2,16 +2,14 @@
 
 import argparse
 import sys
-from typing import TYPE_CHECKING
 
 from .. import Plan, _arguments
 from .._arguments import spell_cores, spell_size
 from .._planning import request
+from .._planning.limits import checked_limits
+from .._planning.planner import Planner
 from .._text_files import write_text
 from . import flags
-
-if TYPE_CHECKING:
-    from .._planning.planner import Planner
 
 _CHART_ROWS = 7
 _BAR_WIDTH = 18
@@ -33,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     names = ("memory", "gpu_memory", "context", "mode", "min_speed", "threads", "bundle_reads")
-    limits = request.checked_limits(
+    limits = checked_limits(
         cores=None if arguments.cores is None else _arguments.parse_cores(arguments.cores),
         **{name: getattr(arguments, name) for name in (*names, "kernels", "reader")},
     )
@@ -80,24 +78,24 @@ def _gains(arguments: argparse.Namespace) -> str:
 
 
 def _subject(prepared: request.Prepared, plan: Plan) -> dict[str, str]:
-    survey, device = prepared.planner.survey, prepared.planner.device
-    rows = {"model": f"{survey.name} in {survey.weights}, {spell_size(survey.file_bytes)}"}
+    facts, costs, device = prepared.facts, prepared.planner.costs, prepared.planner.device
+    rows = {"model": f"{facts.name} in {facts.weights}, {spell_size(facts.file_bytes)}"}
     if (download := prepared.download_bytes) is not None:
         rows["estimate"] = "from the config alone, with all experts used alike"
-        if survey.predicts:
+        if costs.predicts:
             rows["estimate"] += " and typical sparsity"
         rows["download"] = spell_size(download)
-        rows["disk"] = f"{spell_size(download + survey.file_bytes)} until the download is deleted"
+        rows["disk"] = f"{spell_size(download + facts.file_bytes)} until the download is deleted"
     rows["device"] = device.name
     if device.origin != "measured":
         rows["its figures"] = device.origin
-    shrunk = f" ({survey.wanted_context} do not fit)" * (plan.context < survey.wanted_context)
+    shrunk = f" ({costs.wanted_context} do not fit)" * (plan.context < costs.wanted_context)
     rows["context"] = f"{plan.context} tokens{shrunk}"
-    rows["least memory"] = f"{spell_size(survey.memory.minimum, up=True)} with this context"
+    rows["least memory"] = f"{spell_size(costs.minimum, up=True)} with this context"
     return rows
 
 
-def _choices(planner: "Planner", plan: Plan) -> dict[str, str]:
+def _choices(planner: Planner, plan: Plan) -> dict[str, str]:
     def threads(count: int, cores: tuple[int, ...]) -> str:
         place = f"core{'s' * (len(cores) > 1)} {spell_cores(cores)}"
         return f"{count} thread{'s' * (count > 1)} on {place}"
@@ -111,9 +109,7 @@ def _choices(planner: "Planner", plan: Plan) -> dict[str, str]:
         return rows | {"reads": "none: the whole model is in memory"}
     rows["reads"] = "issued by the compute threads"
     if plan.io_core is not None:
-        rows["reads"] = (
-            f"issued by core {plan.io_core} ({planner.device.class_of(plan.io_core).name})"
-        )
+        rows["reads"] = f"issued by core {plan.io_core} ({planner.device.class_of(plan.io_core)})"
     request = plan.cluster_request_bytes
     rows["clusters"] = f"in requests of {spell_size(request)}" if request else "in one request each"
     if plan.bundle_request_bytes:
@@ -123,32 +119,30 @@ def _choices(planner: "Planner", plan: Plan) -> dict[str, str]:
     return rows
 
 
-def _memory(planner: "Planner", plan: Plan) -> dict[str, str]:
-    sizes, position = planner.survey.memory, planner.machine.turn.position
+def _memory(planner: Planner, plan: Plan) -> dict[str, str]:
+    layout = planner.costs.layout(plan)
     parts = {
-        "fixed weights": sizes.weights,
-        "runtime": sizes.runtime - sizes.draft,
-        "draft": sizes.draft,
-        "scratch": sizes.scratch_for(plan.prefill_chunk),
-        "KV cache": sizes.kv(position),
+        "fixed weights": layout.fixed_weights,
+        "runtime": layout.runtime,
+        "draft": layout.draft,
+        "scratch": layout.scratch,
+        "KV cache": layout.kv_cache,
+        "room for KV": layout.kv_room,
+        "staging": layout.staging,
+        "cold segment": layout.cold_segment,
+        "embeddings": layout.embeddings,
+        "hot segment": layout.hot_segment,
+        "unused": layout.unused,
     }
-    if plan.staging_bytes:
-        parts["staging"] = plan.staging_bytes + sizes.cold_overhead_for(plan.bundle_request_bytes)
-        parts["cold segment"] = plan.cold_bytes
-    elif plan.memory >= sizes.whole(plan.prefill_chunk) + sizes.embedding:
-        parts["embeddings"] = sizes.embedding
-    stored = sizes.clusters * sizes.page
-    parts["hot segment"] = hot = min(stored, plan.memory - sum(parts.values()))
-    parts["unused"] = plan.memory - sum(parts.values())
     notes = {
-        "KV cache": f" at {position} tokens; {spell_size(sizes.kv(plan.context))} when full",
-        "hot segment": f", {hot / max(stored, 1):.0%} of the FFN"
-        + " off the GPU" * bool(planner.survey.gpu_bytes),
+        "KV cache": f" at {layout.positions} tokens; {spell_size(layout.full_kv_cache)} when full",
+        "hot segment": f", {layout.hot_segment / max(layout.full_hot_segment, 1):.0%} of the FFN"
+        + " off the GPU" * bool(planner.costs.gpu_bytes),
     }
     return {name: spell_size(size) + notes.get(name, "") for name, size in parts.items() if size}
 
 
-def _gpu(planner: "Planner", plan: Plan) -> dict[str, dict[str, str]]:
+def _gpu(planner: Planner, plan: Plan) -> dict[str, dict[str, str]]:
     if (gpu := plan.gpu) is None:
         return {}
     rows = {"adapter": f"{gpu.adapter}, {gpu.kind}"}
@@ -162,14 +156,14 @@ def _gpu(planner: "Planner", plan: Plan) -> dict[str, dict[str, str]]:
     for name, layers in (("attention", gpu.attention), ("predictors", gpu.predictors)):
         rows |= {name: f"of layers {spell_cores(layers)}"} if layers else {}
     rows |= {"head": "all of it"} if gpu.head else {}
-    return {f"GPU ({spell_size(planner.survey.gpu_bytes)} of {spell_size(gpu.memory)})": rows}
+    return {f"GPU ({spell_size(planner.costs.gpu_bytes)} of {spell_size(gpu.memory)})": rows}
 
 
-def _chart(planner: "Planner", plan: Plan) -> dict[str, str]:
-    sizes = planner.survey.memory
-    least, most = sizes.minimum, max(sizes.minimum, sizes.whole(plan.prefill_chunk))
+def _chart(planner: Planner, plan: Plan) -> dict[str, str]:
+    least = planner.costs.minimum
+    most = max(least, planner.costs.whole(plan.prefill_chunk))
     budgets = {least + (most - least) * row // (_CHART_ROWS - 1) for row in range(_CHART_ROWS)}
-    speeds = {budget: planner.speed_at(budget) for budget in budgets}
+    speeds = {budget: planner.core.speed_at(budget) for budget in budgets}
     speeds[own := min(plan.memory, most)] = plan.tokens_per_second
     rows: dict[str, str] = {}
     for budget in sorted(speeds):

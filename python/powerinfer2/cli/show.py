@@ -1,9 +1,7 @@
 """Describe a model, or trace a few of its tokens."""
 
 import argparse
-import json
 from pathlib import Path
-from typing import Any
 
 from .. import _core, _sources
 from .._model_file import open_repairing
@@ -20,22 +18,21 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.trace:
         _trace(arguments)
     file = _sources.converted(arguments.model, arguments.weights, arguments.revision, None)
-    path, header = file.path, open_repairing([file], lambda: _core.read_header(file.path))
+    path = file.path
     if arguments.json:
-        print(header)
+        print(open_repairing([file], lambda: _core.read_header_json(path)))
         return
-    fields = json.loads(header)
-    rows = {"file": f"{path} ({_size(path.stat().st_size)})", **_describe(fields)}
-    if rates := fields["miss_rates"]:
+    header = open_repairing([file], lambda: _core.read_header(path))
+    rows = {"file": f"{path} ({_size(path.stat().st_size)})", **_describe(header)}
+    if rates := header.miss_rates:
         shares = (10, 25, 50, 75)
         misses = [f"{rates[share * (len(rates) - 1) // 100]:.0%} at {share}%" for share in shares]
         rows["miss rate"] = f"{', '.join(misses)} of the FFN cached"
     for name, value in rows.items():
         print(f"{name:<14}{value}")
-    if any(layer["ffn"]["profile"] for layer in fields["layers"]):
+    if layers := header.sparsity:
         print("\nlayer  firing  skew   hot  predictor  recall  density")
-        for index, layer in enumerate(fields["layers"]):
-            print(f"{index:>5}", _sparsity(layer["ffn"]))
+        print(*map(_sparsity, layers), sep="\n")
 
 
 def _trace(arguments: argparse.Namespace) -> None:
@@ -48,19 +45,11 @@ def _trace(arguments: argparse.Namespace) -> None:
         Path(arguments.trace).write_text(model.take_trace())
 
 
-def _clusters(expert: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*expert["clusters"], *(expert["cold"] or {}).get("clusters", [])]
-
-
-def _sparsity(ffn: dict[str, Any]) -> str:
-    profile, experts = ffn["profile"], ffn["experts"]
-    hot = sum(cluster["neurons"] for expert in experts for cluster in expert["clusters"])
-    neurons = sum(cluster["neurons"] for expert in experts for cluster in _clusters(expert))
-    predictor = _stored_bytes([(expert["cold"] or {}).get("predictor") for expert in experts])
+def _sparsity(own: _core.LayerSparsity) -> str:
     return (
-        f"{profile['firing_rate']:>7.1%}{profile['skew']:>6.0%}{hot / neurons:>6.0%}"
-        f"{_size(predictor) if predictor else 'none':>11}"
-        f"{profile['recall']:>8.1%}{profile['density']:>9.1%}"
+        f"{own.layer:>5} {own.firing_rate:>7.1%}{own.skew:>6.0%}{own.hot_share:>6.0%}"
+        f"{_size(own.predictor_bytes) if own.predictor_bytes else 'none':>11}"
+        f"{own.recall:>8.1%}{own.density:>9.1%}"
     )
 
 
@@ -68,35 +57,21 @@ def _size(count: int) -> str:
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.0f} KiB"
 
 
-def _stored_bytes(node: object) -> int:
-    """The sum of all the sections under a part of the header."""
-    if isinstance(node, dict):
-        return int(node["bytes"]) if "crc" in node else _stored_bytes(list(node.values()))
-    return sum(map(_stored_bytes, node)) if isinstance(node, list) else 0
-
-
-def _describe(header: dict[str, Any]) -> dict[str, str]:
-    source, shape, layers = header["source"], header["architecture"], header["layers"]
-    experts = layers[0]["ffn"]["experts"]
-    clusters = [c for layer in layers for e in layer["ffn"]["experts"] for c in _clusters(e)]
-    largest = max(clusters, key=_stored_bytes)
-    ffn = f"{sum(cluster['neurons'] for cluster in _clusters(experts[0]))} neurons"
-    if len(experts) > 1:
-        ffn = f"{shape['active_experts']} of {len(experts)} experts, each of {ffn}"
-    streamed = _stored_bytes(clusters)
-    embedding, activation = header["embedding"], shape["activation"]
-    kv_bytes = 4 * len(layers) * shape["kv_heads"] * shape["head_dim"]
+def _describe(header: _core.Header) -> dict[str, str]:
+    ffn, embeddings = f"{header.expert_neurons} neurons", header.embedding_bytes
+    if header.experts > 1:
+        ffn = f"{header.active_experts} of {header.experts} experts, each of {ffn}"
     return {
-        "model": f"{source['name']} ({source['family']})",
-        "weights": f"{source['parameters']:,} in {source['weights']}",
-        "layers": f"{len(layers)} of width {shape['hidden']}",
-        "attention": f"{shape['heads']} heads of {shape['head_dim']}, {shape['kv_heads']} for KV",
-        "FFN": f"{ffn} ({activation if isinstance(activation, str) else 'reglu'})",
-        "vocabulary": f"{shape['vocabulary']:,}",
-        "context": f"up to {shape['context_limit']:,} tokens, at {_size(kv_bytes)} each",
-        "chat template": "yes" if header["text"]["chat_template"] else "no",
-        "always in RAM": _size(_stored_bytes([layers, header["head"]]) - streamed),
-        "clusters": f"{_size(streamed)} in {len(clusters):,} of up to {largest['neurons']} neurons "
-        f"({_size(_stored_bytes(largest))})",
-        "embeddings": _size(_stored_bytes(embedding)) if embedding else "tied to the head",
+        "model": f"{header.name} ({header.family})",
+        "weights": f"{header.parameters:,} in {header.weights}",
+        "layers": f"{header.layers} of width {header.hidden}",
+        "attention": f"{header.heads} heads of {header.head_dim}, {header.kv_heads} for KV",
+        "FFN": f"{ffn} ({header.activation})",
+        "vocabulary": f"{header.vocabulary:,}",
+        "context": f"up to {header.context_limit:,} tokens, at {_size(header.kv_bytes)} each",
+        "chat template": "yes" if header.has_chat_template else "no",
+        "always in RAM": _size(header.fixed_bytes),
+        "clusters": f"{_size(header.cluster_bytes)} in {header.clusters:,} of up to "
+        f"{header.largest_cluster_neurons} neurons ({_size(header.largest_cluster_bytes)})",
+        "embeddings": "tied to the head" if embeddings is None else _size(embeddings),
     }

@@ -37,9 +37,19 @@ impl ModelFile {
         Self { path: path.into(), flash: Arc::new(flash) }
     }
 
+    /// The size of the file.
+    pub fn bytes(&self) -> Result<u64> {
+        Ok(self.flash.metadata().map_err(|error| self.unreadable(error))?.len())
+    }
+
+    /// The multiple of bytes that reads of this file start and end at.
+    pub fn alignment(&self) -> usize {
+        self.flash.alignment()
+    }
+
     /// Reads the header, and checks it.
     pub fn header(&self) -> Result<Header> {
-        let length = self.flash.metadata().map_err(|error| self.unreadable(error))?.len();
+        let length = self.bytes()?;
         let preamble = Span { offset: 0, bytes: length.min(Preamble::BYTES as u64) as usize };
         let start = self.read(preamble, self.buffer_for(preamble)?)?;
         let extent = Preamble::decode(start.filled(), length).map_err(|why| self.damaged(why))?;
@@ -128,11 +138,7 @@ impl ModelFile {
     }
 
     /// Waits for one of the reads that are in flight. After an error, all of them remain in flight.
-    pub(crate) fn wait(
-        &self,
-        reader: &mut Reader,
-        interrupt: &mut Interrupt,
-    ) -> Result<Completion> {
+    pub fn wait(&self, reader: &mut Reader, interrupt: &mut Interrupt) -> Result<Completion> {
         assert!(reader.in_flight() > 0);
         loop {
             match reader.poll(CHECK_PERIOD).map_err(|error| self.unreadable(error))? {
@@ -148,13 +154,14 @@ impl ModelFile {
             .map_err(|source| Error::Resource { what: "memory for the model", source })
     }
 
-    /// An [`Self::arena`] of whole huge pages, for buffers that many small reads pass through.
-    pub(crate) fn huge_arena(&self, bytes: usize) -> Result<Arena> {
+    /// Memory in whole huge pages, for buffers that many small reads pass through.
+    pub fn huge_arena(&self, bytes: usize) -> Result<Arena> {
         Arena::new(bytes.next_multiple_of(Arena::HUGE_PAGE), Arena::HUGE_PAGE)
             .map_err(|source| Error::Resource { what: "memory for reading", source })
     }
 
-    pub(crate) fn reader(&self, options: ReaderOptions) -> Result<Reader> {
+    /// A reader of this file, which keeps many reads in flight.
+    pub fn reader(&self, options: ReaderOptions) -> Result<Reader> {
         Reader::new(&self.flash, options).map_err(|source| match options.kind {
             ReaderKind::IoUring => Error::Argument(format!(
                 "io_uring cannot be used: {source}; leave `reader` out, or choose \"pread\""
@@ -176,7 +183,8 @@ impl ModelFile {
         Error::Damaged { path: self.path.clone(), why: why.into() }
     }
 
-    pub(crate) fn unreadable(&self, source: io::Error) -> Error {
+    /// The error for a read of this file that failed.
+    pub fn unreadable(&self, source: io::Error) -> Error {
         match source.kind() {
             io::ErrorKind::UnexpectedEof => self.damaged("it was truncated while in use"),
             _ => Error::Read { path: self.path.clone(), source },

@@ -60,7 +60,8 @@ pub struct Budget {
     pub request_room: usize,
 }
 
-/// A budget's ceiling in parts, while the KV cache holds one sequence. The bytes add up to it.
+/// A budget's ceiling in parts, while the KV cache holds one sequence. The fields as far as
+/// `unused` add up to the ceiling, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryLayout {
     /// The weights that are always in memory.
@@ -85,6 +86,11 @@ pub struct MemoryLayout {
     pub hot_segment: usize,
     /// What no part claims. Large schemas may take it.
     pub unused: usize,
+
+    /// What `kv_cache` grows to with a full context.
+    pub full_kv_cache: usize,
+    /// What `hot_segment` would be with every cluster that is not on the GPU.
+    pub full_hot_segment: usize,
 }
 
 /// What the system can spare, less a margin for page tables, kernel buffers and the caller.
@@ -214,6 +220,8 @@ impl Budget {
             embeddings,
             hot_segment: hot_pages * page_bytes,
             unused: self.ceiling.saturating_sub(unpaged + self.pages * page_bytes),
+            full_kv_cache: needs.kv_pages(context) * page_bytes,
+            full_hot_segment: needs.cluster_pages * page_bytes,
         }
     }
 

@@ -32,6 +32,11 @@ pub(super) const REQUEST_BYTES: usize = 15 * MIB;
 /// What the copies of a prompt's text and ids take besides, for each token of the context.
 const BYTES_PER_PROMPT_TOKEN: usize = 640;
 
+/// What each token adds to a sequence's KV cache.
+pub fn kv_bytes_per_token(header: &Header) -> usize {
+    KvShape::of(header).bytes(TILE_POSITIONS) / TILE_POSITIONS
+}
+
 /// The arguments of a load that change the size of a model's parts.
 #[derive(Clone, Copy)]
 pub struct NeedsOptions<'a> {
@@ -72,13 +77,13 @@ pub struct MemoryNeeds {
     /// The pages that hold every cluster that is not on the GPU.
     pub cluster_pages: usize,
     /// The fixed segment: the weights that are always in memory.
-    pub(crate) fixed_weights: usize,
+    pub(super) fixed_weights: usize,
     /// The tokenizer, the room for a request, code and bookkeeping.
     base_runtime: usize,
     /// The peak while the tokenizer is parsed, which is over before the weights arrive.
     parsing_peak: usize,
     /// An embedding table that can stay on flash: an untied one, or a head that is on the GPU.
-    pub(crate) embedding: usize,
+    pub(super) embedding: usize,
     draft: Option<Box<Self>>,
 }
 
@@ -154,17 +159,17 @@ impl MemoryNeeds {
         Some((draft, context.min(draft.header.architecture.context_limit)))
     }
 
-    pub(crate) fn draft_bytes(&self, context: usize) -> usize {
+    pub(super) fn draft_bytes(&self, context: usize) -> usize {
         self.draft(context).map_or(0, |(draft, context)| {
             draft.whole(context, DRAFT_CHUNK) - draft.runtime(context) + MIB
         })
     }
 
-    pub(crate) fn runtime(&self, context: usize) -> usize {
+    pub(super) fn runtime(&self, context: usize) -> usize {
         self.base_runtime + context * BYTES_PER_PROMPT_TOKEN
     }
 
-    pub(crate) fn scratch(&self, context: usize, chunk: usize) -> usize {
+    pub(super) fn scratch(&self, context: usize, chunk: usize) -> usize {
         let chunk = chunk.min(context);
         Scratch::bytes(&self.header, chunk, self.threads) + self.split.host_bytes(chunk)
     }

@@ -28,7 +28,8 @@ use crate::format::{Extent, Header, ModelFile};
 const SUBMISSION_READS: usize = QUEUE_DEPTH / 4;
 
 /// How predicted bundles are read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum BundleReads {
     /// Each bundle in one read.
     #[default]

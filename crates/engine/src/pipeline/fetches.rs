@@ -15,7 +15,12 @@ use crate::cache::ColdSegment;
 use crate::error::Error;
 
 /// The most bundles that one read serves.
-pub(super) const MAX_MERGED_BUNDLES: usize = 8;
+pub const MAX_MERGED_BUNDLES: usize = 8;
+
+/// The most unwanted bytes that a merged read of up to `request_bytes` goes through at a time.
+pub const fn longest_merged_gap(request_bytes: usize) -> usize {
+    request_bytes / 4
+}
 
 /// Where a cluster's bundles are, on flash and among the model's cold neurons.
 #[derive(Clone, Copy, Default)]
@@ -267,7 +272,8 @@ impl BundleFetches {
             for slot in &mut request.slots {
                 let near = |&next: &usize| {
                     next == first
-                        || location.stretch(part, next, next).start <= end + self.most_bytes / 4
+                        || location.stretch(part, next, next).start
+                            <= end + longest_merged_gap(self.most_bytes)
                             && location.stretch(part, first, next).len() <= self.most_bytes
                 };
                 let Some(bundle) = bundles.next_if(near) else { break };

@@ -18,7 +18,7 @@ use crate::error::Error;
 pub(crate) const MIN_STAGING: usize = 4;
 
 /// With fewer reads than this in flight, the disk is about to fall idle, and a guess may start.
-pub(crate) const IDLE_DEPTH: usize = 3;
+pub const IDLE_DEPTH: usize = 3;
 
 /// Where a cluster's bytes are.
 enum ClusterState {

@@ -3,28 +3,16 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
+use engine::format::ModelFile;
+use engine::{Error, Interrupt, Result};
 use platform::flash::{Completion, QUEUE_DEPTH, Reader, ReaderKind, ReaderOptions, Span};
 use platform::{Buffer, Team};
-use serde::Serialize;
 
-use crate::error::{Error, Interrupt, Result};
-use crate::format::ModelFile;
+use crate::device::Reads;
 
 const SIZES: [usize; 7] = [4 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20];
 /// The most bytes in flight.
 const WINDOW: usize = 16 << 20;
-
-/// Reads of one size.
-#[derive(Serialize)]
-pub(super) struct Reads {
-    bytes: usize,
-    /// Bytes a second, with a full queue.
-    bandwidth: f64,
-    /// The compute that the issuing core loses to each.
-    cpu_seconds: f64,
-    /// What one takes on an idle disk.
-    latency_seconds: f64,
-}
 
 pub(super) struct FlashProbe<'a> {
     file: &'a ModelFile,
@@ -42,7 +30,7 @@ fn median<const N: usize>(mut values: [f64; N]) -> f64 {
 impl<'a> FlashProbe<'a> {
     /// If there is a `core`, it must be run there, where the threads of a pread pool will be too.
     pub fn new(file: &'a ModelFile, kind: ReaderKind, core: Option<usize>) -> Result<Self> {
-        let length = file.flash.metadata().map_err(|error| file.unreadable(error))?.len();
+        let length = file.bytes()?;
         if length < 2 * SIZES[SIZES.len() - 1] as u64 {
             return Err(Error::Argument("a disk cannot be measured on so small a file".into()));
         }
@@ -117,7 +105,7 @@ impl<'a> FlashProbe<'a> {
     }
 
     fn buffers(&self, bytes: usize) -> Result<Vec<Buffer>> {
-        let (room, depth) = (bytes + self.file.flash.alignment(), QUEUE_DEPTH.min(WINDOW / bytes));
+        let (room, depth) = (bytes + self.file.alignment(), QUEUE_DEPTH.min(WINDOW / bytes));
         let mut arena = self.file.huge_arena(depth * room)?;
         let mut buffers: Vec<_> = (0..depth).map(|_| arena.take(room)).collect();
         buffers.iter_mut().for_each(|buffer| buffer.fill(0));

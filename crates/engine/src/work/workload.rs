@@ -1,24 +1,27 @@
 //! The work in one token, from a model's shapes and from what calibration saw.
 
 use kernels::Encoding;
-use serde::Serialize;
 
 use crate::format::{Ffn, Header, Part, Tensor};
 use crate::offload::Offload;
-use crate::pipeline::{ClusterInfo, IDLE_DEPTH};
+use crate::pipeline::ClusterInfo;
 
-/// Whose work it is.
+/// The processor that does some work.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Side {
+pub enum Side {
+    /// The compute threads.
     Cpu,
+    /// The GPU, for what a plan has placed there.
     Gpu,
 }
 
 /// Weights that a token goes through.
-#[derive(Clone, Copy, Default, Serialize)]
-struct Mass {
-    weights: f64,
-    bytes: f64,
+#[derive(Clone, Copy, Default)]
+pub struct Mass {
+    /// The number of weights, which is the number of multiply-adds.
+    pub weights: f64,
+    /// The size of the weights.
+    pub bytes: f64,
 }
 
 impl Mass {
@@ -33,62 +36,71 @@ impl Mass {
 }
 
 /// How early the reads of a decode step can start.
-#[derive(Clone, Copy, Default, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Foresight {
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Foresight {
     /// At any time: every token needs the same clusters.
     Always,
-    /// Before the layer's attention.
+    /// Before the layer's attention, because the router reads the layer's input.
     Attention,
-    /// After it, or on a guess while the layer before runs.
+    /// After the layer's attention, or on a guess while the layer before runs.
     Guessed,
-    /// Only after it.
+    /// Only after the layer's attention.
     #[default]
     None,
 }
 
-#[derive(Default, Serialize)]
-pub(super) struct Workload {
-    layers: usize,
-    foresight: Foresight,
-    /// The most guessed reads in flight.
-    guesses: usize,
-    /// The layers whose attention matrices it has, and those whose predictors.
-    attention_layers: usize,
-    predictor_layers: usize,
+/// What one side does for the average token, over all layers.
+#[derive(Default)]
+pub struct Workload {
+    /// The number of the model's layers.
+    pub layers: usize,
+    /// How early reads can start.
+    pub foresight: Foresight,
+    /// The number of layers whose attention matrices this side has.
+    pub attention_layers: usize,
+    /// The number of layers whose predictors this side has.
+    pub predictor_layers: usize,
     /// Attention's matrices.
-    projections: Mass,
+    pub projections: Mass,
     /// The multiply-adds for each position that is attended to.
-    attention: f64,
-    head: Mass,
-    /// The half of the predictors that runs before any read can start, and the other.
-    narrow: Mass,
-    widen: Mass,
+    pub attention: f64,
+    /// The head's matrix.
+    pub head: Mass,
+    /// The half of the predictors that runs before any read can start.
+    pub narrow: Mass,
+    /// The half of the predictors that runs cluster by cluster, while reads are in flight.
+    pub widen: Mass,
     /// Dense clusters.
-    dense: Mass,
-    /// Rows of bundles: the gates that decode computes, those that prefill does, and the rest.
-    picked_gates: Mass,
-    all_gates: Mass,
-    fired: Mass,
+    pub dense: Mass,
+    /// The gate rows of bundles that predictors pick, which decode computes.
+    pub picked_gates: Mass,
+    /// The gate rows of all bundles, which prefill computes.
+    pub all_gates: Mass,
+    /// The up and down rows of the bundles whose gates open.
+    pub fired: Mass,
     /// For each layer, the bytes of clusters and bundles that decode computes.
-    layer_bytes: Vec<f64>,
+    pub layer_bytes: Vec<f64>,
     /// The bytes of the clusters' outputs, which are written and then added up.
-    output_bytes: f64,
-    /// The bytes of all clusters, and of the clusters and bundles that a token needs.
-    stored_bytes: f64,
-    needed_bytes: f64,
+    pub output_bytes: f64,
+    /// The bytes of all clusters.
+    pub stored_bytes: f64,
+    /// The bytes of the clusters and bundles that a token needs.
+    pub needed_bytes: f64,
     /// The share of the experts that a token chooses.
-    expert_share: f64,
-    /// As in the header.
-    miss_rates: Vec<f32>,
-    /// A bundle's gate, and all of it.
-    gate_bytes: usize,
-    bundle_bytes: usize,
-    /// As in a layer's profile.
-    persistence: f64,
+    pub expert_share: f64,
+    /// The share of `needed_bytes` that a cache of the most used clusters would miss, at two or
+    /// more evenly spaced cache sizes from none to all.
+    pub miss_rates: Vec<f64>,
+    /// The size of one bundle's gate row.
+    pub gate_bytes: usize,
+    /// The size of one bundle.
+    pub bundle_bytes: usize,
+    /// How much a neuron that fired tends to fire for the next token too, from 0 to 1.
+    pub persistence: f64,
 }
 
 impl Workload {
+    /// The work of `side`, once `offload` has divided the model. `predicts` uses the predictors.
     pub fn of(header: &Header, predicts: bool, offload: &Offload, side: Side) -> Self {
         let (shape, layers) = (&header.architecture, header.layers.len());
         let ffns = || header.layers.iter().map(|layer| &layer.ffn);
@@ -101,7 +113,6 @@ impl Workload {
         let mut this = Self {
             layers,
             foresight,
-            guesses: IDLE_DEPTH,
             attention: (2 * layers * shape.heads * shape.head_dim) as f64,
             expert_share: (layers * shape.active_experts) as f64 / header.experts().count() as f64,
             ..Self::default()
@@ -129,10 +140,11 @@ impl Workload {
         // Calibration's curve counts what predictors pick, among all the clusters.
         let applies = predicts == header.experts().any(|expert| expert.predictor().is_some())
             && needs.len() == header.clusters().count();
-        this.miss_rates = match &header.miss_rates[..] {
+        let rates = match &header.miss_rates[..] {
             rates @ [_, _, ..] if applies => rates.into(),
             _ => miss_rates(needs),
         };
+        this.miss_rates = rates.into_iter().map(f64::from).collect();
         this
     }
 
@@ -149,13 +161,12 @@ impl Workload {
         let bundle = ffn.formats.bundle(width);
         (self.gate_bytes, self.bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         self.persistence += ffn.profile.map_or(0.0, |profile| profile.persistence.into());
-        let before = self.computed();
+        let before = self.dense.bytes + self.row_bytes();
         entries.iter().for_each(|entry| self.add_cluster(ffn, entry, width));
-        let after = self.computed();
-        self.layer_bytes.push((after.0 - before.0) + (after.1 - before.1));
+        self.layer_bytes.push(self.dense.bytes + self.row_bytes() - before);
     }
 
-    pub fn add_cluster(&mut self, ffn: &Ffn, entry: &ClusterInfo, width: usize) {
+    pub(super) fn add_cluster(&mut self, ffn: &Ffn, entry: &ClusterInfo, width: usize) {
         let ([gate, _, down], bundle) = (ffn.formats.encodings(), ffn.formats.bundle(width));
         let (gate_bytes, bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         let usage = f64::from(ffn.experts[entry.expert].usage);
@@ -173,9 +184,9 @@ impl Workload {
         self.fired.add(down, fired * (bundle_bytes - gate_bytes) as f64);
     }
 
-    /// The bytes that decode computes: of dense clusters, and of the rows of bundles.
-    pub fn computed(&self) -> (f64, f64) {
-        (self.dense.bytes, self.picked_gates.bytes + self.fired.bytes)
+    /// The bytes of the rows of bundles that decode computes.
+    pub fn row_bytes(&self) -> f64 {
+        self.picked_gates.bytes + self.fired.bytes
     }
 }
 

@@ -1,0 +1,92 @@
+//! All that could go to a GPU: what each piece would take there, and how much a token uses it.
+
+use super::workload::Workload;
+use crate::format::{Ffn, Header, Part};
+use crate::offload::{Offload, Split, cluster_shape, predictor_shape, ranking};
+use crate::pipeline::{ClusterInfo, ColdShape};
+
+/// The pieces of one model that a GPU could hold.
+pub struct GpuCandidates {
+    /// The most working memory that any placement needs on the GPU.
+    pub working_bytes: usize,
+    /// The head's matrix.
+    pub head: MatrixCandidate,
+    /// The decoder layers.
+    pub layers: Vec<LayerCandidates>,
+}
+
+/// The pieces of one layer.
+pub struct LayerCandidates {
+    /// The four matrices of attention.
+    pub attention: MatrixCandidate,
+    /// The predictors of every expert.
+    pub predictors: MatrixCandidate,
+    /// The size of the layer's largest cluster on the GPU.
+    pub cluster_bytes: usize,
+    /// In the order in which they would go: those that fire most come first.
+    pub clusters: Vec<ClusterCandidate>,
+}
+
+/// Matrices that go to the GPU together or not at all.
+#[derive(Default)]
+pub struct MatrixCandidate {
+    /// The size on the GPU.
+    pub bytes: usize,
+    /// The bytes that the average token goes through.
+    pub used_bytes: f64,
+}
+
+/// A neuron cluster, and what the average token does with it.
+pub struct ClusterCandidate {
+    /// The number of neurons.
+    pub neurons: usize,
+    /// The number of neurons that fire.
+    pub firings: f64,
+    /// The bytes that are computed as matrices.
+    pub dense_bytes: f64,
+    /// The bytes that are computed as single rows.
+    pub row_bytes: f64,
+}
+
+impl GpuCandidates {
+    /// `exact` leaves the predictors unused.
+    pub fn of(header: &Header, exact: bool) -> Self {
+        let (shape, predicts) = (&header.architecture, !exact && ColdShape::of(header).is_some());
+        let whole = |part| {
+            let bytes = header.matrices(part).iter().map(|matrix| matrix.data.bytes).sum();
+            MatrixCandidate { bytes, used_bytes: bytes as f64 }
+        };
+        let of_layer = |(index, ffn): (usize, &Ffn)| {
+            let mut predictors = MatrixCandidate::default();
+            for expert in ffn.experts.iter().filter(|_| predicts) {
+                let bytes = predictor_shape(shape, expert).map_or(0, |own| own.bytes());
+                predictors.bytes += bytes;
+                predictors.used_bytes += f64::from(expert.usage) * bytes as f64;
+            }
+            let entries = ClusterInfo::of_layer(ffn, predicts);
+            let sizes = entries.iter().map(|entry| cluster_shape(shape, entry).bytes());
+            let candidate = |rank: usize| {
+                let (entry, mut work) = (&entries[rank], Workload::default());
+                work.add_cluster(ffn, entry, shape.width());
+                ClusterCandidate {
+                    neurons: entry.cluster.neurons,
+                    firings: entry.firings(ffn),
+                    dense_bytes: work.dense.bytes,
+                    row_bytes: work.row_bytes(),
+                }
+            };
+            LayerCandidates {
+                attention: whole(Part::Attention(index)),
+                predictors,
+                cluster_bytes: sizes.max().unwrap_or(0),
+                clusters: ranking(ffn, &entries).into_iter().map(candidate).collect(),
+            }
+        };
+        let everything = Split::new(header, &Offload::everything(header), predicts);
+        Self {
+            working_bytes: everything.room().bytes(),
+            head: whole(Part::Head),
+            layers: header.layers.iter().map(|own| &own.ffn).enumerate().map(of_layer).collect(),
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The work that the engine does for one token, as facts for the planner's cost model.
+//!
+//! These sums and constants come from the code that does the work, so the two cannot drift apart.
+
+mod gpu_candidates;
+mod workload;
+
+pub use gpu_candidates::{ClusterCandidate, GpuCandidates, LayerCandidates, MatrixCandidate};
+pub use workload::{Foresight, Mass, Side, Workload};
+
+pub use crate::pipeline::{IDLE_DEPTH, MAX_MERGED_BUNDLES, longest_merged_gap};

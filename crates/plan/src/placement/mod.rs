@@ -1,0 +1,157 @@
+//! PowerInfer's placement policy: what goes to the GPU. It is decided before the rest of a plan.
+//!
+//! It maximizes the firings on the GPU. A matrix counts as the firings that would save the same
+//! time. It ignores `memory` and `threads`, so that those still never change an answer.
+
+mod knapsack;
+mod presolve;
+#[cfg(test)]
+mod tests;
+
+use engine::work::{ClusterCandidate, GpuCandidates, LayerCandidates, MatrixCandidate};
+use gpu::Kind;
+
+pub use self::knapsack::{Ladder, Packer};
+use crate::device::{Device, Gpu};
+use crate::error::{Error, Result};
+use crate::plan::GpuPlacement;
+
+/// The size of a 4-bit weight, with its share of the scale.
+const WEIGHT_BYTES: f64 = 9.0 / 16.0;
+/// Sizes are rounded up to a common unit, which adds at most one part in so many to a cluster.
+const ROUNDING_PARTS: usize = 16;
+/// Gains are whole numbers of this part of a firing.
+const GRAIN: f64 = 1.0 / 64.0;
+/// No real gain is near this many grains. It keeps sums from overflowing with an absurd profile.
+const MOST_GRAINS: f64 = 1e10;
+
+/// What moving work to the GPU is worth, in seconds.
+struct Savings {
+    /// Saved on each byte of a matrix or a dense cluster.
+    dense: f64,
+    /// Saved on each byte of single rows.
+    rows: f64,
+    /// Lost to each synchronization.
+    sync: f64,
+}
+
+impl Savings {
+    /// Nothing could repay a software adapter, so it is taken to cost nothing.
+    fn of(gpu: &Gpu, device: &Device) -> Self {
+        let cpu = device.rates(&device.cores());
+        let [dense, rows] = [cpu.stream, cpu.rows].map(|r| 1.0 / r.min(cpu.gemv * WEIGHT_BYTES));
+        match gpu.kind {
+            Kind::Software => Self { dense, rows, sync: 0.0 },
+            Kind::Discrete | Kind::Integrated => Self {
+                dense: (dense - 1.0 / gpu.stream).max(0.0),
+                rows: (rows - 1.0 / gpu.rows).max(0.0),
+                sync: gpu.sync_seconds,
+            },
+        }
+    }
+
+    fn on(&self, cluster: &ClusterCandidate) -> f64 {
+        self.dense * cluster.dense_bytes + self.rows * cluster.row_bytes
+    }
+
+    /// The fewest of a layer's clusters that repay a synchronization.
+    fn least_clusters(&self, layer: &LayerCandidates) -> usize {
+        let totals = layer.clusters.iter().scan(0.0, |total, cluster| {
+            *total += self.on(cluster);
+            Some(*total)
+        });
+        1 + totals.take_while(|&total| total <= self.sync).count()
+    }
+}
+
+/// The best use of `memory` bytes on the device's GPU.
+pub fn place(
+    candidates: &GpuCandidates,
+    device: &Device,
+    memory: usize,
+    packer: &mut dyn Packer,
+) -> Result<GpuPlacement> {
+    let gpu = device.gpu.as_ref().ok_or_else(|| {
+        Error::Unusable(format!(
+            "the profile of {} has no GPU; leave `gpu_memory` out, or save the profile with \
+             `powerinfer2 plan --gpu-memory SIZE --save-device FILE`",
+            device.name
+        ))
+    })?;
+    let (layers, savings) = (&candidates.layers, Savings::of(gpu, device));
+    let unit = common_unit(&Vec::from_iter(layers.iter().map(|layer| layer.cluster_bytes)));
+    let capacity = memory.saturating_sub(candidates.working_bytes) / unit;
+    let everything = vec![usize::MAX; layers.len()];
+    let firings = total(layers, &everything, |cluster| cluster.firings);
+    let saved = total(layers, &everything, |cluster| savings.on(cluster));
+    let firings_per_second = if saved > 0.0 { firings / saved } else { 0.0 };
+
+    // Among equals a layer's early clusters win, so that both sides have work in each layer.
+    let ranks = layers.iter().map(|layer| layer.clusters.len()).max().unwrap_or(1) as u64;
+    let gain = |firings: f64, rank: usize| {
+        ranks * ((firings / GRAIN).min(MOST_GRAINS).round_ties_even() as u64 + 1) - rank as u64
+    };
+    let of_clusters = |layer: &LayerCandidates| Ladder {
+        size: layer.cluster_bytes.div_ceil(unit).max(1),
+        gains: layer.clusters.iter().enumerate().map(|(rank, c)| gain(c.firings, rank)).collect(),
+        least: if gpu.kind == Kind::Software { 1 } else { savings.least_clusters(layer) },
+    };
+    let of_matrices = |matrices: &MatrixCandidate, syncs: f64| {
+        let seconds = matrices.used_bytes * savings.dense - syncs * savings.sync;
+        let gains = Vec::from_iter((seconds > 0.0).then(|| gain(seconds * firings_per_second, 0)));
+        Ladder { size: matrices.bytes.div_ceil(unit).max(1), gains, least: 1 }
+    };
+    let ffns = Vec::from_iter(layers.iter().map(of_clusters));
+    let mut others = Vec::from_iter(layers.iter().map(|layer| of_matrices(&layer.attention, 2.0)));
+    others.extend(layers.iter().map(|layer| of_matrices(&layer.predictors, 1.0)));
+    others.push(of_matrices(&candidates.head, 1.0));
+    let counts = if gpu.kind == Kind::Software {
+        let spare = capacity.saturating_sub(ffns.iter().map(Ladder::full_size).sum());
+        [presolve::solve(&ffns, capacity, packer)?, presolve::solve(&others, spare, packer)?]
+            .concat()
+    } else {
+        presolve::solve(&[ffns, others].concat(), capacity, packer)?
+    };
+
+    let clusters = &counts[..layers.len()];
+    let taken =
+        |start: usize| (0..layers.len()).filter(|layer| counts[start + layer] > 0).collect();
+    let share = |of: fn(&ClusterCandidate) -> f64| match total(layers, &everything, of) {
+        0.0 => 0.0,
+        all => (total(layers, clusters, of) / all).min(1.0),
+    };
+    Ok(GpuPlacement {
+        adapter: gpu.name.clone(),
+        kind: gpu.kind,
+        memory,
+        clusters: clusters.into(),
+        attention: taken(layers.len()),
+        predictors: taken(2 * layers.len()),
+        head: counts[3 * layers.len()] > 0,
+        neuron_share: share(|cluster| cluster.neurons as f64),
+        firing_share: share(|cluster| cluster.firings),
+    })
+}
+
+/// The sum of `value` over the first `counts` clusters of each layer.
+fn total(
+    layers: &[LayerCandidates],
+    counts: &[usize],
+    value: impl Fn(&ClusterCandidate) -> f64,
+) -> f64 {
+    let of_layer = |(layer, &count): (&LayerCandidates, &usize)| {
+        layer.clusters.iter().take(count).fold(0.0, |sum, cluster| sum + value(cluster))
+    };
+    layers.iter().zip(counts).map(of_layer).sum()
+}
+
+/// A unit of which each of the clusters' `sizes` is nearly a multiple. Nearly always every layer's
+/// clusters have one size, and then the unit is that size.
+fn common_unit(sizes: &[usize]) -> usize {
+    let smallest = sizes.iter().copied().min().unwrap_or(1).max(1);
+    let mut units = (1..2 * ROUNDING_PARTS).map(|parts| smallest.div_ceil(parts));
+    let wastes_little = |&unit: &usize| {
+        sizes.iter().all(|size| (size.next_multiple_of(unit) - size) * ROUNDING_PARTS <= *size)
+    };
+    units.find(wastes_little).unwrap_or(1)
+}
