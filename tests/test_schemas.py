@@ -1,7 +1,9 @@
 """Schemas at their edges: hostile ones, large numbers, spacing, and what pydantic writes."""
 
+import collections
 import datetime
 import enum
+import itertools
 import json
 import uuid
 from pathlib import Path
@@ -185,6 +187,16 @@ def test_pydantic_accepts_the_answers_to_its_schemas(model, kind):
     adapter = pydantic.TypeAdapter(kind)
     for text in answers(model, adapter.json_schema()):
         adapter.validate_json(text)
+
+
+def test_a_steady_flow_of_requests_does_not_fill_their_schemas_room(tiny_file, least_memory):
+    """The pattern's lexer grows with every answer, and some answer is always unfinished."""
+    model = powerinfer2.load(tiny_file, memory=least_memory(tiny_file, context=512), context=512)
+    schema = {"type": "string", "pattern": "^[a-z]*[a-m][a-z]{40}0{400}$"}
+    unfinished = collections.deque(maxlen=1)
+    for seed in range(120):
+        unfinished.append(model.stream("the", json_schema=schema, temperature=3, seed=seed))
+        assert len(list(itertools.islice(unfinished[0], 60))) == 60
 
 
 def test_references_by_id_anchor_and_pointer(model):

@@ -22,6 +22,7 @@ pub(crate) struct Rules {
 pub(crate) struct Answer {
     rules: Arc<Rules>,
     pub(super) draw: Draw,
+    /// Made for the first token, so that an answer that waits takes none of its schema's room.
     constraint: Option<Constraint>,
     pub(super) text: TextStream,
 }
@@ -37,11 +38,8 @@ pub(super) struct Drawn {
 
 impl Answer {
     pub fn new(rules: &Arc<Rules>, draw: Draw) -> Result<Self> {
-        let mut text = TextStream::new(Arc::clone(&rules.stop_strings), rules.drops_first_space)?;
-        let constraint = rules.schema.as_deref().map(CompiledSchema::start).transpose()?;
-        text.one_line =
-            constraint.as_ref().is_some_and(Constraint::is_one_line).then(OneLine::default);
-        Ok(Self { rules: Arc::clone(rules), draw, constraint, text })
+        let text = TextStream::new(Arc::clone(&rules.stop_strings), rules.drops_first_space)?;
+        Ok(Self { rules: Arc::clone(rules), draw, constraint: None, text })
     }
 
     /// Draws the token after `seen`, and releases the text that it makes certain. A token that
@@ -55,6 +53,9 @@ impl Answer {
         fills_limit: bool,
     ) -> Result<Option<Drawn>> {
         let Self { rules, draw, constraint, text } = self;
+        if let (None, Some(schema)) = (&constraint, &rules.schema) {
+            text.one_line = constraint.insert(schema.start()?).is_one_line().then(OneLine::default);
+        }
         let mut sample =
             |restrict: &dyn Fn(&mut [f32])| sampler.sample_among(logits, seen, draw, restrict);
         let token = match constraint {

@@ -12,18 +12,40 @@ use crate::text::Vocabulary;
 /// A schema that answers can start from. All of them share one lexer, and one room in memory.
 pub(crate) struct CompiledSchema {
     text: String,
-    unstarted: Mutex<Constraint>,
+    /// The heap that compiling the schema left behind.
+    compiled_bytes: usize,
+    /// `None` only while the schema is dropped.
+    unstarted: Mutex<Option<Constraint>>,
 }
 
 impl CompiledSchema {
     pub fn start(&self) -> Result<Constraint> {
-        let constraint = lock(&self.unstarted).clone();
+        let constraint = self.with_unstarted(Constraint::clone);
         match constraint.check_room() {
             Ok(()) => Ok(constraint),
             Err(error) => {
                 constraint.discard();
                 Err(error)
             }
+        }
+    }
+
+    /// The room that is left, once the answers have filled over half of it and a fresh copy of the
+    /// schema could fit in the rest.
+    fn room_for_a_successor(&self) -> Option<usize> {
+        let (used, free) = self.with_unstarted(|c| (c.used_bytes(), c.free_bytes()));
+        (self.compiled_bytes < free && free < used).then_some(free)
+    }
+
+    fn with_unstarted<T>(&self, work: impl FnOnce(&Constraint) -> T) -> T {
+        work(lock(&self.unstarted).as_ref().expect("only dropping takes it"))
+    }
+}
+
+impl Drop for CompiledSchema {
+    fn drop(&mut self) {
+        if let Some(constraint) = lock(&self.unstarted).take() {
+            constraint.discard();
         }
     }
 }
@@ -48,18 +70,39 @@ impl SchemaCache {
         Ok(self.compiler.insert(compiler))
     }
 
+    /// All the requests in progress that have the schema `text` stay within one room together.
+    ///
+    /// A lexer only grows, so a steady flow of requests must not keep one alive until it is full.
+    /// Later requests get a successor, which shares the room until the old answers have ended.
     pub fn compile(&mut self, text: &str, vocabulary: &Vocabulary) -> Result<Arc<CompiledSchema>> {
         self.in_use.retain(|schema| schema.strong_count() > 0);
-        // A lexer only grows, so a steady flow of requests must not keep one alive until it is full.
-        let is_usable = |schema: &Arc<CompiledSchema>| {
-            schema.text == text && lock(&schema.unstarted).has_half_its_room()
+        let alive = self.in_use.iter().filter_map(Weak::upgrade);
+        let mut copies = Vec::from_iter(alive.filter(|schema| schema.text == text));
+        let compiler = self.index(vocabulary)?;
+        let Some(newest) = copies.pop() else {
+            let constraint = compiler.compile(text, compiler.room)?;
+            return Ok(self.share(text, constraint, None));
         };
-        if let Some(schema) = self.in_use.iter().filter_map(Weak::upgrade).find(is_usable) {
-            return Ok(schema);
+        let room = newest.room_for_a_successor().filter(|_| copies.is_empty());
+        Ok(match room.and_then(|room| compiler.compile(text, room).ok()) {
+            Some(successor) => self.share(text, successor, Some(&newest)),
+            None => newest,
+        })
+    }
+
+    fn share(
+        &mut self,
+        text: &str,
+        mut constraint: Constraint,
+        predecessor: Option<&CompiledSchema>,
+    ) -> Arc<CompiledSchema> {
+        let compiled_bytes = constraint.used_bytes();
+        if let Some(predecessor) = predecessor {
+            predecessor.with_unstarted(|older| constraint.move_into_room_of(older));
         }
-        let unstarted = Mutex::new(self.index(vocabulary)?.compile(text)?);
-        let schema = Arc::new(CompiledSchema { text: text.into(), unstarted });
+        let unstarted = Mutex::new(Some(constraint));
+        let schema = Arc::new(CompiledSchema { text: text.into(), compiled_bytes, unstarted });
         self.in_use.push(Arc::downgrade(&schema));
-        Ok(schema)
+        schema
     }
 }

@@ -30,7 +30,7 @@ pub(crate) struct Schemas {
     /// Holds the vocabulary as a trie, with one more token that stands for all that end an answer.
     factory: ParserFactory,
     /// The bytes that one schema may take, to compile it and then to follow its answers.
-    room: usize,
+    pub room: usize,
 }
 
 impl Schemas {
@@ -59,20 +59,21 @@ impl Schemas {
         Ok(Self { factory, room })
     }
 
-    pub fn compile(&self, text: &str) -> Result<Constraint> {
+    /// Refuses a schema whose compilation could take over `free_bytes`.
+    pub fn compile(&self, text: &str, free_bytes: usize) -> Result<Constraint> {
         if text.len() > MAX_SCHEMA_BYTES {
             return Err(refusal(format_args!("it is over {MAX_SCHEMA_BYTES} bytes")));
         }
         // llguidance recurses through references and properties. `cost` counts that stack against
         // the room, so a stack of several times the room cannot overflow. Unused, it is free.
-        let compiled =
-            stacker::grow(4 * self.room, || catch_unwind(AssertUnwindSafe(|| self.build(text))));
+        let build = AssertUnwindSafe(|| self.build(text, free_bytes));
+        let compiled = stacker::grow(4 * self.room, || catch_unwind(build));
         platform::trim_heap();
         compiled.unwrap_or_else(|_| Err(refusal("its compiler failed on it")))
     }
 
-    fn build(&self, text: &str) -> Result<Constraint> {
-        let mut allowance = Allowance::new(self.room);
+    fn build(&self, text: &str, free_bytes: usize) -> Result<Constraint> {
+        let mut allowance = Allowance::new(free_bytes);
         allowance.spend_on_parsing(text)?;
         let schema: Value = serde_json::from_str(text).map_err(refusal)?;
         // A schema may set llguidance's options, which then also decide the spacing.

@@ -62,9 +62,19 @@ impl Constraint {
         platform::heap_growth(&mut lock(&heap_bytes), || drop(self));
     }
 
-    /// Whether the constraint and its clones have left half of their room free.
-    pub(super) fn has_half_its_room(&self) -> bool {
-        *lock(&self.heap_bytes) <= self.rules.room.cast_signed() / 2
+    /// The heap that all the constraints in this one's room have taken.
+    pub(super) fn used_bytes(&self) -> usize {
+        lock(&self.heap_bytes).max(0).cast_unsigned()
+    }
+
+    pub(super) fn free_bytes(&self) -> usize {
+        self.rules.room.saturating_sub(self.used_bytes())
+    }
+
+    /// From now on, counts this constraint's heap with `other`'s. It must not have clones yet.
+    pub(super) fn move_into_room_of(&mut self, other: &Self) {
+        *lock(&other.heap_bytes) += *lock(&self.heap_bytes);
+        self.heap_bytes = Arc::clone(&other.heap_bytes);
     }
 
     /// Refuses to go on once the constraints of the request have outgrown their room.
