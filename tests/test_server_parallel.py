@@ -18,6 +18,19 @@ MIB = 1 << 20
 PACKAGE = Path(powerinfer2.__file__).parent
 ENDLESS = {"prompt": "0" * 20_000, "stream": True}
 """Its prompt takes `slow_server` many minutes."""
+NO_FIRST_THREAD = """
+import sys, threading
+from powerinfer2 import cli
+
+def start(self, start=threading.Thread.start):
+    if self.name.startswith("pi2-answer"):
+        threading.Thread.start = start
+        raise RuntimeError("can't start new thread")
+    start(self)
+
+threading.Thread.start = start
+sys.exit(cli.main())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -154,8 +167,13 @@ def test_requests_with_one_schema_run_together(slow_server):
     slow_server.wait_for(0)
 
 
+def test_a_request_that_gets_no_thread_is_refused(tiny_file):
+    with serving.serve(tiny_file, program=("-c", NO_FIRST_THREAD)) as server:
+        assert [server.fetch(completion()).status for _ in range(2)] == [503, 200]
+
+
 def test_what_the_models_workspace_does_not_cover_comes_out_of_the_turn():
-    turn = Turn(40 * MIB)
+    turn = Turn(40 * MIB, context=512)
     assert turn.grant("encoding", Claim(0, encoding_bytes=50 * MIB))
     turn.release("encoding")
     assert turn.grant("first", Claim(MIB, b"a"))

@@ -54,7 +54,7 @@ class Application:
         self.clients = Clients(allowance, settings.client_timeout)
         self.worker = Worker(
             self.clients,
-            Turn(allowance.turn),
+            Turn(allowance.turn, model.runtime.context),
             parallel=settings.parallel,
             max_queue=settings.max_queue,
         )

@@ -13,14 +13,13 @@ from .connection import Connection
 from .errors import MORE_MEMORY, ApiError
 from .requests import ReplyForm, Request
 from .transcript import Recorder, Transcript, expected_bytes
-from .turn import Claim
+from .turn import TOKEN_ID_BYTES, Claim
 
 Reader = Callable[[object], Request]
 """Checks the parsed body of one route."""
 
 # What the engine keeps for each choice, beside its token ids.
 _CHOICE_BYTES = 16 << 10
-_TOKEN_ID_BYTES = 4
 # Rendering and encoding take at most this, and the next for each token of context (docs/chat.md).
 _MOST_ENCODING_BYTES = 8 << 20
 _ENCODING_BYTES_PER_TOKEN = 512
@@ -101,7 +100,7 @@ class Job:
         model, request = self._model, self._read(bodies.parse(self._body))
         form, prompt, context = request.form, _encode(model, request), model.runtime.context
         # The model's budget covers the first choice.
-        choices_bytes = (form.choices - 1) * (_CHOICE_BYTES + _TOKEN_ID_BYTES * context)
+        choices_bytes = (form.choices - 1) * (_CHOICE_BYTES + TOKEN_ID_BYTES * context)
         request_bytes = self._parsed_bytes + choices_bytes
         reply_bytes = _reply_bytes(request, context - len(prompt.ids), turn_bytes - request_bytes)
         schema = _digest(request.options.get("json_schema"))
@@ -114,6 +113,7 @@ class Job:
 
         options = request.options | {"cancellation": self._cancellation}
         with contextlib.closing(model.stream(prompt, n=form.choices, **options)) as chunks:
+            del prompt  # No claim covers it, and the next request needs the model's workspace.
             transcript = Transcript(form.choices)
             tags = _call_tags(model) if request.toolbox else {}
             recorder = Recorder(transcript, request.toolbox, tags)

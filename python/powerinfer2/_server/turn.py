@@ -9,6 +9,8 @@ _KIB, _MIB = 1 << 10, 1 << 20
 
 # The stack and heap of a request's thread, and the buffers that its reply fills if it is not read.
 _RUNNING_BYTES = 128 * _KIB + 2 * SOCKET_BUFFER_BYTES + 3 * PIECE_BYTES
+TOKEN_ID_BYTES = 4
+"""The engine keeps room for a context of token ids for each choice."""
 # The most that the engine lets a schema take, and what one token can add to it.
 _SCHEMA_BYTES = 37 * _MIB
 
@@ -31,15 +33,17 @@ class Turn:
     A second distinct schema, and a prompt that is encoded beside a schema, are counted here.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, context: int) -> None:
         self.size = size
+        self._further_request_bytes = _RUNNING_BYTES + TOKEN_ID_BYTES * context
         self._claims: dict[Hashable, Claim] = {}
 
     def grant(self, holder: Hashable, claim: Claim) -> bool:
         """Replaces what `holder` has with `claim`, if that fits beside the other claims."""
         claims = self._claims | {holder: claim}
         schemas = len({other.schema for other in claims.values()} - {None})
-        needed = sum(other.size for other in claims.values()) + (len(claims) - 1) * _RUNNING_BYTES
+        needed = sum(other.size for other in claims.values())
+        needed += (len(claims) - 1) * self._further_request_bytes
         if schemas:
             needed += (schemas - 1) * _SCHEMA_BYTES
             needed += sum(other.encoding_bytes for other in claims.values())

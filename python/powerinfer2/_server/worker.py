@@ -81,7 +81,12 @@ class Worker:
 
     async def _run(self, job: Job) -> None:
         thread, advance = ThreadPoolExecutor(1, "pi2-answer"), partial(job.advance, self._turn.size)
-        await self._call(thread, advance)
+        try:
+            await self._call(thread, advance)
+        except RuntimeError:
+            job.error = ApiError("the system has no thread to spare; try again later", status=503)
+            await self._finish(job, self._preparer)
+            return
         while await self._wait_for_memory(job):
             await self._call(thread, advance)
         await self._finish(job, thread)
