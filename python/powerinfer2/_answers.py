@@ -10,6 +10,7 @@ from . import _core
 from ._cancellation import Cancellation, cancelled_on_exit
 from ._model_file import ModelFile, marking_damage
 from ._results import Chunk, Generation, Logprob, Stats
+from .errors import StateError
 
 Chunks = Generator[Chunk, None, None]
 
@@ -21,7 +22,7 @@ def chunks_of(
 ) -> Chunks:
     """Yields until each answer has had a last chunk. `prompt_lengths` has one for each answer."""
     unfinished = {index: _stats_at_start(length) for index, length in enumerate(prompt_lengths)}
-    with contextlib.closing(answers):
+    try:
         while unfinished:
             with marking_damage(files):
                 if (step := answers.next()) is None:
@@ -31,6 +32,9 @@ def chunks_of(
             if chunk.finish_reason:
                 del unfinished[chunk.index]
             yield chunk
+    finally:
+        with contextlib.suppress(StateError):  # A closed model has nothing left to free.
+            answers.close()
     for index, stats in unfinished.items():
         yield Chunk("", [], "cancelled", stats, index, [])
 

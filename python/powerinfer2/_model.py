@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# The engine holds the prompt and some state of every answer that it has been given, so `batch`
-# gives it a group at a time, of at most so many prompts and tokens.
-_GROUP_PROMPTS = 128
-_GROUP_TOKENS = 1 << 18
+# The engine holds a few copies of the prompt and the options of every request that it has been
+# given. So `batch` gives it a group at a time, of at most so many requests and about so many bytes.
+_GROUP_REQUESTS = 128
+_GROUP_BYTES = 2 << 20
+_COPIES = 4
+_TOKEN_ID_BYTES = 4
 
 
 class Model:
@@ -101,17 +103,12 @@ class Model:
         are checked before any is computed.
         """
         checked = _options.checked(options)
-        prompts = []
-        for index, given in enumerate(_items("prompts_or_conversations", prompts_or_conversations)):
-            try:
-                prompt = self._encoder.prompt(given, checked.template_variables)
-                if not prompt.ids:
-                    raise ArgumentError("a prompt is empty; give each at least one token")
-            except (PowerInferError, TypeError) as error:
-                error.add_note(f"This is about the batch's prompt at index {index}.")
-                raise
-            prompts.append(replace(prompt, ids=array("I", prompt.ids)))  # 4 bytes a token, not 40.
-        groups = (self._start(group, 1, checked) for group in _groups(prompts))
+        given = list(_items("prompts_or_conversations", prompts_or_conversations))
+        # Keeping the tokens from this check would take memory in proportion to the whole batch.
+        for _ in self._encode_each(given, checked):
+            pass
+        prompts = self._encode_each(given, checked)
+        groups = (self._start(group, 1, checked) for group in _groups(prompts, checked))
         return [answer for chunks in groups for answer in _answers.gather(chunks)]
 
     def stream(
@@ -266,6 +263,17 @@ class Model:
             raise StateError("the model is closed; load it again")
         return encoder
 
+    def _encode_each(self, batch: Sequence[object], options: CheckedOptions) -> Iterator[Prompt]:
+        for index, given in enumerate(batch):
+            try:
+                prompt = self._encoder.prompt(given, options.template_variables)
+                if not prompt.ids:
+                    raise ArgumentError("a prompt is empty; give each at least one token")
+            except (PowerInferError, TypeError) as error:
+                error.add_note(f"This is about the batch's prompt at index {index}.")
+                raise
+            yield replace(prompt, ids=array("I", prompt.ids))  # 4 bytes a token, not 40.
+
     def _start(self, prompts: Sequence[Prompt], n: int, options: CheckedOptions) -> Chunks:
         """Has the engine check `n` answers to each prompt. Reading the chunks computes them."""
         encoder = self._encoder
@@ -283,15 +291,16 @@ def _items(name: str, value: object) -> Iterable[object]:
     return value
 
 
-def _groups(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
+def _groups(prompts: Iterable[Prompt], options: CheckedOptions) -> Iterator[list[Prompt]]:
+    option_bytes = sum(len(text.encode()) for text in (options.json_schema or "", *options.stop))
     group: list[Prompt] = []
-    tokens = 0
+    size = 0
     for prompt in prompts:
         group.append(prompt)
-        tokens += len(prompt.ids)
-        if len(group) == _GROUP_PROMPTS or tokens >= _GROUP_TOKENS:
+        size += _COPIES * (_TOKEN_ID_BYTES * len(prompt.ids) + option_bytes)
+        if len(group) == _GROUP_REQUESTS or size >= _GROUP_BYTES:
             yield group
-            group, tokens = [], 0
+            group, size = [], 0
     if group:
         yield group
 

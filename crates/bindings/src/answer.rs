@@ -1,6 +1,6 @@
 //! Requests, and their answers in progress.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use engine::format::Header;
 use engine::{FinishReason, Generation, Sampling};
@@ -166,12 +166,16 @@ pub struct Answers {
     model: ModelHandle,
     /// Locked while a thread waits in `next`.
     generation: Mutex<Generation>,
-    end: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Answers {
     pub fn new(model: ModelHandle, generation: Generation) -> Self {
-        Self { model, end: Box::new(generation.closer()), generation: Mutex::new(generation) }
+        Self { model, generation: Mutex::new(generation) }
+    }
+
+    fn generation(&self) -> Result<MutexGuard<'_, Generation>, Failure> {
+        let busy = |_| Failure::new("StateError", "a stream can have only one reader at a time");
+        self.generation.try_lock().map_err(busy)
     }
 }
 
@@ -180,14 +184,11 @@ impl Answers {
     /// `None` once every answer has ended, or if they were cancelled or closed.
     fn next(&self, py: Python) -> PyResult<Option<Step>> {
         self.model.run(py, |model, interrupt| {
-            let busy =
-                |_| Failure::new("StateError", "a stream can have only one reader at a time");
-            let mut generation = self.generation.try_lock().map_err(busy)?;
-            Ok(generation.step(model, interrupt)?.map(Step::from))
+            Ok(self.generation()?.step(model, interrupt)?.map(Step::from))
         })
     }
 
-    fn close(&self) {
-        (self.end)();
+    fn close(&self, py: Python) -> PyResult<()> {
+        self.model.run(py, |model, interrupt| Ok(self.generation()?.close(model, interrupt)?))
     }
 }

@@ -41,6 +41,7 @@ pub struct Request {
 /// Answers in progress. They do not borrow the model, and can be dropped at any point.
 pub struct Generation {
     job: Job,
+    has_schema: bool,
     /// The text of the step that was last handed out.
     text: String,
 }
@@ -75,7 +76,12 @@ impl Generation {
                 ));
             }
         }
-        Ok(Self { job: Job::new(outbox, sequences), text: String::with_capacity(8 << 10) })
+        let has_schema = requests.iter().any(|request| request.json_schema.is_some());
+        Ok(Self {
+            job: Job::new(outbox, sequences),
+            has_schema,
+            text: String::with_capacity(8 << 10),
+        })
     }
 
     /// Hands out one token of one answer, running passes for all the model's work until there is
@@ -86,10 +92,14 @@ impl Generation {
         self.job.outbox.take(&mut self.text)
     }
 
-    /// Something that ends the generation from any thread, as dropping it does.
-    pub fn closer(&self) -> impl Fn() + Send + Sync + use<> {
-        let outbox = Arc::clone(&self.job.outbox);
-        move || outbox.abandon()
+    /// Ends the work, as dropping the generation does. If that cuts short an answer with a schema,
+    /// it waits until the schema is freed, since the next request may need the room.
+    pub fn close(&mut self, model: &Model, interrupt: &mut Interrupt) -> Result<()> {
+        self.job.outbox.abandon();
+        if self.has_schema && !self.job.outbox.results().is_complete() {
+            model.drop_ended_sequences(interrupt)?;
+        }
+        Ok(())
     }
 }
 

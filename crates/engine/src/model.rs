@@ -276,7 +276,8 @@ impl Model {
     pub(crate) fn work_until_news(&self, job: &mut Job, interrupt: &mut Interrupt) -> Result<()> {
         let Job { outbox, unsubmitted } = job;
         outbox.set_wanted(true);
-        lock(&self.arrivals).append(unsubmitted);
+        // A job that is over already causes no step, so nothing would take it out of the arrivals.
+        lock(&self.arrivals).extend(unsubmitted.drain(..).filter(|sequence| !sequence.is_over()));
         let mut work = || {
             while let Some(mut scheduler) =
                 self.scheduler.take_unless(|| outbox.has_news(), interrupt)?
@@ -289,6 +290,14 @@ impl Model {
         };
         // After Ctrl-C the caller may never come back, so others must not go on with its prompt.
         work().inspect_err(|_| outbox.set_wanted(false))
+    }
+
+    /// Waits for the running pass, and then frees the sequences that the next step would drop.
+    pub(crate) fn drop_ended_sequences(&self, interrupt: &mut Interrupt) -> Result<()> {
+        let scheduler = &mut *self.scheduler.take(interrupt)?;
+        scheduler.queue.add(&mut lock(&self.arrivals));
+        scheduler.queue.retire(&mut scheduler.transformer.kv);
+        Ok(())
     }
 
     fn collect_notices(&self, scheduler: &mut Scheduler) {

@@ -43,7 +43,7 @@ impl Queue {
     }
 
     /// Drops the sequences that are over, and sends back those whose reader is behind.
-    pub(super) fn retire(&mut self, kv: &mut KvPool) {
+    pub fn retire(&mut self, kv: &mut KvPool) {
         self.waiting.retain(|sequence| !sequence.is_over());
         for index in (0..self.running.len()).rev() {
             if self.running[index].is_over() {

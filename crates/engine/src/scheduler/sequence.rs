@@ -130,7 +130,7 @@ impl Sequence {
     }
 
     /// Whether nothing more is to be computed for it.
-    pub(super) fn is_over(&self) -> bool {
+    pub fn is_over(&self) -> bool {
         let outbox = &self.origin.outbox;
         self.has_ended || outbox.is_dropped() || outbox.results().error.is_some()
     }
