@@ -82,3 +82,63 @@ fn names(layer: &Layer) -> impl Iterator<Item = String> {
     let predictors = layer.ffn.experts.iter().flat_map(Expert::predictor_names);
     layer.views().map(|view| view.tensor.clone()).chain(predictors)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::Origin;
+    use crate::families::FAMILIES;
+    use crate::mapping::Scope;
+    use crate::settings::Settings;
+    use crate::source::{Shards, Source, StoredTensor};
+
+    /// A folder of which only the index is known.
+    struct Index(Shards<'static>, Vec<String>);
+
+    impl Source for Index {
+        fn shards(&self) -> &Shards<'_> {
+            &self.0
+        }
+
+        fn names(&self) -> Box<dyn Iterator<Item = &str> + '_> {
+            Box::new(self.1.iter().map(String::as_str))
+        }
+
+        fn shard_of(&self, tensor: &str) -> Option<&str> {
+            self.names().any(|name| name == tensor).then_some("model.safetensors")
+        }
+
+        fn describe(&self, tensor: &str) -> Result<StoredTensor> {
+            panic!("checking names must fetch no shard, but asked for {tensor}")
+        }
+    }
+
+    /// Checks a folder that has a Llama's tensors and one `extra`, as a checkpoint of `family`.
+    fn check_with(family: &Family, extra: &str) -> Result<()> {
+        let (folder, config) = (
+            Path::new("folder"),
+            json!({
+                "hidden_size": 32, "intermediate_size": 32, "vocab_size": 32,
+                "num_attention_heads": 2, "num_hidden_layers": 1,
+            }),
+        );
+        let blueprint = (family.blueprint)(&Settings::new(folder, config), &Scope::root(None))?;
+        let names = blueprint.views().map(|view| view.tensor.clone()).chain([extra.into()]);
+        let source = Box::new(Index(Shards::new(Origin::folder(folder)), names.collect()));
+        check_names(family, &Checkpoint { source }, &blueprint)
+    }
+
+    #[test]
+    fn a_new_family_refuses_every_tensor_that_it_does_not_list() {
+        let llama = &FAMILIES[0];
+        let new = Family { ignored: &["visual."], ..Family::new("new", "New", llama.blueprint) };
+        assert!(check_with(llama, "model.layers.0.sinks").is_ok());
+        assert!(check_with(&new, "model.visual.patches.weight").is_ok());
+        let refusal = check_with(&new, "model.layers.0.sinks").unwrap_err().to_string();
+        assert!(refusal.ends_with("not understood: model.layers.0.sinks"), "{refusal}");
+    }
+}

@@ -1,4 +1,4 @@
-//! However a GGUF header is mangled, reading it neither panics nor allocates what the header claims.
+//! However a GGUF header is mangled, reading it neither panics nor allocates what it claims.
 
 use std::alloc::System;
 use std::path::Path;

@@ -32,3 +32,16 @@ pub(crate) static FAMILIES: &[Family] = &[
     turbosparsemixtral::FAMILY,
     smallthinker::FAMILY,
 ];
+
+#[cfg(test)]
+mod tests {
+    use super::FAMILIES;
+
+    #[test]
+    fn only_the_first_family_of_a_gguf_architecture_has_no_marker() {
+        let mut seen = std::collections::BTreeSet::new();
+        for (name, gguf) in FAMILIES.iter().filter_map(|own| Some((own.name, own.gguf.as_ref()?))) {
+            assert_eq!(seen.insert(gguf.architecture), gguf.marker.is_none(), "{name}");
+        }
+    }
+}

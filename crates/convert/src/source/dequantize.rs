@@ -133,7 +133,8 @@ pub(super) fn q5_k(block: &[u8; 176], values: &mut [f32; 256]) {
     });
 }
 
-/// Low 4 bits (128), high 2 bits (64), a signed scale for each group of 16 (16), the scales' unit (2).
+/// Low 4 bits (128), high 2 bits (64), a signed scale for each group of 16 (16), the scales'
+/// unit (2).
 pub(super) fn q6_k(block: &[u8; 210], values: &mut [f32; 256]) {
     let unit = half(&block[208..]);
     let code = |at: usize| {
@@ -156,8 +157,8 @@ pub(super) fn iq4_nl(block: &[u8; 18], values: &mut [f32; 32]) {
     *values = looked_up(half(block), &IQ4_VALUES, &block[2..]);
 }
 
-/// The scales' unit (2), the high 2 bits (2) and the low 4 bits (4) of a scale for each group of 32,
-/// 4-bit codes (128).
+/// The scales' unit (2), the high 2 bits (2) and the low 4 bits (4) of a scale for each group of
+/// 32, 4-bit codes (128).
 pub(super) fn iq4_xs(block: &[u8; 136], values: &mut [f32; 256]) {
     let unit = half(block);
     each_group::<32>(values, |group| {

@@ -1,4 +1,4 @@
-//! A folder of safetensors: an index that says which shard has each tensor, and each shard's header.
+//! A folder of safetensors: an index of the shard that has each tensor, and each shard's header.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
