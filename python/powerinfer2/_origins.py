@@ -46,9 +46,6 @@ class Origin:
     def notify(self, notice: str) -> None:
         warnings.warn(notice, PowerInferWarning, stacklevel=2)
 
-    def download_bytes(self, projected: int) -> int:
-        return projected
-
     def fetch(self, shard: str) -> Path:
         return self.path / shard
 

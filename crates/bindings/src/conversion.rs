@@ -23,7 +23,9 @@ pub struct ConversionJob {
 #[pymethods]
 impl ConversionJob {
     #[new]
-    #[pyo3(signature = (*, name, output, weights, sparsity=None, calibration=None, reuse=false, memory=None))]
+    #[pyo3(signature = (
+        *, name, output, weights, sparsity=None, calibration=None, reuse=false, memory=None
+    ))]
     fn new(
         name: String,
         output: PathBuf,

@@ -95,7 +95,7 @@ def prepare(
     else:
         project = partial(_core.ModelFacts.project, remote, remote.name, weights, draft_path)
         facts = open_repairing(drafts, project)
-        download = remote.download_bytes(facts.download_bytes or 0)
+        download = facts.download_bytes
 
     @cache  # A model that does not fit is refused before anything is measured.
     def device() -> _core.Device:
