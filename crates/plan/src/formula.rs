@@ -42,7 +42,7 @@ impl OpenOptions {
         self.0[choice].count_ones() as usize
     }
 
-    /// These options, but with `choice` settled on `option`.
+    /// A copy with `choice` settled on `option`.
     pub fn with(&self, choice: usize, option: usize) -> Self {
         let mut narrowed = self.clone();
         narrowed.0[choice] = 1 << option;

@@ -12,7 +12,7 @@ use crate::error::{Error, Result, require};
 const VERSION: u64 = 1;
 const MOST_BYTES: usize = 1 << 20;
 const MOST_ITEMS: usize = 4096;
-/// These bounds keep sums and products of a record's numbers from overflowing.
+/// The bounds on integers and reals keep their sums and products from overflowing.
 const LARGEST_INTEGER: u64 = 1 << 62;
 const LARGEST_REAL: f64 = 1e30;
 

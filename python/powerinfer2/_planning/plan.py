@@ -21,15 +21,15 @@ class GpuPlacement:
     clusters: tuple[int, ...]
     """For each layer: how many of its clusters, of which those that fire most go first."""
     attention: tuple[int, ...]
-    """The layers whose attention matrices are there."""
+    """The layers whose attention matrices are on the GPU."""
     predictors: tuple[int, ...]
-    """The layers whose predictors are."""
+    """The layers whose predictors are on the GPU."""
     head: bool
 
     neuron_share: float
-    """The share of the FFN's neurons that those clusters have."""
+    """The share of the FFN's neurons that are on the GPU."""
     firing_share: float
-    """Their share of the firings on the calibration text. It predicts `Stats.gpu_share`."""
+    """The GPU's share of calibration's firings. It predicts `Stats.gpu_share`."""
 
     def __post_init__(self) -> None:
         _core.check_placement(self)

@@ -1,6 +1,6 @@
 //! The work that the engine does for one token, as facts for the planner's cost model.
 //!
-//! These sums and constants come from the code that does the work, so the two cannot drift apart.
+//! The sums and constants come from the code that does the work, so the two cannot drift apart.
 
 mod gpu_candidates;
 mod workload;

@@ -17,7 +17,7 @@ fn tables() -> impl Strategy<Value = Tables> {
     prop::collection::vec(prop::collection::vec(options, OPTION_COUNTS.len()), 3)
 }
 
-/// The same costs as `problem` builds, in plain arithmetic: the lack of memory, decode, objective.
+/// The costs that `problem` builds, in plain arithmetic: the lack of memory, decode, objective.
 fn by_hand(tables: &Tables, picks: &[usize], mib: usize) -> [f64; 3] {
     let total = |term: usize| -> f64 {
         picks.iter().enumerate().map(|(choice, &own)| f64::from(tables[term][choice][own])).sum()
