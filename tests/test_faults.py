@@ -10,20 +10,18 @@ import numpy as np
 import pytest
 
 import powerinfer2
-from powerinfer2 import _options
 
 
-def test_a_panic_becomes_an_internal_error_and_closes_the_model(tmp_path, model):
-    """Only a bug could give a model an answer that was started on one with more tokens."""
-    larger = powerinfer2.load(checkpoints.write(tmp_path, checkpoints.LLAMA | {"vocab_size": 900}))
-    request = {"prompt": [899], "n": 1, "cancellation": None}
-    request |= {"starts_text": False, "stop_tokens": []}
-    answer = larger._engine.start(_options.checked({}) | request)
+def test_a_panic_becomes_an_internal_error_and_closes_the_model(tiny_file, model):
+    other, unfinished = powerinfer2.load(tiny_file), model.stream("the", max_tokens=99)
+    next(unfinished)
     with pytest.raises(powerinfer2.InternalError, match="please report it"):
-        model._engine.step(answer)
+        model._engine.panic_in_a_pass()
     with pytest.raises(powerinfer2.StateError, match="closed"):
         model.generate("the")
-    assert larger.generate("the", max_tokens=2).stats.generated_tokens == 2
+    with pytest.raises(powerinfer2.StateError, match="closed"):
+        list(unfinished)
+    assert other.generate("the", max_tokens=2).stats.generated_tokens == 2
 
 
 @pytest.mark.parametrize("module", ["k_proj", "v_proj"])

@@ -136,6 +136,13 @@ impl Engine {
         self.model.run(py, |model, interrupt| Ok(model.reset(interrupt)?))
     }
 
+    /// Lets a test see what a bug does. No input is known that would cause one.
+    fn panic_in_a_pass(&self, py: Python) -> PyResult<()> {
+        self.model.run(py, |model, interrupt| {
+            Ok(model.logits(&[0], false, &mut |_| panic!("a test asked for it"), interrupt)?)
+        })
+    }
+
     fn close(&self, py: Python) -> PyResult<()> {
         self.model.close(py)
     }
