@@ -72,3 +72,17 @@ def test_a_model_that_is_held_whole_charges_no_rent(streamed_file):
         for topic in range(20):
             model.generate(words(topic, 40), **OPTIONS)
         assert model.generate(words(12, 40), **OPTIONS).stats.reused_tokens == 39
+
+
+def test_a_flood_of_tiny_requests_leaves_a_document(tiny_file):
+    with powerinfer2.load(tiny_file, context=CONTEXT) as model:
+        model.generate(words("document", 200), max_tokens=1)
+        for topic in range(70):
+            model.generate(words(topic, 3), max_tokens=1)
+        assert model.generate(words("document", 200), max_tokens=1).stats.reused_tokens == 199
+
+
+def test_documents_stay_for_new_questions_about_them(roomy):
+    prompts = [words(index % 2, 150) + words(f"question {index}", 12) for index in range(30)]
+    reused = [roomy.generate(prompt, max_tokens=2).stats.reused_tokens for prompt in prompts]
+    assert min(reused[2:]) >= 150

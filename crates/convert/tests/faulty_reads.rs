@@ -1,5 +1,6 @@
 //! Converted models, streamed through a device that misbehaves on purpose.
 
+mod fairness;
 mod faulty;
 mod interleaving;
 mod tiny;

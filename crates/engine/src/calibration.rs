@@ -60,15 +60,15 @@ pub struct Choice {
 /// The text's residual stream between two layers.
 pub struct Calibration {
     shape: Architecture,
-    parts: Vec<Part>,
-    /// Holds one layer of one part's windows. No pass is committed, so each overwrites the last.
+    chunks: Vec<Chunk>,
+    /// Holds one layer of one chunk's windows. No pass is committed, so each overwrites the last.
     kv: KvPool,
     threads: Pool,
     workers: Vec<Mutex<Worker>>,
 }
 
 /// The windows that make one pass.
-struct Part {
+struct Chunk {
     /// The place of the first row in the text.
     first_token: usize,
     batch: Batch,
@@ -85,16 +85,16 @@ impl Calibration {
         residual: &[f32],
         threads: usize,
     ) -> Result<Self> {
-        let windows_per_part = (PASS_ROWS / window).clamp(1, MAX_RUNNING_SEQUENCES);
+        let windows_per_chunk = (PASS_ROWS / window).clamp(1, MAX_RUNNING_SEQUENCES);
         let kv_shape = KvShape::new(&shape, 1);
         let (page_bytes, memory) = (kv_shape.bytes(window), &mut ScratchAllocator::real());
-        let mut kv = KvPool::new(kv_shape, windows_per_part, page_bytes);
-        let mut arena = Arena::new(windows_per_part * page_bytes, align_of::<u64>())
+        let mut kv = KvPool::new(kv_shape, windows_per_chunk, page_bytes);
+        let mut arena = Arena::new(windows_per_chunk * page_bytes, align_of::<u64>())
             .map_err(|source| Error::Resource { what: "memory for calibration", source })?;
-        let mut states: Vec<_> = (0..windows_per_part).map(|_| State::new(window)).collect();
+        let mut states: Vec<_> = (0..windows_per_chunk).map(|_| State::new(window)).collect();
 
-        let (mut parts, mut rows) = (Vec::new(), residual.chunks(shape.width()));
-        for (index, tokens) in tokens.chunks(windows_per_part * window).enumerate() {
+        let (mut chunks, mut rows) = (Vec::new(), residual.chunks(shape.width()));
+        for (index, tokens) in tokens.chunks(windows_per_chunk * window).enumerate() {
             let mut batch = Batch::new(tokens.len(), window);
             for (state, tokens) in states.iter_mut().zip(tokens.chunks(window)) {
                 state.prepare(tokens, &mut kv, &mut || Ok(arena.take(page_bytes)))?;
@@ -104,19 +104,19 @@ impl Calibration {
             for (row, values) in stream.residual.rows_mut(0..tokens.len()).zip(&mut rows) {
                 row.copy_from_slice(values);
             }
-            parts.push(Part { first_token: index * windows_per_part * window, batch, stream });
+            chunks.push(Chunk { first_token: index * windows_per_chunk * window, batch, stream });
         }
         let floats = AttentionScratch::worker_floats(&shape).max(shape.width());
         let workers = memory.list(threads, |memory| Mutex::new(Worker::new(floats, 0, memory)));
         let threads = Pool::new(Cores::detect(), threads)
             .map_err(|source| Error::Resource { what: "threads", source })?;
-        Ok(Self { shape, parts, kv, threads, workers })
+        Ok(Self { shape, chunks, kv, threads, workers })
     }
 
     /// Each token's row of the residual stream.
     pub fn residual(&self) -> impl Iterator<Item = &[f32]> {
-        let rows = |part| (0..Part::rows(part)).map(move |row| part.stream.residual.row(row));
-        self.parts.iter().flat_map(rows)
+        let rows = |chunk| (0..Chunk::rows(chunk)).map(move |row| chunk.stream.residual.row(row));
+        self.chunks.iter().flat_map(rows)
     }
 
     /// Runs the next layer as far as its clusters. `see` gets a site, a token's place in the text,
@@ -127,14 +127,14 @@ impl Calibration {
         see: &mut dyn FnMut(Site, usize, &[f32]),
         interrupt: &mut Interrupt,
     ) -> Result<OpenLayer<'_>> {
-        let Self { shape, parts, kv, threads, workers } = self;
+        let Self { shape, chunks, kv, threads, workers } = self;
         let (fixed, memory) = (FixedSegment::hold(stored.sections)?, &mut ScratchAllocator::real());
         let layer = Layer::new(shape, std::slice::from_ref(&stored.layer), 0, &fixed, None);
         let rope = Rope::new(stored.rope, &fixed);
-        let mut attention = AttentionScratch::new(shape, parts[0].rows(), memory);
+        let mut attention = AttentionScratch::new(shape, chunks[0].rows(), memory);
         let (sizes, mut routed) = (FfnSizes::for_routing(stored.layer.ffn.experts.len()), vec![]);
-        for part in parts {
-            let rows = part.rows();
+        for chunk in chunks {
+            let rows = chunk.rows();
             let sites = [
                 (Site::MixerInput, shape.width()),
                 (Site::MixerOutput, shape.qkv_heights()[0]),
@@ -142,10 +142,10 @@ impl Calibration {
             ];
             let (observer, mut ffn) =
                 (Observer::new(rows, sites), FfnScratch::new(shape, sizes, rows, memory));
-            rope.fill_angles(&part.batch, &mut attention.angles);
+            rope.fill_angles(&chunk.batch, &mut attention.angles);
             let workspace = &mut Workspace {
-                batch: &mut part.batch,
-                stream: &mut part.stream,
+                batch: &mut chunk.batch,
+                stream: &mut chunk.stream,
                 attention: &mut attention,
                 ffn: &mut ffn,
                 kv,
@@ -153,7 +153,7 @@ impl Calibration {
             let pass = Pass { observer: Some(&observer), ..exact_pass(shape, workers, rows) };
             threads.enter(|team| layer.begin(None, team, pass, workspace, None))?;
             for (site, grid) in observer.into_grids() {
-                (0..rows).for_each(|row| see(site, part.first_token + row, grid.row(row)));
+                (0..rows).for_each(|row| see(site, chunk.first_token + row, grid.row(row)));
             }
             routed.push(ffn);
             interrupt()?;
@@ -162,7 +162,7 @@ impl Calibration {
     }
 }
 
-impl Part {
+impl Chunk {
     fn rows(&self) -> usize {
         self.batch.rows()
     }
@@ -177,7 +177,7 @@ fn exact_pass<'a>(shape: &'a Architecture, workers: &'a [Mutex<Worker>], rows: u
 pub struct OpenLayer<'a> {
     calibration: &'a mut Calibration,
     layer: Layer,
-    /// Each part's routes.
+    /// Each chunk's routes.
     routed: Vec<FfnScratch>,
 }
 
@@ -185,8 +185,8 @@ pub struct OpenLayer<'a> {
 pub struct OpenExpert {
     /// The tokens that chose the expert, in order.
     pub choices: Vec<Choice>,
-    /// For each part: the expert's work on it, and where its tokens are in `choices`.
-    parts: Vec<(FedExpert, Range<usize>)>,
+    /// For each chunk: the expert's work on it, and where its tokens are in `choices`.
+    chunks: Vec<(FedExpert, Range<usize>)>,
 }
 
 impl OpenLayer<'_> {
@@ -197,13 +197,13 @@ impl OpenLayer<'_> {
 
     /// Starts on the expert with this index.
     pub fn begin_expert(&self, index: usize) -> OpenExpert {
-        let mut expert = OpenExpert { choices: Vec::new(), parts: Vec::new() };
-        for (part, routes) in self.calibration.parts.iter().zip(&self.routed) {
+        let mut expert = OpenExpert { choices: Vec::new(), chunks: Vec::new() };
+        for (chunk, routes) in self.calibration.chunks.iter().zip(&self.routed) {
             let fed = FedExpert::new(index, routes, self.calibration.shape.width());
             let first = expert.choices.len();
-            let choice = |(row, weight)| Choice { token: part.first_token + row, weight };
+            let choice = |(row, weight)| Choice { token: chunk.first_token + row, weight };
             expert.choices.extend(fed.visits().map(choice));
-            expert.parts.push((fed, first..expert.choices.len()));
+            expert.chunks.push((fed, first..expert.choices.len()));
         }
         expert
     }
@@ -216,14 +216,14 @@ impl OpenLayer<'_> {
         Neurons { gate, up, down, biases }: Neurons,
         see: &mut NeuronSink,
     ) {
-        let Calibration { shape, parts, threads, workers, .. } = self.calibration;
+        let Calibration { shape, chunks, threads, workers, .. } = self.calibration;
         let (ffn, matrices) = (self.layer.ffn(), ClusterMatrices { gate, up, down });
-        for (part, (fed, choices)) in parts.iter().zip(&mut expert.parts) {
+        for (chunk, (fed, choices)) in chunks.iter().zip(&mut expert.chunks) {
             let sites = [Site::Gates, Site::Ups].map(|site| (site, down.columns()));
             let observer = Observer::new(choices.len(), sites);
             let pass =
-                Pass { observer: Some(&observer), ..exact_pass(shape, workers, part.rows()) };
-            let input = &part.stream.input;
+                Pass { observer: Some(&observer), ..exact_pass(shape, workers, chunk.rows()) };
+            let input = &chunk.stream.input;
             threads.enter(|team| fed.add_cluster(ffn, team, pass, input, matrices, biases));
             let grids: Vec<_> = observer.into_grids().map(|(_, grid)| grid).collect();
             for (visit, choice) in choices.clone().enumerate() {
@@ -234,17 +234,17 @@ impl OpenLayer<'_> {
 
     /// Adds an expert that has had all of its neurons to the residual stream.
     pub fn end_expert(&mut self, expert: OpenExpert) {
-        for (part, (fed, _)) in self.calibration.parts.iter_mut().zip(expert.parts) {
-            fed.add_to(&mut part.stream.residual);
+        for (chunk, (fed, _)) in self.calibration.chunks.iter_mut().zip(expert.chunks) {
+            fed.add_to(&mut chunk.stream.residual);
         }
     }
 
     /// Ends a layer that has had all of its experts.
     pub fn end(self) -> Result<()> {
-        let Calibration { shape, parts, threads, workers, .. } = self.calibration;
-        parts.iter_mut().try_for_each(|part| {
-            let pass = exact_pass(shape, workers, part.rows());
-            threads.enter(|team| self.layer.end(team, pass, &mut part.stream))
+        let Calibration { shape, chunks, threads, workers, .. } = self.calibration;
+        chunks.iter_mut().try_for_each(|chunk| {
+            let pass = exact_pass(shape, workers, chunk.rows());
+            threads.enter(|team| self.layer.end(team, pass, &mut chunk.stream))
         })
     }
 }

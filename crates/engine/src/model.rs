@@ -275,7 +275,7 @@ impl Model {
     /// Runs passes, or waits for another thread's, until the job has a result or has ended.
     pub(crate) fn work_until_news(&self, job: &mut Job, interrupt: &mut Interrupt) -> Result<()> {
         let Job { outbox, unsubmitted } = job;
-        outbox.set_wanted(true);
+        outbox.resume();
         // A job that is over already causes no step, so nothing would take it out of the arrivals.
         lock(&self.arrivals).extend(unsubmitted.drain(..).filter(|sequence| !sequence.is_over()));
         let mut work = || {
@@ -289,7 +289,7 @@ impl Model {
             Ok(())
         };
         // After Ctrl-C the caller may never come back, so others must not go on with its prompt.
-        work().inspect_err(|_| outbox.set_wanted(false))
+        work().inspect_err(|_| outbox.pause())
     }
 
     /// Waits for the running pass, and then frees the sequences that the next step would drop.

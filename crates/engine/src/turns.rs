@@ -12,11 +12,12 @@ use crate::waiting::CHECK_PERIOD;
 
 /// A lock whose waiters can be interrupted, or find that they no longer need it.
 pub(crate) struct Turns<T> {
-    desk: Mutex<Desk<T>>,
+    custody: Mutex<Custody<T>>,
     changed: Condvar,
 }
 
-struct Desk<T> {
+/// Who has the engine, and who must have it next.
+struct Custody<T> {
     holding: Holding<T>,
     /// How many wait to do something other than a shared pass. They go first.
     urgent_waiters: usize,
@@ -36,8 +37,8 @@ pub(crate) struct Turn<'a, T> {
 
 impl<T> Turns<T> {
     pub fn new(item: T) -> Self {
-        let desk = Desk { holding: Holding::Free(Box::new(item)), urgent_waiters: 0 };
-        Self { desk: Mutex::new(desk), changed: Condvar::new() }
+        let custody = Custody { holding: Holding::Free(Box::new(item)), urgent_waiters: 0 };
+        Self { custody: Mutex::new(custody), changed: Condvar::new() }
     }
 
     /// Waits for the running pass to end, and goes before the next.
@@ -61,32 +62,32 @@ impl<T> Turns<T> {
         served: impl Fn() -> bool,
         interrupt: &mut Interrupt,
     ) -> Result<Option<Turn<'_, T>>> {
-        let (caller, mut desk) = (thread::current().id(), lock(&self.desk));
+        let (caller, mut custody) = (thread::current().id(), lock(&self.custody));
         let mut is_polled = false;
         loop {
             if served() {
                 return Ok(None);
             }
-            match desk.holding {
+            match custody.holding {
                 Holding::Closed => return Err(Error::Closed),
                 Holding::TakenBy(holder) if holder == caller => return Err(Error::Reentered),
-                Holding::Free(_) if is_urgent || desk.urgent_waiters == 0 => {
-                    let taken = std::mem::replace(&mut desk.holding, Holding::TakenBy(caller));
+                Holding::Free(_) if is_urgent || custody.urgent_waiters == 0 => {
+                    let taken = std::mem::replace(&mut custody.holding, Holding::TakenBy(caller));
                     let Holding::Free(item) = taken else { unreachable!("it was free") };
                     return Ok(Some(Turn { turns: self, item: Some(item) }));
                 }
                 _ => {}
             }
             if is_polled {
-                desk.urgent_waiters += usize::from(is_urgent);
-                let woken = self.changed.wait_timeout(desk, CHECK_PERIOD);
-                desk = woken.unwrap_or_else(PoisonError::into_inner).0;
-                desk.urgent_waiters -= usize::from(is_urgent);
+                custody.urgent_waiters += usize::from(is_urgent);
+                let woken = self.changed.wait_timeout(custody, CHECK_PERIOD);
+                custody = woken.unwrap_or_else(PoisonError::into_inner).0;
+                custody.urgent_waiters -= usize::from(is_urgent);
             } else {
                 // An interrupt can run a signal handler, which may call the model.
-                drop(desk);
+                drop(custody);
                 interrupt()?;
-                desk = lock(&self.desk);
+                custody = lock(&self.custody);
             }
             is_polled = !is_polled;
         }
@@ -117,7 +118,7 @@ impl<T> DerefMut for Turn<'_, T> {
 impl<T> Drop for Turn<'_, T> {
     fn drop(&mut self) {
         let item = self.item.take().filter(|_| !thread::panicking());
-        lock(&self.turns.desk).holding = item.map_or(Holding::Closed, Holding::Free);
+        lock(&self.turns.custody).holding = item.map_or(Holding::Closed, Holding::Free);
         self.turns.changed.notify_all();
     }
 }

@@ -132,6 +132,17 @@ impl Trial {
         true
     }
 
+    /// How many tokens of one long prompt `model` does not have to compute.
+    fn reuse_of_a_fixed_prompt(&mut self, model: &Model) -> usize {
+        let prompt = Vec::from_iter((0..140).map(|position| position * 7 % VOCABULARY as u32));
+        let request = Request { prompt, max_tokens: Some(1), extra_samples: 0, ..self.request() };
+        let expected = self.alone(request.clone());
+        let mut generation = Generation::new(model, &[request], Cancellation::default()).unwrap();
+        let step = generation.step(model, &mut || Ok(())).unwrap().unwrap();
+        assert_eq!([drawn(&step)], expected[..]);
+        step.stats.reused_tokens
+    }
+
     fn score(&mut self, model: &Model) {
         let prompt = self.prompt();
         // With predictors, a continuation that began as some answer does would reuse its state.
@@ -201,7 +212,12 @@ fn every_answer_is_what_it_would_be_alone() {
                 ..scarce(&tiny.open(), mode, threads, spare)
             };
             let fault = Arc::new(Mutex::new(Fault::None));
-            trial.run(&load(tiny.open(), &options, &fault).unwrap(), &fault, 300);
+            let model = load(tiny.open(), &options, &fault).unwrap();
+            if threads == 1 {
+                assert!(trial.reuse_of_a_fixed_prompt(&model) >= 64);
+            }
+            trial.run(&model, &fault, 300);
+            trial.reuse_of_a_fixed_prompt(&model);
         }
         let Tally { tokens, reused_tokens, interrupts, failed_reads } = trial.tally;
         assert!(tokens > 300 && reused_tokens > 300, "{:?}", trial.tally);

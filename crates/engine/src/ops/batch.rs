@@ -27,7 +27,7 @@ impl Member {
     }
 }
 
-/// It copies what it needs of the states, so that one batch can be refilled for every pass.
+/// A batch copies what it needs of the states, so that one batch can be refilled for every pass.
 pub(crate) struct Batch {
     tokens: Vec<u32>,
     members: Vec<Member>,

@@ -14,6 +14,8 @@ const CAPACITY: usize = 64;
 const TOKENS_PER_READ: f32 = 16.0;
 /// A wait for the first token is felt more than the same time spread over other answers.
 const WAIT_WEIGHT: f32 = 2.0;
+/// When states are ranked, none has a lower chance than this, so that they can still be told apart.
+const LEAST_CHANCE: f32 = 0.05;
 
 /// Why a state is not running.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +31,15 @@ struct Idle {
     idleness: Idleness,
     /// How many times each of the state's bytes would have saved a byte of reading.
     rent: f32,
+    /// How many states have been kept since this one was.
+    age: u32,
+}
+
+impl Idle {
+    /// The chance that the state is wanted again, given that of a finished conversation.
+    fn chance(&self, odds: &ReturnOdds) -> f32 {
+        if self.idleness == Idleness::Paused { 1.0 } else { odds.chance() }
+    }
 }
 
 /// The idle state that shares most with a prompt.
@@ -39,7 +50,6 @@ pub(crate) struct Match {
 }
 
 pub(crate) struct Conversations {
-    /// The one that has been idle longest comes first.
     idle: Vec<Idle>,
     /// Empty states, to swap for those that are kept.
     spare: Vec<State>,
@@ -91,11 +101,19 @@ impl Conversations {
                 self.evict(index, kv);
             }
         }
-        if self.spare.is_empty() {
-            self.evict(0, kv);
+        if self.spare.is_empty()
+            && let Some(index) = self.least_worthy()
+        {
+            self.evict(index, kv);
         }
+        self.idle.iter_mut().for_each(|idle| idle.age = idle.age.saturating_add(1));
         let empty = self.spare.pop().expect("there is room");
-        self.idle.push(Idle { state: std::mem::replace(state, empty), idleness, rent: 0.0 });
+        self.idle.push(Idle {
+            state: std::mem::replace(state, empty),
+            idleness,
+            rent: 0.0,
+            age: 0,
+        });
     }
 
     pub fn find(&self, tokens: &[u32], kv: &KvPool) -> Option<Match> {
@@ -115,12 +133,13 @@ impl Conversations {
         state.rewind(found.length, kv);
     }
 
-    /// Drops the last frame of the state that has been idle longest. Returns false if none is idle.
+    /// Drops the last frame of the state that is worth least. Returns false if none is idle.
     pub fn shrink(&mut self, kv: &mut KvPool) -> bool {
-        let Some(Idle { state, .. }) = self.idle.first_mut() else { return false };
+        let Some(index) = self.least_worthy() else { return false };
+        let state = &mut self.idle[index].state;
         state.rewind((state.length() - 1) / FRAME_POSITIONS * FRAME_POSITIONS, kv);
         if state.length() == 0 {
-            self.evict(0, kv);
+            self.evict(index, kv);
         }
         true
     }
@@ -128,11 +147,10 @@ impl Conversations {
     /// Charges for a pass in which one more page of weights would have been used `uses` times.
     pub fn charge_rent(&mut self, uses: f32, kv: &mut KvPool) {
         for index in (0..self.idle.len()).rev() {
-            let Idle { state, idleness, rent } = &mut self.idle[index];
-            *rent += uses;
-            let chance = if *idleness == Idleness::Paused { 1.0 } else { self.odds.chance() };
-            let worth = chance * self.token_worth * state.length() as f32;
-            if *rent * kv.shape.bytes(state.length()) as f32 > worth {
+            let idle = &mut self.idle[index];
+            idle.rent += uses;
+            let worth = idle.chance(&self.odds) * self.token_worth * idle.state.length() as f32;
+            if idle.rent * kv.shape.bytes(idle.state.length()) as f32 > worth {
                 self.evict(index, kv);
             }
         }
@@ -140,6 +158,17 @@ impl Conversations {
 
     pub fn clear(&mut self, kv: &mut KvPool) {
         (0..self.idle.len()).rev().for_each(|index| self.evict(index, kv));
+    }
+
+    /// The state that is likely to save the fewest tokens for each of its frames. A few tokens take
+    /// a whole frame, and a state's chance is taken to fall with its age.
+    fn least_worthy(&self) -> Option<usize> {
+        let worth = |index: usize| {
+            let idle @ Idle { state, age, .. } = &self.idle[index];
+            let tokens_per_frame = state.length() as f32 / state.frames().len() as f32;
+            idle.chance(&self.odds).max(LEAST_CHANCE) * tokens_per_frame / (*age as f32 + 1.0)
+        };
+        (0..self.idle.len()).min_by(|&a, &b| worth(a).total_cmp(&worth(b)))
     }
 
     fn evict(&mut self, index: usize, kv: &mut KvPool) {

@@ -20,6 +20,8 @@ pub(super) struct FrameFiles {
     pub folder: PathBuf,
     /// The size of each of this model's files.
     pub file_bytes: u64,
+    /// A random number, which tells these unfinished files from those of other models and processes.
+    pub writer: u64,
 }
 
 impl FrameFiles {
@@ -49,8 +51,11 @@ impl FrameFiles {
     pub fn create(&self, key: &Key) -> io::Result<File> {
         self.create_folder()?;
         drop(self.abandon(key));
-        let file =
-            OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.draft(key))?;
+        let file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(self.unfinished_path(key))?;
         if file.metadata()?.mode() & NOT_THE_OWNER != 0 {
             return Err(io::Error::other("its file system cannot keep a file from other users"));
         }
@@ -58,12 +63,16 @@ impl FrameFiles {
     }
 
     pub fn publish(&self, key: &Key) -> io::Result<()> {
-        fs::rename(self.draft(key), self.path(key))
+        match fs::rename(self.unfinished_path(key), self.path(key)) {
+            // The user, or another process that was making room, has removed it meanwhile.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Deletes the file that [`Self::create`] started. It fails if there is none.
     pub fn abandon(&self, key: &Key) -> io::Result<()> {
-        fs::remove_file(self.draft(key))
+        fs::remove_file(self.unfinished_path(key))
     }
 
     /// Removes the frames that were used longest ago, of any model, until the rest take at most
@@ -92,8 +101,8 @@ impl FrameFiles {
         self.folder.join(name).with_extension(EXTENSION)
     }
 
-    fn draft(&self, key: &Key) -> PathBuf {
-        self.path(key).with_extension(format!("{}.{EXTENSION}", std::process::id()))
+    fn unfinished_path(&self, key: &Key) -> PathBuf {
+        self.path(key).with_extension(format!("{}.{EXTENSION}", self.writer))
     }
 }
 

@@ -1,4 +1,4 @@
-//! How likely a finished conversation is to go on, judged by the recent requests.
+//! How much of a finished prompt is likely to be asked for again, judged by the recent requests.
 //!
 //! It looks at prompts and not at cache hits, because a conversation that was evicted too soon
 //! would otherwise count as one that never came back.
@@ -9,6 +9,8 @@ use std::collections::VecDeque;
 const LEARNING_RATE: f32 = 0.25;
 /// The number of prompts that are remembered.
 const MEMORY: usize = 256;
+/// A prompt is remembered by this many of its prefixes, of evenly spaced lengths.
+const PREFIXES: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 struct Fingerprint {
@@ -23,9 +25,9 @@ impl Fingerprint {
 }
 
 pub(super) struct ReturnOdds {
-    /// The fading share of requests that began with an earlier request's prompt.
+    /// The fading mean, over requests, of the largest share of an earlier prompt that each began with.
     chance: f32,
-    prompts: VecDeque<Fingerprint>,
+    prompts: VecDeque<[Fingerprint; PREFIXES]>,
 }
 
 impl ReturnOdds {
@@ -39,13 +41,16 @@ impl ReturnOdds {
 
     pub fn observe(&mut self, prompt: &[u32]) {
         let is_start =
-            |&seen: &Fingerprint| prompt.get(..seen.length).map(Fingerprint::of) == Some(seen);
-        let goes_on = self.prompts.iter().any(is_start);
-        self.chance += LEARNING_RATE * (f32::from(goes_on) - self.chance);
+            |&&seen: &&Fingerprint| prompt.get(..seen.length).map(Fingerprint::of) == Some(seen);
+        let shared = self.prompts.iter().map(|seen| seen.iter().take_while(is_start).count());
+        let share = shared.max().unwrap_or(0) as f32 / PREFIXES as f32;
+        self.chance += LEARNING_RATE * (share - self.chance);
         // A template may spell the opening of the reply differently once the reply is there.
-        let opening = (prompt.len() / 4).min(6);
+        let length = prompt.len() - (prompt.len() / 4).min(6);
+        let prefix =
+            |index: usize| Fingerprint::of(&prompt[..(length * (index + 1)).div_ceil(PREFIXES)]);
         self.prompts.truncate(MEMORY - 1);
-        self.prompts.push_front(Fingerprint::of(&prompt[..prompt.len() - opening]));
+        self.prompts.push_front(std::array::from_fn(prefix));
     }
 }
 
@@ -62,5 +67,15 @@ mod tests {
         assert!(odds.chance() < 0.05);
         (0..12).for_each(|turn| odds.observe(&prompt(turn % 3, 2 + turn / 3)));
         assert!(odds.chance() > 0.95);
+    }
+
+    #[test]
+    fn new_questions_about_old_documents_count_as_returns() {
+        let mut odds = ReturnOdds::new();
+        for question in 0..40 {
+            let document = (0..200).map(|i| 1000 * (question % 2) + i);
+            odds.observe(&Vec::from_iter(document.chain([5000 + question; 20])));
+        }
+        assert!((0.8..0.95).contains(&odds.chance()));
     }
 }

@@ -5,6 +5,7 @@
 //! that is missing or damaged is computed, and a folder that cannot be written is left alone.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -66,7 +67,11 @@ impl PromptCache {
         let shape = KvShape::of(header);
         let file_bytes = size_of::<Key>() + shape.bytes(FRAME_POSITIONS) + size_of::<u32>();
         let cache = Self {
-            files: FrameFiles { folder: options.folder.clone(), file_bytes: file_bytes as u64 },
+            files: FrameFiles {
+                folder: options.folder.clone(),
+                file_bytes: file_bytes as u64,
+                writer: RandomState::new().hash_one(()),
+            },
             most_bytes: options.most_bytes,
             model_key: hash.finalize(),
             tile_bytes: shape.tile_bytes(),

@@ -59,9 +59,12 @@ impl Queue {
     pub(super) fn admit(&mut self, kv: &mut KvPool) {
         while self.running.len() < self.most_running
             && let Some(index) = self.next_in_line()
-            && (self.running.is_empty() || self.has_room_for(&self.waiting[index], kv))
             && let Some(mut sequence) = self.waiting.remove(index)
         {
+            if !(self.running.is_empty() || self.has_room_for(&sequence, kv)) {
+                // The room that is being cleared for this sequence must not go to an earlier one.
+                return self.waiting.push_front(sequence);
+            }
             self.resume(&mut sequence, kv);
             self.running.push(sequence);
         }

@@ -71,7 +71,7 @@ pub(super) struct Event {
 pub(crate) struct Results {
     pub(super) events: VecDeque<Event>,
     pub(super) text: String,
-    /// For each request.
+    /// The cost of each request so far.
     pub(super) stats: Vec<Stats>,
     /// For each sequence of a job that scores: its log-probability so far.
     pub scores: Vec<f64>,
@@ -79,6 +79,8 @@ pub(crate) struct Results {
     pub(super) unfinished: usize,
     /// What ended the job early. It is raised after the events.
     pub(super) error: Option<Error>,
+    /// Why the job's last pass failed. The job is paused, and its caller can try again.
+    pass_error: Option<Error>,
     /// How many of the events the caller may take. A pass's are held back until the stats cover it.
     published_events: usize,
     /// Whether the caller may see that the job has ended, or failed.
@@ -111,6 +113,7 @@ impl Outbox {
             scores: vec![0.0; sequences],
             unfinished: sequences,
             error: None,
+            pass_error: None,
             published_events: 0,
             has_published_end: false,
         };
@@ -127,8 +130,23 @@ impl Outbox {
         lock(&self.results)
     }
 
-    pub fn set_wanted(&self, is_wanted: bool) {
-        self.is_wanted.store(is_wanted, Relaxed);
+    /// Lets the job run. A pass that failed while its caller was not waiting is tried again.
+    pub fn resume(&self) {
+        let results = &mut *self.results();
+        results.pass_error = None;
+        self.is_wanted.store(true, Relaxed);
+    }
+
+    /// Keeps the job out of the passes until [`Self::resume`].
+    pub fn pause(&self) {
+        self.is_wanted.store(false, Relaxed);
+    }
+
+    /// Pauses the job, and gives its caller the `error` of a pass that had no other job.
+    pub(super) fn fail_pass(&self, error: Error) {
+        let results = &mut *self.results();
+        results.pass_error = Some(error);
+        self.pause();
     }
 
     pub fn abandon(&self) {
@@ -155,7 +173,8 @@ impl Outbox {
     /// Whether [`Self::take`] has a step, or the end of the job, to give.
     pub fn has_news(&self) -> bool {
         let results = self.results();
-        self.is_dropped() || results.published_events > 0 || results.has_published_end
+        let has_result = results.published_events > 0 || results.has_published_end;
+        has_result || results.pass_error.is_some() || self.is_dropped()
     }
 
     /// The next step, with its text in `text`. `None` at the end. There must be news.
@@ -166,7 +185,7 @@ impl Outbox {
             event
         else {
             let error = results.error.take().inspect(|_| self.abandon());
-            return error.map_or(Ok(None), Err);
+            return error.or(results.pass_error.take()).map_or(Ok(None), Err);
         };
         results.published_events -= 1;
         text.clear();

@@ -59,6 +59,10 @@ pub(crate) struct Sequence {
     pub(super) has_restored: bool,
     /// The number of the last pass that it was in.
     pub(super) last_pass: u64,
+    /// How many passes in a row have gone by without any of its job, while it was running.
+    pub(super) missed_passes: u32,
+    /// Whether it was in a pass with other jobs that failed, so that its job must try one alone.
+    pub(super) is_suspect: bool,
 }
 
 /// What turns logits into tokens.
@@ -90,6 +94,8 @@ impl Sequence {
             has_started: false,
             has_restored: false,
             last_pass: 0,
+            missed_passes: 0,
+            is_suspect: false,
         };
         if limit == prompt_length {
             sequence.end_at_once();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::admission::Queue;
-use super::pass_plan::{Part, PassPlan};
+use super::pass_plan::{PassPart, PassPlan};
 use super::sequence::{Drawing, Goal, Sequence};
 use crate::blocks::LogitSink;
 use crate::error::{Error, Interrupt, Result};
@@ -51,7 +51,8 @@ impl Guesses {
 }
 
 impl Scheduler {
-    /// Takes all the sequences that can run one pass further. After an error it can be called again.
+    /// Takes all the sequences that can run one pass further. The error of a pass goes to the job
+    /// that caused it. After any error it can be called again.
     pub fn step(&mut self, interrupt: &mut Interrupt) -> Result<()> {
         let (began, traffic_before) = (Instant::now(), self.transformer.traffic());
         self.queue.retire(&mut self.transformer.kv);
@@ -79,7 +80,14 @@ impl Scheduler {
             });
         }
         self.publish(began.elapsed(), traffic_before, guesses, accepted.unwrap_or(0));
-        outcome?;
+        match outcome {
+            Ok(_) => {}
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            Err(error) => {
+                self.blame(error);
+                return Ok(());
+            }
+        }
 
         self.charge_rent();
         self.save_prompts(interrupt)?;
@@ -192,7 +200,8 @@ impl Scheduler {
     fn make_room(&mut self) {
         let Self { transformer: Transformer { kv, .. }, queue, plan, .. } = self;
         while !queue.free_frames(kv, |running, kv| {
-            let wanted = |part: &Part| running[part.sequence].state.frames_wanted(part.rows, kv);
+            let wanted =
+                |part: &PassPart| running[part.sequence].state.frames_wanted(part.rows, kv);
             plan.parts.iter().map(wanted).sum()
         }) {
             assert!(queue.running.len() > 1, "the pool holds a context");
@@ -222,6 +231,10 @@ impl Scheduler {
             transformer.batch.push(&sequence.state, rows, scored_rows);
             (sequence.last_pass, *outbox) =
                 (self.passes, Some(Arc::clone(&sequence.origin.outbox)));
+        }
+        for Sequence { origin, missed_passes, .. } in running.iter_mut() {
+            let is_served = outboxes.iter().flatten().any(|job| Arc::ptr_eq(job, &origin.outbox));
+            *missed_passes = if is_served { 0 } else { *missed_passes + 1 };
         }
 
         let not_finite = || self.file.damaged("its logits are not finite");
@@ -264,17 +277,30 @@ impl Scheduler {
             let sequence = &mut running[part.sequence];
             let valid_rows = if guesses.is_some() { accepted + 1 } else { part.rows };
             sequence.state.commit(valid_rows, shortcuts.is_exact(), &mut transformer.kv);
+            sequence.is_suspect = false;
         }
         Ok(Some(accepted))
+    }
+
+    /// Deals with a pass that failed. A damaged expert must fail only the jobs that need it, so if
+    /// the pass had several, each tries again alone.
+    fn blame(&mut self, error: Error) {
+        let (running, parts) = (&mut self.queue.running, &self.plan.parts);
+        let first = running[parts[0].sequence].origin.clone();
+        if parts.iter().all(|part| running[part.sequence].origin.has_job_of(&first)) {
+            first.outbox.fail_pass(error);
+        } else {
+            parts.iter().for_each(|part| running[part.sequence].is_suspect = true);
+        }
     }
 
     /// Adds a step to the stats of each request that was in its pass, and lets the callers see it.
     fn publish(&self, time: Duration, before: Traffic, guesses: Option<Guesses>, accepted: usize) {
         let (after, parts) = (self.transformer.traffic(), &self.plan.parts);
-        let origin_of = |part: &Part| &self.queue.running[part.sequence].origin;
+        let origin_of = |part: &PassPart| &self.queue.running[part.sequence].origin;
         for (index, part) in parts.iter().enumerate() {
             let origin = origin_of(part);
-            let is_sibling = |other: &&Part| origin_of(other).has_request_of(origin);
+            let is_sibling = |other: &&PassPart| origin_of(other).has_request_of(origin);
             if parts[..index].iter().any(|earlier| is_sibling(&earlier)) {
                 continue;
             }

@@ -19,7 +19,7 @@ pub fn checked_draft(header: Header, target: &Header) -> Result<Header> {
     Ok(header)
 }
 
-/// It has one state, which follows whichever answer it is asked about.
+/// A small model that guesses tokens. It has one state, which follows whichever answer it is asked about.
 pub(crate) struct Draft {
     transformer: Transformer,
     state: State,

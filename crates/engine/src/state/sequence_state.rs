@@ -11,7 +11,7 @@ use super::pool::{FrameId, KvPool};
 use super::shape::FRAME_POSITIONS;
 use crate::error::Result;
 
-/// It must be cleared before it is dropped, or the pool loses its frames.
+/// A state must be cleared before it is dropped, or the pool loses its frames.
 pub(crate) struct State {
     /// The frames in the order of their positions. A pass may have prepared some beyond `length`.
     frames: Vec<FrameId>,
