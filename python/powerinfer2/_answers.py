@@ -56,7 +56,7 @@ def _stats_at_start(prompt_tokens: int) -> Stats:
     return Stats(**zeros | {"prompt_tokens": prompt_tokens})
 
 
-class _Draft:
+class _PartialAnswer:
     """An unfinished answer. Keeping its chunks would take ten times the memory."""
 
     def __init__(self) -> None:
@@ -67,18 +67,18 @@ class _Draft:
 
 def gather(chunks: Iterable[Chunk]) -> list[Generation]:
     """The whole answers, in the order of their indices."""
-    drafts: dict[int, _Draft] = {}
+    partials: dict[int, _PartialAnswer] = {}
     finished: dict[int, Generation] = {}
     for chunk in chunks:
-        if (draft := drafts.get(chunk.index)) is None:
-            draft = drafts[chunk.index] = _Draft()
-        draft.text.write(chunk.text)
-        draft.tokens += chunk.tokens
-        draft.logprobs += chunk.logprobs
+        if (partial := partials.get(chunk.index)) is None:
+            partial = partials[chunk.index] = _PartialAnswer()
+        partial.text.write(chunk.text)
+        partial.tokens += chunk.tokens
+        partial.logprobs += chunk.logprobs
         if reason := chunk.finish_reason:
-            text = drafts.pop(chunk.index).text.getvalue()
+            text = partials.pop(chunk.index).text.getvalue()
             finished[chunk.index] = Generation(
-                text, draft.tokens, reason, chunk.stats, draft.logprobs
+                text, partial.tokens, reason, chunk.stats, partial.logprobs
             )
     return [finished[index] for index in sorted(finished)]
 

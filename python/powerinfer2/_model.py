@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _answers, _arguments, _core, _options
 from ._answers import Chunks
+from ._calls import CallsInProgress
 from ._cancellation import Cancellation, flag_of
 from ._chat import Message
 from ._model_file import ModelFile, marking_damage
@@ -63,6 +64,7 @@ class Model:
             reserved=planned.reserved,
         )
         self._files, self._engine, self._process = files, engine, os.getpid()
+        self._calls = CallsInProgress()
         self._encoder_if_open: PromptEncoder | None = PromptEncoder(
             engine.tokenizer(), info, plan.context
         )
@@ -92,24 +94,25 @@ class Model:
 
         Outside fast mode, each is what one call would give with `seed` plus its index.
         """
-        return _answers.gather(self.stream(prompt_or_messages, n=n, **options))
+        with self._calls.counted():
+            return _answers.gather(self.stream(prompt_or_messages, n=n, **options))
 
     def batch(
         self, prompts_or_conversations: Iterable[PromptLike], **options: Unpack[Options]
     ) -> list[Generation]:
         """An answer to each prompt, in order. They share each read of the weights.
 
-        Outside fast mode, each is what one call with these options would give. All the prompts
-        are checked before any is computed.
+        Predictors and fast mode aside, each is what one call with these options would give. All
+        the prompts are checked before any is computed.
         """
         checked = _options.checked(options)
-        given = list(_items("prompts_or_conversations", prompts_or_conversations))
-        # Keeping the tokens from this check would take memory in proportion to the whole batch.
-        for _ in self._encode_each(given, checked):
-            pass
-        prompts = self._encode_each(given, checked)
-        groups = (self._start(group, 1, checked) for group in _groups(prompts, checked))
-        return [answer for chunks in groups for answer in _answers.gather(chunks)]
+        with self._calls.counted():
+            given = list(_items("prompts_or_conversations", prompts_or_conversations))
+            # Keeping the tokens from this check would take memory in proportion to the whole batch.
+            for _ in self._encode_each(given, checked):
+                pass
+            groups = _groups(self._encode_each(given, checked), checked)
+            return [answer for group in groups for answer in self._answer_group(group, checked)]
 
     def stream(
         self, prompt_or_messages: PromptLike, *, n: int = 1, **options: Unpack[Options]
@@ -155,7 +158,7 @@ class Model:
             self._encoder.continuation(f"continuations[{index}]", continuation)
             for index, continuation in enumerate(_items("continuations", continuations))
         ]
-        with marking_damage(self._files):
+        with self._calls.counted(), marking_damage(self._files):
             scores = self._engine.score(prompt_ids, continuation_ids, flag)
         if scores is None:
             raise CancelledError("`score` was cancelled before it had finished")
@@ -241,9 +244,15 @@ class Model:
     def close(self) -> None:
         """Frees the memory, the threads and the file. It can be called again.
 
-        Calls that other threads have in progress raise `StateError`.
+        It first lets other threads finish the whole answers and scores that they have asked for.
+        An unfinished stream then raises `StateError`.
         """
-        if os.getpid() == self._process:
+        if os.getpid() == self._process and self._encoder_if_open is not None:
+            if calls := self._calls.of_other_threads():
+                # A signal handler that holds up a pass would wait for ever, so it is refused here.
+                self._engine.wait_for_pass()
+            for ended in calls:
+                ended.wait()
             self._engine.close()
         self._encoder_if_open = None
 
@@ -273,6 +282,17 @@ class Model:
                 error.add_note(f"This is about the batch's prompt at index {index}.")
                 raise
             yield replace(prompt, ids=array("I", prompt.ids))  # 4 bytes a token, not 40.
+
+    def _answer_group(self, prompts: list[Prompt], options: CheckedOptions) -> list[Generation]:
+        """Answers that outgrow their schema's memory together are computed again in two halves."""
+        chunks = self._start(prompts, 1, options)
+        try:
+            return _answers.gather(chunks)
+        except ArgumentError:
+            if options.json_schema is None or len(prompts) == 1:
+                raise
+        halves = prompts[: len(prompts) // 2], prompts[len(prompts) // 2 :]
+        return [answer for half in halves for answer in self._answer_group(half, options)]
 
     def _start(self, prompts: Sequence[Prompt], n: int, options: CheckedOptions) -> Chunks:
         """Has the engine check `n` answers to each prompt. Reading the chunks computes them."""

@@ -143,6 +143,11 @@ impl Engine {
         })
     }
 
+    /// Waits for the running pass to end.
+    fn wait_for_pass(&self, py: Python) -> PyResult<()> {
+        self.model.run(py, |model, interrupt| Ok(model.drop_ended_sequences(interrupt)?))
+    }
+
     fn close(&self, py: Python) -> PyResult<()> {
         self.model.close(py)
     }

@@ -293,7 +293,7 @@ impl Model {
     }
 
     /// Waits for the running pass, and then frees the sequences that the next step would drop.
-    pub(crate) fn drop_ended_sequences(&self, interrupt: &mut Interrupt) -> Result<()> {
+    pub fn drop_ended_sequences(&self, interrupt: &mut Interrupt) -> Result<()> {
         let scheduler = &mut *self.scheduler.take(interrupt)?;
         scheduler.queue.add(&mut lock(&self.arrivals));
         scheduler.queue.retire(&mut scheduler.transformer.kv);

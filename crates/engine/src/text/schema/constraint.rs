@@ -16,7 +16,7 @@ use crate::text::Vocabulary;
 pub(super) struct SchemaRules {
     /// The token of llguidance's vocabulary that stands for all that end an answer.
     pub end: u32,
-    /// The bytes that the constraints of one request may take together.
+    /// The bytes that the constraints of one schema may take together.
     pub room: usize,
     /// The schema's largest `minProperties`.
     pub least_keys: usize,
@@ -77,7 +77,7 @@ impl Constraint {
         self.heap_bytes = Arc::clone(&other.heap_bytes);
     }
 
-    /// Refuses to go on once the constraints of the request have outgrown their room.
+    /// Refuses to go on once the constraints that share a room have outgrown it.
     pub fn check_room(&self) -> Result<()> {
         if *lock(&self.heap_bytes) <= self.rules.room.cast_signed() {
             return Ok(());
