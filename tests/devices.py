@@ -103,7 +103,7 @@ def random_device(draw, counts=None):
 
 
 def with_disk(device, factor):
-    """The same device with a disk that is `factor` times as fast."""
+    """A copy of the device with a disk that is `factor` times as fast."""
 
     def scaled(kind):
         reads = [dataclasses.replace(r, bandwidth=factor * r.bandwidth) for r in kind.reads]

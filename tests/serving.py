@@ -54,7 +54,7 @@ class Server:
             time.sleep(0.01)
 
     def usage(self):
-        """Its resident KiB, threads and open files, once all clients have left."""
+        """The server's resident KiB, threads and open files, once all clients have left."""
         self.wait_for(0)
         time.sleep(0.3)
         own = Path(f"/proc/{self.process.pid}")

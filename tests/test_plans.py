@@ -339,6 +339,8 @@ def test_damaged_plans(streamed_file, plan):
         ({"memory": True}, "`memory` is true, but must be a whole number"),
         ({"memory": 2**70}, "`memory` is 1180591620717411303424"),
         ({"decode_cores": [0, -1]}, r"`decode_cores\[1\]` is -1, but must be a whole number"),
+        ({"bundle_reads": {"whole": None}}, "`bundle_reads` is .* must be a name in quotes"),
+        ({"gpu": ["a", "discrete", 1, [1], [], [], True, 0.1, 0.1]}, "`gpu` is .* be an object"),
         ({"decode_cores": []}, "`decode_cores` names no core"),
         ({"prefill_chunk": 0}, "`prefill_chunk` is 0, but must be from 1 to 4096"),
         ({"tokens_per_second": -1.5}, "`tokens_per_second` is -1.5, but must be 0 or more"),

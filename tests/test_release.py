@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import zlib
+from dataclasses import replace
 
+import checkpoints
 import numpy as np
 import pytest
 
@@ -70,6 +72,17 @@ def test_a_saved_plan_is_followed(label, memory, tmp_path):
         stats = model.generate(pinned.TEXT, max_tokens=4).stats
     if memory == "whole":
         assert stats.flash_bytes == 0
+
+
+def test_a_plan_that_held_a_large_model_whole_still_does(tmp_path):
+    """The release's plans lack the room for a request, which is less than this model's FFN."""
+    config = checkpoints.LLAMA | {"hidden_size": 512, "intermediate_size": 8000}
+    config |= {"tie_word_embeddings": True}
+    path = powerinfer2.convert(checkpoints.write(tmp_path, config), weights="q8")
+    plan = powerinfer2.make_plan(path, context=256)
+    assert plan.staging_bytes == 0
+    with powerinfer2.load(path, plan=replace(plan, memory=plan.memory - (9 << 20))) as model:
+        assert model.generate("the", max_tokens=4).stats.flash_bytes == 0
 
 
 def test_a_saved_profile_is_planned_for():

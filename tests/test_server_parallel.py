@@ -17,7 +17,7 @@ from powerinfer2._server.turn import Claim, Turn
 MIB = 1 << 20
 PACKAGE = Path(powerinfer2.__file__).parent
 ENDLESS = {"prompt": "0" * 20_000, "stream": True}
-"""Its prompt takes `slow_server` many minutes."""
+"""A request whose prompt takes `slow_server` many minutes."""
 NO_FIRST_THREAD = """
 import sys, threading
 from powerinfer2 import cli
@@ -41,7 +41,7 @@ def server(tiny_file):
 
 @pytest.fixture(scope="module")
 def slow_server(slow_files):
-    """Its `turn` share is 4 MiB."""
+    """A server whose `turn` share is 4 MiB."""
     path, plan = slow_files
     flags = ["--plan", plan, "--kernels", "scalar", "--request-memory", "8MiB"]
     with serving.serve(path, *flags, "--parallel", 3, "--max-queue", 1) as started:

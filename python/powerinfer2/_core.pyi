@@ -19,7 +19,7 @@ __all__ = [
     "Header",
     "Ladder",
     "LayerSparsity",
-    "Linear",
+    "LinearExpression",
     "LoadOptions",
     "Measurement",
     "MemoryLayout",
@@ -450,19 +450,19 @@ class Program:
     @property
     def floors(self) -> list[list[Floor]]: ...
     @property
-    def excesses(self) -> list[Linear]: ...
+    def excesses(self) -> list[LinearExpression]: ...
     @property
-    def goal(self) -> Linear: ...
+    def goal(self) -> LinearExpression: ...
 
 @final
 class Floor:
     @property
-    def value(self) -> Linear: ...
+    def value(self) -> LinearExpression: ...
     @property
     def condition(self) -> tuple[int, int] | None: ...
 
 @final
-class Linear:
+class LinearExpression:
     @property
     def constant(self) -> float: ...
     @property

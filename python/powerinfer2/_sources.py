@@ -76,7 +76,7 @@ def find(
 
 
 def converted(source: Source, weights: str, revision: str | None, memory: int | None) -> ModelFile:
-    """The same, converted if need be. A hub model that has been converted needs no network."""
+    """A source's `.pi2` file, converted if need be. A converted hub model needs no network."""
     file = find(source, weights, revision, memory)
     if file.conversion and (
         isinstance(file.conversion.source, Path) or not os.path.lexists(file.path)

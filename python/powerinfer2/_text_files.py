@@ -23,7 +23,7 @@ def read_text(name: str) -> str:
 
 
 def read_pieces(name: str) -> Iterator[str]:
-    """The same text in pieces that are not empty, so that a long one is never held whole.
+    """A file's text in pieces that are not empty, so that a long one is never held whole.
 
     The first block is read at once, so that a wrong file is refused before the text is needed.
     """

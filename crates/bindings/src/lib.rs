@@ -53,7 +53,7 @@ mod _core {
         plan_to_json,
     };
     #[pymodule_export]
-    use crate::smt::{Floor, Ladder, Linear, Program};
+    use crate::smt::{Floor, Ladder, LinearExpression, Program};
     #[pymodule_export]
     use crate::tokenizer::{AddedToken, Tokenizer};
 

@@ -12,22 +12,22 @@ use crate::boundary::{Caller, Failure, detached};
 pub struct Program {
     option_counts: Vec<usize>,
     floors: Vec<Vec<Floor>>,
-    excesses: Vec<Linear>,
-    goal: Linear,
+    excesses: Vec<LinearExpression>,
+    goal: LinearExpression,
 }
 
 /// See [`plan::Floor`].
 #[pyclass(frozen, get_all, module = "powerinfer2._core")]
 #[derive(Clone)]
 pub struct Floor {
-    value: Linear,
+    value: LinearExpression,
     condition: Option<(usize, usize)>,
 }
 
-/// See [`plan::Linear`].
+/// See [`plan::LinearExpression`].
 #[pyclass(frozen, get_all, module = "powerinfer2._core")]
 #[derive(Clone)]
-pub struct Linear {
+pub struct LinearExpression {
     constant: f64,
     factors: BTreeMap<usize, f64>,
 }
@@ -42,8 +42,10 @@ pub struct Ladder {
 
 impl From<&plan::Program> for Program {
     fn from(program: &plan::Program) -> Self {
-        let linear =
-            |own: &plan::Linear| Linear { constant: own.constant, factors: own.factors.clone() };
+        let linear = |own: &plan::LinearExpression| LinearExpression {
+            constant: own.constant,
+            factors: own.factors.clone(),
+        };
         let floor =
             |own: &plan::Floor| Floor { value: linear(&own.value), condition: own.condition };
         Self {

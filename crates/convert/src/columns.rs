@@ -87,13 +87,13 @@ impl Scaling {
         Self { scales: vec![1.0; columns], importance: vec![1.0; columns] }
     }
 
-    /// The same importances for weights that cannot be scaled.
+    /// A scaling with equivalent importances and no scales, for weights that cannot be scaled.
     pub fn unscaled(&self) -> Self {
         let importance = self.importance.iter().zip(&self.scales).map(|(share, s)| share / (s * s));
         Self { scales: vec![1.0; self.scales.len()], importance: importance.collect() }
     }
 
-    /// That of the columns that `ids` name.
+    /// The scaling of the columns that `ids` name.
     pub fn gather(&self, ids: &[usize]) -> Self {
         let pick = |all: &[f32]| ids.iter().map(|&id| all[id]).collect();
         Self { scales: pick(&self.scales), importance: pick(&self.importance) }

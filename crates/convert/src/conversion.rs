@@ -21,8 +21,8 @@ use crate::writing::{self, Model, Outline};
 use crate::{Error, Result, adapter, head, inventory, text};
 
 /// What converting a checkpoint is expected to take and to give.
-pub struct Projection {
-    /// Its extents have sizes, but no contents.
+pub struct Estimate {
+    /// The header. Its extents have sizes, but no contents.
     pub header: Header,
     /// The size of the checkpoint's weights.
     pub download_bytes: u64,
@@ -32,15 +32,11 @@ pub struct Projection {
 }
 
 /// Projects a conversion from the config, with no weights at hand. It fails if it is unsupported.
-pub fn project(origin: &Origin, name: &str, weights: Weights) -> Result<Projection> {
+pub fn project(origin: &Origin, name: &str, weights: Weights) -> Result<Estimate> {
     project_described(&Description::read(*origin)?, name, weights)
 }
 
-fn project_described(
-    description: &Description,
-    name: &str,
-    weights: Weights,
-) -> Result<Projection> {
+fn project_described(description: &Description, name: &str, weights: Weights) -> Result<Estimate> {
     let (blueprint, config) = (description.expected_blueprint()?, &description.config);
     let source = provenance(description, &blueprint, name, weights);
     let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
@@ -50,7 +46,7 @@ fn project_described(
     };
     let Outline { header, file_bytes } = writing::outline(&blueprint, source, weights)?;
     let needs_calibration = writing::needs_calibration(&blueprint, weights);
-    Ok(Projection { header, download_bytes, file_bytes, needs_calibration })
+    Ok(Estimate { header, download_bytes, file_bytes, needs_calibration })
 }
 
 fn provenance(
@@ -118,12 +114,12 @@ fn write(
     job: &Job,
     mut description: Description,
     fingerprint: String,
-    projection: Projection,
+    projection: Estimate,
     output: &mut Output,
     progress: &mut Progress,
 ) -> Result<()> {
     let origin = job.origin;
-    let Projection { header: outline, file_bytes, needs_calibration, .. } = projection;
+    let Estimate { header: outline, file_bytes, needs_calibration, .. } = projection;
     let total = outline.source.parameters;
     let weights_in = |bytes: u64| (total as f64 * bytes as f64 / file_bytes as f64) as u64;
     let saved = resume(job, output, |bytes| progress(weights_in(bytes).min(total - 1), total))?;

@@ -50,7 +50,7 @@ pub struct Job<'a> {
     pub name: &'a str,
     /// The file to write.
     pub output: &'a Path,
-    /// Its precision.
+    /// The precision of the weights.
     pub weights: Weights,
     /// For a SwiGLU model: the share of gates to treat as closed. This is lossy.
     pub sparsity: Option<f32>,

@@ -20,7 +20,7 @@ pub(crate) struct State {
     pub miss_curve: MissCurve,
 }
 
-/// Its file is a checksum, a line of JSON, and the calibration text's residual stream.
+/// A journal's file is a checksum, a line of JSON, and the calibration text's residual stream.
 pub(crate) struct Journal {
     path: PathBuf,
     /// Tells this conversion from any other to the same file.

@@ -38,7 +38,7 @@ mod text;
 mod view;
 mod writing;
 
-pub use crate::conversion::{Projection, convert, project, text_files, weight_files};
+pub use crate::conversion::{Estimate, convert, project, text_files, weight_files};
 pub use crate::error::{Error, Result};
 pub use crate::freshness::is_done;
 pub use crate::job::{Job, Weights};

@@ -25,7 +25,7 @@ pub(crate) fn quantize(encoding: Encoding, values: &[f32], columns: usize) -> Ve
     quantize_weighted(encoding, values, columns, &[1.0; BLOCK])
 }
 
-/// The same, where `importance` says how much each weight's error counts. It repeats.
+/// [`quantize`], where `importance`, which repeats, says how much each weight's error counts.
 pub(crate) fn quantize_weighted(
     encoding: Encoding,
     values: &[f32],

@@ -27,7 +27,7 @@ impl View {
         Self { tensor, shape, rows, run_rows: 1, run_stride: 1, ..Self::default() }
     }
 
-    /// The same weights, in a file that has each matrix transposed.
+    /// This view, for a file that has each matrix transposed.
     pub fn transposed(self) -> Self {
         Self { is_transposed: true, ..self }
     }

@@ -31,7 +31,7 @@ const TOKENIZER_BYTES_PER_TOKEN: usize = 60;
 
 /// The file that a conversion is expected to write.
 pub(crate) struct Outline {
-    /// Its extents have sizes, but no contents.
+    /// The header. Its extents have sizes, but no contents.
     pub header: Header,
     pub file_bytes: u64,
 }

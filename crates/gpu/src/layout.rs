@@ -69,7 +69,7 @@ pub struct Function {
     pub rectifies_up: bool,
 }
 
-/// That of one cluster. A predictor is a dense cluster too, whose outputs are its scores.
+/// The shape of one cluster. A predictor is a dense cluster too, whose outputs are its scores.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
     /// How it is stored.
@@ -130,12 +130,12 @@ impl Slab {
         self.cluster(self.clusters).after(index * self.shape.neurons * size_of::<f32>())
     }
 
-    /// The same for the magnitudes up to which a bundle's gate counts as closed.
+    /// Where a cluster has the magnitudes up to which a bundle's gate counts as closed.
     pub fn thresholds(&self, index: usize) -> Place {
         self.biases(self.clusters + index)
     }
 
-    /// Its blocks of neurons.
+    /// The number of blocks of neurons in all the clusters.
     pub(crate) fn groups(&self) -> usize {
         self.clusters * self.shape.neurons / BLOCK
     }

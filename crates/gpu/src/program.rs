@@ -322,8 +322,8 @@ impl Program {
         bytemuck::cast_slice(&self.inbox)
     }
 
-    /// Those of the finished program. A workgroup is a job, one of its groups and, for bundles, one
-    /// of its inputs. `most` is the limit on each of the three.
+    /// The dispatches of the finished program. A workgroup is a job, one of its groups and, for
+    /// bundles, one of its inputs. `most` is the limit on each of the three.
     pub(crate) fn dispatches(&self, most: usize) -> impl Iterator<Item = Dispatch> {
         let runs = self.jobs.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1));
         runs.flat_map(move |run| run.chunks(most)).scan(self.first_job, |next, jobs| {

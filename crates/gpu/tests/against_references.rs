@@ -141,7 +141,7 @@ impl Cluster {
         }
     }
 
-    /// Its output, and the number of neurons that fired.
+    /// The cluster's output, and the number of neurons that fired.
     fn apply(&self, shape: &Shape, input: &[Activation], picked: u128) -> (Vec<f32>, usize) {
         let gates = self.gate.iter().zip(&self.biases).map(|(row, bias)| dot(row, input) + bias);
         let mut values: Vec<_> = gates.collect();

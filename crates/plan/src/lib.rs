@@ -36,7 +36,7 @@ pub use plan::{Bottleneck, GpuPlacement, Plan};
 pub use planner::{Planner, Speeds};
 pub use probe::{Measurement, ProbeOptions, find_gpu, is_busy, measure, measure_gpu};
 pub use record::Record;
-pub use solver::{Floor, Linear, Optimizer, Optimum, Program};
+pub use solver::{Floor, LinearExpression, Optimizer, Optimum, Program};
 
 /// Seeded, so that a failure can be repeated.
 #[cfg(test)]

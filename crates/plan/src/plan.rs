@@ -1,7 +1,7 @@
 //! A plan, as it is stored and as the engine is told of it.
 
 use engine::format::Part;
-use engine::memory::{MAX_THREADS, Placement, Schedule};
+use engine::memory::{MAX_THREADS, Schedule, ThreadPlacement};
 use engine::{BundleReads, Offload};
 use serde::{Deserialize, Serialize};
 
@@ -112,8 +112,14 @@ impl Plan {
     /// The threads, the reads and the segments, for the engine.
     pub fn schedule(&self) -> Schedule {
         Schedule {
-            prefill: Placement { threads: self.prefill_threads, cores: self.prefill_cores.clone() },
-            decode: Placement { threads: self.decode_threads, cores: self.decode_cores.clone() },
+            prefill: ThreadPlacement {
+                threads: self.prefill_threads,
+                cores: self.prefill_cores.clone(),
+            },
+            decode: ThreadPlacement {
+                threads: self.decode_threads,
+                cores: self.decode_cores.clone(),
+            },
             io_core: self.io_core,
             chunk: self.prefill_chunk,
             staging_bytes: self.staging_bytes,

@@ -41,6 +41,7 @@ pub trait Record: Serialize + DeserializeOwned {
         let record: Self = serde_path_to_error::deserialize(fields)
             .map_err(|error| Error::Unusable(explain(&error, fields, prefix)))?;
         check_magnitudes(fields, prefix.trim_end_matches('.'))?;
+        check_kinds(fields, &record.fields(), prefix.trim_end_matches('.'))?;
         record.validate()?;
         Ok(record)
     }
@@ -130,6 +131,23 @@ fn explain(
         names => names,
     };
     must_be(&name, value, expected)
+}
+
+/// serde also takes a list for a struct, and an object for a name. Python could use neither.
+fn check_kinds(given: &Value, written: &Value, name: &str) -> Result<()> {
+    match (given, written) {
+        (Value::Array(_), Value::Object(_)) => require(false, must_be(name, given, "an object")),
+        (Value::Object(_), Value::String(_)) => {
+            require(false, must_be(name, given, "a name in quotes"))
+        }
+        (Value::Array(items), _) => items.iter().enumerate().try_for_each(|(index, item)| {
+            check_kinds(item, &written[index], &format!("{name}[{index}]"))
+        }),
+        (Value::Object(fields), _) => fields.iter().try_for_each(|(key, field)| {
+            check_kinds(field, &written[key], format!("{name}.{key}").trim_start_matches('.'))
+        }),
+        _ => Ok(()),
+    }
 }
 
 fn check_magnitudes(value: &Value, name: &str) -> Result<()> {

@@ -70,7 +70,7 @@ impl Cores {
         Self(cores.into_iter().map(|(core, _)| core).collect())
     }
 
-    /// Those of them that `ids` names, or all if it names none. Android takes cores away at will.
+    /// The cores that `ids` names, or all if it names none. Android takes cores away at will.
     pub fn only(&self, ids: &[usize]) -> Self {
         let named: Vec<_> = self.0.iter().copied().filter(|core| ids.contains(&core.id)).collect();
         if named.is_empty() { self.clone() } else { Self(named) }

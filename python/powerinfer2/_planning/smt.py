@@ -104,7 +104,7 @@ def _run(problem: Sequence[str], names: Sequence[str]) -> dict[str, str] | None:
     return dict(zip(names, words[1:], strict=True))
 
 
-def _linear(linear: _core.Linear) -> str:
+def _linear(linear: _core.LinearExpression) -> str:
     products = [f"(* {_number(factor)} v{index})" for index, factor in linear.factors.items()]
     return f"(+ 0 {' '.join(products)} {_number(linear.constant)})"
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use engine::format::ModelFile;
-use engine::memory::{Placement, Schedule};
+use engine::memory::{Schedule, ThreadPlacement};
 use engine::{Error, LoadOptions, Mode, Model};
 use pi2_convert::{Job, Origin, Weights};
 use safetensors::Dtype;
@@ -115,7 +115,7 @@ impl Tiny {
 
 /// Options with `spare` bytes more than the least that `file` needs.
 pub fn scarce(file: &ModelFile, mode: Mode, threads: usize, spare: usize) -> LoadOptions {
-    let all = Placement { threads, cores: Vec::new() };
+    let all = ThreadPlacement { threads, cores: Vec::new() };
     let schedule = Schedule { prefill: all.clone(), decode: all, ..Default::default() };
     let options = LoadOptions {
         memory: Some(0),

@@ -1,7 +1,8 @@
 //! The header: the architecture as data, and where each tensor lies.
 //!
 //! Unknown fields are refused, so that a build never runs a model whose features it would ignore.
-//! A new field takes a default that means what files without it meant.
+//! A new field takes a default that means what files without it meant, and is not serialized at
+//! that default: saved plans know a model by the checksum of its serialized header.
 
 use std::collections::BTreeMap;
 

@@ -112,13 +112,15 @@ impl Budget {
     ) -> Result<Self> {
         let minimum = needs.minimum_with(context, schedule.chunk, schedule.bundle_request);
         let whole = needs.whole(context, schedule.chunk);
-        if ceiling.is_from_a_saved_plan && ceiling.bytes < minimum {
+        let needed = if schedule.staging_bytes == 0 { whole } else { minimum };
+        if ceiling.is_from_a_saved_plan && ceiling.bytes < needed {
             // Version 0.1.0 set no room aside for requests. If the plan lacks only that, it keeps
             // the largest layout that it had, and the room comes on top.
             let layouts = [whole + needs.embedding, whole, minimum];
             let lacks_only_room = |&bytes: &usize| bytes <= ceiling.bytes + REQUEST_BYTES;
             let possible = &layouts[if schedule.staging_bytes == 0 { 0 } else { 2 }..];
-            ceiling.bytes = possible.iter().copied().find(lacks_only_room).unwrap_or(ceiling.bytes);
+            let kept = possible.iter().copied().find(lacks_only_room);
+            ceiling.bytes = ceiling.bytes.max(kept.unwrap_or(0));
         }
         if ceiling.bytes < minimum {
             let Ceiling { bytes: budget, is_given: given, .. } = ceiling;

@@ -12,4 +12,4 @@ mod schedule;
 pub use budget::{Budget, Ceiling, MemoryLayout, automatic_ceiling};
 pub use needs::{ContextRange, MemoryNeeds, NeedsOptions, kv_bytes_per_token};
 pub use outline::ModelOutline;
-pub use schedule::{BUNDLE_REQUESTS, CHUNKS, MAX_THREADS, Placement, Schedule};
+pub use schedule::{BUNDLE_REQUESTS, CHUNKS, MAX_THREADS, Schedule, ThreadPlacement};

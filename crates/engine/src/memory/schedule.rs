@@ -15,14 +15,14 @@ pub const BUNDLE_REQUESTS: [usize; 5] = [16 << 10, 32 << 10, 64 << 10, 128 << 10
 
 /// Where the compute threads of a phase run.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Placement {
+pub struct ThreadPlacement {
     /// How many there are.
     pub threads: usize,
     /// The cores that they may use, or none for any.
     pub cores: Vec<usize>,
 }
 
-impl Placement {
+impl ThreadPlacement {
     /// Starts the threads.
     pub fn pool(&self) -> Result<Pool> {
         Pool::new(Cores::detect().only(&self.cores), self.threads)
@@ -34,9 +34,9 @@ impl Placement {
 #[derive(Clone, Debug)]
 pub struct Schedule {
     /// For batches.
-    pub prefill: Placement,
+    pub prefill: ThreadPlacement,
     /// For single tokens.
-    pub decode: Placement,
+    pub decode: ThreadPlacement,
     /// The core that issues reads, if the compute threads do not.
     pub io_core: Option<usize>,
     /// The most tokens in one prefill step.
@@ -55,7 +55,7 @@ pub struct Schedule {
 
 impl Default for Schedule {
     fn default() -> Self {
-        let alone = Placement { threads: 1, cores: Vec::new() };
+        let alone = ThreadPlacement { threads: 1, cores: Vec::new() };
         Self {
             prefill: alone.clone(),
             decode: alone,

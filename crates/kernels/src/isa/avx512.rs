@@ -279,7 +279,7 @@ fn gemm<F: Format, const N: usize>(
         isa.prefetch(block, panel.ahead);
         let weights = Unpacked::new(format, block);
         for (tile, sums) in tiles.iter().zip(&mut *tile_sums) {
-            // SAFETY: the safe entry checked that each input is as long as the panel.
+            // SAFETY: `dispatch.rs` checked that each input is as long as the panel.
             weights.accumulate_tile(tile.map(|input| unsafe { input.get_unchecked(index) }), sums);
         }
         for (input, sums) in rest.iter().zip(&mut *rest_sums) {

@@ -58,7 +58,8 @@ pub(crate) trait Isa: Copy {
         panel: Panel<F::Block>,
         input: &[Operand<N>],
     ) -> Sums;
-    /// `sums` has one entry for each input, and must be zero.
+    /// `sums` has one entry for each input, and must be zero. Each input must be as long as the
+    /// panel, because it is read unchecked: every caller goes through `dispatch.rs`, which checks.
     fn gemm<F: Format, const N: usize>(
         self,
         format: F,

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use engine::format::ModelFile;
-use engine::memory::Placement;
+use engine::memory::ThreadPlacement;
 use engine::{Error, Interrupt, Result};
 use kernels::{Kernels, LANES};
 use platform::flash::ReaderKind;
@@ -54,7 +54,7 @@ pub struct Measurement {
 pub fn is_busy() -> Result<bool> {
     const SPELL: Duration = Duration::from_millis(100);
     let threads = Cores::detect().usable().min(MOST_THREADS);
-    let mut everyone = Placement { threads, cores: Vec::new() }.pool()?;
+    let mut everyone = ThreadPlacement { threads, cores: Vec::new() }.pool()?;
     let (start, had) = (Instant::now(), Mutex::new(Duration::ZERO));
     everyone.enter(|team| {
         team.share(0..threads, |_, _| {
@@ -80,7 +80,7 @@ pub fn measure(options: &ProbeOptions, interrupt: &mut Interrupt) -> Result<Meas
     let (mut classes, mut team_sizes) = (Vec::<CoreClass>::new(), Vec::from(TEAM_SIZES));
     let mut was_busy = is_busy()?;
     for (class, ids) in cores.classes() {
-        let alone = Placement { threads: 1, cores: ids[..1].into() };
+        let alone = ThreadPlacement { threads: 1, cores: ids[..1].into() };
         let mut probe = FlashProbe::new(&file, options.reader, Some(ids[0]))?;
         let time = FLASH_TIME / cores.classes().count() as u32;
         classes.push(alone.pool()?.enter(|team| -> Result<_> {
@@ -103,7 +103,7 @@ pub fn measure(options: &ProbeOptions, interrupt: &mut Interrupt) -> Result<Meas
     let (most, mut sets) = (cores.usable().min(MOST_THREADS), Vec::new());
     for threads in (1..=most).filter(|threads| team_sizes.contains(threads) || *threads == most) {
         interrupt()?;
-        sets.push(Placement { threads, cores: Vec::new() }.pool()?.enter(|team| {
+        sets.push(ThreadPlacement { threads, cores: Vec::new() }.pool()?.enter(|team| {
             let [stream, choppy] = [2 * TASK_ROWS, LANES].map(|rows| bench.stream(team, rows));
             let bytes = (4 * threads * bench.bytes(LANES)) as f64;
             let phase_seconds = (bytes / choppy - bytes / stream).max(0.0);
@@ -112,7 +112,7 @@ pub fn measure(options: &ProbeOptions, interrupt: &mut Interrupt) -> Result<Meas
     }
     was_busy |= is_busy()?;
     let mut probe = FlashProbe::new(&file, options.reader, None)?;
-    let mut everyone = Placement { threads: most, cores: Vec::new() }.pool()?;
+    let mut everyone = ThreadPlacement { threads: most, cores: Vec::new() }.pool()?;
     let device = Device {
         name: options.name.into(),
         origin: "measured".into(),

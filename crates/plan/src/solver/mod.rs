@@ -11,7 +11,7 @@ mod search;
 mod tests;
 
 use self::program::Tabulator;
-pub use self::program::{Floor, Linear, Optimum, Program};
+pub use self::program::{Floor, LinearExpression, Optimum, Program};
 pub(crate) use self::search::{Goal, Score};
 use self::search::{MIB, memory_needed, shrink_memory};
 use crate::error::Result;

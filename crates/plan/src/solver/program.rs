@@ -16,23 +16,23 @@ pub struct Program {
     /// For each real unknown: its lower bounds. These refer only to earlier unknowns.
     pub floors: Vec<Vec<Floor>>,
     /// None of these may be above 0.
-    pub excesses: Vec<Linear>,
+    pub excesses: Vec<LinearExpression>,
     /// What is minimized.
-    pub goal: Linear,
+    pub goal: LinearExpression,
 }
 
 /// A lower bound on an unknown.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Floor {
     /// The unknown is at least this.
-    pub value: Linear,
+    pub value: LinearExpression,
     /// A choice and one of its options, if the bound holds only when that option is taken.
     pub condition: Option<(usize, usize)>,
 }
 
 /// A constant plus multiples of unknowns.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Linear {
+pub struct LinearExpression {
     /// The constant.
     pub constant: f64,
     /// The factor of each unknown, by its position in [`Program::floors`].
@@ -55,7 +55,7 @@ impl Optimum {
     }
 }
 
-impl Linear {
+impl LinearExpression {
     fn number(constant: f64) -> Self {
         Self { constant, factors: BTreeMap::new() }
     }
@@ -79,9 +79,9 @@ struct Extremes {
 pub(super) struct Tabulator<'a> {
     formula: &'a Formula,
     open: &'a OpenOptions,
-    memory: Linear,
+    memory: LinearExpression,
     /// Each node's value, once it has been tabulated.
-    known: Vec<Option<Linear>>,
+    known: Vec<Option<LinearExpression>>,
     floors: Vec<Vec<Floor>>,
     /// The range of each unknown, which shows when one side of a maximum always wins.
     ranges: Vec<Extremes>,
@@ -96,7 +96,7 @@ impl<'a> Tabulator<'a> {
         seconds: f64,
     ) -> Program {
         let mut this = Self::new(formula, open);
-        this.memory = Linear::number(memory as f64);
+        this.memory = LinearExpression::number(memory as f64);
         let goal = this.linear(formula.objective);
         this.finish(goal, seconds)
     }
@@ -113,28 +113,28 @@ impl<'a> Tabulator<'a> {
         this.memory = this.unknown(Extremes { least, most }, Vec::new());
         let goal = this.memory.clone();
         let mut program = this.finish(goal.clone(), seconds);
-        program.excesses.push(Linear { constant: -most, ..goal });
+        program.excesses.push(LinearExpression { constant: -most, ..goal });
         program
     }
 
     fn new(formula: &'a Formula, open: &'a OpenOptions) -> Self {
-        let (memory, known) = (Linear::default(), vec![None; formula.nodes.len()]);
+        let (memory, known) = (LinearExpression::default(), vec![None; formula.nodes.len()]);
         Self { formula, open, memory, known, floors: Vec::new(), ranges: Vec::new() }
     }
 
-    fn finish(mut self, goal: Linear, seconds: f64) -> Program {
+    fn finish(mut self, goal: LinearExpression, seconds: f64) -> Program {
         let mut excesses = Vec::from_iter(self.formula.excesses.iter().map(|&e| self.linear(e)));
         if seconds.is_finite() {
             let decode = self.linear(self.formula.decode);
-            excesses.push(Linear { constant: decode.constant - seconds, ..decode });
+            excesses.push(LinearExpression { constant: decode.constant - seconds, ..decode });
         }
         let option_counts = (0..self.open.0.len()).map(|choice| self.open.count(choice)).collect();
         Program { option_counts, floors: self.floors, excesses, goal }
     }
 
-    fn linear(&mut self, operand: Operand) -> Linear {
+    fn linear(&mut self, operand: Operand) -> LinearExpression {
         let index = match operand {
-            Operand::Number(number) => return Linear::number(number),
+            Operand::Number(number) => return LinearExpression::number(number),
             Operand::Node(index) => index,
         };
         if let Some(known) = &self.known[index] {
@@ -142,17 +142,19 @@ impl<'a> Tabulator<'a> {
         }
         let linear = match &self.formula.nodes[index] {
             Node::Memory => self.memory.clone(),
-            Node::Sum(terms) => terms.iter().fold(Linear::default(), |mut sum, &(factor, term)| {
-                sum.add(factor, &self.linear(term));
-                sum
-            }),
+            Node::Sum(terms) => {
+                terms.iter().fold(LinearExpression::default(), |mut sum, &(factor, term)| {
+                    sum.add(factor, &self.linear(term));
+                    sum
+                })
+            }
             Node::Peak(operands) => self.peak(*operands),
             Node::Pick { choice, costs } => self.pick(*choice, costs),
         };
         self.known[index].insert(linear).clone()
     }
 
-    fn peak(&mut self, operands: [Operand; 2]) -> Linear {
+    fn peak(&mut self, operands: [Operand; 2]) -> LinearExpression {
         let [mut surest, mut rival] = operands.map(|operand| self.linear(operand));
         if self.extremes(&rival) > self.extremes(&surest) {
             std::mem::swap(&mut surest, &mut rival);
@@ -165,7 +167,7 @@ impl<'a> Tabulator<'a> {
         self.unknown(Extremes { least, most: most.max(of_rival.most) }, floors.into())
     }
 
-    fn pick(&mut self, choice: usize, costs: &[Operand]) -> Linear {
+    fn pick(&mut self, choice: usize, costs: &[Operand]) -> LinearExpression {
         let mut costs = Vec::from_iter(self.open.of(choice).map(|own| self.linear(costs[own])));
         if costs[1..].iter().all(|other| *other == costs[0]) {
             return costs.swap_remove(0);
@@ -178,17 +180,17 @@ impl<'a> Tabulator<'a> {
     }
 
     /// The unknown with these `floors`. Two nodes that come to the same floors share one.
-    fn unknown(&mut self, range: Extremes, mut floors: Vec<Floor>) -> Linear {
-        floors.insert(0, Floor { value: Linear::number(range.least), condition: None });
+    fn unknown(&mut self, range: Extremes, mut floors: Vec<Floor>) -> LinearExpression {
+        floors.insert(0, Floor { value: LinearExpression::number(range.least), condition: None });
         let index = self.floors.iter().position(|known| *known == floors).unwrap_or_else(|| {
             self.floors.push(floors);
             self.ranges.push(range);
             self.floors.len() - 1
         });
-        Linear { constant: 0.0, factors: [(index, 1.0)].into() }
+        LinearExpression { constant: 0.0, factors: [(index, 1.0)].into() }
     }
 
-    fn extremes(&self, linear: &Linear) -> Extremes {
+    fn extremes(&self, linear: &LinearExpression) -> Extremes {
         let mut total = Extremes { least: linear.constant, most: linear.constant };
         for (&unknown, factor) in &linear.factors {
             let Extremes { least, most } = self.ranges[unknown];

@@ -67,7 +67,7 @@ struct Exhaustive {
 impl Exhaustive {
     /// The goal, if the options break no limit.
     fn evaluate(program: &Program, options: &[usize], memory: Option<f64>) -> Option<f64> {
-        let value = |linear: &Linear, unknowns: &[f64]| {
+        let value = |linear: &LinearExpression, unknowns: &[f64]| {
             linear.constant + linear.factors.iter().map(|(&i, k)| k * unknowns[i]).sum::<f64>()
         };
         let mut unknowns = Vec::new();

@@ -27,7 +27,7 @@ pub const QUEUE_DEPTH: usize = 64;
 pub struct Span {
     /// Where it starts.
     pub offset: u64,
-    /// Its length.
+    /// The number of bytes.
     pub bytes: usize,
 }
 

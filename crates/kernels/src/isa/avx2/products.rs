@@ -135,7 +135,7 @@ pub(super) fn gemm<F: Format, const N: usize>(
             let back = unpack_half(format, block, side, 1);
             let scales = side_scales::<F>(block, side);
             for (input, sums) in inputs.iter().zip(&mut *sums) {
-                // SAFETY: the safe entry checked that each input is as long as the panel.
+                // SAFETY: `dispatch.rs` checked that each input is as long as the panel.
                 let input = unsafe { input.get_unchecked(index) };
                 let sum = &mut sums.0.as_chunks_mut::<8>().0[side];
                 let dots = _mm256_add_epi32(

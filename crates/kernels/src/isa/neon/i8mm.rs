@@ -43,7 +43,7 @@ pub(super) fn gemm<F: Format, const N: usize>(
             let [low, high] = side_scales::<F>(block, side);
             let scales: [float32x4_t; 4] = cast([zip(low, low), zip(high, high)]);
             for ([a, b], sums) in pairs.iter().zip(&mut *pair_sums) {
-                // SAFETY: the safe entry checked that each input is as long as the panel.
+                // SAFETY: `dispatch.rs` checked that each input is as long as the panel.
                 let [a, b] = unsafe { [a.get_unchecked(index), b.get_unchecked(index)] };
                 let (first, second) = (a.quads.as_flattened(), b.quads.as_flattened());
                 let strips: [int8x16_t; 4] = cast([

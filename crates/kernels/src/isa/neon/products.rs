@@ -85,7 +85,7 @@ pub(super) unsafe fn gemm<D: Dots, F: Format, const N: usize>(
             for (input, sums) in inputs.iter().zip(&mut *sums) {
                 let sums = &mut sums.0.as_chunks_mut::<8>().0[side];
                 let [first, last] = cast(*sums);
-                // SAFETY: the safe entry checked that each input is as long as the panel, and the
+                // SAFETY: `dispatch.rs` checked that each input is as long as the panel, and the
                 // caller vouches for the features.
                 *sums = cast(unsafe {
                     let input = input.get_unchecked(index);
