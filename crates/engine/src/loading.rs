@@ -167,7 +167,7 @@ pub(crate) fn load(
         transformer.kv.shape.frames_in(budget.cache_pages(), budget.page_bytes);
     let scheduler = Scheduler {
         transformer,
-        threads: Threads::new(schedule)?,
+        threads: Threads::new(schedule, &header)?,
         queue: Queue::new(
             Conversations::new(&header, budget.context),
             budget.chunk,

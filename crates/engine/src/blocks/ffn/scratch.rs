@@ -78,6 +78,8 @@ pub(crate) struct FfnScratch {
     pub(super) expert_scores: Grid<f32>,
     /// The next layer's scores, if it had this layer's input.
     pub(super) guessed_scores: Vec<f32>,
+    /// For each of the next layer's experts, how highly all the rows ranked it by those scores.
+    pub(super) guess_votes: Vec<f32>,
     /// The share of each expert that is in memory.
     pub(super) residence: Vec<f32>,
     pub(super) routes: Routes,
@@ -145,6 +147,7 @@ impl FfnScratch {
         Self {
             expert_scores: memory.grid(rows, experts),
             guessed_scores: memory.vec(experts),
+            guess_votes: memory.vec(experts),
             residence: memory.vec(experts),
             routes: Routes::new(experts, rows, memory),
             needed: NeededClusters {

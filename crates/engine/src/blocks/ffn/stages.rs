@@ -54,11 +54,11 @@ pub(crate) fn read_input(
     }
     // With predictors, an expert's reads are not known until they have run.
     if let Some(next) = next
-        && pass.rows == 1
+        && pass.rows <= MAX_DECODE_ROWS
         && !pass.predicts()
         && let Some(pipeline) = pipeline.filter(|pipeline| pipeline.streams())
     {
-        guess_experts(next, pass, stream.residual.row(0), scratch, pipeline);
+        guess_experts(next, pass, &stream.residual, scratch, pipeline);
     }
     if !matches!(pass.shortcuts.predictors, Predictors::Unused) {
         predictor::begin(ffn, team, pass, stream, &scratch.routes, &mut scratch.prediction)?;
@@ -107,7 +107,7 @@ fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch, pipeline: Option<&Clus
         layer: ffn.layer,
         tokens: pass.rows,
         predicting: pass.predicts(),
-        read_ahead: ffn.read_ahead(routes.experts_used(), pass.predicts()),
+        read_ahead: ffn.read_ahead(routes.experts_used(), pass),
     };
     pipeline.begin(demand, |expert| routes.to(expert).len(), needed);
     pipeline.pump();
@@ -118,18 +118,26 @@ fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch, pipeline: Option<&Clus
 fn guess_experts(
     next: &Ffn,
     pass: Pass,
-    residual: &[f32],
-    FfnScratch { guessed_scores, routes, .. }: &mut FfnScratch,
+    residual: &Grid<f32>,
+    FfnScratch { guessed_scores, guess_votes, routes, .. }: &mut FfnScratch,
     pipeline: &ClusterPipeline,
 ) {
     let Some(router) = &next.router else { return };
-    let scores = &mut guessed_scores[..next.experts.len()];
-    if router.is_early {
-        router.score(pass.kernels, residual, scores);
-    } else {
-        let normalized = &mut pass.worker(0).floats[..residual.len()];
-        next.norm.apply(pass, residual, normalized);
-        router.score(pass.kernels, normalized, scores);
+    let (experts, top_k) = (next.experts.len(), pass.shape.active_experts);
+    let (scores, votes) = (&mut guessed_scores[..experts], &mut guess_votes[..experts]);
+    votes.fill(0.0);
+    for row in (0..pass.rows).map(|row| residual.row(row)) {
+        if router.is_early {
+            router.score(pass.kernels, row, scores);
+        } else {
+            let normalized = &mut pass.worker(0).floats[..row.len()];
+            next.norm.apply(pass, row, normalized);
+            router.score(pass.kernels, normalized, scores);
+        }
+        for (rank, expert) in routes.favourites(scores, top_k).enumerate() {
+            votes[expert] += (top_k - rank) as f32;
+        }
     }
-    pipeline.guess(next.layer, routes.favourites(scores, pass.shape.active_experts));
+    let guessed = votes.iter().filter(|&&votes| votes > 0.0).count();
+    pipeline.guess(next.layer, routes.favourites(votes, guessed));
 }

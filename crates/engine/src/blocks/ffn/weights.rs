@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use kernels::{Kernels, f16};
 
 use crate::format::{self, Architecture, Mixing};
+use crate::limits::MAX_DECODE_ROWS;
 use crate::offload::{Gpu, LayerOnGpu};
-use crate::ops::{FixedSegment, HeldMatrix, Norm, Values};
+use crate::ops::{FixedSegment, HeldMatrix, Norm, Pass, Values};
 use crate::pipeline::{ClusterInfo, ReadAhead};
 
 /// A dense FFN is a mixture of one expert, with no router.
@@ -102,14 +103,16 @@ impl Ffn {
         self.experts[cluster.expert].biases.get(cluster.first_neuron..).unwrap_or_default()
     }
 
-    /// What to read while this layer runs, given how many of its experts the batch uses.
-    pub fn read_ahead(&self, experts_used: usize, predicts: bool) -> ReadAhead {
+    /// What to read while this layer runs, given how many of its experts the `pass` uses.
+    pub fn read_ahead(&self, experts_used: usize, pass: Pass) -> ReadAhead {
         // Reading far ahead from a dense layer would fetch every expert of the mixtures after it.
-        let is_wary = predicts || self.router.is_none() && self.model_has_mixtures;
+        let is_wary = pass.predicts() || self.router.is_none() && self.model_has_mixtures;
         match self.experts.len() {
             _ if is_wary && self.next_is_read_whole => ReadAhead::NextLayer,
             _ if is_wary => ReadAhead::Nothing,
             1 => ReadAhead::Onwards,
+            // A few rows' experts are guessed, one layer ahead.
+            _ if pass.rows <= MAX_DECODE_ROWS => ReadAhead::Nothing,
             // The next layer's experts are unknown, but a batch that used most here will there too.
             experts if 4 * experts_used >= 3 * experts => ReadAhead::ThisStep,
             _ => ReadAhead::Nothing,
