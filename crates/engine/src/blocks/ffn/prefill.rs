@@ -126,9 +126,10 @@ impl Prefill<'_> {
                     routes.len(),
                     |visit| &grid.row(visit)[slot * blocks_per_cluster..][..blocks],
                     #[inline(always)]
-                    |visit, column, outputs| {
+                    |visit, column, &outputs| {
+                        // `outputs` is a copy, which cannot alias the stripe, so this vectorizes.
                         let Route { row, weight, .. } = routes[visit];
-                        add_weighted(&mut stripe.row(row)[column..][..LANES], weight, outputs);
+                        add_weighted(&mut stripe.row(row)[column..][..LANES], weight, &outputs);
                     },
                 );
             }
