@@ -81,8 +81,11 @@ def test_a_plan_that_held_a_large_model_whole_still_does(tmp_path):
     path = powerinfer2.convert(checkpoints.write(tmp_path, config), weights="q8")
     plan = powerinfer2.make_plan(path, context=256)
     assert plan.staging_bytes == 0
-    with powerinfer2.load(path, plan=replace(plan, memory=plan.memory - (9 << 20))) as model:
+    plan = replace(plan, memory=plan.memory - (9 << 20))
+    with powerinfer2.load(path, plan=replace(plan, includes_request_room=False)) as model:
         assert model.generate("the", max_tokens=4).stats.flash_bytes == 0
+    with powerinfer2.load(path, plan=plan) as model:
+        assert model.runtime.most_memory <= plan.memory
 
 
 def test_a_saved_profile_is_planned_for():

@@ -185,7 +185,7 @@ class LoadOptions:
         cls,
         *,
         plan: Plan,
-        is_from_a_saved_plan: bool,
+        lacks_request_room: bool,
         headroom: int,
         mode: str,
         speculate: bool,

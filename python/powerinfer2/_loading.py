@@ -118,7 +118,7 @@ def load_within(
         planned = loading.plan_for(file.path, limits, given)
         options = _core.LoadOptions(
             plan=planned.plan,
-            is_from_a_saved_plan=given is not None,
+            lacks_request_room=given is not None and not given.includes_request_room,
             headroom=planned.headroom,
             mode=limits.mode,
             speculate=bool(speculate),

@@ -48,13 +48,13 @@ pub struct LoadOptions {
 impl LoadOptions {
     #[new]
     #[pyo3(signature = (
-        *, plan, is_from_a_saved_plan, headroom, mode, speculate, draft, prompt_cache,
+        *, plan, lacks_request_room, headroom, mode, speculate, draft, prompt_cache,
         prompt_cache_bytes, reader, kernels, trace,
     ))]
     #[expect(clippy::too_many_arguments, reason = "Python passes each by its name")]
     fn new(
         plan: &Bound<PyAny>,
-        is_from_a_saved_plan: bool,
+        lacks_request_room: bool,
         headroom: usize,
         mode: &str,
         speculate: bool,
@@ -69,7 +69,7 @@ impl LoadOptions {
         detached(py, |_| {
             let options = engine::LoadOptions {
                 memory: Some(plan.memory),
-                is_from_a_saved_plan,
+                lacks_request_room,
                 headroom,
                 context: Some(plan.context),
                 schedule: plan.schedule(),

@@ -44,8 +44,8 @@ pub enum Mode {
 pub struct LoadOptions {
     /// A ceiling on all that the model and its draft add to the process.
     pub memory: Option<usize>,
-    /// Whether `memory` and `schedule` are those of a plan that an earlier version may have made.
-    pub is_from_a_saved_plan: bool,
+    /// Whether `memory` and `schedule` are from a plan of version 0.1.0, with no room for a request.
+    pub lacks_request_room: bool,
     /// Bytes beyond `memory` that are free, and that large schemas and further conversations may take.
     pub headroom: usize,
     /// The most tokens in one sequence.
@@ -109,7 +109,7 @@ pub(crate) fn load(
     let ceiling = Ceiling {
         bytes: options.memory.unwrap_or(system_spare),
         is_given: options.memory.is_some(),
-        is_from_a_saved_plan: options.is_from_a_saved_plan,
+        lacks_request_room: options.lacks_request_room,
         headroom: options.headroom,
         system_spare,
     };

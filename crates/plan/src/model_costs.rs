@@ -116,7 +116,7 @@ impl ModelCosts {
         let ceiling = Ceiling {
             bytes: plan.memory,
             is_given: true,
-            is_from_a_saved_plan: false,
+            lacks_request_room: false,
             headroom: 0,
             system_spare: usize::MAX,
         };

@@ -68,6 +68,9 @@ pub struct Plan {
 
     /// `None` unless `gpu_memory` was given.
     pub gpu: Option<GpuPlacement>,
+    /// Whether `memory` covers the room for a request. A plan of version 0.1.0 lacks this field.
+    #[serde(default)]
+    pub includes_request_room: bool,
 }
 
 /// A resource that decode can wait for.

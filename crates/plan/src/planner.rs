@@ -138,6 +138,7 @@ impl Planner {
             tokens_per_second: decode.recip(),
             prefill_tokens_per_second: prefill.recip(),
             bottleneck,
+            includes_request_room: true,
             gpu: self.limits.gpu.clone(),
         }
     }

@@ -85,6 +85,8 @@ class Plan:
 
     gpu: GpuPlacement | None = None
     """`None` unless `gpu_memory` was given."""
+    includes_request_room: bool = False
+    """Whether `memory` covers the room for a request. In a plan of version 0.1.0 it does not."""
 
     def __post_init__(self) -> None:
         _core.check_plan(self)

@@ -20,8 +20,8 @@ pub struct Ceiling {
     pub bytes: usize,
     /// Whether the user chose `bytes`. If not, it is what the system can spare.
     pub is_given: bool,
-    /// Whether `bytes` comes from a plan that an earlier version may have made.
-    pub is_from_a_saved_plan: bool,
+    /// Whether `bytes` comes from a plan of version 0.1.0, which set no room aside for a request.
+    pub lacks_request_room: bool,
     /// Free memory beyond `bytes`, which large schemas and further conversations may take.
     pub headroom: usize,
     /// What the system can spare. Further conversations keep within it, however high `bytes` is.
@@ -113,9 +113,9 @@ impl Budget {
         let minimum = needs.minimum_with(context, schedule.chunk, schedule.bundle_request);
         let whole = needs.whole(context, schedule.chunk);
         let needed = if schedule.staging_bytes == 0 { whole } else { minimum };
-        if ceiling.is_from_a_saved_plan && ceiling.bytes < needed {
-            // Version 0.1.0 set no room aside for requests. If the plan lacks only that, it keeps
-            // the largest layout that it had, and the room comes on top.
+        if ceiling.lacks_request_room && ceiling.bytes < needed {
+            // A plan that lacks only the room keeps the largest layout that it had, and the room
+            // comes on top.
             let layouts = [whole + needs.embedding, whole, minimum];
             let lacks_only_room = |&bytes: &usize| bytes <= ceiling.bytes + REQUEST_BYTES;
             let possible = &layouts[if schedule.staging_bytes == 0 { 0 } else { 2 }..];
