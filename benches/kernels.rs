@@ -15,7 +15,6 @@ fn wave(count: usize) -> Vec<f32> {
 
 /// `gemv-memory` streams far more than any cache holds; the other shapes stay in cache.
 fn products(criterion: &mut Criterion) {
-    let table = Table::new(std::array::from_fn(|code| 4 * code as i8 - 32)).unwrap();
     let shapes = [
         ("gemv-memory", 256 * 1024, 2048, 1),
         ("gemv", 128, 2048, 1),
@@ -30,7 +29,7 @@ fn products(criterion: &mut Criterion) {
         Kernels::best().quantize(&wave(activations.len() * BLOCK), &mut activations);
         let inputs: Vec<_> = activations.chunks(blocks + 1).map(|row| &row[..blocks]).collect();
         let mut out = vec![0.0; batch * rows];
-        for (format, encoding) in [("q4", Encoding::Q4(table)), ("q8", Encoding::Q8)] {
+        for encoding in Encoding::examples() {
             let bytes = vec![0x2b; encoding.bytes(rows, columns)];
             let weights = Matrix::new(encoding, columns, &bytes);
             group.throughput(match batch {
@@ -38,7 +37,7 @@ fn products(criterion: &mut Criterion) {
                 _ => Throughput::Elements((rows * columns * batch) as u64),
             });
             for kernels in simd() {
-                group.bench_function(format!("{format}/{}", kernels.name()), |bencher| {
+                group.bench_function(format!("{encoding}/{}", kernels.name()), |bencher| {
                     bencher.iter(|| {
                         kernels.multiply(weights, black_box(&inputs), |input, row, sums| {
                             out[input * rows + row..][..LANES].copy_from_slice(sums);
@@ -52,7 +51,7 @@ fn products(criterion: &mut Criterion) {
 
 /// Throughput is in bytes, on 32 rows of 4,096 that stay in cache.
 fn single_rows(criterion: &mut Criterion) {
-    let (encoding, width) = (Encoding::Q4(Table::new([3; 16]).unwrap()), 4096);
+    let (encoding, width) = (Encoding::q4([3; 16]), 4096);
     let bytes = vec![0x2b; 32 * encoding.row_bytes(width)];
     let rows: Vec<_> = bytes.chunks(encoding.row_bytes(width)).collect();
     let (input, factors, mut out) =

@@ -15,8 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let kernels = Kernels::available().find(|k| k.name() == set).ok_or("no such set here")?;
     let (kernel, format) = kernel.split_once('-').unwrap_or((kernel, "q4"));
-    let encoding =
-        Table::new([3; 16]).filter(|_| format == "q4").map_or(Encoding::Q8, Encoding::Q4);
+    let encoding = if format == "q4" { Encoding::q4([3; 16]) } else { Encoding::Q8 };
     let bytes = vec![0x2b; encoding.bytes(ROWS, WIDTH)];
     let rows: Vec<_> = bytes.chunks(encoding.row_bytes(WIDTH)).collect();
     let (mut input, mut out) = (vec![Activation::default(); WIDTH / BLOCK], vec![0.5; WIDTH]);

@@ -21,7 +21,7 @@ pub enum Weights {
 impl Weights {
     /// The encoding of the FFN.
     pub(crate) fn bulk(self) -> Encoding {
-        if self == Self::Q4 { Encoding::Q4(quantize::table()) } else { Encoding::Q8 }
+        if self == Self::Q4 { Encoding::q4(quantize::table()) } else { Encoding::Q8 }
     }
 }
 

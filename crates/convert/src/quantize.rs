@@ -1,23 +1,22 @@
 //! Rounds weights to blocks.
 
 use half::f16;
-use kernels::{BLOCK, Encoding, MatrixMut, Table};
+use kernels::{BLOCK, Encoding, MatrixMut, RowBlock, Table};
 
 /// Closer together near zero, where most weights are. A block's largest weight goes to the first
 /// entry, by the sign of the scale, so the positive side need not reach as far.
 pub(crate) fn table() -> Table {
-    let values = [-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 10, 14, 18, 23, 29];
-    Table::new(values).expect("the entries are within the limit")
+    [-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 10, 14, 18, 23, 29]
 }
 
 /// The encoding of both matrices of every predictor.
 pub(crate) fn predictor_encoding() -> Encoding {
-    Encoding::Q4(table())
+    Encoding::q4(table())
 }
 
 /// GGUF's Q4_0. Weights that come in it keep their exact values.
 pub(crate) fn even_table() -> Table {
-    Table::new(std::array::from_fn(|code| code as i8 - 8)).expect("the entries are small")
+    std::array::from_fn(|code| code as i8 - 8)
 }
 
 /// Quantizes a row-major matrix whose shape is already padded.
@@ -34,10 +33,7 @@ pub(crate) fn quantize_weighted(
 ) -> Vec<u8> {
     let mut bytes = vec![0; encoding.bytes(values.len() / columns, columns)];
     let mut matrix = MatrixMut::new(encoding, columns, &mut bytes);
-    let codebook = match encoding {
-        Encoding::Q4(table) => Some(Codebook::new(table)),
-        Encoding::Q8 => None,
-    };
+    let codebook = encoding.table().map(Codebook::new);
     let mut importance = importance.as_chunks().0.iter().cycle();
     for (row, values) in values.chunks_exact(columns).enumerate() {
         for (index, (block, importance)) in
@@ -47,7 +43,7 @@ pub(crate) fn quantize_weighted(
                 Some(codebook) => codebook.fit(block, importance),
                 None => round_q8(block),
             };
-            matrix.set(row, index, scale, &codes);
+            matrix.set(row, index, &[RowBlock::scaled(scale, codes.map(i8::cast_unsigned))]);
         }
     }
     bytes
@@ -96,7 +92,7 @@ impl Codebook {
 
     fn new(table: Table) -> Self {
         let reaches = if table == even_table() { &Self::STEPS[..] } else { &Self::REACHES };
-        let entries = table.values().map(f32::from);
+        let entries = table.map(f32::from);
         let codes: [i8; 256] = std::array::from_fn(|index| {
             let value = (f32::from(index as i8) + 0.5) / 2.0;
             let distance = |&code: &i8| (entries[code as usize] - value).abs();
@@ -174,13 +170,13 @@ mod tests {
                 block.map(|weight| (weight / step).round().min(7.0) * step)
             });
             let baseline = error(&weights, &even.collect::<Vec<_>>());
-            assert!(error(&weights, &restored(Encoding::Q4(table()), &weights)) < 0.92 * baseline);
+            assert!(error(&weights, &restored(Encoding::q4(table()), &weights)) < 0.92 * baseline);
         }
     }
 
     #[test]
     fn important_columns_err_less() {
-        let (weights, encoding) = (weights(0.02), Encoding::Q4(table()));
+        let (weights, encoding) = (weights(0.02), Encoding::q4(table()));
         let importance: [f32; BLOCK] = std::array::from_fn(|i| if i % 8 == 0 { 30.0 } else { 1.0 });
         let important_error = |importance: &[f32]| {
             let bytes = quantize_weighted(encoding, &weights, COLUMNS, importance);
@@ -200,7 +196,7 @@ mod tests {
 
     #[test]
     fn vanishing_weights_become_zero() {
-        for encoding in [Encoding::Q4(table()), Encoding::Q8] {
+        for encoding in [Encoding::q4(table()), Encoding::Q8] {
             for deviation in [0.0, 1e-42, 1e-9] {
                 assert!(
                     restored(encoding, &weights(deviation)).iter().all(|&weight| weight == 0.0)

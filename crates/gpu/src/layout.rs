@@ -90,15 +90,12 @@ impl Shape {
     /// The sizes of gate, up and down: those of the matrices, or of one bundle's rows.
     pub(crate) fn parts(&self) -> [usize; 3] {
         let (gate, up, down) = self.encodings;
-        let size = |encoding: Encoding, width| match self.form {
-            Form::Dense => encoding.bytes(self.neurons, width),
+        let size = |encoding: Encoding, width, rows, columns| match self.form {
+            Form::Dense => encoding.bytes(rows, columns),
             Form::Bundles => encoding.row_bytes(width),
         };
-        [
-            size(gate, self.inputs),
-            up.map_or(0, |up| size(up, self.inputs)),
-            size(down, self.outputs),
-        ]
+        let of_rows = |encoding| size(encoding, self.inputs, self.neurons, self.inputs);
+        [of_rows(gate), up.map_or(0, of_rows), size(down, self.outputs, self.outputs, self.neurons)]
     }
 
     pub(crate) fn stored_bytes(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use kernels::{Activation, BLOCK, Encoding, Kernels, MAX_ROWS, Table};
+use kernels::{Activation, BLOCK, Encoding, Kernels, MAX_ROWS};
 
 use crate::{
     Adapter, Form, Function, Gate, Kind, Layout, Program, Result, Room, Shape, Slab, Visit,
@@ -34,8 +34,7 @@ pub struct Profile {
 impl Profile {
     /// It sweeps about `bytes` of the GPU's memory.
     pub fn measure(adapter: &Adapter, bytes: usize) -> Result<Self> {
-        let q4 =
-            Encoding::Q4(Table::new(std::array::from_fn(|i| i as i8 - 8)).expect("it is small"));
+        let q4 = Encoding::q4(std::array::from_fn(|i| i as i8 - 8));
         let dense = Shape {
             form: Form::Dense,
             function: Function { gate: Gate::Silu, rectifies_up: false },

@@ -4,7 +4,7 @@
 //! final sums, and the jobs. All addresses count quads of 16 bytes.
 
 use bytemuck::{Pod, Zeroable};
-use kernels::{Activation, BLOCK, Encoding, LANES, SPAN};
+use kernels::{Activation, BLOCK, Encoding, SPAN};
 
 use crate::{Form, Gate, Matrix, Place, Slab};
 
@@ -18,15 +18,17 @@ const BLOCK_QUADS: usize = 3;
 const FIRED_QUADS: usize = 9;
 const THREADS: usize = 64;
 
-/// The values of `Weights::encoding`, as in `blocks.wgsl`. Zero means that there is no matrix.
-const ENCODING_Q4: u32 = 1;
-const ENCODING_Q8: u32 = 2;
-/// The values of `Job::gate`, as in `blocks.wgsl`.
+/// The flags of `Weights::encoding`, as in `formats.wgsl`.
+const HAS_TABLE: u32 = 0x100;
+const HAS_MINIMUM: u32 = 0x200;
+const HAS_HALVES: u32 = 0x400;
+const IS_NESTED: u32 = 0x800;
+/// The values of `Job::gate`, as in `jobs.wgsl`.
 const GATE_ABOVE: u32 = 0;
 const GATE_SILU: u32 = 1;
 const GATE_GELU: u32 = 2;
 
-/// `Weights` in `blocks.wgsl`, which describes the fields.
+/// `Weights` in `jobs.wgsl`, which describes the fields.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Weights {
@@ -37,7 +39,7 @@ struct Weights {
     encoding: u32,
 }
 
-/// `Job` in `blocks.wgsl`, which describes the fields.
+/// `Job` in `jobs.wgsl`, which describes the fields.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Job {
@@ -168,17 +170,18 @@ fn quads(bytes: usize) -> u32 {
 
 impl Weights {
     fn new(encoding: Encoding, place: Place, stride: usize) -> Self {
-        // A new encoding needs a case in the shader's `codes` as well.
-        let (tag, table) = match encoding {
-            Encoding::Q4(table) => (ENCODING_Q4, table.values()),
-            Encoding::Q8 => (ENCODING_Q8, [0; 16]),
-        };
+        let scales = encoding.scales();
+        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
         Self {
-            table,
+            table: encoding.table().unwrap_or_default(),
             offset: quads(place.offset),
-            block: quads(encoding.bytes(LANES, BLOCK)),
+            block: quads(encoding.block_bytes()),
             stride: quads(stride),
-            encoding: tag,
+            encoding: u32::from(encoding.bits())
+                | flag(encoding.table().is_some(), HAS_TABLE)
+                | flag(scales.has_minimum(), HAS_MINIMUM)
+                | flag(scales.has_halves(), HAS_HALVES)
+                | flag(scales.is_nested(), IS_NESTED),
         }
     }
 }
@@ -225,8 +228,11 @@ impl Program {
         for input in inputs {
             self.inputs = (self.inputs.0 + 1, input.len() * BLOCK_QUADS);
             for (codes, scale) in input.iter().map(Activation::parts) {
-                let [low, high]: [Quad; 2] = bytemuck::cast(codes);
-                self.inbox.extend([low, high, [scale.to_bits(), 0, 0, 0]]);
+                let halves: [[i8; BLOCK / 2]; 2] = bytemuck::cast(codes);
+                let sum = |half: [i8; BLOCK / 2]| half.map(i16::from).iter().sum::<i16>().into();
+                let summary: [f32; 4] = [scale, sum(halves[0]), sum(halves[1]), 0.0];
+                self.inbox.extend(bytemuck::cast::<_, [Quad; 2]>(halves));
+                self.inbox.push(bytemuck::cast(summary));
             }
         }
     }

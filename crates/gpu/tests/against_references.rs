@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 
-use kernels::{Activation, BLOCK, Encoding, Kernels, LANES, MatrixMut, SPAN, Table, f16};
+use kernels::{
+    Activation, BLOCK, Encoding, Factor, Kernels, LANES, MatrixMut, RowBlock, SPAN, f16,
+};
 use pi2_gpu::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -36,20 +38,31 @@ impl Noise {
         (0..count).map(|_| self.bits().cast_signed() as f32 / i32::MAX as f32 * scale).collect()
     }
 
-    fn encoding(&mut self) -> Encoding {
-        let table = std::array::from_fn(|_| (self.bits() % 65) as i8 - 32);
-        if self.bits().is_multiple_of(3) {
-            Encoding::Q8
-        } else {
-            Encoding::Q4(Table::new(table).unwrap())
-        }
+    fn encoding(&mut self, form: Form) -> Encoding {
+        let suits = |encoding: &Encoding| form == Form::Dense || encoding.suits_rows();
+        let choices = Vec::from_iter(Encoding::examples().filter(suits));
+        choices[self.bits() as usize % choices.len()]
+    }
+
+    /// Random codes, and factors that give weights of about 0.05 in any encoding.
+    fn block(&mut self, encoding: Encoding) -> RowBlock {
+        let last_code = u8::MAX >> (8 - encoding.bits());
+        let reach =
+            f32::from(encoding.level(last_code / 2).abs().max(encoding.level(last_code).abs()));
+        let counts = if encoding.scales().is_nested() { 16.0 } else { 1.0 };
+        let mut factor = |size: f32| Factor {
+            unit: f16::from_f32(self.floats(1, size / counts)[0]),
+            eighths: [(); 2].map(|()| self.bits() as i8),
+        };
+        let (scale, minimum) = (factor(0.1 / reach), factor(0.05));
+        RowBlock { codes: std::array::from_fn(|_| self.bits() as u8), scale, minimum }
     }
 
     fn inputs(&mut self, count: usize, width: usize) -> Vec<Vec<Activation>> {
         (0..count).map(|_| quantized(&self.floats(width, 2.0))).collect()
     }
 
-    /// Stored bytes, and the rows that they stand for. With Q8, many scales are subnormal.
+    /// Stored bytes, and the rows that they stand for. Many scales are subnormal.
     fn weights(
         &mut self,
         encoding: Encoding,
@@ -62,23 +75,19 @@ impl Noise {
             Form::Bundles => (LANES * rows, columns.div_ceil(SPAN) * BLOCK),
         };
         let mut bytes = vec![0; encoding.bytes(stored.0, stored.1)];
-        let (mut matrix, mut values) =
-            (MatrixMut::new(encoding, stored.1, &mut bytes), vec![vec![]; rows]);
-        for (row, block) in (0..rows).flat_map(|row| (0..columns / BLOCK).map(move |b| (row, b))) {
-            let codes: [i8; BLOCK] = std::array::from_fn(|_| self.bits() as i8);
-            let (weights, size) = match encoding {
-                Encoding::Q4(table) => (codes.map(|code| table.values()[code as usize & 15]), 4e-3),
-                Encoding::Q8 => (codes, 3e-4),
-            };
-            let scale = f16::from_f32(self.floats(1, size)[0]);
-            match form {
-                Form::Dense => matrix.set(row, block, scale, &codes),
-                Form::Bundles => {
-                    matrix.set(LANES * row + block % LANES, block / LANES, scale, &codes)
-                }
-            }
-            values[row].extend(weights.map(|weight| f32::from(weight) * scale.to_f32()));
+        let place = |row: usize, block: usize| match form {
+            Form::Dense => (row, block),
+            Form::Bundles => (LANES * row + block % LANES, block / LANES),
+        };
+        let places = |row| (0..columns / BLOCK).map(move |block| place(row, block));
+        let mut matrix = MatrixMut::new(encoding, stored.1, &mut bytes);
+        for (row, block) in (0..rows).flat_map(places) {
+            matrix.set(row, block, &[self.block(encoding)]);
         }
+        // The layout keeps only what it can of a random block, so the weights are read back.
+        let matrix = kernels::Matrix::new(encoding, stored.1, &bytes);
+        let weights = |(row, block)| encoding.values(&matrix.get(row, block));
+        let values = (0..rows).map(|row| places(row).flat_map(weights).collect()).collect();
         (bytes, values)
     }
 }
@@ -171,8 +180,10 @@ impl Cluster {
 fn check_slabs(noise: &mut Noise, function: Function, has_up: bool, width: usize, tokens: usize) {
     let (mut layout, mut slabs) = (Layout::new(4 * BUFFER_LIMIT), Vec::new());
     for form in [Form::Dense, Form::Bundles, Form::Bundles, Form::Dense] {
-        let encodings = (noise.encoding(), has_up.then(|| noise.encoding()), noise.encoding());
-        let neurons = BLOCK * (1 + noise.bits() as usize % 4);
+        let encodings =
+            (noise.encoding(form), has_up.then(|| noise.encoding(form)), noise.encoding(form));
+        let most_blocks = if form == Form::Dense { 12 } else { 4 };
+        let neurons = BLOCK * (1 + noise.bits() as usize % most_blocks);
         let shape = Shape { form, function, encodings, inputs: width, neurons, outputs: width };
         let count = layout.slab_clusters(&shape).min(3);
         let clusters: Vec<_> = (0..count).map(|_| Cluster::new(noise, &shape)).collect();
@@ -228,41 +239,68 @@ fn check_slabs(noise: &mut Noise, function: Function, has_up: bool, width: usize
     assert_eq!(firings as usize, expected_firings);
 }
 
+/// Multiplies one matrix in each of `encodings`, in a batch and one token at a time.
+fn check_products(
+    noise: &mut Noise,
+    encodings: &[Encoding],
+    rows: usize,
+    columns: usize,
+    tokens: usize,
+) {
+    let mut layout = Layout::new(BUFFER_LIMIT);
+    let matrices = Vec::from_iter(encodings.iter().map(|&encoding| {
+        (
+            layout.matrix(encoding, rows, columns),
+            noise.weights(encoding, Form::Dense, rows, columns),
+        )
+    }));
+    let outputs = matrices.len() * rows;
+    let products = matrices.iter().map(|(matrix, _)| Room::product(matrix));
+    let room = products.fold(Room::row(columns, outputs), Room::and).times(tokens);
+    let mut device = ADAPTER.open(&layout, room, room.times(2)).unwrap();
+    for (matrix, (bytes, _)) in &matrices {
+        let mut rest = &bytes[..];
+        for (place, size) in matrix.places() {
+            assert!(size <= BUFFER_LIMIT);
+            device.write(place, rest.split_off(..size).unwrap()).unwrap();
+        }
+    }
+    let (inputs, mut program) = (noise.inputs(tokens, columns), Program::new(room));
+    let [together, singly] = [tokens, 1].map(|size| {
+        for batch in inputs.chunks(size) {
+            program.begin(batch.iter().map(Vec::as_slice), size, outputs);
+            for (index, (matrix, _)) in matrices.iter().enumerate() {
+                program.multiply(matrix, index * rows);
+            }
+            device.submit(&mut program).unwrap();
+        }
+        collect(&mut device).0
+    });
+    let all_rows = || matrices.iter().flat_map(|(_, (_, rows))| rows);
+    let expected: Vec<_> = inputs.iter().flat_map(|x| all_rows().map(|row| dot(row, x))).collect();
+    for ((found, expected), encoding) in
+        together.chunks(rows).zip(expected.chunks(rows)).zip(encodings.iter().cycle())
+    {
+        assert!(distance(found, expected) < 2e-6, "{encoding}");
+    }
+    assert_eq!(together, singly);
+}
+
 proptest! {
     #![proptest_config(config())]
 
     #[test]
     fn products_are_right_in_any_batch(seed: u64, blocks in 1..40usize, groups in 1..12usize, tokens in 1..20usize) {
-        let (noise, columns, rows) = (&mut Noise(seed), blocks * BLOCK, groups * BLOCK);
-        let mut layout = Layout::new(BUFFER_LIMIT);
-        let matrices = [noise.encoding(), noise.encoding()].map(|encoding| {
-            (layout.matrix(encoding, rows, columns), noise.weights(encoding, Form::Dense, rows, columns))
-        });
-        let products = matrices.iter().map(|(matrix, _)| Room::product(matrix));
-        let room = products.fold(Room::row(columns, 2 * rows), Room::and).times(tokens);
-        let mut device = ADAPTER.open(&layout, room, room.times(2)).unwrap();
-        for (matrix, (bytes, _)) in &matrices {
-            let mut rest = &bytes[..];
-            for (place, size) in matrix.places() {
-                assert!(size <= BUFFER_LIMIT);
-                device.write(place, rest.split_off(..size).unwrap()).unwrap();
-            }
-        }
-        let (inputs, mut program) = (noise.inputs(tokens, columns), Program::new(room));
-        let [together, singly] = [tokens, 1].map(|size| {
-            for batch in inputs.chunks(size) {
-                program.begin(batch.iter().map(Vec::as_slice), size, 2 * rows);
-                program.multiply(&matrices[0].0, 0);
-                program.multiply(&matrices[1].0, rows);
-                device.submit(&mut program).unwrap();
-            }
-            collect(&mut device).0
-        });
-        let all_rows = || matrices.iter().flat_map(|(_, (_, rows))| rows);
-        let expected: Vec<_> = inputs.iter().flat_map(|x| all_rows().map(|row| dot(row, x))).collect();
-        prop_assert!(distance(&together, &expected) < 1e-6);
-        prop_assert_eq!(together, singly);
+        let noise = &mut Noise(seed);
+        let encodings = [(); 2].map(|()| noise.encoding(Form::Dense));
+        check_products(noise, &encodings, groups * BLOCK, blocks * BLOCK, tokens);
     }
+}
+
+#[test]
+fn every_format_has_a_shader() {
+    let encodings = Vec::from_iter(Encoding::examples());
+    check_products(&mut Noise(2), &encodings, 2 * BLOCK, 19 * BLOCK, 3);
 }
 
 #[test]

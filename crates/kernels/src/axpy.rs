@@ -7,11 +7,11 @@
 use std::array::from_fn;
 
 use crate::blocks::{LANES, STRIPS};
-use crate::formats::{Format, Scales};
+use crate::formats::RowFormat;
 use crate::isa::{GROUP, Isa, SpanSums, Terms};
 
 #[inline(always)]
-pub(crate) fn add<F: Format>(
+pub(crate) fn add<F: RowFormat>(
     isa: impl Isa,
     format: F,
     rows: &[&[u8]],
@@ -33,7 +33,7 @@ pub(crate) fn add<F: Format>(
         for (span, sums) in sums.iter_mut().enumerate() {
             for (r, &factor) in factors.iter().enumerate() {
                 blocks[r] = &rows[r][span];
-                let Scales::PerRow(scales) = F::scales(blocks[r]);
+                let scales = F::row_scales(blocks[r]);
                 products[r] = isa.unload(isa.mul(isa.load_f16(scales), isa.splat(factor)));
             }
             let factors = isa.quantize_lanes(&products.as_chunks().0[..fours]);
@@ -42,7 +42,7 @@ pub(crate) fn add<F: Format>(
             let (ahead, at) = if span + 1 < spans { (&rows, span + 1) } else { (&next, 0) };
             for strip in 0..STRIPS {
                 for four in &ahead.as_chunks::<STRIPS>().0[..fours] {
-                    isa.prefetch(&four[strip][0], (at * format.block_bytes()).cast_signed());
+                    isa.prefetch(&four[strip][0], (at * size_of::<F::Block>()).cast_signed());
                 }
                 isa.axpy(format, &terms, strip, sums);
             }

@@ -9,7 +9,11 @@
 pub const BLOCK: usize = 32;
 /// Rows in a panel, and floats in a vector.
 pub const LANES: usize = 16;
-/// Columns in a *strip*, a quarter of a block. Each half of a strip unpacks to one register.
+/// Columns in a *superblock*: the blocks of a panel that share units in a nested layout.
+pub const SUPERBLOCK: usize = 8 * BLOCK;
+/// Runs of four columns in a block. Each *quad* unpacks to one register.
+pub(crate) const QUADS: usize = BLOCK / 4;
+/// Columns in a *strip*, which is two quads.
 pub(crate) const STRIP: usize = 8;
 /// Strips in a block.
 pub(crate) const STRIPS: usize = BLOCK / STRIP;

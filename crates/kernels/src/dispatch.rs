@@ -8,7 +8,7 @@ use half::f16;
 use crate::activation::Activation;
 use crate::attention::{self, KvTile, MAX_QUERIES};
 use crate::blocks::{BLOCK, LANES};
-use crate::formats::{Encoding, with_format};
+use crate::formats::{Encoding, with_format, with_row_format};
 use crate::isa::{self, Isa, Sums};
 use crate::matmul::{self, MAX_INPUTS, PanelSink, for_each_result};
 use crate::matrix::Matrix;
@@ -129,6 +129,8 @@ impl Kernels {
     }
 
     /// Passes `sink(row, input, product)` the dot product of each row with each input.
+    ///
+    /// Here and in [`Self::add_rows`], `encoding` must [suit rows](Encoding::suits_rows).
     pub fn dot_rows(
         self,
         encoding: Encoding,
@@ -151,9 +153,9 @@ impl Kernels {
         let spans = inputs[0].len();
         assert!(spans > 0 && inputs.len() <= MAX_INPUTS && inputs.iter().all(|i| i.len() == spans));
         assert!(rows.iter().all(|row| row.len() == encoding.row_bytes(spans * SPAN)));
-        with_format!(encoding, format => {
+        with_row_format!(encoding, format => {
             dispatch!(self, isa => rows::dot(isa, format, rows, inputs, sink))
-        });
+        }, _ => panic!("single rows cannot have {encoding:?}"));
     }
 
     /// Adds each row, times its factor, to `sums`, which has whole spans.
@@ -163,9 +165,9 @@ impl Kernels {
         assert!(!rows.is_empty() && factors.len() == rows.len());
         assert!(!sums.is_empty() && sums.len().is_multiple_of(SPAN));
         assert!(rows.iter().all(|row| row.len() == encoding.row_bytes(sums.len())));
-        with_format!(encoding, format => {
+        with_row_format!(encoding, format => {
             dispatch!(self, isa => axpy::add(isa, format, rows, factors, sums))
-        });
+        }, _ => panic!("single rows cannot have {encoding:?}"));
     }
 
     /// Attention of up to [`MAX_QUERIES`] scaled queries that share one KV head.

@@ -4,6 +4,9 @@
 //! block sums are exact, each output adds its blocks in column order, and float kernels are
 //! written once over a vector of 16 lanes whatever the width of the registers.
 
+#[macro_use]
+mod unroll;
+
 mod activation;
 mod attention;
 mod axpy;
@@ -19,9 +22,9 @@ mod vector;
 
 pub use activation::{Activation, Operand};
 pub use attention::{KvTile, MAX_QUERIES, TILE_POSITIONS, normalize_heads, rotate};
-pub use blocks::{BLOCK, LANES, padded};
+pub use blocks::{BLOCK, LANES, SUPERBLOCK, padded};
 pub use dispatch::Kernels;
-pub use formats::{Encoding, Table};
+pub use formats::{Encoding, Factor, NARROW_LIMIT, RowBlock, ScaleLayout, Table};
 pub use grid::{Grid, Stripe};
 pub use half::f16;
 pub use matmul::MAX_INPUTS;

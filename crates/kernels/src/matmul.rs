@@ -40,7 +40,7 @@ pub(crate) fn for_each_result<T>(
 pub(crate) fn sweep_one<'a, F: Format, T: Copy + Default, const N: usize>(
     isa: impl Isa,
     format: F,
-    mut panels: impl ExactSizeIterator<Item = Panel<'a, F::Block>>,
+    mut panels: impl ExactSizeIterator<Item = Panel<'a>>,
     input: &[Operand<N>],
     finish: impl Fn(Sums) -> T,
     sink: PanelSink<T>,
@@ -60,7 +60,7 @@ pub(crate) fn sweep_one<'a, F: Format, T: Copy + Default, const N: usize>(
 pub(crate) fn sweep_many<'a, F: Format, const N: usize>(
     isa: impl Isa,
     format: F,
-    panels: impl Iterator<Item = Panel<'a, F::Block>>,
+    panels: impl Iterator<Item = Panel<'a>>,
     inputs: &[&[Operand<N>]],
     mut sink: impl FnMut(usize, &[Sums]),
 ) {
@@ -81,9 +81,8 @@ pub(crate) fn multiply<F: Format>(
     inputs: &[&[Activation]],
     sink: PanelSink<Sums>,
 ) {
-    let panels = bytemuck::cast_slice(weights.bytes)
-        .chunks_exact(weights.columns() / BLOCK)
-        .map(|blocks| Panel { blocks, ahead: PREFETCH_BYTES.cast_signed() });
+    let (blocks, ahead) = (weights.columns() / BLOCK, PREFETCH_BYTES.cast_signed());
+    let panels = weights.panels().map(|bytes| Panel { bytes, blocks, ahead });
     match inputs {
         [input] => sweep_one(isa, format, panels, input, |sums| sums, sink),
         _ => sweep_many(isa, format, panels, inputs, sink),

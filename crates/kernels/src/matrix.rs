@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use half::f16;
-
-use crate::blocks::{BLOCK, LANES};
-use crate::formats::{Encoding, Format, Scales, with_format};
+use crate::blocks::{BLOCK, LANES, SUPERBLOCK};
+use crate::formats::{Encoding, Format, RowBlock, with_format};
 
 /// A view of quantized weights: one row per output.
 #[derive(Clone, Copy)]
@@ -49,21 +47,48 @@ impl<'a> Matrix<'a> {
         Self { bytes: &self.bytes[offset(range.start)..offset(range.end)], ..self }
     }
 
+    /// The bytes of each panel.
+    #[inline]
+    pub(crate) fn panels(self) -> std::slice::ChunksExact<'a, u8> {
+        self.bytes.chunks_exact(self.encoding.bytes(LANES, self.columns))
+    }
+
+    /// The `block`-th block of one row.
+    pub fn get(self, row: usize, block: usize) -> RowBlock {
+        let Place { units, block } = Place::of(self.encoding, self.columns, row, block);
+        let (units, block) = (&self.bytes[units], &self.bytes[block]);
+        with_format!(self.encoding, format => read(format, units, block, row % LANES))
+    }
+
     /// Writes one row as floats.
     pub fn dequantize_row(self, row: usize, out: &mut [f32]) {
         assert_eq!(out.len(), self.columns);
-        let lane = row % LANES;
-        let panel = self.rows(row - lane..row - lane + LANES).bytes;
-        with_format!(self.encoding, format => dequantize_lane(format, panel, lane, out));
+        for (block, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+            *out = self.encoding.values(&self.get(row, block));
+        }
     }
 }
 
-fn dequantize_lane<F: Format>(format: F, panel: &[u8], lane: usize, out: &mut [f32]) {
-    for (block, out) in bytemuck::cast_slice(panel).iter().zip(out.as_chunks_mut().0) {
-        let Scales::PerRow(scales) = F::scales(block);
-        let scale = scales[lane].to_f32();
-        *out = format.row(block, lane).map(|weight| f32::from(weight) * scale);
+/// Where a block and its superblock's units are among a matrix's bytes.
+struct Place {
+    units: Range<usize>,
+    block: Range<usize>,
+}
+
+impl Place {
+    #[inline(always)]
+    fn of(encoding: Encoding, columns: usize, row: usize, block: usize) -> Self {
+        assert!(block < columns / BLOCK);
+        let (unit_bytes, block_bytes) = (encoding.unit_bytes(), encoding.block_bytes());
+        let superblock_column = block * BLOCK / SUPERBLOCK * SUPERBLOCK;
+        let units = encoding.bytes(row, columns) + encoding.bytes(LANES, superblock_column);
+        let block = units + unit_bytes + block % (SUPERBLOCK / BLOCK) * block_bytes;
+        Self { units: units..units + unit_bytes, block: block..block + block_bytes }
     }
+}
+
+fn read<F: Format>(_: F, units: &[u8], block: &[u8], lane: usize) -> RowBlock {
+    F::read(bytemuck::from_bytes(units), bytemuck::from_bytes(block), lane)
 }
 
 /// Quantized weights being written.
@@ -81,12 +106,22 @@ impl<'a> MatrixMut<'a> {
         Self { encoding, columns, bytes }
     }
 
-    /// Stores one block of one row. `codes` are table indices for Q4, and weights for Q8.
-    #[inline]
-    pub fn set(&mut self, row: usize, block: usize, scale: f16, codes: &[i8; BLOCK]) {
-        let (index, lane) = (row / LANES * (self.columns / BLOCK) + block, row % LANES);
-        with_format!(self.encoding, format => {
-            format.set_row(&mut bytemuck::cast_slice_mut(self.bytes)[index], lane, scale, codes);
-        });
+    /// Stores consecutive `blocks` of one row, from its `first` block on.
+    pub fn set(&mut self, row: usize, first: usize, blocks: &[RowBlock]) {
+        with_format!(self.encoding, format => self.write(format, row, first, blocks));
+    }
+
+    fn write<F: Format>(&mut self, _: F, row: usize, first: usize, blocks: &[RowBlock]) {
+        for (index, contents) in (first..).zip(blocks) {
+            let Place { units, block } = Place::of(self.encoding, self.columns, row, index);
+            let (before, rest) = self.bytes.split_at_mut(block.start);
+            let units = bytemuck::from_bytes_mut(&mut before[units]);
+            F::write(
+                units,
+                bytemuck::from_bytes_mut(&mut rest[..block.len()]),
+                row % LANES,
+                contents,
+            );
+        }
     }
 }

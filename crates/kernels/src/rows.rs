@@ -6,7 +6,7 @@
 
 use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
-use crate::formats::{Encoding, Format};
+use crate::formats::{Encoding, RowFormat};
 use crate::isa::{Isa, Panel, Sums};
 use crate::matmul::{MAX_INPUTS, PREFETCH_BYTES, PanelSink, sweep_many, sweep_one};
 use crate::vector::sum;
@@ -58,7 +58,7 @@ pub fn fold_row(row: &[f32]) -> Vec<f32> {
 #[inline(always)]
 pub(crate) fn dot(
     isa: impl Isa,
-    format: impl Format,
+    format: impl RowFormat,
     rows: &[&[u8]],
     inputs: &[&[Interleaved]],
     sink: PanelSink<f32>,
@@ -73,7 +73,7 @@ pub(crate) fn dot(
     let panels = rows.iter().enumerate().map(|(index, &row)| {
         let later = rows.get(index + lead).unwrap_or(&row);
         let ahead = later.as_ptr().addr().wrapping_sub(row.as_ptr().addr()).cast_signed();
-        Panel { blocks: bytemuck::cast_slice(row), ahead }
+        Panel { bytes: row, blocks: inputs[0].len(), ahead }
     });
     let total = |sums: Sums| sum(isa, isa.load(&sums.0));
     if let [input] = inputs {

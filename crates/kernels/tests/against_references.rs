@@ -1,122 +1,20 @@
 //! Every instruction set that the host runs, against f64 arithmetic and the scalar kernels' bits.
 
+mod comparing;
+
+use comparing::*;
 use pi2_kernels::*;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-
-fn config() -> ProptestConfig {
-    let rng_seed = RngSeed::Fixed(1);
-    ProptestConfig { cases: 48, rng_seed, failure_persistence: None, ..Default::default() }
-}
-
-struct Noise(u64);
-
-impl Noise {
-    fn bits(&mut self) -> u32 {
-        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (self.0 >> 32) as u32
-    }
-
-    fn floats(&mut self, count: usize, scale: f32) -> Vec<f32> {
-        (0..count).map(|_| self.bits().cast_signed() as f32 / i32::MAX as f32 * scale).collect()
-    }
-}
-
-fn bits(values: &[f32]) -> Vec<u32> {
-    values.iter().map(|value| value.to_bits()).collect()
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
-}
-
-/// Runs `kernel` on every instruction set, and returns the result on which they all agree.
-fn agreed(kernel: impl Fn(Kernels) -> Vec<f32>) -> Vec<f32> {
-    let reference = kernel(Kernels::scalar());
-    for kernels in Kernels::available() {
-        assert_eq!(bits(&kernel(kernels)), bits(&reference), "{}", kernels.name());
-    }
-    reference
-}
-
-fn quantized(kernels: Kernels, values: &[f32]) -> Vec<Activation> {
-    let mut blocks = vec![Activation::default(); values.len() / BLOCK];
-    kernels.quantize(values, &mut blocks);
-    blocks
-}
-
-fn product(kernels: Kernels, weights: Matrix, rows: usize, inputs: &[&[Activation]]) -> Vec<f32> {
-    let mut out = vec![f32::NAN; inputs.len() * rows];
-    kernels.multiply(weights, inputs, |input, row, sums| {
-        out[input * rows + row..][..LANES].copy_from_slice(sums);
-    });
-    out
-}
-
-fn decoded(encoding: Encoding, scale: f16, codes: [i8; BLOCK]) -> [f32; BLOCK] {
-    codes.map(|code| match encoding {
-        Encoding::Q4(table) => f32::from(table.values()[code as usize & 15]) * scale.to_f32(),
-        Encoding::Q8 => f32::from(code) * scale.to_f32(),
-    })
-}
-
-/// Stores the matrix whose blocks `block` draws, and checks its products with `inputs`.
-fn check_product(
-    encoding: Encoding,
-    rows: usize,
-    inputs: &[Vec<f32>],
-    mut block: impl FnMut() -> (f16, [i8; BLOCK]),
-) {
-    let columns = inputs[0].len();
-    let mut bytes = vec![0u8; encoding.bytes(rows, columns)];
-    let mut stored = MatrixMut::new(encoding, columns, &mut bytes);
-    let mut floats = Vec::new();
-    for index in 0..rows * columns / BLOCK {
-        let (scale, codes) = block();
-        stored.set(index / (columns / BLOCK), index % (columns / BLOCK), scale, &codes);
-        floats.extend(decoded(encoding, scale, codes));
-    }
-    let weights = Matrix::new(encoding, columns, &bytes);
-    let blocks: Vec<_> = inputs.iter().map(|input| quantized(Kernels::scalar(), input)).collect();
-    let blocks: Vec<&[Activation]> = blocks.iter().map(Vec::as_slice).collect();
-
-    let batched = agreed(|kernels| product(kernels, weights, rows, &blocks));
-    for (input, batched) in blocks.iter().zip(batched.chunks(rows)) {
-        assert_eq!(
-            bits(&agreed(|kernels| product(kernels, weights, rows, &[input]))),
-            bits(batched)
-        );
-        let input: Vec<f32> = input.iter().flat_map(Activation::values).collect();
-        for (row, &got) in floats.chunks(columns).zip(batched) {
-            let tolerance = 1e-6 * (dot(row, row) * dot(&input, &input)).sqrt();
-            assert!((f64::from(got) - dot(row, &input)).abs() <= tolerance);
-        }
-    }
-    let mut last = vec![0.0; columns];
-    weights.dequantize_row(rows - 1, &mut last);
-    assert_eq!(last, floats[(rows - 1) * columns..]);
-}
-
-#[test]
-fn extreme_weights_and_activations_do_not_overflow() {
-    let table = Table::new(std::array::from_fn(|code| if code < 8 { -32 } else { 32 })).unwrap();
-    let alternating = (0..64).map(|i| if i % 4 < 2 { 1.0 } else { -1.0 }).collect();
-    let inputs = [vec![1.0; 64], vec![-1.0; 64], alternating, vec![0.0; 64]];
-    let q4 = Encoding::Q4(table);
-    for (encoding, code) in [(q4, 0), (q4, 15), (Encoding::Q8, -128), (Encoding::Q8, 127)] {
-        check_product(encoding, LANES, &inputs, || (f16::MAX, [code; BLOCK]));
-    }
-}
 
 #[test]
 fn extreme_rows_and_factors_do_not_overflow() {
-    let table = Table::new(std::array::from_fn(|code| if code < 8 { -32 } else { 32 })).unwrap();
-    let q4 = Encoding::Q4(table);
-    for (encoding, code) in [(q4, 0), (q4, 15), (Encoding::Q8, -128), (Encoding::Q8, 127)] {
+    let q4 = Encoding::q4(std::array::from_fn(|code| if code < 8 { -32 } else { 32 }));
+    for (encoding, code) in [(q4, 0), (q4, 15), (Encoding::Q8, 128), (Encoding::Q8, 127)] {
         let mut bytes = vec![0; encoding.row_bytes(SPAN)];
         let mut stored = MatrixMut::new(encoding, BLOCK, &mut bytes);
-        (0..LANES).for_each(|lane| stored.set(lane, 0, f16::ONE, &[code; BLOCK]));
-        let (rows, weight) = ([&bytes[..]; 19], decoded(encoding, f16::ONE, [code; BLOCK])[0]);
+        (0..LANES)
+            .for_each(|lane| stored.set(lane, 0, &[RowBlock::scaled(f16::ONE, [code; BLOCK])]));
+        let (rows, weight) = ([&bytes[..]; 19], f32::from(encoding.level(code)));
         for factor in [127.0, -127.0] {
             let mut input = [Interleaved::default()];
             interleave(&quantized(Kernels::scalar(), &[factor; SPAN]), &mut input);
@@ -150,13 +48,6 @@ fn the_sets_that_are_expected_are_there() {
     match std::env::var("EXPECTED_KERNELS") {
         Ok(expected) => assert_eq!(names.join(" "), expected),
         Err(_) => assert_eq!(names.last(), Some(&"scalar")),
-    }
-}
-
-#[test]
-fn a_table_beyond_the_limit_is_refused() {
-    for entry in [33, -33, i8::MIN] {
-        assert_eq!(Table::new([entry; 16]), None);
     }
 }
 
@@ -211,22 +102,6 @@ proptest! {
     }
 
     #[test]
-    fn products(
-        seed: u64,
-        table in proptest::option::of(proptest::array::uniform16(-32..=32i8)),
-        panels in 1..4usize,
-        blocks in 1..8usize,
-        batch in 1..=MAX_INPUTS,
-    ) {
-        let mut noise = Noise(seed);
-        let encoding = table.map_or(Encoding::Q8, |t| Encoding::Q4(Table::new(t).unwrap()));
-        let inputs: Vec<_> = (0..batch).map(|_| noise.floats(blocks * BLOCK, 5.0)).collect();
-        check_product(encoding, panels * LANES, &inputs, || {
-            (f16::from_f32(noise.floats(1, 0.1)[0]), std::array::from_fn(|_| noise.bits() as i8))
-        });
-    }
-
-    #[test]
     fn single_rows(
         seed: u64,
         table in proptest::option::of(proptest::array::uniform16(-32..=32i8)),
@@ -234,16 +109,16 @@ proptest! {
         count in prop::sample::select(vec![1, 2, 9, MAX_ROWS]),
     ) {
         let (mut noise, width, spans) = (Noise(seed), blocks * BLOCK, blocks.div_ceil(LANES));
-        let encoding = table.map_or(Encoding::Q8, |t| Encoding::Q4(Table::new(t).unwrap()));
+        let encoding = table.map_or(Encoding::Q8, Encoding::q4);
         let mut draw = || {
             let mut bytes = vec![0; encoding.row_bytes(width)];
             let mut stored = MatrixMut::new(encoding, spans * BLOCK, &mut bytes);
             let mut floats = Vec::new();
             for block in 0..blocks {
                 let scale = f16::from_f32(noise.floats(1, 0.1)[0]);
-                let codes = std::array::from_fn(|_| noise.bits() as i8);
-                stored.set(block % LANES, block / LANES, scale, &codes);
-                floats.extend(decoded(encoding, scale, codes));
+                let contents = RowBlock::scaled(scale, std::array::from_fn(|_| noise.bits() as u8));
+                stored.set(block % LANES, block / LANES, &[contents]);
+                floats.extend(encoding.values(&contents));
             }
             (bytes, floats)
         };

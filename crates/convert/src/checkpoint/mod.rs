@@ -50,7 +50,7 @@ impl Checkpoint<'_> {
     pub fn exact_encoding(&self, view: &View, by_column: bool) -> Result<Option<Encoding>> {
         Ok(match self.blocks(view)?.encoding() {
             _ if view.is_transposed != by_column => None,
-            SourceEncoding::Q4_0 => Some(Encoding::Q4(quantize::even_table())),
+            SourceEncoding::Q4_0 => Some(Encoding::q4(quantize::even_table())),
             SourceEncoding::Q8_0 => Some(Encoding::Q8),
             _ => None,
         })

@@ -40,18 +40,20 @@ impl ClusterFormats {
         [self.gate, self.up.unwrap_or(self.gate), self.down].map(|format| format.0)
     }
 
-    fn sizes(self, size: impl Fn(Encoding) -> usize) -> [usize; 3] {
-        [size(self.gate.0), self.up.map_or(0, |up| size(up.0)), size(self.down.0)]
+    /// The bytes of gate, up and down, where `of_rows` sizes the first two.
+    fn sizes(self, of_rows: impl Fn(Encoding) -> usize, down: usize) -> [usize; 3] {
+        [of_rows(self.gate.0), self.up.map_or(0, |up| of_rows(up.0)), down]
     }
 
     /// The bytes of gate, up and down in a dense cluster of `neurons` rows of `width` weights.
     pub fn bytes(self, neurons: usize, width: usize) -> [usize; 3] {
-        self.sizes(|encoding| encoding.bytes(neurons, width))
+        self.sizes(|encoding| encoding.bytes(neurons, width), self.down.0.bytes(width, neurons))
     }
 
     /// The layout of a bundle whose rows have `width` weights.
     pub fn bundle(self, width: usize) -> BundleLayout {
-        let [gate, up, down] = self.sizes(|encoding| encoding.row_bytes(width));
+        let of_row = |encoding: Encoding| encoding.row_bytes(width);
+        let [gate, up, down] = self.sizes(of_row, of_row(self.down.0));
         BundleLayout { gate: 0..gate, up: gate..gate + up, down: gate + up..gate + up + down }
     }
 }

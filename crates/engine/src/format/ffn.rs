@@ -209,6 +209,10 @@ impl Ffn {
         if self.formats.up.is_some() != architecture.activation.has_up() {
             return Err("an FFN's matrices do not suit its activation".into());
         }
+        let has_bundles = self.experts.iter().any(|expert| expert.cold.is_some());
+        if has_bundles && !self.formats.encodings().iter().all(|encoding| encoding.suits_rows()) {
+            return Err("an FFN has bundles in a format that bundles cannot have".into());
+        }
         let most = if self.router.is_some() { usize::MAX } else { 1 };
         check_range("the number of experts in a layer", self.experts.len(), 1..=most)?;
         if let Some(Profile { firing_rate, skew, recall, density, persistence }) = self.profile {

@@ -1,6 +1,6 @@
 //! How the header names stored data: extents, quantized matrices and projections.
 
-use kernels::{Encoding, Table};
+use kernels::{Encoding, ScaleLayout, Table};
 use platform::flash::Span;
 use serde::{Deserialize, Serialize};
 
@@ -31,18 +31,29 @@ impl Extent {
 #[serde(try_from = "FormatJson", into = "FormatJson")]
 pub struct Format(pub Encoding);
 
+/// Version 1 of the file has only the first two variants, so they are written wherever they apply.
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 enum FormatJson {
-    Q4([i8; 16]),
+    Q4(Table),
     Q8,
+    Blocks {
+        bits: u8,
+        scales: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        table: Option<Table>,
+    },
 }
 
 impl From<Format> for FormatJson {
-    fn from(format: Format) -> Self {
-        match format.0 {
-            Encoding::Q4(table) => Self::Q4(table.values()),
-            Encoding::Q8 => Self::Q8,
+    fn from(Format(encoding): Format) -> Self {
+        match encoding.table() {
+            Some(table) if encoding.suits_rows() => Self::Q4(table),
+            None if encoding == Encoding::Q8 => Self::Q8,
+            table => {
+                let scales = encoding.scales().name().into();
+                Self::Blocks { bits: encoding.bits(), scales, table }
+            }
         }
     }
 }
@@ -51,12 +62,18 @@ impl TryFrom<FormatJson> for Format {
     type Error = &'static str;
 
     fn try_from(json: FormatJson) -> Result<Self, Self::Error> {
-        Ok(Self(match json {
-            FormatJson::Q4(values) => {
-                Encoding::Q4(Table::new(values).ok_or("a table is too wide")?)
+        let encoding = match json {
+            FormatJson::Q4(table) if Encoding::q4(table).is_wide() => {
+                return Err("a table is too wide");
             }
-            FormatJson::Q8 => Encoding::Q8,
-        }))
+            FormatJson::Q4(table) => Some(Encoding::q4(table)),
+            FormatJson::Q8 => Some(Encoding::Q8),
+            FormatJson::Blocks { bits, scales, table } => {
+                let layout = ScaleLayout::ALL.into_iter().find(|layout| layout.name() == scales);
+                layout.and_then(|layout| Encoding::new(bits, layout, table))
+            }
+        };
+        encoding.map(Self).ok_or("a matrix has a layout that this version has no kernels for")
     }
 }
 

@@ -5,7 +5,8 @@ use wgpu::{BindGroup, BindGroupLayout, Buffer, ComputePass, ComputePipeline};
 use crate::program::{Dispatch, Stage};
 
 const SOURCE: &str = concat!(
-    include_str!("../shaders/blocks.wgsl"),
+    include_str!("../shaders/jobs.wgsl"),
+    include_str!("../shaders/formats.wgsl"),
     include_str!("../shaders/dense.wgsl"),
     include_str!("../shaders/bundles.wgsl"),
     include_str!("../shaders/merge.wgsl"),

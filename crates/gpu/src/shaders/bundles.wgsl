@@ -1,7 +1,8 @@
 // Bundles: gates where the predictor picked, up where a gate opened, and down where a neuron fired.
 // The other rows are never read.
 //
-// A row is a panel whose 16 lanes are consecutive blocks: a span of 512 columns.
+// A row is a panel whose 16 lanes are consecutive blocks: a span of 512 columns. It has one f16
+// scale for each block, and no minimum.
 
 // What `fire_rows` leaves for 32 neurons: the mask of those that fired, and their outputs.
 const FIRED_QUADS = 9u;
@@ -39,12 +40,12 @@ fn row_products(job: u32, weights: Weights, id: vec3<u32>, mask: u32, thread: u3
         let row = weights.offset + (32 * id.y + neuron) * weights.stride;
         var sums = vec4(0.0);
         for (var span = thread / 4 % 2; 16 * span + 4 * quad < blocks; span += 2) {
-            let block = unpack(weights, row + span * weights.block, quad);
+            let block = unpack(weights, row, span, quad);
             // Past the input's end the weights are 0, so any block will do.
             let at = input + BLOCK_QUADS * min(16 * span + 4 * quad + vec4(0, 1, 2, 3), vec4(blocks - 1));
             let whole = lane_dots(block.a, block.b, at) + lane_dots(block.c, block.d, at + 1);
             let own = vec4(source[at.x + 2].x, source[at.y + 2].x, source[at.z + 2].x, source[at.w + 2].x);
-            sums += vec4<f32>(whole) * (block.scales * bitcast<vec4<f32>>(own));
+            sums += vec4<f32>(whole) * (block.factors.front_scales * bitcast<vec4<f32>>(own));
         }
         stash[neuron * CREW + thread % CREW] = sums;
     }
@@ -130,7 +131,7 @@ fn add_rows(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_inde
         for (var rest = source[fired].x; rest != 0; rest &= rest - 1) {
             let neuron = firstTrailingBit(rest);
             let at = weights.offset + (32 * group + neuron) * weights.stride + id.y * weights.block;
-            let by = scales(at, quad) * bitcast<f32>(source[fired + 1 + neuron / 4][neuron % 4]);
+            let by = widen_f16(at, quad) * bitcast<f32>(source[fired + 1 + neuron / 4][neuron % 4]);
             let own = codes(weights, at, quad, strip);
             low += scaled(own.low, by);
             high += scaled(own.high, by);

@@ -1,21 +1,30 @@
 //! The ways in which a block of weights is stored. No format names an instruction set.
 //!
-//! A new format is one file that implements [`Format`], and a variant of [`Encoding`].
+//! A format is a choice on three axes, and every kernel is generic over all three:
 //!
-//! | what sets the format apart | where that goes |
-//! |---|---|
-//! | The width of a code | The planes of its block, which [`Format::unpack`] shifts and masks |
-//! | A table | A field of the format, for [`ByteVector::look_up`] |
-//! | The size of its weights | [`Format::RANGE`], by which each instruction set picks a multiply |
-//! | A smaller scale group, or a minimum | A variant of [`Scales`], shared by all such formats |
+//! | axis | choices | file |
+//! |---|---|---|
+//! | The width of a code | 2, 3, 4, 5, 6 or 8 bits | `packing.rs` |
+//! | The integer that a code stands for, its *level* | Itself, centered, or from a table | `levels.rs` |
+//! | How levels become weights | A scale for 32 or 16 columns, with or without a minimum | `scales.rs`, `storage.rs` |
+//!
+//! `encoding.rs` lists the combinations that are compiled. A new one is a line there.
 
 mod encoding;
 mod format;
-mod q4;
-mod q8;
+mod levels;
+mod packing;
+mod row_block;
+mod scales;
+pub(crate) mod storage;
+mod vectors;
 
 pub use encoding::Encoding;
-pub(crate) use encoding::with_format;
-pub(crate) use format::{ByteVector, Format, NARROW_LIMIT, Scales, WeightRange};
-pub use q4::Table;
-pub(crate) use q8::Int8;
+pub(crate) use encoding::{with_format, with_row_format};
+pub(crate) use format::{Format, Layout, RowFormat, Superblock};
+pub(crate) use levels::{Centered, Int8, NarrowTable, Unsigned, WeightRange, WideTable};
+pub use levels::{NARROW_LIMIT, Table};
+pub use row_block::{Factor, RowBlock};
+pub use scales::ScaleLayout;
+pub(crate) use scales::{BlockProducts, BlockScales};
+pub(crate) use vectors::{ByteVector, FloatVector, Lanes};

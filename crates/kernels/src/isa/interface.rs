@@ -1,19 +1,21 @@
 //! What an instruction set must provide, and the arguments of its kernels.
 
-use half::f16;
-
 use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
-use crate::formats::Format;
+use crate::formats::{Format, Lanes, RowFormat};
 
 /// One float for each row of a panel.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
 pub(crate) struct Sums(pub [f32; LANES]);
 
-/// The blocks of a panel, and how far from each to prefetch.
-pub(crate) struct Panel<'a, B> {
-    pub blocks: &'a [B],
+/// The stored form of 16 rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Panel<'a> {
+    pub bytes: &'a [u8],
+    /// How many blocks `bytes` has.
+    pub blocks: usize,
+    /// How far from each block to prefetch, in bytes.
     pub ahead: isize,
 }
 
@@ -39,11 +41,9 @@ pub(crate) type SpanSums = [[f32; BLOCK]; LANES];
 
 /// An instruction set. Holding a value proves that the CPU has it.
 ///
-/// GEMV and GEMM compute, for each row and input, `sum = fma(dot, weight scale * input scale,
-/// sum)` over the blocks in order, starting from zero. An input must be as long as the panel.
-pub(crate) trait Isa: Copy {
-    /// 16 floats, in however many registers that takes.
-    type Vector: Copy;
+/// For each row and input, GEMV and GEMM start from zero and take the blocks in order, each through
+/// `BlockScales::add`. An input must be as long as the panel.
+pub(crate) trait Isa: Lanes {
     /// How many vectors a loop can accumulate in without spilling registers.
     const ACCUMULATORS: usize;
 
@@ -52,18 +52,14 @@ pub(crate) trait Isa: Copy {
     fn enabled<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn quantize(self, values: &[f32; BLOCK]) -> Activation;
-    fn gemv<F: Format, const N: usize>(
-        self,
-        format: F,
-        panel: Panel<F::Block>,
-        input: &[Operand<N>],
-    ) -> Sums;
+    fn gemv<F: Format, const N: usize>(self, format: F, panel: Panel, input: &[Operand<N>])
+    -> Sums;
     /// `sums` has one entry for each input, and must be zero. Each input must be as long as the
     /// panel, because it is read unchecked: every caller goes through `dispatch.rs`, which checks.
     fn gemm<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel<F::Block>,
+        panel: Panel,
         inputs: &[&[Operand<N>]],
         sums: &mut [Sums],
     );
@@ -71,18 +67,21 @@ pub(crate) trait Isa: Copy {
     /// As `quantize`, but a block is one lane of all the rows.
     fn quantize_lanes(self, rows: &[[[f32; LANES]; 4]]) -> Factors;
     /// For each lane and each column of one strip: `sum = fma(dot over the rows, scale, sum)`.
-    fn axpy<F: Format>(self, format: F, terms: &Terms<F::Block>, strip: usize, sums: &mut SpanSums);
+    fn axpy<F: RowFormat>(
+        self,
+        format: F,
+        terms: &Terms<F::Block>,
+        strip: usize,
+        sums: &mut SpanSums,
+    );
 
     /// Asks for the bytes that lie `distance` beyond `block`. They need not exist.
     fn prefetch<B>(self, block: &B, distance: isize);
 
-    fn splat(self, value: f32) -> Self::Vector;
     fn load(self, values: &[f32; LANES]) -> Self::Vector;
-    fn load_f16(self, values: &[f16; LANES]) -> Self::Vector;
     fn unload(self, vector: Self::Vector) -> [f32; LANES];
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once.
     fn fma(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;

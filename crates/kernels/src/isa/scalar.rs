@@ -7,7 +7,7 @@ use half::f16;
 use super::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
 use crate::activation::{Activation, Operand, Rounding};
 use crate::blocks::{BLOCK, LANES, STRIP};
-use crate::formats::{Format, NARROW_LIMIT, Scales};
+use crate::formats::{BlockProducts, Format, Lanes, NARROW_LIMIT, RowFormat, Superblock};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scalar;
@@ -19,8 +19,48 @@ fn peak(values: impl Iterator<Item = f32>) -> f32 {
 
 type Vector = [f32; LANES];
 
-impl Isa for Scalar {
+/// The exact sums of one row of a block times an input.
+#[inline(never)]
+fn products<const N: usize>(
+    levels: [i8; BLOCK],
+    input: &Operand<N>,
+    lane: usize,
+    by_half: bool,
+) -> BlockProducts<f32> {
+    let (mut dots, mut offsets) = ([0; 2], [0; 2]);
+    for (column, level) in levels.into_iter().enumerate() {
+        let code = i32::from(input.quads[column / 4][lane][column % 4]);
+        let part = if by_half { column / (BLOCK / 2) } else { 0 };
+        dots[part] += i32::from(level) * code;
+        offsets[part] -= i32::from(NARROW_LIMIT) * code;
+    }
+    let floats = |sums: [i32; 2]| sums.map(|sum| sum as f32);
+    BlockProducts { dots: floats(dots), offsets: floats(offsets), input_scale: input.scales[lane] }
+}
+
+impl Lanes for Scalar {
     type Vector = Vector;
+
+    fn splat(self, value: f32) -> Vector {
+        [value; LANES]
+    }
+
+    // Inlined, these 16 conversions would be copied into every unrolled loop, and slow the build.
+    #[inline(never)]
+    fn load_f16(self, values: &[f16; LANES]) -> Vector {
+        values.map(f16::to_f32)
+    }
+
+    fn load_i8(self, values: &[i8; LANES]) -> Vector {
+        values.map(f32::from)
+    }
+
+    fn mul(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| a[i] * b[i])
+    }
+}
+
+impl Isa for Scalar {
     const ACCUMULATORS: usize = 4;
 
     fn name(self) -> &'static str {
@@ -41,21 +81,22 @@ impl Isa for Scalar {
         Activation::new(codes, scale, pair_offsets)
     }
 
+    #[inline(never)]
     fn gemv<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel<F::Block>,
+        panel: Panel,
         input: &[Operand<N>],
     ) -> Sums {
         let mut sums = Sums::default();
-        for (block, input) in panel.blocks.iter().zip(input) {
-            let Scales::PerRow(scales) = F::scales(block);
-            for (lane, sum) in sums.0.iter_mut().enumerate() {
-                let codes = input.quads.iter().flat_map(|quad| quad[lane % N]);
-                let weights = format.row(block, lane);
-                let dot: i32 =
-                    weights.iter().zip(codes).map(|(&w, a)| i32::from(w) * i32::from(a)).sum();
-                *sum = (dot as f32).mul_add(scales[lane].to_f32() * input.scales[lane % N], *sum);
+        for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
+            for (block, input) in blocks.iter().zip(&input[first..]) {
+                let scales = F::scales(self, units, block);
+                for (row, sum) in sums.0.iter_mut().enumerate() {
+                    let levels = format.levels(block, row);
+                    let products = products(levels, input, row % N, F::SCALES.has_halves());
+                    *sum = scales.select(|all| all[row]).add(F::SCALES, products, *sum);
+                }
             }
         }
         sums
@@ -64,12 +105,12 @@ impl Isa for Scalar {
     fn gemm<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel<F::Block>,
+        panel: Panel,
         inputs: &[&[Operand<N>]],
         sums: &mut [Sums],
     ) {
         for (input, sums) in inputs.iter().zip(sums) {
-            *sums = self.gemv(format, Panel { ..panel }, input);
+            *sums = self.gemv(format, panel, input);
         }
     }
 
@@ -86,7 +127,7 @@ impl Isa for Scalar {
         factors
     }
 
-    fn axpy<F: Format>(
+    fn axpy<F: RowFormat>(
         self,
         format: F,
         terms: &Terms<F::Block>,
@@ -97,7 +138,8 @@ impl Isa for Scalar {
             let mut dots = [0; STRIP];
             let factors = terms.factors.codes.iter().flat_map(|four| four[lane]);
             for (block, factor) in terms.blocks.as_flattened().iter().zip(factors) {
-                for (dot, &weight) in dots.iter_mut().zip(&format.row(block, lane)[strip * STRIP..])
+                for (dot, &weight) in
+                    dots.iter_mut().zip(&format.levels(block, lane)[strip * STRIP..])
                 {
                     *dot += i32::from(weight) * i32::from(factor);
                 }
@@ -110,18 +152,8 @@ impl Isa for Scalar {
 
     fn prefetch<B>(self, _: &B, _: isize) {}
 
-    fn splat(self, value: f32) -> Vector {
-        [value; LANES]
-    }
-
     fn load(self, values: &Vector) -> Vector {
         *values
-    }
-
-    // Inlined, these 16 conversions would be copied into every unrolled loop, and slow the build.
-    #[inline(never)]
-    fn load_f16(self, values: &[f16; LANES]) -> Vector {
-        values.map(f16::to_f32)
     }
 
     fn unload(self, vector: Vector) -> Vector {
@@ -134,10 +166,6 @@ impl Isa for Scalar {
 
     fn sub(self, a: Vector, b: Vector) -> Vector {
         from_fn(|i| a[i] - b[i])
-    }
-
-    fn mul(self, a: Vector, b: Vector) -> Vector {
-        from_fn(|i| a[i] * b[i])
     }
 
     fn div(self, a: Vector, b: Vector) -> Vector {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kernels::{
     Activation, BLOCK, Encoding, Interleaved, Kernels, KvTile, MAX_INPUTS, MAX_ROWS, Matrix, SPAN,
-    TILE_POSITIONS, Table, f16,
+    TILE_POSITIONS, f16,
 };
 use platform::Team;
 
@@ -45,7 +45,7 @@ impl<'a> Bench<'a> {
         memory.fill(0x2b);
         let mut input = vec![Activation::default(); WIDTH / BLOCK];
         kernels.quantize(&[1.0; WIDTH], &mut input);
-        let encoding = Table::new([1; 16]).map_or(Encoding::Q8, Encoding::Q4);
+        let encoding = Encoding::q4([1; 16]);
         Self { kernels, encoding, memory, input }
     }
 

@@ -6,7 +6,7 @@ use bytemuck::cast;
 
 use super::unpack::{load_side, signed_dots, unpack};
 use crate::blocks::STRIP;
-use crate::formats::{Format, NARROW_LIMIT, WeightRange};
+use crate::formats::{Format, NARROW_LIMIT, RowFormat, WeightRange};
 use crate::isa::interface::{SpanSums, Terms};
 
 /// For each of a half's four lanes: the sums of a strip's first four columns, and of its last.
@@ -72,7 +72,8 @@ fn narrow_dots<F: Format>(format: F, terms: &Terms<F::Block>, strip: usize, side
         let mut weights = [[_mm256_setzero_si256(); 2]; 4];
         for (k, weights) in weights.iter_mut().enumerate() {
             let load = |plane| load_transposed::<F>(rows, plane, side)[k];
-            *weights = [unpack(format, load, strip, 0), unpack(format, load, strip, 1)];
+            // SAFETY: this function has AVX2.
+            *weights = two!(|half| unsafe { unpack(format, load, 2 * strip + half) });
         }
         for k in 0..4 {
             for (pairs, weights) in dots[k].iter_mut().zip(weights[k]) {
@@ -95,8 +96,9 @@ fn full_dots<F: Format>(format: F, terms: &Terms<F::Block>, strip: usize, side: 
         for half in 0..2 {
             for (k, dots) in dots.iter_mut().enumerate() {
                 let load = |plane| load_transposed::<F>(rows, plane, side)[k];
-                let products = signed_dots(unpack(format, load, strip, half), factors[k]);
-                dots[half] = _mm256_add_epi32(dots[half], products);
+                // SAFETY: this function has AVX2.
+                let weights = unsafe { unpack(format, load, 2 * strip + half) };
+                dots[half] = _mm256_add_epi32(dots[half], signed_dots(weights, factors[k]));
             }
         }
     }
@@ -105,7 +107,7 @@ fn full_dots<F: Format>(format: F, terms: &Terms<F::Block>, strip: usize, side: 
 
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-pub(super) fn add_strip<F: Format>(
+pub(super) fn add_strip<F: RowFormat>(
     format: F,
     terms: &Terms<F::Block>,
     strip: usize,
@@ -114,7 +116,7 @@ pub(super) fn add_strip<F: Format>(
     for side in 0..2 {
         let dots = match F::RANGE {
             WeightRange::Narrow => narrow_dots(format, terms, strip, side),
-            WeightRange::Full => full_dots(format, terms, strip, side),
+            WeightRange::Unsigned | WeightRange::Full => full_dots(format, terms, strip, side),
         };
         store(dots, terms, side, strip, sums);
     }

@@ -4,9 +4,10 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::set::Avx2;
 use super::unpack::{load_side, signed_dots, unpack};
 use crate::activation::Operand;
-use crate::formats::{Format, Scales, WeightRange};
+use crate::formats::{BlockProducts, BlockScales, FloatVector, Format, Superblock, WeightRange};
 use crate::isa::interface::{Panel, Sums};
 
 #[inline]
@@ -28,92 +29,124 @@ fn spread<T: bytemuck::Pod, const N: usize>(words: &[T; N], side: usize) -> __m2
 /// The weights of 16 columns of one side, four columns to a register.
 type HalfBlock = [__m256i; 4];
 
-/// Columns `16 * half..16 * half + 16` of one side of a block.
+/// Columns `16 * HALF..16 * HALF + 16` of one side of a block.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn unpack_half<F: Format>(format: F, block: &F::Block, side: usize, half: usize) -> HalfBlock {
+fn unpack_half<F: Format, const HALF: usize>(
+    format: F,
+    block: &F::Block,
+    side: usize,
+) -> HalfBlock {
     let load = |plane| load_side::<F>(block, plane, side);
-    let [first, second] = [2 * half, 2 * half + 1];
-    [
-        unpack(format, load, first, 0),
-        unpack(format, load, first, 1),
-        unpack(format, load, second, 0),
-        unpack(format, load, second, 1),
-    ]
+    // SAFETY: this function has AVX2.
+    four!(|quad| unsafe { unpack(format, load, 4 * HALF + quad) })
 }
 
-/// For each row of a side, the dot product of `weights` with their 16 columns of `input`.
+/// For each row of a side, the dot product of `weights` with their 16 columns of `input`: as one
+/// 32-bit sum for full weights, and else as two 16-bit sums.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn half_dots<F: Format, const N: usize>(
+fn half_sums<F: Format, const N: usize>(
     weights: HalfBlock,
     input: &Operand<N>,
     side: usize,
     half: usize,
 ) -> __m256i {
-    let columns = weights.into_iter().zip(&input.quads.as_chunks::<4>().0[half]);
-    match F::RANGE {
-        // The 16-bit sums may wrap on the way, but the input's offset takes the weights' bias out
-        // again, and what is left fits.
-        WeightRange::Narrow => {
-            let mut pairs = spread(&input.pair_offsets[half], side);
-            for (weights, quads) in columns {
-                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(weights, spread(quads, side)));
-            }
-            _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))
-        }
-        WeightRange::Full => {
-            let mut dots = _mm256_setzero_si256();
-            for (weights, quads) in columns {
-                dots = _mm256_add_epi32(dots, signed_dots(weights, spread(quads, side)));
-            }
-            dots
-        }
+    // With a bias the 16-bit sums may wrap on the way, but the input's offset takes the bias out
+    // again, and what is left fits.
+    let mut sums = match F::RANGE {
+        WeightRange::Narrow => spread(&input.pair_offsets[half], side),
+        WeightRange::Unsigned | WeightRange::Full => _mm256_setzero_si256(),
+    };
+    for (weights, quads) in weights.into_iter().zip(&input.quads.as_chunks::<4>().0[half]) {
+        let quads = spread(quads, side);
+        sums = match F::RANGE {
+            WeightRange::Full => _mm256_add_epi32(sums, signed_dots(weights, quads)),
+            _ => _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, quads)),
+        };
+    }
+    sums
+}
+
+/// Adds each two 16-bit sums into a 32-bit one.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn join(pairs: __m256i) -> __m256i {
+    _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))
+}
+
+/// Only this file's kernels make one, so a value proves that the CPU has AVX2 and FMA.
+#[derive(Clone, Copy)]
+struct Floats(__m256);
+
+impl FloatVector for Floats {
+    #[inline(always)]
+    fn times(self, factor: Self) -> Self {
+        Self(detected!(_mm256_mul_ps(self.0, factor.0)))
+    }
+
+    #[inline(always)]
+    fn times_plus(self, factor: Self, sum: Self) -> Self {
+        Self(detected!(_mm256_fmadd_ps(self.0, factor.0, sum.0)))
     }
 }
 
-#[inline]
-#[target_feature(enable = "avx2,f16c")]
-fn side_scales<F: Format>(block: &F::Block, side: usize) -> __m256 {
-    let Scales::PerRow(scales) = F::scales(block);
-    _mm256_cvtph_ps(cast(scales.as_chunks::<8>().0[side]))
-}
-
-/// `sum` plus `dots` times the scales of the weights and of `input`.
+/// `sum` plus one side of a block times `input`, from the [`half_sums`] of both halves.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-fn add_scaled<const N: usize>(
-    dots: __m256i,
-    scales: __m256,
+fn add_scaled<F: Format, const N: usize>(
+    halves: [__m256i; 2],
+    scales: &BlockScales<Floats>,
     input: &Operand<N>,
     side: usize,
     sum: __m256,
 ) -> __m256 {
-    let scales = _mm256_mul_ps(scales, _mm256_castsi256_ps(spread(&input.scales, side)));
-    _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), scales, sum)
+    let widen = |sums| if let WeightRange::Full = F::RANGE { sums } else { join(sums) };
+    let (dots, offsets) = if F::SCALES.has_halves() {
+        let offsets = two!(|half| join(spread(&input.pair_offsets[half], side)));
+        (two!(|half| widen(halves[half])), offsets)
+    } else {
+        let dot = match F::RANGE {
+            // Sixteen products of a nibble with an int8 still fit 16 bits.
+            WeightRange::Unsigned if F::BITS <= 4 => join(_mm256_add_epi16(halves[0], halves[1])),
+            _ => _mm256_add_epi32(widen(halves[0]), widen(halves[1])),
+        };
+        ([dot; 2], [spread(&input.offsets, side); 2])
+    };
+    let products = BlockProducts {
+        dots: two!(|half| Floats(_mm256_cvtepi32_ps(dots[half]))),
+        offsets: two!(|half| Floats(_mm256_cvtepi32_ps(offsets[half]))),
+        input_scale: Floats(_mm256_castsi256_ps(spread(&input.scales, side))),
+    };
+    scales.add(F::SCALES, products, Floats(sum)).0
 }
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn gemv<F: Format, const N: usize>(
+    isa: Avx2,
     format: F,
-    panel: Panel<F::Block>,
+    panel: Panel,
     input: &[Operand<N>],
 ) -> Sums {
     let mut sums = [_mm256_setzero_ps(); 2];
-    for (block, input) in panel.blocks.iter().zip(input) {
-        prefetch(block, panel.ahead);
-        // Both sides use half of the input before the other half is loaded. All of it at once
-        // would not fit the 16 registers.
-        let mut dots = [_mm256_setzero_si256(); 2];
-        for half in 0..2 {
-            for (side, dots) in dots.iter_mut().enumerate() {
-                let weights = unpack_half(format, block, side, half);
-                *dots = _mm256_add_epi32(*dots, half_dots::<F, N>(weights, input, side, half));
-            }
-        }
-        for (side, sum) in sums.iter_mut().enumerate() {
-            *sum = add_scaled(dots[side], side_scales::<F>(block, side), input, side, *sum);
+    for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
+        prefetch(units, panel.ahead);
+        for (block, input) in blocks.iter().zip(&input[first..]) {
+            prefetch(block, panel.ahead);
+            // Both sides use half of the input before the other half is loaded. All of it at once
+            // would not fit the 16 registers.
+            let fronts = two!(|side| {
+                half_sums::<F, N>(unpack_half::<F, 0>(format, block, side), input, side, 0)
+            });
+            let backs = two!(|side| {
+                half_sums::<F, N>(unpack_half::<F, 1>(format, block, side), input, side, 1)
+            });
+            let scales = F::scales(isa, units, block);
+            sums = two!(|side| {
+                let scales = scales.select(|both| Floats(both[side]));
+                add_scaled::<F, N>([fronts[side], backs[side]], &scales, input, side, sums[side])
+            });
         }
     }
     Sums(cast(sums))
@@ -123,27 +156,31 @@ pub(super) fn gemv<F: Format, const N: usize>(
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn gemm<F: Format, const N: usize>(
+    isa: Avx2,
     format: F,
-    panel: Panel<F::Block>,
+    panel: Panel,
     inputs: &[&[Operand<N>]],
     sums: &mut [Sums],
 ) {
-    for (index, block) in panel.blocks.iter().enumerate() {
-        prefetch(block, panel.ahead);
-        for side in 0..2 {
-            let front = unpack_half(format, block, side, 0);
-            let back = unpack_half(format, block, side, 1);
-            let scales = side_scales::<F>(block, side);
-            for (input, sums) in inputs.iter().zip(&mut *sums) {
-                // SAFETY: `dispatch.rs` checked that each input is as long as the panel.
-                let input = unsafe { input.get_unchecked(index) };
-                let sum = &mut sums.0.as_chunks_mut::<8>().0[side];
-                let dots = _mm256_add_epi32(
-                    half_dots::<F, N>(front, input, side, 0),
-                    half_dots::<F, N>(back, input, side, 1),
-                );
-                *sum = cast(add_scaled(dots, scales, input, side, cast(*sum)));
-            }
+    for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
+        prefetch(units, panel.ahead);
+        for (index, block) in (first..).zip(blocks) {
+            prefetch(block, panel.ahead);
+            two!(|side| {
+                let front = unpack_half::<F, 0>(format, block, side);
+                let back = unpack_half::<F, 1>(format, block, side);
+                let scales = F::scales(isa, units, block).select(|both| Floats(both[side]));
+                for (input, sums) in inputs.iter().zip(&mut *sums) {
+                    // SAFETY: `dispatch.rs` checked that each input is as long as the panel.
+                    let input = unsafe { input.get_unchecked(index) };
+                    let sum = &mut sums.0.as_chunks_mut::<8>().0[side];
+                    let halves = [
+                        half_sums::<F, N>(front, input, side, 0),
+                        half_sums::<F, N>(back, input, side, 1),
+                    ];
+                    *sum = cast(add_scaled::<F, N>(halves, &scales, input, side, cast(*sum)));
+                }
+            });
         }
     }
 }

@@ -8,7 +8,7 @@ use half::f16;
 use super::{axpy, products, rounding};
 use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
-use crate::formats::Format;
+use crate::formats::{Format, Lanes, RowFormat};
 use crate::isa::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
 
 #[derive(Clone, Copy, Debug)]
@@ -34,8 +34,34 @@ macro_rules! lanewise {
 
 type Vector = [__m256; 2];
 
-impl Isa for Avx2 {
+impl Lanes for Avx2 {
     type Vector = Vector;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        [detected!(_mm256_set1_ps(value)); 2]
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Vector {
+        let [low, high]: [__m128i; 2] = cast(*values);
+        detected!([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
+    }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Vector {
+        let sides: [i64; 2] = cast(*values);
+        detected!(two!(|side| {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(sides[side])))
+        }))
+    }
+
+    lanewise! {
+        mul(a, b) = _mm256_mul_ps;
+    }
+}
+
+impl Isa for Avx2 {
     const ACCUMULATORS: usize = 4;
 
     fn name(self) -> &'static str {
@@ -65,25 +91,25 @@ impl Isa for Avx2 {
     fn gemv<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel<F::Block>,
+        panel: Panel,
         input: &[Operand<N>],
     ) -> Sums {
-        detected!(products::gemv(format, panel, input))
+        detected!(products::gemv(self, format, panel, input))
     }
 
     #[inline(always)]
     fn gemm<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel<F::Block>,
+        panel: Panel,
         inputs: &[&[Operand<N>]],
         sums: &mut [Sums],
     ) {
-        detected!(products::gemm(format, panel, inputs, sums));
+        detected!(products::gemm(self, format, panel, inputs, sums));
     }
 
     #[inline(always)]
-    fn axpy<F: Format>(
+    fn axpy<F: RowFormat>(
         self,
         format: F,
         terms: &Terms<F::Block>,
@@ -99,19 +125,8 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> Vector {
-        [detected!(_mm256_set1_ps(value)); 2]
-    }
-
-    #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Vector {
         cast(*values)
-    }
-
-    #[inline(always)]
-    fn load_f16(self, values: &[f16; LANES]) -> Vector {
-        let [low, high]: [__m128i; 2] = cast(*values);
-        detected!([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
     }
 
     #[inline(always)]
@@ -122,7 +137,6 @@ impl Isa for Avx2 {
     lanewise! {
         add(a, b) = _mm256_add_ps;
         sub(a, b) = _mm256_sub_ps;
-        mul(a, b) = _mm256_mul_ps;
         div(a, b) = _mm256_div_ps;
         max(a, b) = _mm256_max_ps;
         min(a, b) = _mm256_min_ps;

@@ -12,13 +12,14 @@ struct Bytes(__m256i);
 
 impl ByteVector for Bytes {
     #[inline(always)]
-    fn low_nibbles(self) -> Self {
-        Self(detected!(_mm256_and_si256(self.0, _mm256_set1_epi8(15))))
+    fn bits(self, shift: u8, mask: u8) -> Self {
+        let shifted = detected!(_mm256_srl_epi16(self.0, _mm_cvtsi32_si128(shift.into())));
+        Self(detected!(_mm256_and_si256(shifted, _mm256_set1_epi8(mask.cast_signed()))))
     }
 
     #[inline(always)]
-    fn high_nibbles(self) -> Self {
-        Self(detected!(_mm256_srli_epi16::<4>(self.0))).low_nibbles()
+    fn or(self, other: Self) -> Self {
+        Self(detected!(_mm256_or_si256(self.0, other.0)))
     }
 
     #[inline(always)]
@@ -43,19 +44,28 @@ pub(super) fn load_side<F: Format>(block: &F::Block, plane: usize, side: usize) 
 ///
 /// Narrow weights come plus [`NARROW_LIMIT`]. Biased full ones would saturate that instruction, so
 /// they stay signed, for [`signed_dots`].
-#[inline]
-#[target_feature(enable = "avx2")]
-pub(super) fn unpack<F: Format>(
+///
+/// # Safety
+/// The CPU must have AVX2. With `target_feature`, the function could not be inlined always, and
+/// `quad` has to be a constant.
+#[inline(always)]
+pub(super) unsafe fn unpack<F: Format>(
     format: F,
     load: impl Fn(usize) -> __m256i,
-    strip: usize,
-    half: usize,
+    quad: usize,
 ) -> __m256i {
     let bias = match F::RANGE {
         WeightRange::Narrow => NARROW_LIMIT.cast_unsigned(),
-        WeightRange::Full => 0,
+        WeightRange::Unsigned | WeightRange::Full => 0,
     };
-    format.unpack(|plane| Bytes(load(plane)), strip, half, bias).0
+    format
+        .unpack(
+            #[inline(always)]
+            |plane| Bytes(load(plane)),
+            quad,
+            bias,
+        )
+        .0
 }
 
 /// The dot product of each 32-bit lane's four bytes. Each weight's sign moves to its input.

@@ -8,30 +8,6 @@ macro_rules! baseline {
     };
 }
 
-/// An array of four. Unlike a closure, it is sure to be inlined and unrolled.
-macro_rules! four {
-    (|$index:ident| $value:expr) => {
-        [
-            {
-                let $index = 0;
-                $value
-            },
-            {
-                let $index = 1;
-                $value
-            },
-            {
-                let $index = 2;
-                $value
-            },
-            {
-                let $index = 3;
-                $value
-            },
-        ]
-    };
-}
-
 mod dots;
 mod i8mm;
 mod instructions;

@@ -9,59 +9,105 @@ use bytemuck::cast;
 
 use super::dots::Dots;
 use super::instructions::prefetch;
-use super::unpack::{quarter_of, side_scales, unpack_strip, unpack_transposed};
+use super::unpack::{quarter_of, unpack_strip, unpack_transposed};
 use crate::activation::Operand;
 use crate::blocks::STRIP;
-use crate::formats::Format;
+use crate::formats::{
+    BlockProducts, BlockScales, FloatVector, Format, Lanes, RowFormat, Superblock,
+};
 use crate::isa::interface::{Panel, SpanSums, Sums, Terms};
 
 /// A quarter of a block in registers, by strip.
 type Unpacked = [[int8x16_t; 2]; 4];
 
+/// Any of the Arm sets, as far as it widens scales.
+pub(super) trait Quarters: Lanes<Vector = [float32x4_t; 4]> {}
+impl<T: Lanes<Vector = [float32x4_t; 4]>> Quarters for T {}
+
+impl FloatVector for float32x4_t {
+    #[inline(always)]
+    fn times(self, factor: Self) -> Self {
+        baseline!(vmulq_f32(self, factor))
+    }
+
+    #[inline(always)]
+    fn times_plus(self, factor: Self, sum: Self) -> Self {
+        baseline!(vfmaq_f32(sum, self, factor))
+    }
+}
+
+/// A word of an operand for each row of a quarter: the one word, or the quarter's four of sixteen.
+#[inline(always)]
+fn spread<T: bytemuck::Pod, const N: usize>(words: &[T; N], quarter: usize) -> int32x4_t {
+    if N == 1 { baseline!(vdupq_n_s32(cast(words[0]))) } else { cast(quarter_of(words, quarter)) }
+}
+
+/// The offsets of `input` for the rows of a quarter, as [`BlockProducts`] has them.
+#[inline(always)]
+pub(super) fn offsets<F: Format, const N: usize>(
+    input: &Operand<N>,
+    quarter: usize,
+) -> [float32x4_t; 2] {
+    baseline!(two!(|half| vcvtq_f32_s32(match F::SCALES.has_halves() {
+        true => vpaddlq_s16(cast(spread(&input.pair_offsets[half], quarter))),
+        false => spread(&input.offsets, quarter),
+    })))
+}
+
 /// `sum` plus one quarter of a block times an input.
 #[inline(always)]
-unsafe fn accumulate<D: Dots, const N: usize>(
+unsafe fn accumulate<D: Dots, F: Format, const N: usize>(
     weights: &Unpacked,
-    scales: float32x4_t,
+    scales: &BlockScales<float32x4_t>,
     input: &Operand<N>,
     quarter: usize,
     sum: float32x4_t,
 ) -> float32x4_t {
-    let mut dots = D::zero();
+    let mut dots = [D::zero(); 2];
     // SAFETY: NEON is part of the target, and the caller vouches for the rest.
     unsafe {
-        let scales = if N == 1 {
-            for (half, [[a, b], [c, d]]) in weights.as_chunks().0.iter().copied().enumerate() {
+        two!(|half| {
+            let dots = &mut dots[if F::SCALES.has_halves() { half } else { 0 }];
+            let [[a, b], [c, d]] = weights.as_chunks().0[half];
+            if N == 1 {
                 let quads = quarter_of(input.quads.as_flattened(), half);
-                dots = dots.add_lane::<0>(a, quads).add_lane::<1>(b, quads);
-                dots = dots.add_lane::<2>(c, quads).add_lane::<3>(d, quads);
+                *dots = dots.add_lane::<0>(a, quads).add_lane::<1>(b, quads);
+                *dots = dots.add_lane::<2>(c, quads).add_lane::<3>(d, quads);
+            } else {
+                for (weights, quads) in [a, b, c, d].into_iter().zip(&input.quads[4 * half..]) {
+                    *dots = dots.add(weights, quarter_of(quads, quarter));
+                }
             }
-            vmulq_n_f32(scales, input.scales[0])
-        } else {
-            for (&weights, quads) in weights.as_flattened().iter().zip(&input.quads) {
-                dots = dots.add(weights, quarter_of(quads, quarter));
-            }
-            vmulq_f32(scales, cast(quarter_of(&input.scales, quarter)))
+        });
+        let products = BlockProducts {
+            dots: two!(|half| vcvtq_f32_s32(dots[half].total())),
+            offsets: offsets::<F, N>(input, quarter),
+            input_scale: cast(spread(&input.scales, quarter)),
         };
-        vfmaq_f32(sum, vcvtq_f32_s32(dots.total()), scales)
+        scales.add(F::SCALES, products, sum)
     }
 }
 
 #[inline(always)]
 pub(super) unsafe fn gemv<D: Dots, F: Format, const N: usize>(
+    isa: impl Quarters,
     format: F,
-    panel: Panel<F::Block>,
+    panel: Panel,
     input: &[Operand<N>],
 ) -> Sums {
     let mut sums: [float32x4_t; 4] = cast([0.0f32; 16]);
-    for (block, input) in panel.blocks.iter().zip(input) {
-        prefetch(block, panel.ahead);
-        sums = four!(|quarter| {
-            let weights = four!(|strip| unpack_strip(format, block, strip, quarter));
-            let scales = side_scales::<F>(block, quarter / 2)[quarter % 2];
-            // SAFETY: the caller vouches for the features.
-            unsafe { accumulate::<D, N>(&weights, scales, input, quarter, sums[quarter]) }
-        });
+    for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
+        prefetch(units, panel.ahead);
+        for (block, input) in blocks.iter().zip(&input[first..]) {
+            prefetch(block, panel.ahead);
+            let scales = F::scales(isa, units, block);
+            sums = four!(|quarter| {
+                let weights = four!(|strip| unpack_strip(format, block, strip, quarter));
+                let scales = scales.select(|all| all[quarter]);
+                // SAFETY: the caller vouches for the features.
+                unsafe { accumulate::<D, F, N>(&weights, &scales, input, quarter, sums[quarter]) }
+            });
+        }
     }
     Sums(cast(sums))
 }
@@ -69,38 +115,45 @@ pub(super) unsafe fn gemv<D: Dots, F: Format, const N: usize>(
 /// Unpacks each side of a block into 16 registers once, and streams the inputs past it.
 #[inline(always)]
 pub(super) unsafe fn gemm<D: Dots, F: Format, const N: usize>(
+    isa: impl Quarters,
     format: F,
-    panel: Panel<F::Block>,
+    panel: Panel,
     inputs: &[&[Operand<N>]],
     sums: &mut [Sums],
 ) {
-    for (index, block) in panel.blocks.iter().enumerate() {
-        prefetch(block, panel.ahead);
-        for side in 0..2 {
-            let (left, right, scales) = (2 * side, 2 * side + 1, side_scales::<F>(block, side));
-            let weights = [
-                four!(|s| unpack_strip(format, block, s, left)),
-                four!(|s| unpack_strip(format, block, s, right)),
-            ];
-            for (input, sums) in inputs.iter().zip(&mut *sums) {
-                let sums = &mut sums.0.as_chunks_mut::<8>().0[side];
-                let [first, last] = cast(*sums);
-                // SAFETY: `dispatch.rs` checked that each input is as long as the panel, and the
-                // caller vouches for the features.
-                *sums = cast(unsafe {
-                    let input = input.get_unchecked(index);
-                    [
-                        accumulate::<D, N>(&weights[0], scales[0], input, left, first),
-                        accumulate::<D, N>(&weights[1], scales[1], input, right, last),
-                    ]
-                });
-            }
+    for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
+        prefetch(units, panel.ahead);
+        for (index, block) in (first..).zip(blocks) {
+            prefetch(block, panel.ahead);
+            two!(|side| {
+                let scales = F::scales(isa, units, block);
+                let scales = two!(|q| scales.select(|all| all[2 * side + q]));
+                let weights = two!(|q| four!(|s| unpack_strip(format, block, s, 2 * side + q)));
+                for (input, sums) in inputs.iter().zip(&mut *sums) {
+                    let sums = &mut sums.0.as_chunks_mut::<8>().0[side];
+                    let before: [float32x4_t; 2] = cast(*sums);
+                    // SAFETY: `dispatch.rs` checked that each input is as long as the panel, and the
+                    // caller vouches for the features.
+                    *sums = cast(unsafe {
+                        let input = input.get_unchecked(index);
+                        two!(|q| {
+                            accumulate::<D, F, N>(
+                                &weights[q],
+                                &scales[q],
+                                input,
+                                2 * side + q,
+                                before[q],
+                            )
+                        })
+                    });
+                }
+            });
         }
     }
 }
 
 #[inline(always)]
-pub(super) unsafe fn axpy<D: Dots, F: Format>(
+pub(super) unsafe fn axpy<D: Dots, F: RowFormat>(
     format: F,
     terms: &Terms<F::Block>,
     strip: usize,

@@ -11,7 +11,7 @@ use super::instructions::{self, widen_high, widen_low};
 use super::{i8mm, products, rounding};
 use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
-use crate::formats::{Format, WeightRange};
+use crate::formats::{Format, Lanes, RowFormat, WeightRange};
 use crate::isa::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
 
 const BASELINE: u8 = 0;
@@ -35,7 +35,7 @@ macro_rules! multiplying {
                 products::$function::<Sdot, $format $(, $generic)*>($($argument),+)
             } else {
                 match $format::RANGE {
-                    WeightRange::Narrow => {
+                    WeightRange::Unsigned | WeightRange::Narrow => {
                         products::$function::<Short, $format $(, $generic)*>($($argument),+)
                     }
                     WeightRange::Full => {
@@ -69,8 +69,36 @@ macro_rules! lanewise {
 
 type Vector = [float32x4_t; 4];
 
-impl<const LEVEL: u8> Isa for Arm<LEVEL> {
+impl<const LEVEL: u8> Lanes for Arm<LEVEL> {
     type Vector = Vector;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        [baseline!(vdupq_n_f32(value)); 4]
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Vector {
+        let [low, high] = cast(*values);
+        [widen_low(low), widen_high(low), widen_low(high), widen_high(high)]
+    }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Vector {
+        baseline!({
+            let bytes: int8x16_t = cast(*values);
+            let sides = [vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)];
+            let quarters = two!(|s| [vmovl_s16(vget_low_s16(sides[s])), vmovl_high_s16(sides[s])]);
+            four!(|quarter| vcvtq_f32_s32(quarters[quarter / 2][quarter % 2]))
+        })
+    }
+
+    lanewise! {
+        mul(a, b) = vmulq_f32(a, b);
+    }
+}
+
+impl<const LEVEL: u8> Isa for Arm<LEVEL> {
     const ACCUMULATORS: usize = 4;
 
     fn name(self) -> &'static str {
@@ -101,29 +129,29 @@ impl<const LEVEL: u8> Isa for Arm<LEVEL> {
     fn gemv<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel<F::Block>,
+        panel: Panel,
         input: &[Operand<N>],
     ) -> Sums {
-        multiplying!(gemv::<F, N>(format, panel, input))
+        multiplying!(gemv::<F, N>(self, format, panel, input))
     }
 
     #[inline(always)]
     fn gemm<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel<F::Block>,
+        panel: Panel,
         inputs: &[&[Operand<N>]],
         sums: &mut [Sums],
     ) {
         if LEVEL == I8MM && N == 1 {
             // SAFETY: `self` comes only from `detect`, which found dotprod and i8mm.
-            return unsafe { i8mm::gemm(format, panel, inputs, sums) };
+            return unsafe { i8mm::gemm(self, format, panel, inputs, sums) };
         }
-        multiplying!(gemm::<F, N>(format, panel, inputs, sums));
+        multiplying!(gemm::<F, N>(self, format, panel, inputs, sums));
     }
 
     #[inline(always)]
-    fn axpy<F: Format>(
+    fn axpy<F: RowFormat>(
         self,
         format: F,
         terms: &Terms<F::Block>,
@@ -139,19 +167,8 @@ impl<const LEVEL: u8> Isa for Arm<LEVEL> {
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> Vector {
-        [baseline!(vdupq_n_f32(value)); 4]
-    }
-
-    #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Vector {
         cast(*values)
-    }
-
-    #[inline(always)]
-    fn load_f16(self, values: &[f16; LANES]) -> Vector {
-        let [low, high] = cast(*values);
-        [widen_low(low), widen_high(low), widen_low(high), widen_high(high)]
     }
 
     #[inline(always)]
@@ -162,7 +179,6 @@ impl<const LEVEL: u8> Isa for Arm<LEVEL> {
     lanewise! {
         add(a, b) = vaddq_f32(a, b);
         sub(a, b) = vsubq_f32(a, b);
-        mul(a, b) = vmulq_f32(a, b);
         div(a, b) = vdivq_f32(a, b);
         // `fmax` and `fmin` treat NaN otherwise than x86 does.
         max(a, b) = vbslq_f32(vcgtq_f32(a, b), a, b);

@@ -4,18 +4,23 @@ use std::arch::aarch64::*;
 
 use bytemuck::cast;
 
-use super::instructions::{widen_high, widen_low};
-use crate::formats::{ByteVector, Format, Scales};
+use crate::formats::{ByteVector, Format};
 
 impl ByteVector for int8x16_t {
     #[inline(always)]
-    fn low_nibbles(self) -> Self {
-        baseline!(vandq_s8(self, vdupq_n_s8(15)))
+    fn bits(self, shift: u8, mask: u8) -> Self {
+        let shifted = baseline!(vshlq_u8(cast(self), vdupq_n_s8(-shift.cast_signed())));
+        // A mask that keeps all that the shift has left would be an instruction for nothing.
+        cast(if mask == 255 >> shift {
+            shifted
+        } else {
+            baseline!(vandq_u8(shifted, vdupq_n_u8(mask)))
+        })
     }
 
     #[inline(always)]
-    fn high_nibbles(self) -> Self {
-        cast(baseline!(vshrq_n_u8::<4>(cast(self))))
+    fn or(self, other: Self) -> Self {
+        baseline!(vorrq_s8(self, other))
     }
 
     #[inline(always)]
@@ -56,7 +61,7 @@ fn unpack<F: Format>(
     load: impl Fn(usize) -> int8x16_t + Copy,
     strip: usize,
 ) -> [int8x16_t; 2] {
-    [format.unpack(load, strip, 0, 0), format.unpack(load, strip, 1, 0)]
+    two!(|half| format.unpack(load, 2 * strip + half, 0))
 }
 
 /// Columns `8 * strip..8 * strip + 4` of a quarter, and the next four.
@@ -91,12 +96,4 @@ pub(super) fn unpack_transposed<F: Format>(
         |plane| transpose(four!(|row| quarter_of(&F::planes(rows[row])[plane], quarter)))[lane],
         strip,
     ))
-}
-
-/// The scales of quarters `2 * side` and `2 * side + 1`.
-#[inline(always)]
-pub(super) fn side_scales<F: Format>(block: &F::Block, side: usize) -> [float32x4_t; 2] {
-    let Scales::PerRow(scales) = F::scales(block);
-    let halves = cast(scales.as_chunks::<8>().0[side]);
-    [widen_low(halves), widen_high(halves)]
 }
