@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -25,6 +26,15 @@ class RangedFile(Protocol):
     def read_at(self, offset: int, count: int) -> bytes: ...
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ShardRange:
+    """The bytes of a shard from `start` up to `end`."""
+
+    shard: str
+    start: int
+    end: int
 
 
 class Origin:
@@ -51,6 +61,12 @@ class Origin:
 
     def stream(self, shard: str) -> RangedFile | None:
         """Local shards are read where they lie."""
+
+    def staged_size(self, shard: str) -> int | None:
+        """Local shards are never staged, so only a download has `stage` and `finish_staging`."""
+
+    def close(self) -> None:
+        """Ends any work in the background."""
 
     def release(self, shard: str) -> None:
         """The user's own files are never deleted."""

@@ -72,6 +72,7 @@ impl From<convert::Error> for Failure {
             convert::Error::Checkpoint { .. } => Self::new("CheckpointError", error),
             convert::Error::Unsupported(_) => Self::new("UnsupportedModelError", error),
             convert::Error::Write { .. } => Self::new("StorageError", error),
+            convert::Error::WrongHash { .. } => Self::new("DownloadError", error),
             convert::Error::Engine(error) => error.into(),
         }
     }

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use convert::{Host, HostEncoding, Origin, RangedFile};
+use convert::{Host, HostEncoding, Origin, RangedFile, ShardRange, StageRequest};
 use platform::lock;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -76,6 +76,25 @@ impl Host for PyOrigin {
             let size = file.getattr("size")?.extract()?;
             Ok(Some(Box::new(PyRangedFile { origin: self, object: file.unbind(), size }) as _))
         })
+    }
+
+    fn staged_size(&self, shard: &str) -> engine::Result<Option<u64>> {
+        self.call(|origin| origin.call_method1("staged_size", (shard,))?.extract())
+    }
+
+    fn stage(&self, request: StageRequest) -> engine::Result<Vec<PathBuf>> {
+        self.call(|origin| {
+            let class = origin.py().import("powerinfer2._origins")?.getattr("ShardRange")?;
+            let listed = |ranges: &[ShardRange]| -> PyResult<Vec<_>> {
+                ranges.iter().map(|own| class.call1((&own.shard, own.start, own.end))).collect()
+            };
+            let arguments = (listed(request.now)?, listed(request.next)?, request.later_bytes);
+            origin.call_method1("stage", arguments)?.extract()
+        })
+    }
+
+    fn finish_staging(&self) -> engine::Result<bool> {
+        self.call(|origin| origin.call_method0("finish_staging")?.extract())
     }
 
     fn release(&self, shard: &str) -> engine::Result<()> {

@@ -16,6 +16,7 @@ use crate::origin::Origin;
 use crate::output::Output;
 use crate::progress::Progress;
 use crate::source::{SourceEncoding, safetensors};
+use crate::staging::Staging;
 use crate::text::TextFiles;
 use crate::writing::{self, Model, Outline};
 use crate::{Error, Result, adapter, head, inventory, text};
@@ -141,10 +142,18 @@ fn write(
     for layer in blueprint.layers.iter().skip(done).filter(|_| !origin.streamed) {
         inventory::check_layer(&checkpoint, layer)?;
     }
+    let staging = &Staging::new(&checkpoint, &blueprint, job.memory)?;
+    if let Some(host) = origin.host.filter(|_| staging.is_active()) {
+        host.reserve(unwritten + staging.extra_disk(file_bytes))?;
+    }
     let source =
         Provenance { fingerprint, ..provenance(&description, &blueprint, job.name, job.weights) };
-    let model = Model { checkpoint: &checkpoint, blueprint: &blueprint, source, text };
+    let model = Model { checkpoint: &checkpoint, blueprint: &blueprint, staging, source, text };
     let header = writing::write(job, model, saved, output, progress)?;
+    if !staging.finish()? {
+        output.continue_from(None)?;
+        return Err(Error::WrongHash { path: origin.path.into() });
+    }
     if self::fingerprint(job)? != header.source.fingerprint {
         return Err(Error::checkpoint(origin.path, "changed during the conversion; try again"));
     }

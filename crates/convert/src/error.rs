@@ -22,6 +22,12 @@ pub enum Error {
     )]
     Write { path: PathBuf, source: std::io::Error },
 
+    #[error(
+        "{} does not have the SHA-256 that the hub gives for it; check any proxy, and try again",
+        .path.display()
+    )]
+    WrongHash { path: PathBuf },
+
     #[error(transparent)]
     Engine(#[from] engine::Error),
 }

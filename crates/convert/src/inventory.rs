@@ -78,7 +78,7 @@ fn is_harmless(family: &Family, name: &str) -> bool {
 }
 
 /// The tensors that a layer needs, and those of the predictors that it may have.
-fn names(layer: &Layer) -> impl Iterator<Item = String> {
+pub(crate) fn names(layer: &Layer) -> impl Iterator<Item = String> {
     let predictors = layer.ffn.experts.iter().flat_map(Expert::predictor_names);
     layer.views().map(|view| view.tensor.clone()).chain(predictors)
 }

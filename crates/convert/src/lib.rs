@@ -33,6 +33,7 @@ mod rows;
 mod sections;
 mod settings;
 mod source;
+mod staging;
 mod strings;
 mod text;
 mod view;
@@ -42,6 +43,6 @@ pub use crate::conversion::{Estimate, convert, project, text_files, weight_files
 pub use crate::error::{Error, Result};
 pub use crate::freshness::is_done;
 pub use crate::job::{Job, Weights};
-pub use crate::origin::{Host, HostEncoding, Origin, RangedFile};
+pub use crate::origin::{Host, HostEncoding, Origin, RangedFile, ShardRange, StageRequest};
 pub use crate::progress::Progress;
 pub use crate::source::{BlockSize, SourceEncoding};

@@ -16,6 +16,14 @@ pub trait Host: Sync {
     fn fetch(&self, shard: &str) -> engine::Result<PathBuf>;
     /// Opens a shard without downloading all of it. `None` if the shard is on this device.
     fn stream(&self, shard: &str) -> engine::Result<Option<Box<dyn RangedFile + '_>>>;
+    /// The size of a shard that comes through [`Host::stage`], and is never here whole. `None` if
+    /// the shard comes through [`Host::fetch`].
+    fn staged_size(&self, shard: &str) -> engine::Result<Option<u64>>;
+    /// Waits for the ranges that are needed now, and gives the file that holds each. The files of
+    /// ranges that `request` does not name are deleted.
+    fn stage(&self, request: StageRequest) -> engine::Result<Vec<PathBuf>>;
+    /// Deletes all staged ranges. False if a shard turns out not to have its published hash.
+    fn finish_staging(&self) -> engine::Result<bool>;
     /// Says that a shard will not be read again, even by a conversion that resumes.
     fn release(&self, shard: &str) -> engine::Result<()>;
     /// Looks up a GGUF type that the converter cannot dequantize itself. It fails if the host
@@ -23,6 +31,28 @@ pub trait Host: Sync {
     fn encoding(&self, gguf_type: u32, tensor: &str) -> engine::Result<HostEncoding>;
     /// Widens whole blocks of a type that [`Host::encoding`] has accepted.
     fn dequantize(&self, gguf_type: u32, blocks: &[u8], values: &mut [f32]) -> engine::Result<()>;
+}
+
+/// The bytes of a shard from `start` up to `end`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ShardRange {
+    /// The shard's file name.
+    pub shard: String,
+    /// The offset of the first byte.
+    pub start: u64,
+    /// The offset after the last byte.
+    pub end: u64,
+}
+
+/// What a conversion will read of the shards that are staged.
+#[derive(Clone, Copy)]
+pub struct StageRequest<'a> {
+    /// The ranges to wait for.
+    pub now: &'a [ShardRange],
+    /// The ranges to download in the background.
+    pub next: &'a [ShardRange],
+    /// All that will be needed after `now`, including `next`. It tells how far the download is.
+    pub later_bytes: u64,
 }
 
 /// A file of which any part can be read, such as one on a web server.

@@ -17,6 +17,7 @@ use crate::journal::{Entry, State};
 use crate::output::Output;
 use crate::progress::{Meter, Progress};
 use crate::sections::{Sink, Workshop, Writer};
+use crate::staging::Staging;
 use crate::text::TextFiles;
 use crate::{Error, Result, inventory};
 
@@ -88,6 +89,7 @@ pub(crate) fn outline(
 pub(crate) struct Model<'a> {
     pub checkpoint: &'a Checkpoint<'a>,
     pub blueprint: &'a Blueprint,
+    pub staging: &'a Staging<'a>,
     pub source: Provenance,
     pub text: TextFiles,
 }
@@ -95,7 +97,7 @@ pub(crate) struct Model<'a> {
 /// Writes every section, or those that come after what an earlier run `saved`.
 pub(crate) fn write(
     job: &Job,
-    Model { checkpoint, blueprint, source, mut text }: Model,
+    Model { checkpoint, blueprint, staging, source, mut text }: Model,
     saved: Option<Entry>,
     output: &mut Output,
     progress: &mut Progress,
@@ -104,6 +106,7 @@ pub(crate) fn write(
     let (state, residual) = saved.map(|entry| (entry.state, entry.residual)).unzip();
     if state.is_none() {
         blueprint.outer_views().try_for_each(|view| checkpoint.check(view))?;
+        staging.outer()?;
     }
     let (calibration, bos) = (text.calibration.take(), text.text.bos);
     let workshop = Workshop { checkpoint, pool: &pool, meter: &meter };
@@ -118,7 +121,7 @@ pub(crate) fn write(
         }
         None => State { header: writing.outer(source, text)?, miss_curve: MissCurve::new() },
     };
-    writing.remaining_layers(&mut state)?;
+    writing.remaining_layers(&mut state, staging)?;
     let miss_rates = writing.calibrator.map(|_| state.miss_curve.points()).unwrap_or_default();
     Ok(Header { miss_rates, ..state.header })
 }
@@ -160,7 +163,7 @@ impl<'m> Writing<'_, 'm> {
     }
 
     /// Writes the layers that `state` lacks. A shard is released only once the work on it is saved.
-    fn remaining_layers(&mut self, state: &mut State) -> Result<()> {
+    fn remaining_layers(&mut self, state: &mut State, staging: &Staging) -> Result<()> {
         let Workshop { checkpoint, meter, .. } = self.workshop;
         let (mut last_save, mut released) = (Instant::now(), 0);
         loop {
@@ -170,7 +173,8 @@ impl<'m> Writing<'_, 'm> {
                 true => inventory::shards_unused_by(checkpoint, rest),
                 false => Default::default(),
             };
-            if spent.len() > released || last_save.elapsed() > SAVE_PERIOD && !rest.is_empty() {
+            let drops_source = spent.len() > released || staging.is_active();
+            if drops_source || last_save.elapsed() > SAVE_PERIOD && !rest.is_empty() {
                 let residual = self.calibrator.as_ref().map(Calibrator::residual);
                 self.output.save(state, &residual.unwrap_or_default())?;
                 spent.iter().try_for_each(|shard| checkpoint.release(shard))?;
@@ -179,6 +183,7 @@ impl<'m> Writing<'_, 'm> {
             meter.set_remaining(rest.iter().map(Layer::parameters).sum())?;
             let Some(layer) = rest.first() else { return Ok(()) };
             inventory::check_layer(checkpoint, layer)?;
+            staging.layer(state.header.layers.len())?;
             state.header.layers.push(self.layer(layer, &mut state.miss_curve)?);
         }
     }
