@@ -7,6 +7,13 @@ import checkpoints
 import gguf
 import numpy as np
 
+# The quantized types whose values an import keeps, and the bits that each then takes for a weight.
+KEPT_TYPES = {
+    **{"Q4_0": 4.5, "Q4_1": 5, "Q5_0": 5.5, "Q5_1": 6, "Q8_0": 8.5, "IQ4_NL": 4.5, "MXFP4": 4.5},
+    **{"Q2_K": 2.625, "Q3_K": 3.5625, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625},
+    **{"IQ4_XS": 4.3125, "IQ3_XXS": 4.3125, "IQ3_S": 4.3125, "TQ1_0": 2.625, "TQ2_0": 2.625},
+    **{"IQ2_XXS": 3.3125, "IQ2_XS": 3.5625, "IQ2_S": 3.5625, "IQ1_S": 3.3125, "IQ1_M": 3.5625},
+}
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 KEYS = {
     "hidden_size": "embedding_length",

@@ -65,8 +65,8 @@ def test_a_flipped_byte_in_any_section(tiny_file, load_bytes):
 def test_what_a_newer_version_wrote_is_refused(tiny_file, load_bytes):
     body, header = split(tiny_file.read_bytes())
     load_bytes(join(body, header)).close()
-    with pytest.raises(powerinfer2.ModelFileError, match="version 2"):
-        load_bytes(join(body, header, version=2))
+    with pytest.raises(powerinfer2.ModelFileError, match="version 3"):
+        load_bytes(join(body, header, version=3))
     header["architecture"]["window"] = 7
     with pytest.raises(powerinfer2.ModelFileError, match="window"):
         load_bytes(join(body, header))

@@ -172,16 +172,18 @@ def random_blocks(kind, shape, random):
     return modest[random.integers(0, 20, shape[0] * shape[1] // weights)].reshape(shape[0], -1)
 
 
-NATIVE_KINDS = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
-
-
-@pytest.mark.parametrize("name", NATIVE_KINDS.split())
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", *gguf_files.KEPT_TYPES])
 def test_blocks_decode_to_the_packages_very_bits(name):
     kind = Kind[name]
     blocks = np.random.default_rng(0).integers(0, 256, (4000, gguf.GGML_QUANT_SIZES[kind][1]), "B")
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(blocks, kind).astype(np.float32).ravel()
-    ours = np.frombuffer(powerinfer2._core.dequantize(kind, blocks.tobytes()), np.float32)
+    codebook = powerinfer2._gguf.codebook(name) if re.match("IQ[123]", name) else None
+    ours = np.frombuffer(powerinfer2._core.dequantize(kind, blocks.tobytes(), codebook), np.float32)
+    if name.startswith("TQ"):
+        # A ternary weight is a difference, whose zero has no sign, and which needs a finite scale.
+        is_finite = np.isfinite(expected)
+        ours, expected = ours[is_finite], expected[is_finite] + np.float32(0)
     is_number = ~np.isnan(expected)
     assert is_number.mean() > 0.9
     assert np.isnan(ours[~is_number]).all()
@@ -247,8 +249,8 @@ def test_four_bit_files(tmp_path):
     assert distance(kept, logits(exact)) < distance(logits(exact, weights="q4"), logits(exact)) / 3
     path = gguf_files.write(tmp_path / "q4_1.gguf", BLOCKED, quantized(Kind.Q4_1)[0])
     with pytest.warns(powerinfer2.PowerInferWarning, match="already in Q4_1.*costs some quality"):
-        powerinfer2.load(path)
-    powerinfer2.load(path)
+        powerinfer2.load(path, weights="q4")
+    powerinfer2.load(path, weights="q4")
 
 
 @pytest.mark.parametrize("kind", ["bytes", "spaces"])

@@ -1,6 +1,7 @@
 """What the converter leaves to Python of GGUF: the names of a file's parts, and the rarer types.
 
-The types that need large codebooks, such as IQ2_XS, are dequantized by the `gguf` package.
+The `gguf` package supplies the codebooks of the IQ1, IQ2 and IQ3 types. It also dequantizes any type
+that the converter has no decoder for, such as NVFP4.
 """
 
 import re
@@ -46,6 +47,15 @@ def has_key(file: IO[bytes], key: str) -> bool:
         if not chunk or b"\0blk.0." in window:
             break
     return False
+
+
+def codebook(name: str) -> list[int]:
+    """The values of all the entries in the codebook of the type called `name`, in order."""
+    import gguf
+
+    kind = getattr(gguf.quants, name)
+    kind.init_grid()
+    return [int(value) for value in kind.grid.ravel()]
 
 
 def encoding(gguf_type: int, tensor: str) -> HostEncoding:

@@ -71,10 +71,17 @@ class Origin:
     def release(self, shard: str) -> None:
         """The user's own files are never deleted."""
 
+    def codebook(self, name: str) -> list[int]:
+        self._reserve_gguf_package()
+        return _gguf.codebook(name)
+
     def encoding(self, gguf_type: int, tensor: str) -> _gguf.HostEncoding:
+        self._reserve_gguf_package()
+        return _gguf.encoding(gguf_type, tensor)
+
+    def _reserve_gguf_package(self) -> None:
         if "gguf" not in sys.modules:
             self.reserve_memory(_gguf.IMPORT_BYTES)
-        return _gguf.encoding(gguf_type, tensor)
 
     def dequantize(self, gguf_type: int, blocks: bytes) -> bytes:
         return _gguf.dequantize(gguf_type, blocks)

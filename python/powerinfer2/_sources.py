@@ -17,8 +17,8 @@ from ._text_files import read_text
 from .errors import ArgumentError, CheckpointError, PowerInferError
 
 Source = _arguments.PathLike
-Weights = Literal["q4", "q8"]
-WEIGHTS = ("q4", "q8")
+Weights = Literal["auto", "q4", "q8"]
+WEIGHTS = ("auto", "q4", "q8")
 
 
 def convert(

@@ -61,12 +61,27 @@ impl ConversionJob {
     }
 }
 
+/// What `weights` comes to for `origin`: see [`convert::resolve_weights`].
+#[pyfunction]
+pub fn resolve_weights(origin: &Bound<PyAny>, weights: &str) -> PyResult<String> {
+    PyOrigin::with(origin, |origin, _| {
+        Ok(convert::resolve_weights(&origin, weights.parse()?)?.to_string())
+    })
+}
+
 /// The float32 values of the whole blocks in `blocks`, as the converter decodes them. `None` for a
 /// type that it leaves to the `gguf` package. The tests compare the two.
 #[pyfunction]
-pub fn dequantize(py: Python, gguf_type: u32, blocks: &[u8]) -> PyResult<Option<Vec<u8>>> {
+#[pyo3(signature = (gguf_type, blocks, codebook=None))]
+pub fn dequantize(
+    py: Python,
+    gguf_type: u32,
+    blocks: &[u8],
+    codebook: Option<Vec<i8>>,
+) -> PyResult<Option<Vec<u8>>> {
     detached(py, |_| {
-        let Some(encoding) = SourceEncoding::from_gguf(gguf_type) else { return Ok(None) };
+        let found = SourceEncoding::from_gguf(gguf_type, |_| Ok(codebook.unwrap_or_default()))?;
+        let Some(encoding) = found else { return Ok(None) };
         let (block, aligned) = (encoding.block(), bytemuck::pod_collect_to_vec::<_, u32>(blocks));
         let count = blocks.len() / block.bytes;
         let (raw, mut values) = (bytemuck::cast_slice(&aligned), vec![0f32; count * block.weights]);

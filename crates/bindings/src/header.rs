@@ -1,8 +1,9 @@
 //! What a model file's header says, as far as the command line shows it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use engine::format::{ActivationFunction, Cluster, Expert, Ffn};
+use engine::format::{ActivationFunction, BundleLayout, Cluster, Cold, Expert, Ffn, Format, Part};
 use pyo3::prelude::*;
 
 use crate::boundary::{Failure, detached};
@@ -13,6 +14,10 @@ pub struct Header {
     name: String,
     family: String,
     weights: String,
+    /// The weights that a quantized source had in each type.
+    source_types: BTreeMap<String, u64>,
+    /// The bytes of the matrices in each layout, by the layout's name. Predictors are left out.
+    layout_bytes: BTreeMap<String, usize>,
     parameters: u64,
     layers: usize,
     hidden: usize,
@@ -79,6 +84,31 @@ fn sparsity((layer, ffn): (usize, &Ffn)) -> Option<LayerSparsity> {
     })
 }
 
+fn layout_bytes(header: &engine::format::Header) -> BTreeMap<String, usize> {
+    let (width, mut totals) = (header.architecture.width(), BTreeMap::new());
+    let mut add = |format: Format, bytes| *totals.entry(format.0.to_string()).or_default() += bytes;
+    let tables = header.embedding.iter().map(|own| own.table).chain(header.positions);
+    let parts = header.parts().filter(|part| !matches!(part, Part::Predictors(_)));
+    for matrix in tables.chain(parts.flat_map(|part| header.matrices(part))) {
+        add(matrix.format, matrix.data.bytes);
+    }
+    for Ffn { formats, experts, .. } in header.layers.iter().map(|layer| &layer.ffn) {
+        let dense = experts.iter().flat_map(|expert| &expert.clusters);
+        let dense = dense.map(|cluster| formats.bytes(cluster.neurons, width));
+        let bundles =
+            experts.iter().flat_map(|expert| &expert.cold).map(Cold::neurons).sum::<usize>();
+        let BundleLayout { gate, up, down } = formats.bundle(width);
+        for sizes in dense.chain([[gate, up, down].map(|row| bundles * row.len())]) {
+            formats
+                .encodings()
+                .into_iter()
+                .zip(sizes)
+                .for_each(|(own, bytes)| add(Format(own), bytes));
+        }
+    }
+    totals
+}
+
 impl From<engine::format::Header> for Header {
     fn from(header: engine::format::Header) -> Self {
         let (shape, ffns) = (header.architecture, || header.layers.iter().map(|own| &own.ffn));
@@ -89,6 +119,8 @@ impl From<engine::format::Header> for Header {
             name: header.source.name.clone(),
             family: header.source.family.clone(),
             weights: header.source.weights.clone(),
+            source_types: header.source.source_types.clone(),
+            layout_bytes: layout_bytes(&header),
             parameters: header.source.parameters,
             layers: header.layers.len(),
             hidden: shape.hidden,

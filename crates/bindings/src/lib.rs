@@ -33,7 +33,7 @@ mod _core {
     use crate::answer::{Answers, Cancellation, Request, Stats, Step};
     use crate::boundary::detached;
     #[pymodule_export]
-    use crate::conversion::{ConversionJob, dequantize};
+    use crate::conversion::{ConversionJob, dequantize, resolve_weights};
     #[pymodule_export]
     use crate::device::{
         Device, Gpu, Measurement, MemoryLimit, Topology, find_gpu, is_busy, measure_device,

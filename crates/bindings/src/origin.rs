@@ -1,5 +1,5 @@
 //! Lets the converter call a `powerinfer2._origins.Origin`, which downloads, checks for room, and
-//! dequantizes the GGUF types that need codebooks.
+//! has the `gguf` package supply codebooks and dequantize the rarest types.
 
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -99,6 +99,10 @@ impl Host for PyOrigin {
 
     fn release(&self, shard: &str) -> engine::Result<()> {
         self.call(|origin| origin.call_method1("release", (shard,)).map(drop))
+    }
+
+    fn codebook(&self, name: &str) -> engine::Result<Vec<i8>> {
+        self.call(|origin| origin.call_method1("codebook", (name,))?.extract())
     }
 
     fn encoding(&self, gguf_type: u32, tensor: &str) -> engine::Result<HostEncoding> {

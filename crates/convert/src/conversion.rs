@@ -8,18 +8,18 @@ use crate::blueprint::Blueprint;
 use crate::calibration::DEFAULT_TEXT;
 use crate::checkpoint::Checkpoint;
 use crate::description::Description;
-use crate::freshness::{fingerprint, is_done};
+use crate::freshness::{fingerprint, is_done, stamp};
 use crate::head::TiedPair;
 use crate::job::{Job, Weights};
 use crate::journal::Entry;
 use crate::origin::Origin;
 use crate::output::Output;
 use crate::progress::Progress;
-use crate::source::{SourceEncoding, safetensors};
+use crate::source::{Source, safetensors};
 use crate::staging::Staging;
 use crate::text::TextFiles;
 use crate::writing::{self, Model, Outline};
-use crate::{Error, Result, adapter, head, inventory, text};
+use crate::{Error, Result, adapter, head, import, inventory, text};
 
 /// What converting a checkpoint is expected to take and to give.
 pub struct Estimate {
@@ -30,39 +30,48 @@ pub struct Estimate {
     /// The size of the `.pi2` file.
     pub file_bytes: u64,
     needs_calibration: bool,
+    /// What the user is told before the weights are read.
+    notice: Option<String>,
 }
 
 /// Projects a conversion from the config, with no weights at hand. It fails if it is unsupported.
 pub fn project(origin: &Origin, name: &str, weights: Weights) -> Result<Estimate> {
-    project_described(&Description::read(*origin)?, name, weights)
+    let description = Description::read(*origin)?;
+    project_described(&description, name, import::resolve(&description, weights), false)
 }
 
-fn project_described(description: &Description, name: &str, weights: Weights) -> Result<Estimate> {
-    let (blueprint, config) = (description.expected_blueprint()?, &description.config);
-    let source = provenance(description, &blueprint, name, weights);
-    let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
-    let download_bytes = match &description.gguf {
-        Some(gguf) => gguf.file_bytes,
-        None => source.parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 },
-    };
-    let Outline { header, file_bytes } = writing::outline(&blueprint, source, weights)?;
-    let needs_calibration = writing::needs_calibration(&blueprint, weights);
-    Ok(Estimate { header, download_bytes, file_bytes, needs_calibration })
-}
-
-fn provenance(
+/// `weights` is already resolved. `is_made_sparse` says that the job has a `sparsity`.
+fn project_described(
     description: &Description,
-    blueprint: &Blueprint,
     name: &str,
     weights: Weights,
-) -> Provenance {
-    Provenance {
+    is_made_sparse: bool,
+) -> Result<Estimate> {
+    let (blueprint, config) = (description.expected_blueprint()?, &description.config);
+    let gguf = description.gguf.as_ref();
+    let quantized = gguf.filter(|gguf| gguf.has_quantized_tensors());
+    let source = Provenance {
         name: name.into(),
         family: description.family.name.into(),
         weights: weights.to_string(),
+        source_types: quantized
+            .map(|own| import::source_types(own, &blueprint))
+            .unwrap_or_default(),
         fingerprint: String::new(),
         parameters: blueprint.parameters(),
-    }
+    };
+    let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
+    let download_bytes = match gguf {
+        Some(gguf) => gguf.file_bytes,
+        None => source.parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 },
+    };
+    let tensors = gguf.map(|gguf| gguf as &dyn Source);
+    let Outline { header, file_bytes } =
+        writing::outline(&blueprint, tensors, source, weights, is_made_sparse)?;
+    let needs_calibration = writing::needs_calibration(&blueprint, weights);
+    let notice =
+        gguf.and_then(|gguf| import::second_rounding_notice(gguf, &blueprint, &header, weights));
+    Ok(Estimate { header, download_bytes, file_bytes, needs_calibration, notice })
 }
 
 /// The files of a checkpoint, besides its config and its weights, that conversion looks for.
@@ -78,10 +87,12 @@ pub fn weight_files(folder: &Path) -> Result<Vec<String>> {
 /// Converts, unless `job.reuse` finds that done. The output appears whole or not at all, and a
 /// conversion that was stopped goes on from the last layer that it saved.
 pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
-    // The fingerprint is taken before anything is read, so that any later change is noticed.
-    let fingerprint = fingerprint(&job);
+    // The stamp is taken before anything is read, so that any later change is noticed.
+    let stamp = stamp(&job);
     let description = Description::read(job.origin)?;
-    let projection = project_described(&description, job.name, job.weights)?;
+    let job = Job { weights: import::resolve(&description, job.weights), ..job };
+    let is_made_sparse = job.sparsity.is_some();
+    let projection = project_described(&description, job.name, job.weights, is_made_sparse)?;
     let activation = projection.header.architecture.activation;
     let is_valid =
         |&share: &f32| activation == ActivationFunction::Swiglu && share > 0.0 && share < 1.0;
@@ -98,7 +109,7 @@ pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
     }
 
     let calibration = crc32fast::hash(job.calibration.unwrap_or_default().as_bytes());
-    let fingerprint = fingerprint?;
+    let fingerprint = fingerprint(stamp?, job.weights);
     let key = format!("{} {fingerprint} {calibration}", job.name);
     let total = projection.header.source.parameters;
     let mut output = Output::create(job.output, key, &mut || progress(0, total))?;
@@ -120,20 +131,20 @@ fn write(
     progress: &mut Progress,
 ) -> Result<()> {
     let origin = job.origin;
-    let Estimate { header: outline, file_bytes, needs_calibration, .. } = projection;
-    let total = outline.source.parameters;
+    let Estimate { header: outline, file_bytes, needs_calibration, notice, .. } = projection;
+    let (source, vocabulary) = (outline.source.clone(), { outline }.architecture.vocabulary);
+    let total = source.parameters;
     let weights_in = |bytes: u64| (total as f64 * bytes as f64 / file_bytes as f64) as u64;
     let saved = resume(job, output, |bytes| progress(weights_in(bytes).min(total - 1), total))?;
     let profiled = needs_calibration || job.sparsity.is_some() || job.calibration.is_some();
     let calibration = profiled.then(|| job.calibration.unwrap_or(DEFAULT_TEXT));
     let (family, config) = (description.family.name, &description.config);
-    let (gguf_text, vocabulary) =
-        (description.gguf_text.take(), { outline }.architecture.vocabulary);
+    let gguf_text = description.gguf_text.take();
     let text = TextFiles::read(&origin, family, config, gguf_text, vocabulary, calibration)?;
     platform::trim_heap();
     let unwritten = file_bytes.saturating_sub(saved.as_ref().map_or(0, |entry| entry.length));
     origin.host.map_or(Ok(()), |host| host.reserve(unwritten))?;
-    notify_of_second_rounding(&description, job.weights)?;
+    notice.map_or(Ok(()), |notice| origin.notify(&notice))?;
 
     // With an index, no weights are fetched until their names are known to be right.
     let checkpoint = description.open_weights()?;
@@ -146,35 +157,17 @@ fn write(
     if let Some(host) = origin.host.filter(|_| staging.is_active()) {
         host.reserve(unwritten + staging.extra_disk(file_bytes))?;
     }
-    let source =
-        Provenance { fingerprint, ..provenance(&description, &blueprint, job.name, job.weights) };
+    let source = Provenance { fingerprint, parameters: blueprint.parameters(), ..source };
     let model = Model { checkpoint: &checkpoint, blueprint: &blueprint, staging, source, text };
     let header = writing::write(job, model, saved, output, progress)?;
     if !staging.finish()? {
         output.continue_from(None)?;
         return Err(Error::WrongHash { path: origin.path.into() });
     }
-    if self::fingerprint(job)? != header.source.fingerprint {
+    if self::fingerprint(stamp(job)?, job.weights) != header.source.fingerprint {
         return Err(Error::checkpoint(origin.path, "changed during the conversion; try again"));
     }
     output.finish(&header)
-}
-
-/// Weights that are in fewer than 6 bits already lose noticeably by being rounded to q4.
-fn notify_of_second_rounding(description: &Description, weights: Weights) -> Result<()> {
-    let Some(gguf) = description.gguf.as_ref().filter(|_| weights == Weights::Q4) else {
-        return Ok(());
-    };
-    let is_harmed = |encoding: &&SourceEncoding| {
-        let block = encoding.block();
-        8 * block.bytes < 6 * block.weights && **encoding != SourceEncoding::Q4_0
-    };
-    let Some(encoding) = gguf.main_encoding().filter(is_harmed) else { return Ok(()) };
-    description.origin.notify(&format!(
-        "{} is already in {encoding}, and rounding it to q4 as well costs some quality; a Q8_0 or \
-         F16 file gives a better model",
-        gguf.metadata.label
-    ))
 }
 
 /// Where an earlier run of this conversion stopped, unless what it wrote has been damaged since.

@@ -6,7 +6,7 @@ use engine::format::{Header, ModelFile, Text};
 
 use crate::description::Description;
 use crate::head::TiedPair;
-use crate::job::Job;
+use crate::job::{Job, Weights};
 use crate::source::safetensors;
 use crate::{Origin, Result, adapter, text};
 
@@ -15,16 +15,26 @@ use crate::{Origin, Result, adapter, text};
 const RECIPE: u32 = 3;
 
 /// Whether `job.output` was made in this way from the checkpoint as it is now.
+///
+/// A `q4` file that records no quantized types serves for `auto` too. Either its source is floats,
+/// or version 0.1.0 made it by default.
 pub fn is_done(job: &Job) -> Result<bool> {
-    let (fingerprint, header) =
-        (fingerprint(job)?, ModelFile::open(job.output).and_then(|file| file.header()));
+    let (stamp, header) = (stamp(job)?, ModelFile::open(job.output).and_then(|file| file.header()));
     Ok(header.is_ok_and(|header| {
-        header.source.fingerprint == fingerprint && !has_known_fault(&job.origin, &header)
+        let is_in = |weights| header.source.fingerprint == fingerprint(stamp, weights);
+        let serves_auto = is_in(Weights::Q4) && header.source.source_types.is_empty();
+        (is_in(job.weights) || job.weights == Weights::Auto && serves_auto)
+            && !has_known_fault(&job.origin, &header)
     }))
 }
 
+/// What the header says of the checkpoint with this `stamp`, and of the way it was converted.
+pub(crate) fn fingerprint(stamp: u32, weights: Weights) -> String {
+    format!("{RECIPE}-{weights}-{stamp:08x}")
+}
+
 /// Covers the origin's version, or else the size and the time of every file that is read.
-pub(crate) fn fingerprint(Job { origin, sparsity, weights, .. }: &Job) -> Result<String> {
+pub(crate) fn stamp(Job { origin, sparsity, .. }: &Job) -> Result<u32> {
     let mut hasher = crc32fast::Hasher::new();
     if let Some(version) = origin.version {
         hasher.update(version.as_bytes());
@@ -42,7 +52,7 @@ pub(crate) fn fingerprint(Job { origin, sparsity, weights, .. }: &Job) -> Result
         }
     }
     hasher.update(&sparsity.unwrap_or(0.0).to_le_bytes());
-    Ok(format!("{RECIPE}-{weights}-{:08x}", hasher.finalize()))
+    Ok(hasher.finalize())
 }
 
 /// Whether a file made from a local source has a fault of version 0.1.0's converter. This runs at

@@ -16,10 +16,13 @@ pub enum Weights {
     Q4,
     /// 8 bits throughout.
     Q8,
+    /// A quantized source keeps its values, and its float matrices get 8 bits. For a source that
+    /// is all floats, a conversion starts by turning this into `Q4`.
+    Auto,
 }
 
 impl Weights {
-    /// The encoding of the FFN.
+    /// The encoding of the FFN, unless it keeps the source's blocks.
     pub(crate) fn bulk(self) -> Encoding {
         if self == Self::Q4 { Encoding::q4(quantize::table()) } else { Encoding::Q8 }
     }
@@ -29,15 +32,21 @@ impl FromStr for Weights {
     type Err = engine::Error;
 
     fn from_str(name: &str) -> engine::Result<Self> {
-        let complaint = || format!("`weights` is {name:?}, but must be \"q4\" or \"q8\"");
-        let known = [Self::Q4, Self::Q8].into_iter().find(|weights| weights.to_string() == name);
+        let complaint = || format!("`weights` is {name:?}, but must be \"auto\", \"q4\" or \"q8\"");
+        let known = [Self::Auto, Self::Q4, Self::Q8]
+            .into_iter()
+            .find(|weights| weights.to_string() == name);
         known.ok_or_else(|| engine::Error::Argument(complaint()))
     }
 }
 
 impl fmt::Display for Weights {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(if *self == Self::Q4 { "q4" } else { "q8" })
+        formatter.write_str(match self {
+            Self::Q4 => "q4",
+            Self::Q8 => "q8",
+            Self::Auto => "auto",
+        })
     }
 }
 

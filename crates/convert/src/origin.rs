@@ -26,6 +26,8 @@ pub trait Host: Sync {
     fn finish_staging(&self) -> engine::Result<bool>;
     /// Says that a shard will not be read again, even by a conversion that resumes.
     fn release(&self, shard: &str) -> engine::Result<()>;
+    /// The values of all the entries in the codebook of the GGUF type with this `name`, in order.
+    fn codebook(&self, name: &str) -> engine::Result<Vec<i8>>;
     /// Looks up a GGUF type that the converter cannot dequantize itself. It fails if the host
     /// cannot either, naming `tensor`.
     fn encoding(&self, gguf_type: u32, tensor: &str) -> engine::Result<HostEncoding>;
@@ -63,7 +65,7 @@ pub trait RangedFile {
     fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()>;
 }
 
-/// A GGUF type that the host dequantizes, such as IQ2_XS, which needs a large codebook.
+/// A GGUF type that the host dequantizes, such as NVFP4, because no layout holds it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostEncoding {
     /// The number that stands for the type in a GGUF file.

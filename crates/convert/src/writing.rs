@@ -17,6 +17,7 @@ use crate::journal::{Entry, State};
 use crate::output::Output;
 use crate::progress::{Meter, Progress};
 use crate::sections::{Sink, Workshop, Writer};
+use crate::source::Source;
 use crate::staging::Staging;
 use crate::text::TextFiles;
 use crate::{Error, Result, inventory};
@@ -37,18 +38,23 @@ pub(crate) struct Outline {
     pub file_bytes: u64,
 }
 
-/// Whether calibration has something to tell. It has little for a dense model in 8 bits.
+/// Whether calibration has something to tell. It has little for a dense model in 8 bits. An import
+/// does without it unless the model is sparse, because the engine learns how experts are used.
 pub(crate) fn needs_calibration(blueprint: &Blueprint, weights: Weights) -> bool {
     weights == Weights::Q4
         || blueprint.architecture.activation.threshold().is_some()
-        || blueprint.layers.iter().any(|layer| layer.ffn.router.is_some())
+        || weights != Weights::Auto
+            && blueprint.layers.iter().any(|layer| layer.ffn.router.is_some())
 }
 
-/// Counts what [`write`] would write, with no weights at hand.
+/// Counts what [`write`] would write, with no weights at hand. `tensors` are the checkpoint's, if
+/// they are known without fetching. `is_made_sparse` says that a SwiGLU model is given bundles.
 pub(crate) fn outline(
     blueprint: &Blueprint,
+    tensors: Option<&dyn Source>,
     source: Provenance,
     weights: Weights,
+    is_made_sparse: bool,
 ) -> Result<Outline> {
     let experts = blueprint.layers.iter().flat_map(|layer| &layer.ffn.experts);
     let clusters = experts.map(|expert| expert.gate.rows.len().div_ceil(MAX_ROWS));
@@ -57,7 +63,7 @@ pub(crate) fn outline(
     }
     // The preamble comes first.
     let (architecture, mut file_bytes) = (blueprint.architecture, SECTION_ALIGNMENT);
-    let sink = Sink::Counting { file_bytes: &mut file_bytes };
+    let sink = Sink::Counting { file_bytes: &mut file_bytes, source: tensors };
     let mut writer = Writer { sink, architecture, weights };
     let tokenizer_bytes = TOKENIZER_BYTES_PER_TOKEN * padded(architecture.vocabulary);
     let text = Text {
@@ -76,9 +82,9 @@ pub(crate) fn outline(
             output: is_calibrated.then(|| Scaling::neutral(padded(layer.output.weights.columns()))),
             ffn: Scaling::neutral(architecture.width()),
         };
-        let mut activity = match architecture.activation.threshold() {
-            Some(_) => AssumedActivity::sparse(&layer.ffn, architecture.active_experts),
-            None => AssumedActivity::dense(&layer.ffn, architecture.active_experts),
+        let mut activity = match is_made_sparse || architecture.activation.threshold().is_some() {
+            true => AssumedActivity::sparse(&layer.ffn, architecture.active_experts),
+            false => AssumedActivity::dense(&layer.ffn, architecture.active_experts),
         };
         header.layers.push(layer.write(&mut writer, scalings, &mut activity)?);
     }

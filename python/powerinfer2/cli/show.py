@@ -57,13 +57,31 @@ def _size(count: int) -> str:
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.0f} KiB"
 
 
+def _largest_first(amounts: dict[str, int]) -> list[tuple[str, int]]:
+    return sorted(amounts.items(), key=lambda item: -item[1])
+
+
+def _precision(header: _core.Header) -> str:
+    if not header.source_types:
+        return f"in {header.weights}"
+    shares = [
+        (name, count / header.parameters) for name, count in _largest_first(header.source_types)
+    ]
+    # Norms and biases are a sliver of F32 in every file.
+    listed = [f"{name} ({share:.1%})" for name, share in shares if share >= 0.001]
+    how = "imported" if header.weights == "auto" else f"in {header.weights}, rounded"
+    return f"{how} from {', '.join(listed)}"
+
+
 def _describe(header: _core.Header) -> dict[str, str]:
     ffn, embeddings = f"{header.expert_neurons} neurons", header.embedding_bytes
     if header.experts > 1:
         ffn = f"{header.active_experts} of {header.experts} experts, each of {ffn}"
+    layouts = _largest_first(header.layout_bytes)
     return {
         "model": f"{header.name} ({header.family})",
-        "weights": f"{header.parameters:,} in {header.weights}",
+        "weights": f"{header.parameters:,} {_precision(header)}",
+        "layouts": ", ".join(f"{name} ({_size(size)})" for name, size in layouts),
         "layers": f"{header.layers} of width {header.hidden}",
         "attention": f"{header.heads} heads of {header.head_dim}, {header.kv_heads} for KV",
         "FFN": f"{ffn} ({header.activation})",

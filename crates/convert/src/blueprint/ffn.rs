@@ -58,7 +58,7 @@ impl Ffn {
     ) -> Result<format::Ffn> {
         let matrices: Vec<_> = self.experts.iter().map(Expert::matrices).collect();
         let is_sparse = activity.is_sparse();
-        let style = writer.cluster_style(matrices[0], matrices.len(), scaling, is_sparse)?;
+        let style = writer.cluster_style(&matrices, scaling, is_sparse);
         let mut written = writer.clusters(&matrices, &style, activity)?;
         let mut experts = Vec::new();
         for (index, (expert, written)) in self.experts.iter().zip(&mut written).enumerate() {
@@ -71,7 +71,7 @@ impl Ffn {
             });
         }
         let router = self.router.as_ref().map(|router| router.write(writer)).transpose()?;
-        let column_scales = Some(writer.floats(&style.scaling.scales)?);
+        let column_scales = writer.column_scales(&style)?;
         let output_biases = writer.vectors(&self.output_biases)?;
         for (index, (expert, written)) in experts.iter_mut().zip(written).enumerate() {
             let predictor = activity.predictor(index, style.formats, &style.scaling.scales)?;

@@ -7,6 +7,21 @@ use crate::source::{Shard, SourceEncoding, StoredTensor};
 use crate::view::View;
 use crate::{RangedFile, Result};
 
+/// Parts of lines are read with the gaps between them if they are at least 1 in this many bytes.
+/// A read for each line would cost more than the copying, and would defeat the system's read-ahead.
+const LEAST_SHARE: usize = 8;
+/// The most bytes in a read that is rearranged afterwards.
+const STRETCH_BYTES: usize = 1 << 20;
+
+/// A line to read.
+#[derive(Clone, Copy)]
+struct WantedLine {
+    /// The line's index in the tensor.
+    stored: usize,
+    /// The line's index in the result.
+    place: usize,
+}
+
 /// A view's weights as they are stored: in lines of whole blocks. A line is a row of the view, or
 /// a column if the view is transposed.
 pub(crate) struct Blocks<'a> {
@@ -42,19 +57,37 @@ impl Blocks<'_> {
         span: Range<usize>,
         buffer: &'b mut Vec<u32>,
     ) -> Result<&'b [u8]> {
-        let (block, length) = (self.encoding().block(), self.line_length());
-        let span_bytes = block.bytes_of(span.len());
+        let block = self.encoding().block();
+        let (line_bytes, span_bytes) =
+            (block.bytes_of(self.line_length()), block.bytes_of(span.len()));
         buffer.resize((lines.len() * span_bytes).div_ceil(4), 0);
         let raw = &mut bytemuck::cast_slice_mut(buffer)[..lines.len() * span_bytes];
-        let mut rest = &mut *raw;
-        // Whole lines that follow each other in the file come in one read.
-        let adjoin = |&a: &usize, &b: &usize| {
-            span.len() == length && self.stored_line(a) + 1 == self.stored_line(b)
-        };
-        for run in lines.chunk_by(adjoin) {
-            let to = rest.split_off_mut(..run.len() * span_bytes).expect("it was sized so");
-            let within = block.bytes_of(self.stored_line(run[0]) * length + span.start);
-            self.shard.read_at(self.stored.offset + within as u64, to)?;
+        let first_offset = self.stored.offset + block.bytes_of(span.start) as u64;
+        let offset = |line: WantedLine| first_offset + line.stored as u64 * line_bytes as u64;
+
+        let wanted = |(place, &line)| WantedLine { stored: self.stored_line(line), place };
+        let mut lines = Vec::from_iter(lines.iter().enumerate().map(wanted));
+        lines.sort_unstable_by_key(|line| line.stored);
+        let reads_gaps = span_bytes * LEAST_SHARE >= line_bytes;
+        let mut stretch = Vec::new();
+        for neighbours in lines.chunk_by(|a, b| reads_gaps && a.stored + 1 == b.stored) {
+            let adjoin = |pair: &[WantedLine]| {
+                span_bytes == line_bytes && pair[0].place + 1 == pair[1].place
+            };
+            if neighbours.windows(2).all(adjoin) {
+                let start = neighbours[0].place * span_bytes;
+                let to = &mut raw[start..][..neighbours.len() * span_bytes];
+                self.shard.read_at(offset(neighbours[0]), to)?;
+                continue;
+            }
+            for lines in neighbours.chunks(STRETCH_BYTES.div_ceil(line_bytes)) {
+                stretch.resize((lines.len() - 1) * line_bytes + span_bytes, 0);
+                self.shard.read_at(offset(lines[0]), &mut stretch)?;
+                for (line, from) in lines.iter().zip(stretch.chunks(line_bytes)) {
+                    raw[line.place * span_bytes..][..span_bytes]
+                        .copy_from_slice(&from[..span_bytes]);
+                }
+            }
         }
         Ok(raw)
     }

@@ -2,15 +2,15 @@
 
 mod blocks;
 mod floats;
+mod repacking;
 
 use std::collections::BTreeSet;
 
-use kernels::Encoding;
-
 use self::blocks::Blocks;
-use crate::source::{Source, SourceEncoding};
+pub(crate) use self::repacking::Lines;
+use crate::source::Source;
 use crate::view::View;
-use crate::{Error, Result, quantize};
+use crate::{Error, Result};
 
 pub(crate) struct Checkpoint<'a> {
     pub source: Box<dyn Source + 'a>,
@@ -43,17 +43,6 @@ impl Checkpoint<'_> {
             return Err(Error::checkpoint(&shard.path, why));
         }
         Ok(Blocks { view, stored, shard })
-    }
-
-    /// The `.pi2` encoding that holds a view's blocks as they are, if there is one. The blocks must
-    /// run along the view's rows, or down its columns if `by_column`.
-    pub fn exact_encoding(&self, view: &View, by_column: bool) -> Result<Option<Encoding>> {
-        Ok(match self.blocks(view)?.encoding() {
-            _ if view.is_transposed != by_column => None,
-            SourceEncoding::Q4_0 => Some(Encoding::q4(quantize::even_table())),
-            SourceEncoding::Q8_0 => Some(Encoding::Q8),
-            _ => None,
-        })
     }
 
     /// Drops what has been read from the page cache.

@@ -4,11 +4,13 @@
 //! only counts their bytes.
 
 mod activity;
+mod choice;
 mod clusters;
+mod run;
 mod sink;
 mod writer;
 
 pub(crate) use self::activity::{Activity, ExpertActivity, Layout, QuantizedPredictor};
-pub(crate) use self::clusters::NeuronMatrices;
+pub(crate) use self::run::NeuronMatrices;
 pub(crate) use self::sink::{Sink, Storage, Workshop};
 pub(crate) use self::writer::Writer;

@@ -1,17 +1,19 @@
 //! Where sections go. Each comes as its size and a closure that makes its contents, so a sink that
 //! only counts needs no weights.
 
+use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::mpsc;
 
 use bytemuck::Pod;
 use engine::format::{Extent, SECTION_ALIGNMENT};
 use kernels::BLOCK;
-use rayon::prelude::*;
 
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::pieces::{PIECE_WEIGHTS, ranges};
 use crate::progress::Meter;
+use crate::source::Source;
 
 /// Keeps the bytes of sections, one section after another.
 pub(crate) trait Storage {
@@ -31,7 +33,8 @@ pub(crate) struct Workshop<'a, 'm> {
 
 pub(crate) enum Sink<'a, 'm> {
     /// Gives each section its place in a file that has `file_bytes` so far, and a checksum of 0.
-    Counting { file_bytes: &'a mut u64 },
+    /// `source` is `None` unless the checkpoint's tensors are known without fetching.
+    Counting { file_bytes: &'a mut u64, source: Option<&'a dyn Source> },
     /// Makes each section's contents, and stores them.
     Storing { workshop: Workshop<'a, 'm>, storage: &'a mut dyn Storage },
 }
@@ -53,11 +56,11 @@ pub(super) struct MatrixSize {
 }
 
 impl<'a> Sink<'a, '_> {
-    /// `None` if the sink only counts.
-    pub(super) fn checkpoint(&self) -> Option<&'a Checkpoint<'a>> {
+    /// The checkpoint's tensors, if they are known.
+    pub(super) fn source(&self) -> Option<&'a dyn Source> {
         match self {
-            Self::Counting { .. } => None,
-            Self::Storing { workshop, .. } => Some(workshop.checkpoint),
+            Self::Counting { source, .. } => *source,
+            Self::Storing { workshop, .. } => Some(&*workshop.checkpoint.source),
         }
     }
 
@@ -69,7 +72,7 @@ impl<'a> Sink<'a, '_> {
     ) -> Result<Extent> {
         let bytes = count * size_of::<T>();
         match self {
-            Self::Counting { file_bytes } => Ok(place(file_bytes, bytes)),
+            Self::Counting { file_bytes, .. } => Ok(place(file_bytes, bytes)),
             Self::Storing { workshop, storage } => {
                 storage.append(bytemuck::cast_slice(make(workshop.checkpoint)?.as_ref()))?;
                 Ok(close(*storage, bytes))
@@ -86,7 +89,7 @@ impl<'a> Sink<'a, '_> {
         mut inspect: impl FnMut(&[u8]),
     ) -> Result<Extent> {
         let (workshop, storage) = match self {
-            Self::Counting { file_bytes } => return Ok(place(file_bytes, bytes)),
+            Self::Counting { file_bytes, .. } => return Ok(place(file_bytes, bytes)),
             Self::Storing { workshop, storage } => (workshop, storage),
         };
         let rows_per_thread = rows.div_ceil(workshop.pool.current_num_threads());
@@ -109,7 +112,7 @@ impl<'a> Sink<'a, '_> {
         mut placed: impl FnMut(&Batch, Extent, &[u8]),
     ) -> Result<()> {
         match self {
-            Self::Counting { file_bytes } => {
+            Self::Counting { file_bytes, .. } => {
                 for batch in batches {
                     batch.sizes().for_each(|bytes| placed(batch, place(file_bytes, bytes), &[]));
                 }
@@ -130,8 +133,8 @@ impl<'a> Sink<'a, '_> {
 }
 
 impl Workshop<'_, '_> {
-    /// Makes the pieces in parallel, a few at a time, and stores them in order. `store` returns how
-    /// many weights its piece covered.
+    /// The pool makes the pieces, while this thread stores them in order. The pool is never more
+    /// than two pieces ahead for each of its threads. `store` returns the weights in its piece.
     fn make_in_order<Piece: Sync, Made: Send>(
         &self,
         pieces: &[Piece],
@@ -139,13 +142,22 @@ impl Workshop<'_, '_> {
         mut store: impl FnMut(&Piece, Made) -> Result<usize>,
     ) -> Result<()> {
         let Self { checkpoint, pool, meter } = *self;
-        for round in pieces.chunks(2 * pool.current_num_threads()) {
-            let made: Result<Vec<_>> =
-                pool.install(|| round.par_iter().map(|piece| make(checkpoint, piece)).collect());
-            let weights = round.iter().zip(made?).map(|(piece, made)| store(piece, made));
-            meter.advance(weights.sum::<Result<_>>()?)?;
-        }
-        Ok(())
+        let (make, ahead) = (&make, 2 * pool.current_num_threads());
+        pool.in_place_scope_fifo(|scope| {
+            let (mut unstarted, mut started) = (pieces.iter(), VecDeque::new());
+            for piece in pieces {
+                for next in unstarted.by_ref().take(ahead - started.len()) {
+                    let (sender, receiver) = mpsc::sync_channel(1);
+                    // After an error, nobody receives the pieces that were under way.
+                    scope.spawn_fifo(move |_| drop(sender.send(make(checkpoint, next))));
+                    started.push_back(receiver);
+                }
+                // Nothing arrives from a thread that panics. The scope then passes the panic on.
+                let Some(Ok(made)) = started.pop_front().map(|oldest| oldest.recv()) else { break };
+                meter.advance(store(piece, made?)?)?;
+            }
+            Ok(())
+        })
     }
 }
 

@@ -1,9 +1,12 @@
-//! Writes vectors and matrices, and chooses how each matrix is encoded.
+//! Writes vectors and matrices.
+
+use std::ops::Range;
 
 use engine::format::{Architecture, Embedding, Extent, Format, Projection, Tensor};
 use half::f16;
 use kernels::{BLOCK, Encoding, LANES, padded};
 
+use super::choice::{EncodingChoice, Form, choose};
 use super::sink::{MatrixSize, Sink};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -16,14 +19,6 @@ pub(crate) struct Writer<'a, 'm> {
     pub sink: Sink<'a, 'm>,
     pub architecture: Architecture,
     pub weights: Weights,
-}
-
-/// How a matrix will be stored.
-#[derive(Clone, Copy)]
-pub(super) struct EncodingChoice {
-    pub encoding: Encoding,
-    /// Whether the checkpoint's blocks keep their values. Such a matrix must not be scaled.
-    pub keeps_blocks: bool,
 }
 
 impl Writer<'_, '_> {
@@ -66,17 +61,17 @@ impl Writer<'_, '_> {
         })
     }
 
-    /// A table whose rows are looked up, in 8 bits.
+    /// A table whose rows are looked up, in 8 bits unless it keeps its blocks.
     pub fn table(&mut self, view: &View) -> Result<Tensor> {
-        self.matrix(view, Encoding::Q8, None, |_| {})
+        self.matrix(view, self.choose_encoding(view, Encoding::Q8), None, |_| {})
     }
 
     /// A table with a checksum for each panel, so that it can stay on flash.
     pub fn embedding(&mut self, view: &View) -> Result<Embedding> {
-        let encoding = self.choose_encoding(view, Encoding::Q8, false)?.encoding;
-        let (panel_bytes, mut crcs) = (encoding.bytes(LANES, padded(view.columns())), Vec::new());
+        let (choice, mut crcs) = (self.choose_encoding(view, Encoding::Q8), Vec::new());
+        let panel_bytes = choice.encoding.bytes(LANES, padded(view.columns()));
         let checksum = |bytes: &[u8]| crcs.extend(bytes.chunks(panel_bytes).map(crc32fast::hash));
-        let table = self.matrix(view, encoding, None, checksum)?;
+        let table = self.matrix(view, choice, None, checksum)?;
         let panel_crcs = self.sink.values(table.data.bytes / panel_bytes, |_| Ok(crcs))?;
         Ok(Embedding { table, panel_crcs })
     }
@@ -86,21 +81,18 @@ impl Writer<'_, '_> {
         &mut self,
         modules: [&Affine; N],
         wanted: [Encoding; N],
-        mut scaling: Option<Scaling>,
+        scaling: Option<Scaling>,
     ) -> Result<Projection<N>> {
-        let mut encodings = wanted;
-        for (module, encoding) in modules.iter().zip(&mut encodings) {
-            let choice = self.choose_encoding(&module.weights, *encoding, false)?;
-            *encoding = choice.encoding;
-            if choice.keeps_blocks {
-                scaling = scaling.as_ref().map(Scaling::unscaled);
-            }
-        }
-        let scaling = scaling.as_ref();
-        let column_scales = scaling.map(|scaling| self.floats(&scaling.scales)).transpose()?;
+        let choices: [_; N] = std::array::from_fn(|index| {
+            self.choose_encoding(&modules[index].weights, wanted[index])
+        });
+        let keeps_any = choices.iter().any(|choice| choice.keeps_blocks);
+        let scaling = scaling.map(|scaling| if keeps_any { scaling.unscaled() } else { scaling });
+        let scaled = scaling.as_ref().filter(|_| !keeps_any);
+        let column_scales = scaled.map(|scaling| self.floats(&scaling.scales)).transpose()?;
         let mut matrices = Vec::new();
-        for (module, encoding) in modules.iter().zip(encodings) {
-            matrices.push(self.matrix(&module.weights, encoding, scaling, |_| {})?);
+        for (module, choice) in modules.iter().zip(choices) {
+            matrices.push(self.matrix(&module.weights, choice, scaling.as_ref(), |_| {})?);
         }
         Ok(Projection {
             column_scales,
@@ -109,38 +101,29 @@ impl Writer<'_, '_> {
         })
     }
 
-    /// The checkpoint's blocks are kept if the file can hold them, unless they are wider than
-    /// `wanted`. With `by_column`, the file's blocks run down the view's columns.
-    pub(super) fn choose_encoding(
-        &self,
-        view: &View,
-        wanted: Encoding,
-        by_column: bool,
-    ) -> Result<EncodingChoice> {
-        let exact = match self.sink.checkpoint() {
-            Some(checkpoint) => checkpoint.exact_encoding(view, by_column)?,
-            None => None,
-        };
-        let kept = exact.filter(|&exact| exact != Encoding::Q8 || wanted == Encoding::Q8);
-        Ok(EncodingChoice { encoding: kept.unwrap_or(wanted), keeps_blocks: kept.is_some() })
+    fn choose_encoding(&self, view: &View, wanted: Encoding) -> EncodingChoice {
+        choose(self.sink.source(), self.weights, [view].into_iter(), wanted, Form::Panels)
     }
 
     /// `inspect` sees the stored bytes, in whole panels.
     fn matrix(
         &mut self,
         view: &View,
-        encoding: Encoding,
+        EncodingChoice { encoding, keeps_blocks }: EncodingChoice,
         scaling: Option<&Scaling>,
         inspect: impl FnMut(&[u8]),
     ) -> Result<Tensor> {
         let (rows, columns) = (padded(view.rows.len()), padded(view.columns()));
-        let quantize = |checkpoint: &Checkpoint, rows| {
+        let make = |checkpoint: &Checkpoint, rows: Range<usize>| {
+            if keeps_blocks {
+                return checkpoint.lines(view, &Vec::from_iter(rows), 0..columns)?.matrix();
+            }
             let mut values = checkpoint.read(view, rows, 0..columns)?;
             scaling.inspect(|scaling| scaling.divide(&mut values));
             let importance = scaling.map_or(&[1.0; BLOCK][..], |scaling| &scaling.importance);
             Ok(quantize_weighted(encoding, &values, columns, importance))
         };
         let size = MatrixSize { rows, columns, bytes: encoding.bytes(rows, columns) };
-        Ok(Tensor { format: Format(encoding), data: self.sink.matrix(size, quantize, inspect)? })
+        Ok(Tensor { format: Format(encoding), data: self.sink.matrix(size, make, inspect)? })
     }
 }

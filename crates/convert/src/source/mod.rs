@@ -3,13 +3,14 @@
 //! A [`Source`] knows nothing of models. A family says which tensor plays which role, and
 //! [`Checkpoint`](crate::checkpoint::Checkpoint) reads a role's raw blocks or its floats.
 
-mod dequantize;
 mod encoding;
 pub(crate) mod gguf;
+mod quantized;
 pub(crate) mod safetensors;
 mod shards;
 
 pub use self::encoding::{BlockSize, SourceEncoding};
+pub use self::quantized::Quantized;
 pub(crate) use self::shards::{Shard, Shards};
 use crate::{Error, Origin, Result};
 
@@ -37,6 +38,11 @@ pub(crate) trait Source: Sync {
 
     /// Fails if the tensor is missing, or its encoding cannot be read. This may fetch its shard.
     fn describe(&self, tensor: &str) -> Result<StoredTensor>;
+
+    /// A tensor's encoding, unless it is missing or in floats. This fetches no shard.
+    fn quantized_encoding(&self, _tensor: &str) -> Option<&SourceEncoding> {
+        None
+    }
 
     fn has(&self, tensor: &str) -> bool {
         self.shard_of(tensor).is_some()

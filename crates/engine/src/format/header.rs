@@ -58,8 +58,11 @@ pub struct Provenance {
     pub name: String,
     /// The checkpoint's `model_type`. The engine does not look at it.
     pub family: String,
-    /// `q4` or `q8`.
+    /// The `weights` that it was converted with. `auto` means that a quantized source was imported.
     pub weights: String,
+    /// How many weights a quantized source had in each type, such as `Q4_K`. Empty for floats.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub source_types: BTreeMap<String, u64>,
     /// Changes when the checkpoint or the way of converting it does.
     pub fingerprint: String,
     /// The number of weights, without padding.

@@ -5,8 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use super::bounds::MAX_HEADER_BYTES;
 use super::tensor::Extent;
 
-/// The format version that this build writes.
-pub const VERSION: u32 = 1;
+/// The format version that this build writes. It added layouts to version 1, and changed nothing.
+pub const VERSION: u32 = 2;
 
 /// The high bit and the line ending expose a copy made in text mode.
 const MAGIC: [u8; 8] = *b"\x89PI2\r\n\x1a\n";
@@ -50,11 +50,11 @@ impl Preamble {
         if this.crc != this.checksum() {
             return Err("its first bytes are damaged".into());
         }
-        if this.version != VERSION {
+        if !(1..=VERSION).contains(&this.version) {
             let version = this.version;
             return Err(format!(
-                "it has format version {version}, and this powerinfer2 reads {VERSION} (a newer \
-                 one may read it)"
+                "it has format version {version}, and this powerinfer2 reads 1 to {VERSION} (a \
+                 newer one may read it)"
             ));
         }
         let (offset, bytes) = (this.header_offset, this.header_bytes as usize);

@@ -222,10 +222,11 @@ impl Reader<'_> {
         ListedTensor { name, gguf_type, .. }: &ListedTensor,
     ) -> Result<SourceEncoding> {
         let tensor = format!("{name} in {}", self.part);
-        match (SourceEncoding::from_gguf(*gguf_type), self.origin.host) {
-            (Some(encoding), _) => Ok(encoding),
-            (None, Some(host)) => Ok(SourceEncoding::Hosted(host.encoding(*gguf_type, &tensor)?)),
-            (None, None) => Err(Error::Unsupported(format!("{tensor} is in type {gguf_type}"))),
+        let unsupported = || Error::Unsupported(format!("{tensor} is in type {gguf_type}"));
+        let host = || self.origin.host.ok_or_else(unsupported);
+        match SourceEncoding::from_gguf(*gguf_type, |name| Ok(host()?.codebook(name)?))? {
+            Some(encoding) => Ok(encoding),
+            None => Ok(SourceEncoding::Hosted(host()?.encoding(*gguf_type, &tensor)?)),
         }
     }
 

@@ -57,13 +57,22 @@ impl<'a> Gguf<'a> {
         self.tensors.get(tensor).map(|stored| &stored.shape[..])
     }
 
+    /// `None` if there is no such tensor.
+    pub fn encoding(&self, tensor: &str) -> Option<&SourceEncoding> {
+        self.tensors.get(tensor).map(|stored| &stored.encoding)
+    }
+
+    pub fn has_quantized_tensors(&self) -> bool {
+        self.tensors.values().any(|stored| !stored.encoding.is_float())
+    }
+
     /// Reads a small tensor of finite F32 values that is really a setting, without fetching its
     /// shard. The tensor is no longer listed afterwards.
     pub fn take_setting(&mut self, tensor: &str) -> Result<Option<Vec<f32>>> {
         let Some(stored) = self.tensors.remove(tensor) else { return Ok(None) };
         let wrong = || metadata::damaged(&stored.shard, format_args!("has a wrong {tensor}"));
         let count: usize = stored.shape.iter().product();
-        if stored.encoding != SourceEncoding::F32 || count > MAX_SMALL_TENSOR_BYTES / 4 {
+        if !matches!(stored.encoding, SourceEncoding::F32) || count > MAX_SMALL_TENSOR_BYTES / 4 {
             return Err(wrong());
         }
         let mut values = vec![0f32; count];
@@ -77,7 +86,7 @@ impl<'a> Gguf<'a> {
         let mut totals: Vec<(&SourceEncoding, usize)> = Vec::new();
         for StoredTensor { encoding, shape, .. } in self.tensors.values() {
             let weights = shape.iter().product();
-            match totals.iter_mut().find(|(own, _)| *own == encoding) {
+            match totals.iter_mut().find(|(own, _)| own.name() == encoding.name()) {
                 Some((_, total)) => *total = total.saturating_add(weights),
                 None => totals.push((encoding, weights)),
             }
@@ -101,5 +110,9 @@ impl Source for Gguf<'_> {
 
     fn describe(&self, tensor: &str) -> Result<StoredTensor> {
         self.tensors.get(tensor).cloned().ok_or_else(|| self.lacks(tensor))
+    }
+
+    fn quantized_encoding(&self, tensor: &str) -> Option<&SourceEncoding> {
+        self.encoding(tensor).filter(|encoding| !encoding.is_float())
     }
 }

@@ -1,0 +1,97 @@
+//! What becomes of a source that is already quantized, and what the user is told of that.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use engine::format::Header;
+
+use crate::Result;
+use crate::blueprint::Blueprint;
+use crate::description::Description;
+use crate::job::Weights;
+use crate::origin::Origin;
+use crate::source::gguf::Gguf;
+use crate::source::{Source, SourceEncoding};
+use crate::view::View;
+
+/// What `weights` comes to for this checkpoint. `Auto` stays itself if any tensor is quantized, and
+/// is `Q4` otherwise. This reads a config or a GGUF file's headers, and no weights.
+pub fn resolve_weights(origin: &Origin, weights: Weights) -> Result<Weights> {
+    match weights {
+        Weights::Auto => Ok(resolve(&Description::read(*origin)?, weights)),
+        chosen => Ok(chosen),
+    }
+}
+
+pub(crate) fn resolve(description: &Description, weights: Weights) -> Weights {
+    let is_quantized = description.gguf.as_ref().is_some_and(Gguf::has_quantized_tensors);
+    if weights == Weights::Auto && !is_quantized { Weights::Q4 } else { weights }
+}
+
+/// How many of the model's weights `gguf` has in each type.
+pub(crate) fn source_types(gguf: &Gguf, blueprint: &Blueprint) -> BTreeMap<String, u64> {
+    let mut counts = BTreeMap::new();
+    for view in blueprint.views() {
+        if let Some(encoding) = gguf.encoding(&view.tensor) {
+            *counts.entry(encoding.name().into()).or_default() += view.weights();
+        }
+    }
+    counts
+}
+
+/// What to tell the user if quantized weights are rounded again in a file like `outline`.
+pub(crate) fn second_rounding_notice(
+    gguf: &Gguf,
+    blueprint: &Blueprint,
+    outline: &Header,
+    weights: Weights,
+) -> Option<String> {
+    let label = &gguf.metadata.label;
+    match weights {
+        Weights::Auto => {
+            let types = Vec::from_iter(types_not_kept(gguf, blueprint, outline)).join(" and ");
+            let why = match outline.experts().any(|expert| expert.cold.is_some()) {
+                true => "a sparse FFN's neurons are stored one by one",
+                false => "no layout holds them as they are",
+            };
+            (!types.is_empty()).then(|| {
+                format!(
+                    "some of the {types} matrices in {label} cannot keep their blocks, because \
+                     {why}; they are rounded to 8 bits, or to 4 if they have fewer, which costs \
+                     little quality; `weights=\"q4\"` gives a smaller file"
+                )
+            })
+        }
+        Weights::Q8 => None,
+        _ => {
+            // Weights that are in fewer than 6 bits already lose noticeably. Q4_0 is kept.
+            let is_harmed = |own: &&SourceEncoding| own.block().is_under(6) && own.name() != "Q4_0";
+            let encoding = gguf.main_encoding().filter(is_harmed)?;
+            Some(format!(
+                "{label} is already in {encoding}, and rounding it to {weights} as well costs some \
+                 quality; `weights=\"auto\"` keeps its values"
+            ))
+        }
+    }
+}
+
+/// The quantized types of the matrices that `outline` has in another encoding than their own.
+fn types_not_kept<'a>(
+    gguf: &'a Gguf,
+    blueprint: &Blueprint,
+    outline: &Header,
+) -> BTreeSet<&'a str> {
+    let quantized = |view: &View| gguf.quantized_encoding(&view.tensor);
+    let hosted =
+        blueprint.views().filter_map(quantized).filter(|own| own.exact_encoding().is_none());
+    let mut types = BTreeSet::from_iter(hosted.map(SourceEncoding::name));
+    for (layer, stored) in blueprint.layers.iter().zip(&outline.layers) {
+        for expert in &layer.ffn.experts {
+            let views = [Some(&expert.gate), expert.up.as_ref(), Some(&expert.down)];
+            for (view, encoding) in views.into_iter().zip(stored.ffn.formats.encodings()) {
+                let differs = |own: &&SourceEncoding| own.exact_encoding() != Some(encoding);
+                types.extend(view.and_then(quantized).filter(differs).map(SourceEncoding::name));
+            }
+        }
+    }
+    types
+}

@@ -1,0 +1,62 @@
+//! Decides whether a matrix keeps the checkpoint's blocks, or is rounded to another encoding.
+
+use kernels::Encoding;
+
+use crate::job::Weights;
+use crate::quantize::even_table;
+use crate::source::Source;
+use crate::view::View;
+
+/// How a matrix will be stored.
+#[derive(Clone, Copy)]
+pub(super) struct EncodingChoice {
+    pub encoding: Encoding,
+    /// Whether the checkpoint's blocks keep their values. Such a matrix must not be scaled.
+    pub keeps_blocks: bool,
+}
+
+/// The form in which the file has a matrix's weights, which limits the blocks that it can keep.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    /// Panels, whose blocks run along the rows.
+    Panels,
+    /// The gate or up of a sparse FFN, some of whose rows are in bundles.
+    BundledRows,
+    /// The down of a sparse FFN. Some of its columns are in bundles, and the rest in panels.
+    BundledColumns,
+}
+
+/// The one encoding of all of `views`, which is `wanted` unless they keep their blocks.
+///
+/// `source` is `None` if the checkpoint's types are not known, which means that they are floats.
+pub(super) fn choose<'v>(
+    source: Option<&dyn Source>,
+    weights: Weights,
+    views: impl Iterator<Item = &'v View> + Clone,
+    wanted: Encoding,
+    form: Form,
+) -> EncodingChoice {
+    let stored = |view: &View| source?.quantized_encoding(&view.tensor);
+    let mut exact = views.clone().map(|view| {
+        let runs_alike = view.is_transposed == (form == Form::BundledColumns);
+        stored(view)?.exact_encoding().filter(|_| runs_alike)
+    });
+    let first = exact.next().flatten();
+    let shared = first.filter(|_| exact.all(|other| other == first));
+
+    let is_q4_0 = |exact| exact == Encoding::q4(even_table());
+    let can_keep = |&exact: &Encoding| match (weights, form) {
+        (Weights::Auto, Form::Panels) => true,
+        (Weights::Auto, Form::BundledRows) => exact.suits_rows(),
+        // The columns that go into panels are rounded again, which only these two encodings suit.
+        _ => is_q4_0(exact) || exact == Encoding::Q8 && wanted == Encoding::Q8,
+    };
+    if let Some(encoding) = shared.filter(can_keep) {
+        return EncodingChoice { encoding, keeps_blocks: true };
+    }
+    // Rounding to 4 bits adds little to the error of weights that have fewer.
+    let is_coarse = |view| stored(view).is_some_and(|own| own.block().is_under(4));
+    let takes_4_bits = weights == Weights::Auto && { views }.all(is_coarse);
+    let encoding = if takes_4_bits { Encoding::q4(crate::quantize::table()) } else { wanted };
+    EncodingChoice { encoding, keeps_blocks: false }
+}
