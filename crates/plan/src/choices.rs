@@ -42,7 +42,7 @@ impl Choices {
         let doublings = (0..).map(|doubling| MemoryNeeds::STAGING_PAGES.start() << doubling);
         let staging = doublings.take_while(|pages| MemoryNeeds::STAGING_PAGES.contains(pages));
         let (least_cold, most_cold) = needs.cold_pages().into_inner();
-        let cold = COLD_SHARES.map(|share| (share * needs.cluster_pages as f64) as usize);
+        let cold = COLD_SHARES.map(|share| (share * needs.cluster_bytes as f64) as usize / page);
         let cold = cold.map(|pages| pages.clamp(least_cold, most_cold));
         let cold = BTreeSet::from_iter(cold.into_iter().chain([least_cold]));
 

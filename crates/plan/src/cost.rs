@@ -123,7 +123,7 @@ impl<'a> CostModel<'a> {
         let unpaged = graph.pick(&choices.prefill_chunk, |own| needs.unpaged(context, own) as f64);
         let overhead =
             graph.pick(&choices.bundle_request_bytes, |own| needs.cold_overhead(own) as f64);
-        let (over, stored) = (unpaged - memory, pages(needs.cluster_pages));
+        let (over, stored) = (unpaged - memory, needs.cluster_bytes as f64);
         // A full context takes the hot segment's pages, and all but a few of the others'.
         let lack_of_context = over
             + pages(needs.kv_pages(context))

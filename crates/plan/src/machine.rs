@@ -91,7 +91,7 @@ pub(crate) struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     pub fn new(model: &'a ModelCosts, device: &'a Device, cores: &'a [usize], turn: Turn) -> Self {
-        let cluster_bytes = match model.needs.cluster_pages {
+        let cluster_bytes = match model.needs.clusters {
             0 => model.needs.page_bytes as f64,
             clusters => model.work.stored_bytes / clusters as f64,
         };

@@ -35,14 +35,13 @@ impl Arena {
     /// The next `bytes`, zeroed. They keep the arena's alignment if all sizes are multiples of it.
     pub fn take(&mut self, bytes: usize) -> Buffer {
         assert!(bytes <= self.unused.len(), "the arena is exhausted");
-        let start = self.map.as_mut_ptr().wrapping_add(self.unused.start);
         self.unused.start += bytes;
-        let start = NonNull::new(start).expect("a mapping is not at address zero");
-        Buffer { start, bytes, filled: 0..0, _map: Arc::clone(&self.map) }
+        // SAFETY: these bytes were within the unused part of the mapping, and have now left it.
+        unsafe { Buffer::new(&self.map, self.unused.start - bytes, bytes) }
     }
 }
 
-/// Sole ownership of part of an [`Arena`]. Moving it never moves its bytes.
+/// Sole ownership of part of an [`Arena`] or a [`Shelf`](crate::Shelf). Moving it never moves its bytes.
 pub struct Buffer {
     pub(crate) start: NonNull<u8>,
     bytes: usize,
@@ -56,6 +55,14 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
+    /// # Safety
+    /// The `bytes` from `offset` must lie within `map`, and belong to no other buffer.
+    pub(crate) unsafe fn new(map: &Arc<MmapRaw>, offset: usize, bytes: usize) -> Self {
+        let start = NonNull::new(map.as_mut_ptr().wrapping_add(offset));
+        let start = start.expect("a mapping is not at address zero");
+        Self { start, bytes, filled: 0..0, _map: Arc::clone(map) }
+    }
+
     /// The bytes that the last read asked for, without the margins that aligned it.
     pub fn filled(&self) -> &[u8] {
         &self[self.filled.clone()]
@@ -72,7 +79,7 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: `take` gave these bytes to no other buffer, and `_map` keeps them mapped.
+        // SAFETY: by `new`, no other buffer has these bytes, and `_map` keeps them mapped.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.bytes) }
     }
 }

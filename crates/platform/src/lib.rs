@@ -7,6 +7,7 @@ pub mod flash;
 mod memory;
 mod metered;
 pub mod page_cache;
+mod shelf;
 mod signal;
 mod slots;
 mod team;
@@ -15,6 +16,7 @@ pub use arena::{Arena, Buffer};
 pub use cores::{Class, Cores};
 pub use memory::{MemoryLimit, available_memory, memory_limit, trim_heap};
 pub use metered::{MeteredAllocator, heap_growth};
+pub use shelf::{Shelf, system_page_bytes};
 pub use slots::{Slot, Slots};
 pub use team::{Pool, Team};
 

@@ -3,6 +3,9 @@
 //! Decoding scans the layers in a cycle, and LRU never hits on a cycle larger than the cache. So
 //! each cluster is scored by the decayed share of tokens that used it, and a miss gets in only by
 //! beating the weakest resident.
+//!
+//! A cluster's size counts both in the reads that it saves and in the memory that it takes. So its
+//! worth for each byte is its score, and clusters of all sizes are ranked together.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -10,6 +13,9 @@ use std::ops::Range;
 
 /// The weight of the latest token in a score.
 const DECAY: f32 = 1.0 / 48.0;
+/// Moving memory from one size of cluster to another costs page faults, and scores are noisy. So
+/// it moves only to a size whose clusters are worth this many times as much.
+const TRADE_MARGIN: f32 = 1.25;
 
 /// How much the average token needs a cluster.
 #[derive(Clone, Copy)]
@@ -21,7 +27,7 @@ pub(crate) struct ClusterUse {
 }
 
 impl ClusterUse {
-    /// The share of a page that holding the cluster saves reading, for the average token.
+    /// The bytes of reading that each byte of the cluster saves the average token, if it is held.
     fn worth(self) -> f32 {
         self.score * self.density
     }
@@ -41,29 +47,42 @@ struct Claim {
     cluster: u32,
 }
 
+impl Claim {
+    /// Whether this claim is so much weaker than `other` that memory should change its size for it.
+    /// Where every token needs both clusters there is no noise, and the spread decides.
+    fn yields_memory_to(self, other: Self) -> bool {
+        let (worth, other_worth) = (f32::from_bits(self.worth), f32::from_bits(other.worth));
+        worth * TRADE_MARGIN < other_worth || worth == 1.0 && self < other
+    }
+}
+
 struct ScoredCluster {
     usage: ClusterUse,
-    layer: usize,
+    layer: u32,
+    /// The index of the cluster's [`Peers`].
+    peers: u32,
     resident: bool,
 }
 
 impl ScoredCluster {
     /// `cluster` is this cluster's number, and `first` the number of its layer's first.
     fn claim(&self, cluster: usize, first: usize) -> Claim {
-        let spread = |index: usize| Reverse((index as u32).reverse_bits());
         Claim {
             worth: self.usage.worth().abs().to_bits(),
-            spread_in_layer: spread(cluster - first),
-            spread_over_layers: spread(self.layer),
+            spread_in_layer: Reverse(((cluster - first) as u32).reverse_bits()),
+            spread_over_layers: Reverse(self.layer.reverse_bits()),
             cluster: cluster as u32,
         }
     }
 }
 
-/// One layer's clusters, and the order in which its residents would be evicted.
-struct LayerResidents {
-    clusters: Range<usize>,
-    /// The claims of the residents, the weakest on top. It has room for all of `clusters`.
+/// One layer's clusters of one size, and the order in which the resident ones would be evicted.
+struct Peers {
+    /// The numbers of all the layer's clusters, of any size.
+    layer: Range<usize>,
+    /// The memory that each of the peers takes.
+    held_bytes: usize,
+    /// The claims of the residents, the weakest on top. It has room for all the peers.
     claims: BinaryHeap<Reverse<Claim>>,
     /// Whether scores have changed since `claims` was built. It is rebuilt when a victim is next
     /// needed: at most once for each pass, and never in a model that has no misses.
@@ -73,26 +92,46 @@ struct LayerResidents {
 /// Clusters are numbered through the layers in order.
 pub(crate) struct HotSegment {
     clusters: Vec<ScoredCluster>,
-    layers: Vec<LayerResidents>,
+    layers: Vec<Range<usize>>,
+    peers: Vec<Peers>,
 }
 
 impl HotSegment {
-    /// An empty segment, given the expected use of each cluster of each layer.
-    pub fn new(uses: impl IntoIterator<Item = impl IntoIterator<Item = ClusterUse>>) -> Self {
-        let (mut clusters, mut layers) = (Vec::new(), Vec::new());
-        for (layer, uses) in uses.into_iter().enumerate() {
-            let start = clusters.len();
-            let scored = |usage| ScoredCluster { usage, layer, resident: false };
-            clusters.extend(uses.into_iter().map(scored));
-            let claims = BinaryHeap::with_capacity(clusters.len() - start);
-            layers.push(LayerResidents { clusters: start..clusters.len(), claims, is_stale: true });
+    /// An empty segment, given the expected use of each cluster of each layer, and the memory that
+    /// the cluster with a given number takes.
+    pub fn new(
+        uses: impl IntoIterator<Item = impl IntoIterator<Item = ClusterUse>>,
+        held_bytes: impl Fn(usize) -> usize,
+    ) -> Self {
+        let mut this = Self { clusters: Vec::new(), layers: Vec::new(), peers: Vec::new() };
+        for (layer, uses) in (0..).zip(uses) {
+            let start = this.clusters.len();
+            let scored = |usage| ScoredCluster { usage, layer, peers: 0, resident: false };
+            this.clusters.extend(uses.into_iter().map(scored));
+            let mut by_size = Vec::from_iter(start..this.clusters.len());
+            by_size.sort_by_key(|&cluster| held_bytes(cluster));
+            for alike in by_size.chunk_by(|&a, &b| held_bytes(a) == held_bytes(b)) {
+                alike.iter().for_each(|&id| this.clusters[id].peers = this.peers.len() as u32);
+                this.peers.push(Peers {
+                    layer: start..this.clusters.len(),
+                    held_bytes: held_bytes(alike[0]),
+                    claims: BinaryHeap::with_capacity(alike.len()),
+                    is_stale: true,
+                });
+            }
+            this.layers.push(start..this.clusters.len());
         }
-        Self { clusters, layers }
+        this
+    }
+
+    /// The memory that a cluster takes while it is resident.
+    pub fn held_bytes(&self, cluster: usize) -> usize {
+        self.peers[self.clusters[cluster].peers as usize].held_bytes
     }
 
     /// The numbers of a layer's clusters.
     pub fn layer(&self, layer: usize) -> Range<usize> {
-        self.layers[layer].clusters.clone()
+        self.layers[layer].clone()
     }
 
     pub fn contains(&self, cluster: usize) -> bool {
@@ -118,63 +157,103 @@ impl HotSegment {
     pub fn observe(&mut self, layer: usize, tokens: usize, uses: impl Fn(usize) -> usize) {
         let weight = 1.0 - (1.0 - DECAY).powi(tokens as i32);
         for cluster in self.layer(layer) {
-            let score = &mut self.clusters[cluster].usage.score;
-            *score += weight * (uses(cluster) as f32 / tokens as f32 - *score);
+            let ScoredCluster { usage, peers, .. } = &mut self.clusters[cluster];
+            usage.score += weight * (uses(cluster) as f32 / tokens as f32 - usage.score);
+            self.peers[*peers as usize].is_stale = true;
         }
-        self.layers[layer].is_stale = true;
     }
 
     /// Makes a cluster resident that was not.
     pub fn admit(&mut self, cluster: usize) {
         self.clusters[cluster].resident = true;
-        let (claim, layer) = (self.claim(cluster), &mut self.layers[self.clusters[cluster].layer]);
-        if !layer.is_stale {
-            layer.claims.push(Reverse(claim));
+        let claim = self.claim(cluster);
+        let peers = &mut self.peers[self.clusters[cluster].peers as usize];
+        if !peers.is_stale {
+            peers.claims.push(Reverse(claim));
         }
     }
 
-    /// Admits `cluster` in place of a weaker resident, which it returns. The residents of the
-    /// cluster's layer are pinned, because that layer is running.
-    pub fn displace(&mut self, cluster: usize) -> Option<usize> {
-        let weakest = self.weakest(Some(self.clusters[cluster].layer))?;
-        (self.claim(cluster) > weakest).then(|| {
-            self.admit(cluster);
-            self.remove(weakest)
-        })
+    /// Admits `cluster` if it deserves that, and says whether it did. It goes into `spare_bytes` if
+    /// it fits. Else it takes the memory of residents of other sizes that are much weaker, or the
+    /// place of the weakest of its own size.
+    ///
+    /// `victims` is filled with the residents that were evicted. None of them `is_busy`.
+    pub fn offer(
+        &mut self,
+        cluster: usize,
+        spare_bytes: usize,
+        is_busy: impl Fn(usize) -> bool,
+        victims: &mut Vec<usize>,
+    ) -> bool {
+        victims.clear();
+        let (claim, bytes, mut room) = (self.claim(cluster), self.held_bytes(cluster), spare_bytes);
+        if room < bytes {
+            let weakest_alike = self.weakest(|size| size == bytes, &is_busy);
+            // With more memory, this size would keep the weaker of the two as well.
+            let gained = weakest_alike.map_or(claim, |alike| alike.min(claim));
+            while room < bytes
+                && let Some(other) = self.weakest(|size| size != bytes, &is_busy)
+                && other.yields_memory_to(gained)
+            {
+                room += self.held_bytes(other.cluster as usize);
+                victims.push(self.remove(other));
+            }
+            if room < bytes {
+                victims.drain(..).for_each(|spared| self.admit(spared));
+                let Some(alike) = weakest_alike.filter(|&alike| alike < claim) else {
+                    return false;
+                };
+                victims.push(self.remove(alike));
+            }
+        }
+        self.admit(cluster);
+        true
     }
 
     /// Removes the weakest resident.
     pub fn evict(&mut self) -> Option<usize> {
-        self.weakest(None).map(|weakest| self.remove(weakest))
+        self.weakest(|_| true, |_| false).map(|weakest| self.remove(weakest))
     }
 
     fn claim(&self, cluster: usize) -> Claim {
         let scored = &self.clusters[cluster];
-        scored.claim(cluster, self.layers[scored.layer].clusters.start)
+        scored.claim(cluster, self.layers[scored.layer as usize].start)
     }
 
-    /// The weakest claim of a resident outside `pinned_layer`.
-    fn weakest(&mut self, pinned_layer: Option<usize>) -> Option<Claim> {
-        let layers = self.layers.iter_mut().enumerate();
-        let unpinned = layers.filter(|&(index, _)| Some(index) != pinned_layer);
-        let weakest_of = |(_, LayerResidents { clusters, claims, is_stale }): (_, &mut _)| {
-            if std::mem::take(is_stale) {
-                let residents = clusters.clone().filter(|&id| self.clusters[id].resident);
-                claims.clear();
-                claims.extend(
-                    residents.map(|id| Reverse(self.clusters[id].claim(id, clusters.start))),
-                );
+    /// The weakest claim of a resident whose size `suits`. One that `is_busy` is passed over, and
+    /// with it the stronger ones among its peers.
+    fn weakest(
+        &mut self,
+        suits: impl Fn(usize) -> bool,
+        is_busy: impl Fn(usize) -> bool,
+    ) -> Option<Claim> {
+        let mut weakest = None;
+        for (index, Peers { layer, held_bytes, claims, is_stale }) in (0..).zip(&mut self.peers) {
+            if !suits(*held_bytes) {
+                continue;
             }
-            claims.peek().map(|&Reverse(claim)| claim)
-        };
-        unpinned.filter_map(weakest_of).min()
+            if std::mem::take(is_stale) {
+                let scored = layer.clone().zip(&self.clusters[layer.clone()]);
+                let residents = scored.filter(|(_, own)| own.resident && own.peers == index);
+                claims.clear();
+                claims.extend(residents.map(|(id, own)| Reverse(own.claim(id, layer.start))));
+            }
+            if let Some(&Reverse(claim)) = claims.peek()
+                && weakest.is_none_or(|weakest| claim < weakest)
+                && !is_busy(claim.cluster as usize)
+            {
+                weakest = Some(claim);
+            }
+        }
+        weakest
     }
 
-    /// Evicts the cluster whose claim [`Self::weakest`] has just given, and returns its number.
+    /// Evicts the cluster with a claim from [`Self::weakest`], and returns its number. None of its
+    /// peers may have come or gone since.
     fn remove(&mut self, weakest: Claim) -> usize {
         let victim = &mut self.clusters[weakest.cluster as usize];
         victim.resident = false;
-        self.layers[victim.layer].claims.pop();
+        self.peers[victim.peers as usize].claims.pop();
         weakest.cluster as usize
     }
 }
@@ -189,9 +268,20 @@ mod tests {
     const WIDTH: usize = 8;
 
     fn filled(score: f32, capacity: usize) -> HotSegment {
-        let mut segment = HotSegment::new([[ClusterUse { score, density: 1.0 }; WIDTH]; LAYERS]);
+        let uses = [[ClusterUse { score, density: 1.0 }; WIDTH]; LAYERS];
+        let mut segment = HotSegment::new(uses, |_| 1);
         segment.ranking()[..capacity].iter().for_each(|&cluster| segment.admit(cluster));
         segment
+    }
+
+    /// Offers a cluster to a full segment of one size while all of its layer is busy, and returns
+    /// the victim.
+    fn displace(segment: &mut HotSegment, cluster: usize) -> Option<usize> {
+        let mut victims = Vec::new();
+        let is_admitted =
+            segment.offer(cluster, 0, |id| id / WIDTH == cluster / WIDTH, &mut victims);
+        assert_eq!(victims.len(), usize::from(is_admitted));
+        victims.pop()
     }
 
     /// Runs one token, and returns its hits in each layer.
@@ -201,7 +291,7 @@ mod tests {
             let used = segment.layer(layer).filter(|&cluster| uses(cluster));
             let (hits, misses): (Vec<_>, Vec<_>) = used.partition(|&c| segment.contains(c));
             for cluster in misses {
-                let victim = segment.displace(cluster);
+                let victim = displace(segment, cluster);
                 assert!(victim.is_none_or(|victim| victim / WIDTH != layer));
             }
             hits.len()
@@ -228,8 +318,8 @@ mod tests {
     #[test]
     fn the_marginal_use_is_that_of_the_best_cluster_on_flash() {
         let used = |score, density| ClusterUse { score, density };
-        let mut segment =
-            HotSegment::new([[used(1.0, 1.0), used(0.5, 0.25)], [used(0.75, 1.0), used(0.5, 0.5)]]);
+        let uses = [[used(1.0, 1.0), used(0.5, 0.25)], [used(0.75, 1.0), used(0.5, 0.5)]];
+        let mut segment = HotSegment::new(uses, |_| 1);
         let on_gpu = |cluster| cluster == 2;
         for (expected, best) in [(1.0, 0), (0.25, 3), (0.125, 1)] {
             assert_eq!(segment.marginal_use(on_gpu), expected);
@@ -237,6 +327,50 @@ mod tests {
         }
         assert_eq!(segment.marginal_use(on_gpu), 0.0);
         assert_eq!(segment.marginal_use(|_| false), 0.75);
+    }
+
+    /// The cluster that is offered is number 0, and the others are resident.
+    #[test]
+    fn memory_changes_its_size_only_for_a_clear_gain() {
+        let victims = |scores: [f32; 4], sizes: [usize; 4]| {
+            let uses = scores.map(|score| [ClusterUse { score, density: 1.0 }]);
+            let (mut segment, mut victims) = (HotSegment::new(uses, |id| sizes[id]), Vec::new());
+            (1..4).for_each(|resident| segment.admit(resident));
+            assert_eq!(segment.offer(0, 1, |_| false, &mut victims), !victims.is_empty());
+            assert!((1..4).all(|id| segment.contains(id) != victims.contains(&id)));
+            victims
+        };
+        // Two narrow clusters and the spare byte make room for a wide one.
+        assert_eq!(victims([0.9, 0.5, 0.2, 0.1], [7, 7, 3, 3]), [3, 2]);
+        // One of the two is nearly as good as the weakest wide one, so both stay.
+        assert_eq!(victims([0.9, 0.5, 0.45, 0.1], [7, 7, 3, 3]), [1]);
+        assert_eq!(victims([0.4, 0.5, 0.45, 0.1], [7, 7, 3, 3]), [0; 0]);
+        // A wide cluster saves more reading than a narrow one, but not for each of its bytes.
+        assert_eq!(victims([0.5, 0.3, 0.6, 0.6], [3, 7, 3, 3]), [1]);
+    }
+
+    #[test]
+    fn a_cyclic_scan_spreads_its_residents_over_layers_of_any_size() {
+        let size = |cluster: usize| if cluster / WIDTH < LAYERS / 2 { 2 } else { 3 };
+        let uses = [[ClusterUse { score: 1.0, density: 1.0 }; WIDTH]; LAYERS];
+        let (mut segment, mut victims) = (HotSegment::new(uses, size), Vec::new());
+        // This is room for three clusters of each layer, which the first layers fill at first.
+        let (mut spare, mut admissions) = (3 * (2 + 3) * LAYERS / 2, Vec::new());
+        for _ in 0..6 {
+            admissions.push(0);
+            for cluster in 0..LAYERS * WIDTH {
+                if !segment.contains(cluster)
+                    && segment.offer(cluster, spare, |_| false, &mut victims)
+                {
+                    spare =
+                        spare + victims.iter().map(|&id| size(id)).sum::<usize>() - size(cluster);
+                    *admissions.last_mut().unwrap() += 1;
+                }
+            }
+        }
+        assert_eq!(admissions.last(), Some(&0));
+        let residents = |layer| segment.layer(layer).filter(|&id| segment.contains(id)).count();
+        assert_eq!(std::array::from_fn(residents), [3; LAYERS]);
     }
 
     proptest! {
@@ -264,7 +398,7 @@ mod tests {
                         let rank = |id| ranking.iter().position(|&other| other == id);
                         let weakest = residents.rfind(|id| id / WIDTH != layer);
                         let expected = weakest.filter(|&victim| rank(cluster) < rank(victim));
-                        prop_assert_eq!(segment.displace(cluster), expected);
+                        prop_assert_eq!(displace(&mut segment, cluster), expected);
                         prop_assert_eq!(segment.contains(cluster), expected.is_some());
                     }
                 }

@@ -40,14 +40,14 @@ pub struct Budget {
     pub context: usize,
     /// The most tokens in one prefill step.
     pub chunk: usize,
-    /// The size of a page, which holds one cluster or some KV tiles.
+    /// The size of a page, which holds any one cluster or some KV tiles.
     pub page_bytes: usize,
-    /// The pages that the hot and cold segments, the KV cache and staging share.
-    pub pages: usize,
+    /// The memory that the hot and cold segments, the KV cache and staging share.
+    shared_bytes: usize,
     /// The pages that reads pass through. 0 if the model is held whole.
     pub staging_pages: usize,
-    /// The pages that the KV cache can never take.
-    least_pages: usize,
+    /// The part of `shared_bytes` that the KV cache can never take.
+    least_weight_bytes: usize,
     /// The pages for single bundles, until the KV cache has taken all of the hot segment's.
     pub most_cold_pages: usize,
     /// What the cold segment takes besides its pages.
@@ -140,7 +140,7 @@ impl Budget {
         Some(Self::held_whole(draft, needs.draft_bytes(self.context), context, DRAFT_CHUNK))
     }
 
-    /// Pages for every cluster and one context, and nothing more.
+    /// Room for every cluster and one context, and nothing more.
     fn held_whole(needs: &MemoryNeeds, ceiling: usize, context: usize, chunk: usize) -> Self {
         Self {
             ceiling,
@@ -148,9 +148,9 @@ impl Budget {
             context,
             chunk: chunk.min(context),
             page_bytes: needs.page_bytes,
-            pages: needs.cluster_pages + needs.kv_pages(context),
+            shared_bytes: needs.cluster_bytes + needs.kv_pages(context) * needs.page_bytes,
             staging_pages: 0,
-            least_pages: needs.cluster_pages,
+            least_weight_bytes: needs.cluster_bytes,
             most_cold_pages: 0,
             cold_overhead: 0,
             holds_embedding: false,
@@ -175,7 +175,7 @@ impl Budget {
         let extra_bytes = extra_pages * self.page_bytes;
         Self {
             claimed_bytes: used + extra_bytes,
-            pages: self.pages + extra_pages,
+            shared_bytes: self.shared_bytes + extra_bytes,
             holds_embedding,
             request_room: (free - extra_bytes).saturating_add(REQUEST_BYTES),
             ..self
@@ -191,8 +191,8 @@ impl Budget {
         let (least_cold, most_cold) = needs.cold_pages().into_inner();
         Self {
             claimed_bytes: ceiling,
-            pages,
-            least_pages: needs.working_pages(),
+            shared_bytes: pages * page_bytes,
+            least_weight_bytes: needs.working_pages() * page_bytes,
             staging_pages: (schedule.staging_bytes / page_bytes).clamp(MIN_STAGING, most_staging),
             most_cold_pages: (schedule.cold_bytes / page_bytes).clamp(least_cold, most_cold),
             cold_overhead,
@@ -202,12 +202,13 @@ impl Budget {
 
     /// The parts of the ceiling while the KV cache holds one sequence of `positions`.
     pub fn layout(&self, needs: &MemoryNeeds, positions: usize) -> MemoryLayout {
-        let Self { context, chunk, page_bytes, .. } = *self;
+        let Self { context, chunk, page_bytes, shared_bytes, .. } = *self;
         let kv_pages = needs.kv_pages(positions.min(context));
         let cold_pages = self.page_shares().cold_pages(kv_pages);
-        let staging_pages = self.staging_pages.min(self.pages - kv_pages - cold_pages);
-        let other_pages = self.pages - kv_pages - cold_pages - staging_pages;
-        let hot_pages = other_pages.min(needs.cluster_pages);
+        let staging_pages =
+            self.staging_pages.min(shared_bytes / page_bytes - kv_pages - cold_pages);
+        let hot_room = self.page_shares().hot_bytes(kv_pages);
+        let hot_segment = hot_room.min(needs.cluster_bytes);
         let embeddings = if self.holds_embedding { needs.embedding } else { 0 };
         let unpaged = needs.unpaged(context, chunk) + self.cold_overhead + embeddings;
         MemoryLayout {
@@ -216,21 +217,21 @@ impl Budget {
             draft: needs.draft_bytes(context),
             scratch: needs.scratch(context, chunk),
             kv_cache: kv_pages * page_bytes,
-            kv_room: (other_pages - hot_pages) * page_bytes,
+            kv_room: hot_room - hot_segment,
             staging: staging_pages * page_bytes + self.cold_overhead,
             cold_segment: cold_pages * page_bytes,
             embeddings,
-            hot_segment: hot_pages * page_bytes,
-            unused: self.ceiling.saturating_sub(unpaged + self.pages * page_bytes),
+            hot_segment,
+            unused: self.ceiling.saturating_sub(unpaged + shared_bytes),
             full_kv_cache: needs.kv_pages(context) * page_bytes,
-            full_hot_segment: needs.cluster_pages * page_bytes,
+            full_hot_segment: needs.cluster_bytes,
         }
     }
 
     /// What the pipelines need to know of this budget.
     pub(crate) fn page_shares(&self) -> PageShares {
-        let Self { page_bytes, pages, staging_pages, most_cold_pages, predicts, .. } = *self;
-        PageShares { page_bytes, pages, staging_pages, most_cold_pages, predicts }
+        let Self { page_bytes, shared_bytes, staging_pages, most_cold_pages, predicts, .. } = *self;
+        PageShares { page_bytes, shared_bytes, staging_pages, most_cold_pages, predicts }
     }
 
     /// The pages that the KV cache can take without narrowing staging.
@@ -240,6 +241,6 @@ impl Budget {
 
     /// The most pages that the KV cache can take. They hold at least one context.
     pub(crate) fn most_kv_pages(&self) -> usize {
-        self.pages - self.least_pages
+        (self.shared_bytes - self.least_weight_bytes) / self.page_bytes
     }
 }

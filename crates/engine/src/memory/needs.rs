@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::format::{Header, Part};
 use crate::offload::{Offload, Split};
 use crate::ops::FixedSegment;
-use crate::pipeline::{ColdShape, MIN_COLD, MIN_STAGING};
+use crate::pipeline::{ClusterSizes, ColdShape, MIN_COLD, MIN_STAGING};
 use crate::scratch::Scratch;
 use crate::state::KvShape;
 use crate::trace::Trace;
@@ -72,10 +72,12 @@ pub struct MemoryNeeds {
     pub(crate) split: Split,
     /// The RAM that an integrated GPU takes for `split`.
     gpu_ram: usize,
-    /// The size of a page, which holds one cluster or some KV tiles.
+    /// The size of a page, which holds any one cluster or some KV tiles.
     pub page_bytes: usize,
-    /// The pages that hold every cluster that is not on the GPU.
-    pub cluster_pages: usize,
+    /// The number of clusters that are not on the GPU.
+    pub clusters: usize,
+    /// The memory that holds every cluster that is not on the GPU, each in its own size.
+    pub cluster_bytes: usize,
     /// The fixed segment: the weights that are always in memory.
     pub(super) fixed_weights: usize,
     /// The tokenizer, the room for a request, code and bookkeeping.
@@ -99,10 +101,12 @@ impl MemoryNeeds {
         let clusters = header.clusters().count();
         let split = Split::checked(header, offload, cold.is_some())?;
         let fixed = header.fixed_sections(|part| offload.leaves(part, cold.is_some()));
-        let largest = header.clusters().map(|cluster| cluster.data.buffer_bytes(alignment)).max();
         // A page of the cold segment must hold every bundle of a cluster.
         let cold_page = cold.map_or(0, |cold| cold.slot_bytes * MAX_ROWS);
-        let page_bytes = largest.unwrap_or(0).max(KvShape::of(header).tile_bytes()).max(cold_page);
+        let least_page = KvShape::of(header).tile_bytes().max(cold_page);
+        let sizes = ClusterSizes::new(header, alignment, least_page);
+        let all_held: usize = header.clusters().map(|cluster| sizes.held_bytes(cluster)).sum();
+        let on_gpu = || split.clusters().map(|entry| sizes.held_bytes(&entry.cluster));
         let bookkeeping = RUNTIME_BYTES
             + threads * MIB / 4
             + clusters * 256
@@ -122,8 +126,9 @@ impl MemoryNeeds {
             threads,
             alignment,
             cold,
-            page_bytes: page_bytes.next_multiple_of(alignment),
-            cluster_pages: clusters - split.clusters(),
+            page_bytes: sizes.page_bytes,
+            clusters: clusters - on_gpu().count(),
+            cluster_bytes: all_held - on_gpu().sum::<usize>(),
             fixed_weights: FixedSegment::bytes(&fixed, alignment),
             base_runtime: bookkeeping
                 + REQUEST_BYTES
@@ -174,7 +179,7 @@ impl MemoryNeeds {
         Scratch::bytes(&self.header, chunk, self.threads) + self.split.host_bytes(chunk)
     }
 
-    /// All that does not live in pages: fixed weights, the runtime, the draft and scratch.
+    /// All but pages and clusters: fixed weights, the runtime, the draft and scratch.
     pub fn unpaged(&self, context: usize, chunk: usize) -> usize {
         self.fixed_weights
             + self.runtime(context)
@@ -191,7 +196,7 @@ impl MemoryNeeds {
 
     /// The pages that the cold segment can have. Without predictors it has none.
     pub fn cold_pages(&self) -> RangeInclusive<usize> {
-        if self.predicts() { MIN_COLD..=(self.cluster_pages / 2).max(MIN_COLD) } else { 0..=0 }
+        if self.predicts() { MIN_COLD..=(self.clusters / 2).max(MIN_COLD) } else { 0..=0 }
     }
 
     /// The KV cache of one sequence of `positions`.
@@ -211,8 +216,7 @@ impl MemoryNeeds {
 
     /// The memory that holds every cluster beside a full context.
     pub fn whole(&self, context: usize, chunk: usize) -> usize {
-        let pages = self.cluster_pages + self.kv_pages(context);
-        self.unpaged(context, chunk) + pages * self.page_bytes
+        self.unpaged(context, chunk) + self.cluster_bytes + self.kv_pages(context) * self.page_bytes
     }
 
     /// The least memory that loads with a given prefill `chunk` and merged `request`.

@@ -198,9 +198,9 @@ impl Split {
         self.layout.bytes() == 0
     }
 
-    /// The number of clusters on the GPU.
-    pub fn clusters(&self) -> usize {
-        self.layers.iter().flat_map(|on_gpu| &on_gpu.tables).map(|table| table.entries.len()).sum()
+    /// The clusters on the GPU.
+    pub fn clusters(&self) -> impl Iterator<Item = &ClusterInfo> {
+        self.layers.iter().flat_map(|on_gpu| &on_gpu.tables).flat_map(|table| &table.entries)
     }
 
     /// The working memory of the largest submission.

@@ -13,9 +13,11 @@ use platform::flash::{Completion, QUEUE_DEPTH, Reader};
 use platform::{Buffer, lock};
 
 use super::cluster_info::ClusterInfo;
+use super::cluster_sizes::ClusterSizes;
 use super::demand::{LayerDemand, NeededClusters, ReadAhead};
-use super::page_table::{PageTable, PendingRead};
+use super::page_table::{PageTable, PendingCopy, PendingRead};
 use super::shares::PageShares;
+use super::shelves::Shelves;
 use super::traffic::Traffic;
 use crate::cache::{ClusterUse, HotSegment};
 use crate::error::{Error, Interrupt, Result};
@@ -42,7 +44,7 @@ pub(crate) struct ClusterPipeline {
     /// The padded hidden size.
     width: usize,
     streams: bool,
-    /// Locked before `page_table`, which is never held across a system call that can block.
+    /// Locked before `page_table`, which is never held while waiting for the disk.
     reads: Mutex<ClusterReader>,
     page_table: Mutex<PageTable>,
 }
@@ -67,22 +69,27 @@ impl ClusterPipeline {
             uses.push(Vec::from_iter(of_layer.iter().map(expected_use)));
             entries.extend(of_layer);
         }
-        let segment = HotSegment::new(uses);
-        let mut residents = segment.ranking();
-        residents.retain(|&id| !entries[id].on_gpu);
-        residents.truncate(shares.pages - shares.staging_pages - shares.cold_pages(0));
-        residents.sort_unstable();
+        let sizes = ClusterSizes::new(header, file.alignment(), shares.page_bytes);
+        let segment = HotSegment::new(uses, |id| sizes.held_bytes(&entries[id].cluster));
+        let mut candidates = segment.ranking();
+        candidates.retain(|&id| !entries[id].on_gpu);
+        let held_bytes = candidates.iter().map(|&id| segment.held_bytes(id));
+        let mut shelves = Shelves::new(shares, held_bytes, file.alignment())
+            .map_err(|source| Error::Resource { what: "memory for the model", source })?;
 
-        // Pages are popped in the order of their addresses, so the unused ones stay untouched.
-        let mut arena = file.arena(shares.pages * shares.page_bytes)?;
-        let mut free: Vec<_> = (0..shares.pages).map(|_| arena.take(shares.page_bytes)).collect();
-        let pages: Vec<_> = free.drain(..residents.len()).collect();
-        free.reverse();
+        let mut room = shares.hot_bytes(0);
+        let fits = |&id: &usize| {
+            room.checked_sub(segment.held_bytes(id)).inspect(|&left| room = left).is_some()
+        };
+        let mut residents = Vec::from_iter(candidates.into_iter().filter(fits));
+        residents.sort_unstable();
+        let buffer_for = |&id| shelves.take(segment.held_bytes(id)).expect("the residents fit");
+        let buffers = Vec::from_iter(residents.iter().map(buffer_for));
 
         let on_gpu = entries.iter().map(|entry| entry.on_gpu);
-        let mut page_table = PageTable::new(segment, on_gpu, free, shares.staging_pages);
-        let reads = residents.iter().map(|&id| entries[id].cluster.data).zip(pages);
-        let install = |index: usize, page| page_table.install(residents[index], page);
+        let mut page_table = PageTable::new(segment, on_gpu, shelves, shares.staging_pages);
+        let reads = residents.iter().map(|&id| entries[id].cluster.data).zip(buffers);
+        let install = |index: usize, buffer| page_table.install(residents[index], buffer);
         file.read_all(&mut reader, reads, interrupt, install)?;
         Ok(Self {
             file: file.clone(),
@@ -363,8 +370,12 @@ impl Lease<'_> {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        if let Some(page) = self.page.take() {
-            lock(&self.pipeline.page_table).give_back(self.id, page, true);
+        let (Some(page), page_table) = (self.page.take(), &self.pipeline.page_table) else {
+            return;
+        };
+        let pending = lock(page_table).give_back(self.id, page, true);
+        if let Some(finished) = pending.map(PendingCopy::carry_out) {
+            lock(page_table).finish_copy(finished);
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Brings FFN weights to the compute threads, from memory or from flash, while they compute.
 //!
 //! An [`FfnStore`] has two pipelines. The [`ClusterPipeline`] reads whole clusters into pages, and
-//! keeps its books in a `PageTable`. The [`BundlePipeline`] reads the single neurons that a
+//! keeps its books in a `PageTable`, whose memory lies on `Shelves`. The [`BundlePipeline`] reads the single neurons that a
 //! predictor picks, and keeps its books in `BundleFetches`. The books do no I/O, and `cache` decides
 //! what stays in memory.
 
 mod bundles;
 mod cluster_info;
+mod cluster_sizes;
 mod clusters;
 mod cold_shape;
 mod demand;
@@ -15,12 +16,16 @@ mod jobs;
 mod mask;
 mod page_table;
 mod shares;
+mod shelves;
 mod store;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 pub use bundles::BundleReads;
 pub(crate) use bundles::{BundleOptions, BundlePipeline};
 pub(crate) use cluster_info::ClusterInfo;
+pub(crate) use cluster_sizes::ClusterSizes;
 pub(crate) use clusters::{ClusterMatrices, ClusterPipeline, Lease};
 pub(crate) use cold_shape::ColdShape;
 pub(crate) use demand::{LayerDemand, NeededClusters, ReadAhead};

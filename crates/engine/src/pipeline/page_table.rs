@@ -2,14 +2,15 @@
 //!
 //! All pages have one size, and change their use without being copied. A page is in the hot
 //! segment, or in staging, through which reads pass, or has been surrendered to the cold segment or
-//! to a sequence's state. A miss that the hot segment admits keeps its page, and the victim's page
-//! goes to staging instead.
+//! to a sequence's state. A miss of a page's size that the hot segment admits keeps its page, and
+//! the victim's page goes to staging instead. A narrower one moves into a buffer of its own size.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use platform::Buffer;
 
+use super::shelves::Shelves;
 use super::traffic::Traffic;
 use crate::cache::HotSegment;
 use crate::error::Error;
@@ -25,9 +26,9 @@ enum ClusterState {
     Flash,
     /// A read is in flight, and the reader has the page.
     Reading,
-    /// In a page of the hot segment or of staging.
+    /// In a buffer of the hot segment, or in a page of staging.
     Memory(Buffer),
-    /// A worker has the page, and is computing on it.
+    /// A worker has the buffer, and is computing on it or copying it.
     Lent,
     /// On the GPU, for as long as the model is loaded.
     Gpu,
@@ -45,9 +46,31 @@ pub(super) struct PendingRead {
     pub page: Buffer,
 }
 
+/// A narrow cluster that has been admitted, and is still in its page of staging. Copying it takes
+/// too long to hold the table's lock for.
+pub(super) struct PendingCopy {
+    cluster: usize,
+    page: Buffer,
+    target: Buffer,
+}
+
+/// What is left of a [`PendingCopy`] once it has been carried out.
+pub(super) struct FinishedCopy(PendingCopy);
+
+impl PendingCopy {
+    pub fn carry_out(mut self) -> FinishedCopy {
+        self.target.fill_with_copy(self.page.filled());
+        FinishedCopy(self)
+    }
+}
+
 pub(super) struct PageTable {
     pub segment: HotSegment,
+    shelves: Shelves,
+    /// Room for the clusters that one admission evicts.
+    victims: Vec<usize>,
     records: Vec<ClusterRecord>,
+    /// Pages that hold nothing.
     free: Vec<Buffer>,
     /// The number of pages that hold, or are receiving, a cluster that is not resident.
     in_transit: usize,
@@ -68,12 +91,18 @@ pub(super) struct PageTable {
 }
 
 impl PageTable {
+    /// All that `shelves` has left becomes free pages, of which `staging` stay so.
     pub fn new(
         segment: HotSegment,
         on_gpu: impl ExactSizeIterator<Item = bool>,
-        free: Vec<Buffer>,
+        mut shelves: Shelves,
         staging: usize,
     ) -> Self {
+        let (page_bytes, mut free) =
+            (shelves.page_bytes(), Vec::with_capacity(shelves.most_pages()));
+        free.extend(std::iter::from_fn(|| shelves.take(page_bytes)));
+        // Pages are popped in the order of their addresses, so the unused ones stay untouched.
+        free.reverse();
         let record = |on_gpu| ClusterRecord {
             state: if on_gpu { ClusterState::Gpu } else { ClusterState::Flash },
             wanted: false,
@@ -81,6 +110,8 @@ impl PageTable {
         let clusters = on_gpu.len();
         Self {
             segment,
+            shelves,
+            victims: Vec::with_capacity(clusters),
             records: on_gpu.map(record).collect(),
             free,
             in_transit: 0,
@@ -96,9 +127,14 @@ impl PageTable {
     }
 
     /// Makes a checked cluster resident at load.
-    pub fn install(&mut self, cluster: usize, page: Buffer) {
-        self.records[cluster].state = ClusterState::Memory(page);
+    pub fn install(&mut self, cluster: usize, buffer: Buffer) {
         self.segment.admit(cluster);
+        self.keep(cluster, buffer);
+    }
+
+    fn keep(&mut self, resident: usize, buffer: Buffer) {
+        self.shelves.label(&buffer, resident);
+        self.records[resident].state = ClusterState::Memory(buffer);
     }
 
     /// Whether a cluster is resident, in the hot segment or on the GPU.
@@ -192,7 +228,7 @@ impl PageTable {
         self.failure.is_none() && self.available(only).is_none()
     }
 
-    /// Hands out an available cluster's page.
+    /// Hands out an available cluster's buffer.
     pub fn lend(&mut self, cluster: usize) -> Buffer {
         let at = self.ready.iter().position(|&ready| ready == cluster);
         self.ready.remove(at.expect("the cluster is wanted"));
@@ -205,19 +241,78 @@ impl PageTable {
         page
     }
 
-    /// Takes a lent page back, and lets the hot segment keep the cluster if it is `sound`.
-    pub fn give_back(&mut self, cluster: usize, page: Buffer, sound: bool) {
-        self.records[cluster].state = ClusterState::Memory(page);
-        if self.segment.contains(cluster) {
-            return;
+    /// Takes a lent buffer back, and lets the hot segment keep the cluster if it is `sound`. A copy
+    /// that this returns must be carried out, and passed to [`Self::finish_copy`].
+    pub fn give_back(&mut self, cluster: usize, page: Buffer, sound: bool) -> Option<PendingCopy> {
+        if self.segment.contains(cluster) || !(sound && self.offer(cluster)) {
+            self.records[cluster].state = ClusterState::Memory(page);
+            self.discard_if_staged(cluster);
+            return None;
         }
-        if sound && self.spare_pages() > 0 {
-            self.segment.admit(cluster);
-            self.in_transit -= 1;
-        } else {
-            let victim = sound.then(|| self.segment.displace(cluster)).flatten();
-            self.discard_if_staged(victim.unwrap_or(cluster));
+        let (bytes, page_bytes) = (self.segment.held_bytes(cluster), self.shelves.page_bytes());
+        let mut target = None;
+        while let Some(victim) = self.victims.pop() {
+            match self.take_buffer(victim).expect("a victim is not busy") {
+                buffer if buffer.len() == page_bytes => self.free.push(buffer),
+                buffer if buffer.len() == bytes => target = Some(buffer),
+                buffer => self.release(buffer),
+            }
         }
+        if bytes < page_bytes {
+            let target = target.unwrap_or_else(|| self.narrow_buffer(bytes));
+            return Some(PendingCopy { cluster, page, target });
+        }
+        if self.spare_pages() == 0 {
+            self.free.push(self.shelves.take(page_bytes).expect("the victims have made room"));
+        }
+        self.in_transit -= 1;
+        self.keep(cluster, page);
+        None
+    }
+
+    pub fn finish_copy(&mut self, FinishedCopy(copy): FinishedCopy) {
+        self.keep(copy.cluster, copy.target);
+        self.free.push(copy.page);
+        self.in_transit -= 1;
+    }
+
+    /// Whether the hot segment admits a cluster from staging. If so, `victims` have to go.
+    fn offer(&mut self, cluster: usize) -> bool {
+        let page_bytes = self.shelves.page_bytes();
+        // A narrow cluster can only have the memory of pages that no read is using.
+        let is_narrow = self.segment.held_bytes(cluster) < page_bytes;
+        let pages = self.spare_pages().min(if is_narrow { self.free.len() } else { usize::MAX });
+        let spare_bytes = self.shelves.unspent_bytes() + pages * page_bytes;
+        let is_busy = |resident: usize| {
+            let ClusterRecord { state, wanted } = &self.records[resident];
+            *wanted || matches!(state, ClusterState::Lent)
+        };
+        self.segment.offer(cluster, spare_bytes, is_busy, &mut self.victims)
+    }
+
+    /// A buffer for a cluster that [`Self::offer`] has found room for, which may be a spare page's.
+    fn narrow_buffer(&mut self, bytes: usize) -> Buffer {
+        if self.shelves.unspent_bytes() < bytes {
+            let last = (0..self.free.len()).max_by_key(|&index| self.free[index].as_ptr());
+            let page = self.free.swap_remove(last.expect("a spare page is free"));
+            self.release(page);
+        }
+        self.shelves.take(bytes).expect("there is room")
+    }
+
+    /// Gives an unused buffer's memory to the system. A gap in its shelf would break up a huge
+    /// page, so the shelf's last cluster moves into it if it can, and that one's buffer goes instead.
+    fn release(&mut self, mut buffer: Buffer) {
+        if let Some(last) = self.shelves.last_occupant(buffer.len())
+            && let ClusterState::Memory(held) = &mut self.records[last].state
+            && held.len() == buffer.len()
+            && held.as_ptr() > buffer.as_ptr()
+        {
+            buffer.fill_with_copy(held.filled());
+            std::mem::swap(held, &mut buffer);
+            self.shelves.label(held, last);
+        }
+        self.shelves.release(buffer);
     }
 
     /// The free pages that staging does not need, which the hot segment may fill.
@@ -227,17 +322,17 @@ impl PageTable {
 
     fn discard_if_staged(&mut self, cluster: usize) {
         if !self.segment.contains(cluster)
-            && let Some(page) = self.take_page(cluster)
+            && let Some(page) = self.take_buffer(cluster)
         {
             self.free.push(page);
             self.in_transit -= 1;
         }
     }
 
-    fn take_page(&mut self, cluster: usize) -> Option<Buffer> {
+    fn take_buffer(&mut self, cluster: usize) -> Option<Buffer> {
         let state = &mut self.records[cluster].state;
         match std::mem::replace(state, ClusterState::Flash) {
-            ClusterState::Memory(page) => Some(page),
+            ClusterState::Memory(buffer) => Some(buffer),
             other => {
                 *state = other;
                 None
@@ -257,13 +352,20 @@ impl PageTable {
         }
     }
 
-    /// Gives up a page between passes: a spare one, or else the page of the weakest resident.
+    /// Gives up a page between passes: a spare one, or else the memory of the weakest residents.
     pub fn surrender_page(&mut self) -> Option<Buffer> {
         if self.spare_pages() > 0 {
             return self.free.pop();
         }
-        let victim = self.segment.evict()?;
-        self.take_page(victim)
+        let page_bytes = self.shelves.page_bytes();
+        while self.shelves.unspent_bytes() < page_bytes {
+            let victim = self.segment.evict()?;
+            match self.take_buffer(victim)? {
+                page if page.len() == page_bytes => return Some(page),
+                narrow => self.release(narrow),
+            }
+        }
+        self.shelves.take(page_bytes)
     }
 
     /// Gives up a page of staging, which must be idle.
