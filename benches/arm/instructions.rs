@@ -14,10 +14,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err("usage: instructions KERNEL SET REPEATS".into());
     };
     let kernels = Kernels::available().find(|k| k.name() == set).ok_or("no such set here")?;
-    let (kernel, format) = kernel.split_once('-').unwrap_or((kernel, "q4"));
-    let encoding = if format == "q4" { Encoding::q4([3; 16]) } else { Encoding::Q8 };
+    let (kernel, format) = kernel.split_once('-').unwrap_or((kernel, "4-flat"));
+    let encoding = Encoding::examples().find(|e| e.to_string() == format).ok_or("no such format")?;
     let bytes = vec![0x2b; encoding.bytes(ROWS, WIDTH)];
-    let rows: Vec<_> = bytes.chunks(encoding.row_bytes(WIDTH)).collect();
+    let rows: Vec<_> = bytes.chunks(bytes.len() / ROWS).collect();
     let (mut input, mut out) = (vec![Activation::default(); WIDTH / BLOCK], vec![0.5; WIDTH]);
     let spans = [Interleaved::default(); WIDTH / SPAN];
     // A model's head size is not known when the kernels are compiled.

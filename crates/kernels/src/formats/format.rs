@@ -21,6 +21,8 @@ pub(crate) trait Format: Copy {
     /// What a superblock starts with. It is empty unless the scales are nested.
     type Units: Pod;
     type Block: Pod;
+    /// The width of a code, by which AVX2 knows how many products fit 16 bits.
+    #[cfg(target_arch = "x86_64")]
     const BITS: usize;
     const SCALES: ScaleLayout;
     const RANGE: WeightRange;
@@ -134,6 +136,7 @@ impl ByteVector for Byte {
 impl<const BITS: usize, S: ScaleStorage, L: Levels> Format for Layout<BITS, S, L> {
     type Units = S::Units;
     type Block = Block<S::Own, BITS>;
+    #[cfg(target_arch = "x86_64")]
     const BITS: usize = BITS;
     const SCALES: ScaleLayout = S::LAYOUT;
     const RANGE: WeightRange = L::RANGE;

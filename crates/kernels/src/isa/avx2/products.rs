@@ -1,12 +1,16 @@
 //! GEMV and GEMM.
 
 use std::arch::x86_64::*;
+use std::array::{from_fn, from_mut};
+use std::marker::PhantomData;
+use std::ptr::read_volatile;
 
 use bytemuck::cast;
 
 use super::set::Avx2;
 use super::unpack::{load_side, signed_dots, unpack};
 use crate::activation::Operand;
+use crate::blocks::QUADS;
 use crate::formats::{BlockProducts, BlockScales, FloatVector, Format, Superblock, WeightRange};
 use crate::isa::interface::{Panel, Sums};
 
@@ -24,48 +28,6 @@ pub(super) fn prefetch<B>(block: &B, distance: isize) {
 #[target_feature(enable = "avx2")]
 fn spread<T: bytemuck::Pod, const N: usize>(words: &[T; N], side: usize) -> __m256i {
     if N == 1 { _mm256_set1_epi32(cast(words[0])) } else { cast(words.as_chunks::<8>().0[side]) }
-}
-
-/// The weights of 16 columns of one side, four columns to a register.
-type HalfBlock = [__m256i; 4];
-
-/// Columns `16 * HALF..16 * HALF + 16` of one side of a block.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn unpack_half<F: Format, const HALF: usize>(
-    format: F,
-    block: &F::Block,
-    side: usize,
-) -> HalfBlock {
-    let load = |plane| load_side::<F>(block, plane, side);
-    // SAFETY: this function has AVX2.
-    four!(|quad| unsafe { unpack(format, load, 4 * HALF + quad) })
-}
-
-/// For each row of a side, the dot product of `weights` with their 16 columns of `input`: as one
-/// 32-bit sum for full weights, and else as two 16-bit sums.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn half_sums<F: Format, const N: usize>(
-    weights: HalfBlock,
-    input: &Operand<N>,
-    side: usize,
-    half: usize,
-) -> __m256i {
-    // With a bias the 16-bit sums may wrap on the way, but the input's offset takes the bias out
-    // again, and what is left fits.
-    let mut sums = match F::RANGE {
-        WeightRange::Narrow => spread(&input.pair_offsets[half], side),
-        WeightRange::Unsigned | WeightRange::Full => _mm256_setzero_si256(),
-    };
-    for (weights, quads) in weights.into_iter().zip(&input.quads.as_chunks::<4>().0[half]) {
-        let quads = spread(quads, side);
-        sums = match F::RANGE {
-            WeightRange::Full => _mm256_add_epi32(sums, signed_dots(weights, quads)),
-            _ => _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, quads)),
-        };
-    }
-    sums
 }
 
 /// Adds each two 16-bit sums into a 32-bit one.
@@ -91,34 +53,111 @@ impl FloatVector for Floats {
     }
 }
 
-/// `sum` plus one side of a block times `input`, from the [`half_sums`] of both halves.
-#[inline]
-#[target_feature(enable = "avx2,fma")]
-fn add_scaled<F: Format, const N: usize>(
+/// The integer sums of one side of a block times one input, while they are being added up.
+///
+/// With full weights each row has one 32-bit sum. Otherwise it has two 16-bit sums, which may wrap
+/// on the way: the input's offset takes the weights' bias out again, and what is left fits.
+#[derive(Clone, Copy)]
+struct PartialDots<F> {
     halves: [__m256i; 2],
-    scales: &BlockScales<Floats>,
-    input: &Operand<N>,
-    side: usize,
-    sum: __m256,
-) -> __m256 {
-    let widen = |sums| if let WeightRange::Full = F::RANGE { sums } else { join(sums) };
-    let (dots, offsets) = if F::SCALES.has_halves() {
-        let offsets = two!(|half| join(spread(&input.pair_offsets[half], side)));
-        (two!(|half| widen(halves[half])), offsets)
-    } else {
-        let dot = match F::RANGE {
-            // Sixteen products of a nibble with an int8 still fit 16 bits.
-            WeightRange::Unsigned if F::BITS <= 4 => join(_mm256_add_epi16(halves[0], halves[1])),
-            _ => _mm256_add_epi32(widen(halves[0]), widen(halves[1])),
+    format: PhantomData<F>,
+}
+
+impl<F: Format> PartialDots<F> {
+    /// Whether the second half of the block needs sums of its own: for its own scale, or because
+    /// 16 bits hold sixteen products only if the weights are nibbles.
+    const BY_HALF: bool = F::SCALES.has_halves()
+        || match F::RANGE {
+            WeightRange::Unsigned => F::BITS > 4,
+            WeightRange::Narrow => true,
+            WeightRange::Full => false,
         };
-        ([dot; 2], [spread(&input.offsets, side); 2])
-    };
-    let products = BlockProducts {
-        dots: two!(|half| Floats(_mm256_cvtepi32_ps(dots[half]))),
-        offsets: two!(|half| Floats(_mm256_cvtepi32_ps(offsets[half]))),
-        input_scale: Floats(_mm256_castsi256_ps(spread(&input.scales, side))),
-    };
-    scales.add(F::SCALES, products, Floats(sum)).0
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn new<const N: usize>(input: &Operand<N>, side: usize) -> Self {
+        let halves = two!(|half| match F::RANGE {
+            WeightRange::Narrow => spread(&input.pair_offsets[half], side),
+            WeightRange::Unsigned | WeightRange::Full => _mm256_setzero_si256(),
+        });
+        Self { halves, format: PhantomData }
+    }
+
+    /// Adds the products of the four columns from `4 * quad`.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn add(&mut self, quad: usize, weights: __m256i, inputs: __m256i) {
+        let sums = &mut self.halves[if Self::BY_HALF { quad / (QUADS / 2) } else { 0 }];
+        *sums = match F::RANGE {
+            WeightRange::Full => _mm256_add_epi32(*sums, signed_dots(weights, inputs)),
+            _ => _mm256_add_epi16(*sums, _mm256_maddubs_epi16(weights, inputs)),
+        };
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn finish<const N: usize>(self, input: &Operand<N>, side: usize) -> BlockProducts<Floats> {
+        let is_full = matches!(F::RANGE, WeightRange::Full);
+        let mut dots = two!(|h| if is_full { self.halves[h] } else { join(self.halves[h]) });
+        let mut offsets = two!(|half| join(spread(&input.pair_offsets[half], side)));
+        if !F::SCALES.has_halves() {
+            dots[0] = if Self::BY_HALF { _mm256_add_epi32(dots[0], dots[1]) } else { dots[0] };
+            offsets[0] = spread(&input.offsets, side);
+        }
+        BlockProducts {
+            dots: two!(|half| Floats(_mm256_cvtepi32_ps(dots[half]))),
+            offsets: two!(|half| Floats(_mm256_cvtepi32_ps(offsets[half]))),
+            input_scale: Floats(_mm256_castsi256_ps(spread(&input.scales, side))),
+        }
+    }
+}
+
+/// Adds a block's products with `T` inputs to their sums. `weights(quad)` gives both sides.
+///
+/// Loads limit these kernels as much as arithmetic does. So each four columns of an input are
+/// loaded once for both sides, and each register of weights once for all the inputs.
+///
+/// # Safety
+/// The CPU must have AVX2 and FMA. With `target_feature`, the function could not be inlined always.
+#[inline(always)]
+unsafe fn accumulate<F: Format, const N: usize, const T: usize>(
+    weights: impl Fn(usize) -> [__m256i; 2],
+    scales: &BlockScales<[__m256; 2]>,
+    inputs: [&Operand<N>; T],
+    sums: &mut [Sums; T],
+) {
+    // SAFETY: the caller vouches for the features.
+    unsafe {
+        let mut dots = [two!(|side| PartialDots::<F>::new(inputs[0], side)); T];
+        for t in 1..T {
+            dots[t] = two!(|side| PartialDots::new(inputs[t], side));
+        }
+        eight!(|quad| {
+            let weights = weights(quad);
+            for t in 0..T {
+                let inputs = &inputs[t].quads[quad];
+                two!(|side| dots[t][side].add(quad, weights[side], spread(inputs, side)));
+            }
+        });
+        for t in 0..T {
+            let before: [__m256; 2] = cast(sums[t].0);
+            sums[t].0 = cast(two!(|side| {
+                let products = dots[t][side].finish(inputs[t], side);
+                let scales = scales.select(|both| Floats(both[side]));
+                scales.add(F::SCALES, products, Floats(before[side])).0
+            }));
+        }
+    }
+}
+
+/// Both sides of the four columns from `4 * quad`.
+///
+/// # Safety
+/// The CPU must have AVX2.
+#[inline(always)]
+unsafe fn unpack_sides<F: Format>(format: F, block: &F::Block, quad: usize) -> [__m256i; 2] {
+    // SAFETY: the caller vouches for AVX2.
+    two!(|side| unsafe { unpack(format, |plane| load_side::<F>(block, plane, side), quad) })
 }
 
 #[inline]
@@ -129,30 +168,30 @@ pub(super) fn gemv<F: Format, const N: usize>(
     panel: Panel,
     input: &[Operand<N>],
 ) -> Sums {
-    let mut sums = [_mm256_setzero_ps(); 2];
+    let mut sums = [Sums::default()];
     for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
         prefetch(units, panel.ahead);
         for (block, input) in blocks.iter().zip(&input[first..]) {
             prefetch(block, panel.ahead);
-            // Both sides use half of the input before the other half is loaded. All of it at once
-            // would not fit the 16 registers.
-            let fronts = two!(|side| {
-                half_sums::<F, N>(unpack_half::<F, 0>(format, block, side), input, side, 0)
-            });
-            let backs = two!(|side| {
-                half_sums::<F, N>(unpack_half::<F, 1>(format, block, side), input, side, 1)
-            });
-            let scales = F::scales(isa, units, block);
-            sums = two!(|side| {
-                let scales = scales.select(|both| Floats(both[side]));
-                add_scaled::<F, N>([fronts[side], backs[side]], &scales, input, side, sums[side])
-            });
+            // SAFETY: this function has AVX2 and FMA.
+            unsafe {
+                accumulate::<F, N, 1>(
+                    #[inline(always)]
+                    |quad| unpack_sides(format, block, quad),
+                    &F::scales(isa, units, block),
+                    [input],
+                    &mut sums,
+                );
+            }
         }
     }
-    Sums(cast(sums))
+    sums[0]
 }
 
-/// Unpacks each side of a block into registers once, and streams the inputs past it.
+/// The inputs that GEMM takes past a block at a time. The sums of more would not fit the registers.
+const TILE: usize = 2;
+
+/// Unpacks each block once, and streams the inputs past it.
 #[inline(never)]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn gemm<F: Format, const N: usize>(
@@ -162,25 +201,29 @@ pub(super) fn gemm<F: Format, const N: usize>(
     inputs: &[&[Operand<N>]],
     sums: &mut [Sums],
 ) {
+    let ((tiles, rest), (tile_sums, rest_sums)) =
+        (inputs.as_chunks::<TILE>(), sums.as_chunks_mut());
     for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
         prefetch(units, panel.ahead);
         for (index, block) in (first..).zip(blocks) {
             prefetch(block, panel.ahead);
-            two!(|side| {
-                let front = unpack_half::<F, 0>(format, block, side);
-                let back = unpack_half::<F, 1>(format, block, side);
-                let scales = F::scales(isa, units, block).select(|both| Floats(both[side]));
-                for (input, sums) in inputs.iter().zip(&mut *sums) {
-                    // SAFETY: `dispatch.rs` checked that each input is as long as the panel.
-                    let input = unsafe { input.get_unchecked(index) };
-                    let sum = &mut sums.0.as_chunks_mut::<8>().0[side];
-                    let halves = [
-                        half_sums::<F, N>(front, input, side, 0),
-                        half_sums::<F, N>(back, input, side, 1),
-                    ];
-                    *sum = cast(add_scaled::<F, N>(halves, &scales, input, side, cast(*sum)));
+            let scales = F::scales(isa, units, block);
+            // SAFETY: this function has AVX2 and FMA, `dispatch.rs` checked that each input is as
+            // long as the panel, and the volatile loads are through references.
+            unsafe {
+                let unpacked = eight!(|quad| unpack_sides(format, block, quad));
+                // Volatile loads stay in their order. Left alone, the compiler gathers them and
+                // then spills the sums, which costs a few percent.
+                let weights = |quad: usize| two!(|side| read_volatile(&unpacked[quad][side]));
+                for (tile, sums) in tiles.iter().zip(&mut *tile_sums) {
+                    let tile = from_fn(|t| tile[t].get_unchecked(index));
+                    accumulate::<F, N, TILE>(weights, &scales, tile, sums);
                 }
-            });
+                for (input, sums) in rest.iter().zip(&mut *rest_sums) {
+                    let input = [input.get_unchecked(index)];
+                    accumulate::<F, N, 1>(weights, &scales, input, from_mut(sums));
+                }
+            }
         }
     }
 }
