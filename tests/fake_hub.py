@@ -5,13 +5,14 @@ Like the real one, it redirects a file of weights to another host, with a link t
 
 import contextlib
 import hashlib
+import json
 import re
 import shutil
 import threading
 from dataclasses import dataclass
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 WEIGHTS = (".safetensors", ".gguf", ".bin")
 
@@ -31,12 +32,25 @@ class Cut:
     stalls: bool = False
 
 
+@dataclass
+class Outage:
+    """The byte at `offset` never comes. With `stalls`, a response waits there for `Hub.resume`."""
+
+    offset: int
+    stalls: bool = False
+
+
 class Hub(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder, self.commit = folder, "a" * 40
         self.faults = {}
         """For a file's name: what happens to its next transfers, each a `Cut` or a status."""
+        self.outages = {}
+        """For a file's name: an `Outage` that lasts until it is taken out."""
+        self.listings = {"info", "tree"}
+        """The ways in which the hub lists a repository's files."""
+        self.on_transfer = lambda: None
         self.ignores_ranges = self.corrupts = self.is_gated = False
         self.transfers, self.tokens = [], {"hub": set(), "storage": set()}
         self.stalled, self.resume = threading.Event(), threading.Event()
@@ -76,7 +90,24 @@ class Hub(contextlib.ExitStack):
         self.callback(server.shutdown)
         return f"http://127.0.0.1:{server.server_port}"
 
+    def _list(self, request, way):
+        if way not in self.listings:
+            return _reply(request, 404, {})
+        paths = (path for path in sorted(self.folder.rglob("*")) if path.is_file())
+        names = [path.relative_to(self.folder).as_posix() for path in paths]
+        listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+        if way == "info":
+            listing = {"id": "owner/name", "siblings": [{"rfilename": name} for name in names]}
+        body = json.dumps(listing).encode()
+        self.transfers.append(Transfer(way, 0, len(body)))
+        _reply(request, 200, {"Content-Length": len(body)})
+        return request.wfile.write(body)
+
     def _answer_as_hub(self, request):
+        if api := re.fullmatch(
+            r"/api/models/[^/]+/[^/]+(/tree)?(/.*)?", urlsplit(request.path).path
+        ):
+            return self._list(request, "tree" if api[1] else "info")
         if not (route := re.fullmatch(r"/[^/]+/[^/]+/resolve/[^/]+/(.*)", request.path)):
             return _reply(request, 404, {})
         name = unquote(route[1])
@@ -113,6 +144,11 @@ class Hub(contextlib.ExitStack):
         if asked and not self.ignores_ranges:
             status, start, end = 206, int(asked[1]), int(asked[2] or end - 1) + 1
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
+        if (outage := self.outages.get(name)) and start <= outage.offset < end:
+            if start == outage.offset and not outage.stalls:
+                return _reply(request, 503, {})
+            fault = Cut(outage.offset - start, outage.stalls)
+        self.on_transfer()
         body = data[start:end][: fault.bytes]
         self.transfers.append(Transfer(name, start, len(body)))
         _reply(request, status, headers | {"Content-Length": end - start})

@@ -92,19 +92,6 @@ def test_a_server_that_ignores_ranges(hub, is_right):
     assert is_right("owner/name")
 
 
-@pytest.mark.parametrize("drop_shards", [False, True])
-def test_a_gguf_part_resumes(hub, folder, tmp_path, is_right, drop_shards):
-    gguf_files.write(folder / "m.gguf", split=8)
-    name = "m-00002-of-00003.gguf"
-    hub.faults[name] = [Cut(1 << 30), Cut(5000), 503, 503]  # Its header is read first.
-    with pytest.raises(powerinfer2.DownloadError):
-        powerinfer2.convert(f"owner/name/{name}", drop_shards=drop_shards)
-    assert is_right(f"owner/name/{name}")
-    assert hub.starts(name)[-1] == 5000
-    assert not leftovers(tmp_path)
-    assert bool(list(tmp_path.glob("hub/**/*.gguf"))) != drop_shards
-
-
 @pytest.mark.parametrize("change", ["drop_shards", "weights", "output", "another commit"])
 def test_what_has_come_serves_another_conversion(hub, tmp_path, change):
     cut_off(hub)
@@ -148,15 +135,12 @@ def test_a_damaged_partial_file_is_downloaded_again(hub, tmp_path, is_right, off
     assert hub.starts(SHARD)[-1] == 0
 
 
-@pytest.mark.parametrize("name", [SHARD, "m.gguf"])
-def test_a_file_cut_short_in_the_hubs_cache_is_downloaded_again(hub, folder, tmp_path, name):
-    gguf_files.write(folder / "m.gguf")
-    source = "owner/name" if name == SHARD else f"owner/name/{name}"
-    expected = powerinfer2.convert(source).read_bytes()
-    (cached,) = tmp_path.glob(f"hub/*/snapshots/*/{name}")
+def test_a_file_cut_short_in_the_hubs_cache_is_downloaded_again(hub, folder, tmp_path):
+    expected = powerinfer2.convert("owner/name").read_bytes()
+    (cached,) = tmp_path.glob(f"hub/*/snapshots/*/{SHARD}")
     os.truncate(cached, 5000)
-    assert powerinfer2.convert(source).read_bytes() == expected
-    assert filecmp.cmp(cached, folder / name, shallow=False)
+    assert powerinfer2.convert("owner/name").read_bytes() == expected
+    assert filecmp.cmp(cached, folder / SHARD, shallow=False)
     assert not leftovers(tmp_path)
 
 
@@ -282,6 +266,7 @@ def test_two_processes_share_one_download(hub, folder, tmp_path):
 def test_what_converting_needs_stays_out_of_the_process(hub, folder, python):
     code = """
         powerinfer2.load("owner/name")
+        powerinfer2.load("owner/name:latest")
         powerinfer2.load(sys.argv[1])
         try:
             powerinfer2.load("owner/name/absent.gguf")

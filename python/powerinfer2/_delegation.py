@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 
 from . import _arguments, _core, errors
 from ._planning import child
@@ -32,10 +32,12 @@ from powerinfer2._delegation import serve; serve(int(sys.argv[1]))
 # How long a child that has been told to stop may take to tidy up.
 _GRACE_SECONDS = 2
 
+_Result = TypeVar("_Result")
+
 
 @dataclass(frozen=True)
 class _Request:
-    work: Callable[[], None]
+    work: Callable[[], object]
     stderr_is_terminal: bool
 
 
@@ -56,11 +58,20 @@ class _Warned:
 
 @dataclass(frozen=True)
 class _Ended:
-    error: PowerInferError | None
+    result: object = None
+    error: PowerInferError | None = None
 
 
-def run(work: Callable[[], None], activity: str) -> None:
-    """Calls `work`, which must be picklable, in a child, or here if none can be started.
+def run_unless_imported(library: str, work: Callable[[], _Result], activity: str) -> _Result:
+    """As `run`, for work that imports `library`, whose tens of megabytes the model would lack.
+
+    A library that is here already costs nothing more, and the caller may have configured it.
+    """
+    return work() if library in sys.modules else run(work, activity)
+
+
+def run(work: Callable[[], _Result], activity: str) -> _Result:
+    """Calls `work` in a child, or here if none can be started. It and its result are pickled.
 
     `activity` is for messages, as in "converting owner/name".
     """
@@ -83,7 +94,7 @@ def run(work: Callable[[], None], activity: str) -> None:
         raise _death(activity, status)
     if last.error:
         raise last.error
-    return None
+    return cast(_Result, last.result)
 
 
 def _start(writing: int) -> subprocess.Popen[bytes] | None:
@@ -104,7 +115,7 @@ def _start(writing: int) -> subprocess.Popen[bytes] | None:
     return None
 
 
-def _converse(work: Callable[[], None], requests: IO[bytes], replies: IO[bytes]) -> object:
+def _converse(work: Callable[[], object], requests: IO[bytes], replies: IO[bytes]) -> object:
     """Passes the child's messages on. Gives the last, or `None` if the child never started."""
     is_terminal = sys.stderr is not None and unguarded(sys.stderr).isatty()
     unsent = memoryview(pickle.dumps(_Request(work, is_terminal)))
@@ -158,23 +169,23 @@ def serve(descriptor: int) -> None:
     warnings.simplefilter("always", PowerInferWarning)
     try:
         relay.send(_Started())
-        relay.send(_Ended(_error_of(relay.request.work)))
+        relay.send(_outcome(relay.request.work))
     finally:
         os._exit(0)  # An interruption is not to print a traceback.
 
 
-def _error_of(work: Callable[[], None]) -> PowerInferError | None:
+def _outcome(work: Callable[[], object]) -> _Ended:
     try:
-        work()
+        return _Ended(work())
     except PowerInferError as error:
         # Unpickling a private subclass would import its module, and that one's libraries.
         public = next(kind for kind in type(error).mro() if kind.__module__ == errors.__name__)
-        return cast(PowerInferError, public(*error.args))
+        return _Ended(error=cast(PowerInferError, public(*error.args)))
     except MemoryError:
         os.kill(os.getpid(), signal.SIGKILL)
+        raise
     except Exception as error:
-        return InternalError(f"a bug in powerinfer2: {error!r}; please report it")
-    return None
+        return _Ended(error=InternalError(f"a bug in powerinfer2: {error!r}; please report it"))
 
 
 def _stop_with_parent() -> None:

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import _cache, _core
-from ._hub.leftovers import Partials, remove_shard_folders, shard_folders
+from ._hub.leftovers import (
+    Partials,
+    remove_shard_folders,
+    remove_spool,
+    shard_folders,
+    spool_folder,
+)
 from ._model_file import damage_mark
 from .errors import CheckpointError, PowerInferError, StorageError
 
@@ -22,7 +28,8 @@ class Stored:
 
     def _files(self) -> list[Path]:
         own = [self.path.with_name(self.path.name + suffix) for suffix in ("", *_LEFTOVERS)]
-        own += [path for folder in shard_folders(self.path) for path in folder.rglob("*")]
+        folders = (*shard_folders(self.path), spool_folder(self.path))
+        own += [path for folder in folders if not folder.is_symlink() for path in folder.rglob("*")]
         return [path for path in (*own, damage_mark(self.path)) if path.is_file()]
 
     def size(self) -> int:
@@ -40,6 +47,7 @@ class Stored:
                 for path in sorted(self._files(), key=partial.__eq__):
                     path.unlink()
             remove_shard_folders(self.path)
+            remove_spool(self.path)
         except OSError as error:
             raise StorageError(f"cannot remove {self.path}: {error.strerror}") from error
         if Partials(self.path).paths():
@@ -47,7 +55,7 @@ class Stored:
 
 
 def stored() -> list[Stored]:
-    return [_describe(_cache.folder() / f"{name}.pi2") for name in sorted(_names())]
+    return [describe(_cache.folder() / f"{name}.pi2") for name in sorted(_names())]
 
 
 def path_of(name: str) -> Path | None:
@@ -66,7 +74,7 @@ def _names() -> set[str]:
     return {path.name.rpartition(".pi2")[0] for path in _cache.folder().glob("*.pi2*")}
 
 
-def _describe(path: Path) -> Stored:
+def describe(path: Path) -> Stored:
     if not path.exists():
         return Stored(path, "", "unfinished")
     try:

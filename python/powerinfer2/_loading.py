@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from . import _arguments, _core, _sources
+from ._cache_names import Weights
 from ._model import Model
 from ._model_file import open_repairing
 from ._planning import loading
@@ -22,7 +23,7 @@ def load(
     context: int | None = None,
     threads: int | None = None,
     mode: Mode = "auto",
-    weights: _sources.Weights = "q4",
+    weights: Weights = "auto",
     draft: _sources.Source | None = None,
     speculate: bool = True,
     plan: Plan | _arguments.PathLike | None = None,
@@ -37,7 +38,8 @@ def load(
 ) -> Model:
     """Loads a `.pi2` file, or a hub id, checkpoint folder or GGUF file, which is converted once.
 
-    A name that `powerinfer2 list` prints stands for its file.
+    A name that `powerinfer2 list` prints stands for its file. `owner/name:Q4_K_M` names one of a
+    repository's GGUF files.
 
     Args:
         memory: A ceiling on all that the model adds to the process, in bytes or as `"400MiB"`.
@@ -49,7 +51,8 @@ def load(
         threads: Compute threads. By default, the planner chooses.
         mode: `"exact"` skips nothing that could change the result. `"auto"` may also use a
             model's activation predictors. `"fast"` also prefers experts that are in memory.
-        weights: The precision to convert to. A `.pi2` file keeps its own.
+        weights: The precision to convert to. `"auto"` keeps the values of a source that is already
+            quantized, and gives any other `"q4"`. A `.pi2` file keeps its own.
         draft: A small model with the same tokens, which guesses ahead. It comes out of `memory`.
         speculate: Whether to check guesses, from the draft or from the text so far, where that
             saves time. Outside fast mode, it never changes an answer.

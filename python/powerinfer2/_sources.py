@@ -2,30 +2,27 @@
 
 import contextlib
 import os
-import re
-import zlib
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
-from . import _arguments, _cache, _core, _library
+from . import _arguments, _core, _library
+from ._cache_names import WEIGHTS, Weights, cached_path, cached_paths, cached_weights
 from ._conversion import Conversion, Recipe
-from ._gguf import parts
 from ._hub.repository import Repository
 from ._model_file import ModelFile
 from ._origins import Origin, open_file
+from ._tag_lookup import AskHub, with_file
 from ._text_files import read_text
-from .errors import ArgumentError, CheckpointError, PowerInferError
+from .errors import ArgumentError, CheckpointError, PowerInferError, StorageError
 
 Source = _arguments.PathLike
-Weights = Literal["auto", "q4", "q8"]
-WEIGHTS = ("auto", "q4", "q8")
 
 
 def convert(
     source: Source,
     output: Source | None = None,
     *,
-    weights: Weights = "q4",
+    weights: Weights = "auto",
     sparsity: float | None = None,
     calibration: Source | None = None,
     revision: str | None = None,
@@ -37,9 +34,12 @@ def convert(
 
     Args:
         output: By default the cache folder, where `load` will find it unless it is lossy.
+        weights: `"auto"` keeps the values of a source that is already quantized, and gives any
+            other `"q4"`.
         sparsity: For a SwiGLU model, the share of gates to treat as closed. This is lossy.
         calibration: A text file, or the text itself, to profile the model with.
         drop_shards: Download each shard only when it is needed, and delete it once it is converted.
+            A GGUF file is converted as it downloads, and so needs none of this.
     """
     recipe = Recipe(
         weights=_arguments.choice("weights", weights, WEIGHTS),
@@ -47,47 +47,59 @@ def convert(
         calibration=None if calibration is None else _calibration(calibration),
         drop_shards=bool(drop_shards),
     )
-    origin = _locate(source, revision)
+    origin = _locate(source, revision, AskHub.ALWAYS)
     if _is_converted(origin):
         raise ArgumentError(
             f"{origin} is a file; `convert` takes a folder, a GGUF file or a hub id"
         )
-    cached = _cached_path(origin, recipe)
-    target = cached if output is None else _arguments.path("output", output)
-    if target.suffix.lower() != ".pi2":
+    chosen = None if output is None else _arguments.path("output", output)
+    if chosen and chosen.suffix.lower() != ".pi2":
         raise ArgumentError(f"`output` is {output}, but must name a file that ends in .pi2")
-    Conversion(origin, recipe, target, cached).run(reuse=False)
+    target = Conversion(origin, recipe, chosen).run(reuse=False).output
     ModelFile(target, is_cached=output is None).unmark()
     return target
 
 
 def find(
-    source: Source, weights: str, revision: str | None, memory: int | None = None
+    source: Source,
+    weights: str,
+    revision: str | None,
+    memory: int | None = None,
+    ask: AskHub = AskHub.NEVER,
 ) -> ModelFile:
     """The file that `load` would use for `source`. Nothing is converted, so it may not exist."""
-    recipe = Recipe(_arguments.choice("weights", weights, WEIGHTS), memory=memory)
-    origin = _locate(source, revision)
+    _arguments.choice("weights", weights, WEIGHTS)
+    origin = _locate(source, revision, ask)
     if isinstance(origin, Path) and _is_converted(origin):
         if origin == _arguments.path("source", source):
             return ModelFile(origin)
         return ModelFile(origin, True, _conversion_of_listed(origin, memory))
-    target = _cached_path(origin, recipe)
-    return ModelFile(target, True, Conversion(origin, recipe, target, target))
+    return _cached_file(Conversion(origin, Recipe(cached_weights(origin, weights), memory=memory)))
+
+
+def find_all(source: Source, revision: str | None) -> list[Path]:
+    """The files that `source` has, or would have, for all values of `weights`."""
+    origin = _locate(source, revision, AskHub.NEVER)
+    return [origin] if isinstance(origin, Path) and _is_converted(origin) else cached_paths(origin)
 
 
 def converted(source: Source, weights: str, revision: str | None, memory: int | None) -> ModelFile:
     """A source's `.pi2` file, converted if need be. A converted hub model needs no network."""
-    file = find(source, weights, revision, memory)
-    if file.conversion and (
-        isinstance(file.conversion.source, Path) or not os.path.lexists(file.path)
-    ):
-        file.conversion.run(reuse=True)
-    return file
+    file = find(source, weights, revision, memory, AskHub.UNLESS_CONVERTED)
+    if file.conversion is None or file.conversion.is_done():
+        return file
+    is_outdated = os.path.lexists(file.path)
+    done = Conversion(file.conversion.source, Recipe(weights, memory=memory)).run(reuse=True)
+    # A local source has changed, and its new conversion has another name than the one it replaces.
+    if is_outdated and done.output != file.path:
+        with contextlib.suppress(StorageError):
+            _library.describe(file.path).remove()
+    return _cached_file(done)
 
 
 def without_weights(source: Source, weights: str, revision: str | None) -> Origin | None:
     """The model to estimate a plan from, if its weights are not on this device."""
-    file = find(source, weights, revision)
+    file = find(source, weights, revision, ask=AskHub.UNLESS_CONVERTED)
     if file.conversion is None:
         return None
     if isinstance(origin := file.conversion.source, Path):
@@ -97,6 +109,12 @@ def without_weights(source: Source, weights: str, revision: str | None) -> Origi
     from ._hub.origin import estimated
 
     return estimated(origin, file.path)
+
+
+def _cached_file(conversion: Conversion) -> ModelFile:
+    """A repair has to write this very file again, whatever `weights` would come to by then."""
+    path = conversion.output
+    return ModelFile(path, True, replace(conversion, chosen_output=path))
 
 
 def _has_only_a_config(folder: Path) -> bool:
@@ -110,10 +128,9 @@ def _conversion_of_listed(path: Path, memory: int | None) -> Conversion | None:
     """A file's header names its source in full only if that is the hub's main branch."""
     with contextlib.suppress(PowerInferError):
         header = _core.read_header(path)
-        recipe = Recipe(header.weights, memory=memory)
         repository = Repository.parse(header.name, None)
-        if repository and _cached_path(repository, recipe) == path:
-            return Conversion(repository, recipe, path, path)
+        if repository and cached_path(repository, header.weights) == path:
+            return Conversion(repository, Recipe(header.weights, memory=memory), path)
     return None
 
 
@@ -133,7 +150,7 @@ def _calibration(value: Source) -> str:
     return read_text(str(_arguments.path("calibration", value)))
 
 
-def _locate(source: Source, revision: str | None) -> Path | Repository:
+def _locate(source: Source, revision: str | None, ask: AskHub) -> Path | Repository:
     path = _arguments.path("source", source)
     if revision is not None:
         _arguments.text("revision", revision)
@@ -151,25 +168,8 @@ def _locate(source: Source, revision: str | None) -> Path | Repository:
         and suffix != ".pi2"
         and (found := Repository.parse(source, revision))
     ):
-        return found
+        return with_file(found, ask) if found.tag else found
     raise CheckpointError(
-        f"{source} does not exist; give a path, a hub id such as owner/name, "
-        "or a name from `powerinfer2 list`"
+        f"{source} does not exist; give a path, a hub id such as owner/name or "
+        "owner/name:Q4_K_M, or a name from `powerinfer2 list`"
     )
-
-
-def _cached_path(origin: Path | Repository, recipe: Recipe) -> Path:
-    if isinstance(origin, Path):
-        first = parts(origin.name)[0] if origin.suffix.lower() == ".gguf" else ""
-        place = (origin.with_name(first) if first and origin.is_file() else origin).resolve()
-        name = f"{(first or place.name)[:48]}-{zlib.crc32(os.fsencode(place)):08x}"
-    else:
-        name = origin.id.replace("/", "--")
-        if origin.file:
-            first = parts(origin.file)[0]
-            name = f"{name[:96]}--{Path(first).stem[-64:]}-{zlib.crc32(first.encode()):08x}"
-        if origin.revision:
-            name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
-    safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
-    lossy = f"-sparsity-{recipe.sparsity}" if recipe.sparsity else ""
-    return _cache.folder() / f"{safe}-{recipe.weights}{lossy}.pi2"

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from contextlib import closing
 from pathlib import Path
 from typing import IO
 
@@ -10,14 +11,14 @@ from huggingface_hub import utils
 from .. import _cache
 from .._progress import ProgressBar, announce
 from ..errors import DownloadError
-from .remote import RangedReader, RemoteFile
+from .remote import RemoteFile, RemoteShard
 
 # Dirty pages count against a memory limit and cannot be dropped, so few are left to pile up.
-_SYNC_BYTES = 8 << 20
-_BUFFER_BYTES = 256 << 10
+SYNC_BYTES = 8 << 20
+BUFFER_BYTES = 256 << 10
 # Smaller files get no progress bar.
 _BRIEF_DOWNLOAD_BYTES, _BRIEF_CHECK_BYTES = 64 << 10, 512 << 20
-_SHA256_DIGITS, _SHA1_DIGITS = 64, 40
+SHA256_DIGITS, _SHA1_DIGITS = 64, 40
 
 
 def complete(remote: RemoteFile, partial: Path, title: str) -> None:
@@ -32,7 +33,7 @@ def complete(remote: RemoteFile, partial: Path, title: str) -> None:
             file.truncate(0)
         _append_rest(remote, file, title)
         # Only a SHA-256 is sure to be one: a mirror's shorter ETag need not be Git's SHA-1.
-        if len(remote.etag) == _SHA256_DIGITS and not _is_intact(remote, file, title):
+        if len(remote.etag) == SHA256_DIGITS and not _is_intact(remote, file, title):
             partial.unlink()
             raise DownloadError(
                 f"{remote.label} does not have the SHA-256 that the hub gives for it; "
@@ -42,15 +43,14 @@ def complete(remote: RemoteFile, partial: Path, title: str) -> None:
 
 def _append_rest(remote: RemoteFile, file: IO[bytes], title: str) -> None:
     done = synced = file.seek(0, os.SEEK_END)
-    progress = _bar(f"Downloading {title}", is_brief=remote.size < _BRIEF_DOWNLOAD_BYTES)
-    with RangedReader(remote, whole=True) as reader, progress:
-        reader.seek(done)
+    progress = progress_bar(f"Downloading {title}", is_brief=remote.size < _BRIEF_DOWNLOAD_BYTES)
+    with closing(RemoteShard(remote).pieces(done, remote.size)) as pieces, progress:
         progress(done, remote.size)
-        while piece := reader.read(_BUFFER_BYTES):
+        for piece in pieces:
             file.write(piece)
             file.flush()
             done += len(piece)
-            if done - synced >= _SYNC_BYTES or done == remote.size:
+            if done - synced >= SYNC_BYTES or done == remote.size:
                 os.fsync(file.fileno())
                 _evict(file)
                 synced = done
@@ -61,17 +61,17 @@ def _is_intact(remote: RemoteFile, file: IO[bytes], title: str) -> bool:
     """Compares what is on the disk with the size and the hash that the hub gives."""
     if file.seek(0, os.SEEK_END) != remote.size:
         return False
-    if len(remote.etag) == _SHA256_DIGITS:
+    if len(remote.etag) == SHA256_DIGITS:
         digest = hashlib.sha256()
     elif len(remote.etag) == _SHA1_DIGITS:
         digest = hashlib.sha1(b"blob %d\0" % remote.size, usedforsecurity=False)
     else:
         return True
     file.seek(0)
-    with _bar(f"Checking {title}", is_brief=remote.size < _BRIEF_CHECK_BYTES) as progress:
-        while piece := file.read(_BUFFER_BYTES):
+    with progress_bar(f"Checking {title}", is_brief=remote.size < _BRIEF_CHECK_BYTES) as progress:
+        while piece := file.read(BUFFER_BYTES):
             digest.update(piece)
-            if file.tell() % _SYNC_BYTES == 0 or file.tell() == remote.size:
+            if file.tell() % SYNC_BYTES == 0 or file.tell() == remote.size:
                 _evict(file)
                 progress(file.tell(), remote.size)
     return digest.hexdigest() == remote.etag
@@ -83,6 +83,6 @@ def _evict(file: IO[bytes]) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _bar(label: str, *, is_brief: bool) -> ProgressBar:
+def progress_bar(label: str, *, is_brief: bool) -> ProgressBar:
     disabled = utils.are_progress_bars_disabled()  # type: ignore[attr-defined]
     return ProgressBar(label, in_bytes=True, hidden=disabled or is_brief)

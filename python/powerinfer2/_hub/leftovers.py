@@ -83,5 +83,16 @@ def remove_shard_folders(output: Path, but: Path | None = None) -> None:
         _download_folder(output).rmdir()
 
 
+def spool_folder(output: Path) -> Path:
+    """Where a conversion keeps the ranges of a GGUF file that it is working on."""
+    return _download_folder(output) / "pi2-ranges"
+
+
+def remove_spool(output: Path) -> None:
+    shutil.rmtree(spool_folder(output), ignore_errors=True)
+    with suppress(OSError):
+        _download_folder(output).rmdir()
+
+
 def _download_folder(output: Path) -> Path:
     return output.with_name(f"{output.name}.download")

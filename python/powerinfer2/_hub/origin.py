@@ -1,16 +1,20 @@
 """A checkpoint or a GGUF file on the hub, as the converter takes it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from .. import _core
 from .._gguf import parts
-from .._origins import Origin, RangedFile, require_room
+from .._origins import Origin, RangedFile, ShardRange, require_room
 from ..errors import CheckpointError, DownloadError, UnsupportedModelError
-from .leftovers import Partials, remove_shard_folders, shard_folder
-from .remote import NotOnHubError
+from . import tags
+from .leftovers import Partials, remove_shard_folders, remove_spool, shard_folder, spool_folder
+from .remote import NotOnHubError, RemoteShard
 from .repository import Repository
-from .snapshot import Snapshot
+from .snapshot import Snapshot, listed_files
+from .spool import Spool
 
 # A layer can lie across two shards, and a third may have the head.
 _SHARDS_AT_ONCE = 3
@@ -38,8 +42,8 @@ def _checkpoint(repository: Repository, partials: Partials) -> Snapshot:
         if not absence.is_certain:
             raise
         raise CheckpointError(
-            f"{repository.id} has no {_CONFIG}; name a transformers checkpoint, or a GGUF file as "
-            f"{repository.id}/FILE.gguf"
+            f"{repository.id} has no {_CONFIG}; name a transformers checkpoint, or "
+            + _gguf_advice(repository)
         ) from None
     _refuse_adapter(snapshot, repository)
     if not (snapshot.has(_INDEX) or snapshot.has(_SINGLE)):
@@ -51,12 +55,20 @@ def _checkpoint(repository: Repository, partials: Partials) -> Snapshot:
             )
         if snapshot.is_reachable:
             raise CheckpointError(
-                f"{repository.id} has no {_SINGLE}; name a checkpoint with safetensors, or a GGUF "
-                f"file as {repository.id}/FILE.gguf"
+                f"{repository.id} has no {_SINGLE}; name a checkpoint with safetensors, or "
+                + _gguf_advice(repository)
             )
     if not snapshot.cached(_CONFIG):
         snapshot.download(_CONFIG, _CONFIG)
     return snapshot
+
+
+def _gguf_advice(repository: Repository) -> str:
+    advice = f"a GGUF file as {repository.id}/FILE.gguf"
+    with suppress(DownloadError):
+        if choices := tags.choices(listed_files(repository)):
+            return f"{advice}, or as {repository.id}:TAG with one of {tags.spell(choices)}"
+    return advice
 
 
 def _refuse_adapter(snapshot: Snapshot, repository: Repository) -> None:
@@ -70,8 +82,9 @@ def _refuse_adapter(snapshot: Snapshot, repository: Repository) -> None:
 class Download(Origin):
     """A checkpoint or a GGUF file on the hub. Only its small files have come so far.
 
-    With `drop`, shards go to a folder of this conversion's own. Nothing else is ever deleted, so
-    one that the hub's cache already has is read there and stays.
+    The parts of a GGUF file are staged: they pass through a spool, and are never here whole.
+    With `drop`, other shards go to a folder of this conversion's own. Nothing else is ever
+    deleted, so a shard that the hub's cache already has is read there and stays.
     """
 
     def __init__(
@@ -81,15 +94,59 @@ class Download(Origin):
         self.output, self.streamed, self.name = output, drop, repository.name
         if repository.file:
             self._snapshot = snapshot = Snapshot(repository, repository.file, partials)
-            self.path, self.gguf_parts = Path(self.name), parts(repository.file)
+            # A conversion resumes under one name, whichever of its parts the user names.
+            self.gguf_parts = parts(repository.file)
+            self.name = repository.with_file(self.gguf_parts[0]).name
+            self.path = Path(self.name)
         else:
             self._snapshot = snapshot = _checkpoint(repository, partials)
             self.path = snapshot.folder
             for name in (_INDEX, *_core.text_files()):
                 if not snapshot.cached(name) and snapshot.has(name):
                     snapshot.download(name, name)
-        self.version = snapshot.commit
+        self.version = self._gguf_hashes() or snapshot.commit
+        self._spool: Spool | None = None
         self._own = shard_folder(output, snapshot.commit) if drop else None
+
+    def _gguf_hashes(self) -> str:
+        """As the version, they let a conversion resume after a commit to other files."""
+        with suppress(NotOnHubError):
+            if self._snapshot.is_reachable:
+                return " ".join(self._snapshot.remote(part).etag for part in self.gguf_parts)
+        return ""
+
+    @cached_property
+    def _staged(self) -> dict[str, RemoteShard]:
+        """The parts to convert as they download. Their headers must have been read.
+
+        A part is downloaded whole if most of it has come already. So is one whose server ignores
+        ranges, which would send the file again for each layer.
+        """
+        missing = {part: self._snapshot.stream(part) for part in self._missing(self.gguf_parts)}
+        return {
+            part: shard
+            for part, shard in missing.items()
+            if not shard.ignores_ranges and 2 * self._snapshot.bytes_to_come(part) > shard.size
+        }
+
+    def staged_size(self, shard: str) -> int | None:
+        return self._staged[shard].size if shard in self._staged else None
+
+    def stage(
+        self, now: Sequence[ShardRange], upcoming: Sequence[ShardRange], later_bytes: int
+    ) -> list[Path]:
+        self._spool = self._spool or Spool(spool_folder(self.output), self._staged)
+        return self._spool.stage(now, upcoming, later_bytes)
+
+    def finish_staging(self) -> bool:
+        is_sound = self._spool is None or self._spool.is_sound()
+        self.close()
+        remove_spool(self.output)
+        return is_sound
+
+    def close(self) -> None:
+        if self._spool:
+            self._spool.close()
 
     def stream(self, shard: str) -> RangedFile | None:
         return None if self._find(shard) else self._snapshot.stream(shard)
@@ -102,13 +159,19 @@ class Download(Origin):
     def _shards(self) -> list[str]:
         return list(self.gguf_parts) or _core.weight_files(self.path)
 
+    def _missing(self, shards: Sequence[str]) -> list[str]:
+        """Without the hub, a conversion goes as far as the shards that are here take it."""
+        return [shard for shard in shards if self._snapshot.is_reachable and not self._find(shard)]
+
     def reserve(self, file_bytes: int) -> None:
-        missing = []
-        # Without the hub, a conversion goes as far as the shards that are here take it.
+        missing = [shard for shard in self._missing(self._shards()) if shard not in self._staged]
         if self._snapshot.is_reachable:
-            missing = [shard for shard in self._shards() if not self._find(shard)]
-            # What came of files that have changed on the hub since is of no more use.
+            # What came of files that are staged, or have changed on the hub, is of no more use.
             self._partials.remove(but_etags={self._snapshot.remote(s).etag for s in missing})
+        if not self._staged:
+            remove_spool(self.output)
+        spooled = sum(path.stat().st_size for path in spool_folder(self.output).glob("*"))
+        file_bytes = max(file_bytes - spooled, 0)
         if self._own:
             remove_shard_folders(self.output, but=self._own)
         advice = "free some space"

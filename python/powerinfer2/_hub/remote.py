@@ -1,12 +1,11 @@
 """Reads a file on the hub by ranged requests, and goes on where a connection broke."""
 
-import io
 import re
 import time
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, utils
 
@@ -22,6 +21,8 @@ _LONGEST_RANGE_BYTES = 1 << 30
 # `requests` loses the piece that it was filling when a connection breaks.
 _PIECE_BYTES = 16 << 10
 _LOG_IN = "log in with `hf auth login` (on Termux, `huggingface-cli login`)"
+
+_Answer = TypeVar("_Answer")
 
 
 class NotOnHubError(DownloadError):
@@ -44,15 +45,20 @@ class RemoteFile:
     size: int
 
 
-def look_up(url: str, label: str, *, patient: bool = True) -> RemoteFile:
-    """Asks the hub about a file. Unless `patient`, a failure is tried again only once."""
+def ask(question: Callable[[], _Answer], label: str, *, patient: bool) -> _Answer:
+    """Calls the hub's client. Unless `patient`, a failure is tried again only once."""
     retries = _Retries(label, _PAUSES if patient else _PAUSES[:1])
     while True:
         try:
-            found = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            break
+            return question()
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
             retries.wait_or_raise(error)
+
+
+def look_up(url: str, label: str, *, patient: bool = True) -> RemoteFile:
+    """Asks the hub about a file."""
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    found = ask(lambda: get_hf_file_metadata(url, timeout=timeout), label, patient=patient)
     commit, etag = found.commit_hash or "", found.etag or ""
     # Both become file names.
     if found.size is None or not all(re.fullmatch(r"\w[\w.-]{0,127}", s) for s in (commit, etag)):
@@ -63,93 +69,111 @@ def look_up(url: str, label: str, *, patient: bool = True) -> RemoteFile:
     return RemoteFile(label, url, commit, etag, found.size)
 
 
-class RangedReader(io.RawIOBase):
-    """A seekable file that downloads at most about twice what is read, or else the `whole` rest."""
-
-    def __init__(self, file: RemoteFile, *, whole: bool = False) -> None:
-        self._file, self._position = file, 0
-        self._first_range = _LONGEST_RANGE_BYTES if whole else _FIRST_RANGE_BYTES
-        self._pieces = self._pieces_from(0)
-        self._unread = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position != self._position:
-            self._pieces.close()
-            self._position, self._unread = position, memoryview(b"")
-            self._pieces = self._pieces_from(position)
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        self._unread = self._unread or memoryview(next(self._pieces, b""))
-        count = min(len(buffer), len(self._unread))
-        buffer[:count], self._unread = self._unread[:count], self._unread[count:]
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        self._pieces.close()
-        super().close()
-
-    def _pieces_from(self, position: int) -> Generator[bytes]:
-        length, retries = self._first_range, _Retries(self._file.label, _PAUSES)
-        while position < self._file.size:
-            end = min(position + length, self._file.size)
-            try:
-                for piece in _request(self._file, position, end):
-                    position += len(piece)
-                    retries.reset()
-                    yield piece
-                if position < end:
-                    raise ConnectionError("the server closed the connection early")
-                length = min(2 * length, _LONGEST_RANGE_BYTES)
-            except Exception as error:  # Each HTTP library has errors of its own.
-                retries.wait_or_raise(error)
-
-
 class RemoteShard:
-    """A file on the hub, as the converter reads it. Adjacent reads share a request."""
+    """A file on the hub, of which any range can be read."""
 
     def __init__(self, file: RemoteFile) -> None:
-        self.size, self._reader = file.size, io.BufferedReader(RangedReader(file))
+        self.file, self.size = file, file.size
+        self.ignores_ranges = False
+        """Whether the server has answered a request for a range with the whole file."""
+        self.is_abandoned = False
+        """Another thread sets it, and a request that fails is then not tried again."""
+        # What `read_at` has read from offset 0 on. The converter may parse a header twice.
+        self._header = bytearray()
+        # The request that `read_at` has open, and what it has given from `_position` on.
+        self._open: Generator[bytes] | None = None
+        self._position, self._unread = 0, bytearray()
 
     def read_at(self, offset: int, count: int) -> bytes:
-        self._reader.seek(offset)
-        return self._reader.read(count)
+        """For small reads. Adjacent ones share a request, and at most twice as much is fetched."""
+        if offset > (known := len(self._header)):
+            return self._read(offset, count)
+        if offset + count > known:
+            self._header += self._read(known, offset + count - known)
+        return bytes(self._header[offset : offset + count])
 
     def close(self) -> None:
-        self._reader.close()
+        """Closes the connection of `read_at`. Another read opens a new one."""
+        if self._open:
+            self._open.close()
+        self._open = None
+
+    def take_header(self) -> bytes:
+        """The bytes from the start of the file that have come so far. They are not kept."""
+        header, self._header = bytes(self._header), bytearray()
+        return header
+
+    def pieces(self, start: int, end: int, length: int = _LONGEST_RANGE_BYTES) -> Generator[bytes]:
+        """The bytes from `start` to `end`, in requests of `length` bytes at first."""
+        position, retries = start, _Retries(self.file.label, _PAUSES)
+        while position < end:
+            request_end = min(position + length, end)
+            try:
+                with closing(self._request(position, request_end)) as pieces:
+                    for piece in pieces:
+                        wanted = piece[: end - position]
+                        position += len(wanted)
+                        retries.reset()
+                        yield wanted
+                        if position == end and self.ignores_ranges:
+                            return
+                if position < request_end:
+                    raise ConnectionError("the server closed the connection early")
+                length = min(2 * length, _LONGEST_RANGE_BYTES)
+            except DownloadError:
+                raise
+            except Exception as error:  # Each HTTP library has errors of its own.
+                if self.is_abandoned:
+                    raise
+                if position < end:
+                    retries.wait_or_raise(error)
+
+    def _read(self, offset: int, count: int) -> bytes:
+        if self._open is None or offset != self._position:
+            self.close()
+            self._open = self.pieces(offset, self.size, _FIRST_RANGE_BYTES)
+            self._unread = bytearray()
+        while len(self._unread) < count and (piece := next(self._open, b"")):
+            self._unread += piece
+        result = bytes(self._unread[:count])
+        del self._unread[:count]
+        self._position = offset + len(result)
+        return result
+
+    def _request(self, start: int, end: int) -> Generator[bytes]:
+        """The bytes from `start` to `end`, or to the end of the file if the server ignores ranges.
+
+        Every request starts at the hub, whose redirect is then signed afresh. The session leaves
+        the token out when it follows a redirect to another host.
+        """
+        file = self.file
+        headers = utils.build_hf_headers()  # type: ignore[attr-defined]
+        headers["Range"] = f"bytes={start}-{end - 1 if end < file.size else ''}"
+        headers["Accept-Encoding"] = "identity"
+        with _get(file.url, headers) as (response, pieces):
+            utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
+            _require_same_contents(file, response)
+            position, size = 0, int(response.headers.get("Content-Length", file.size))
+            if sent := re.fullmatch(
+                r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", "")
+            ):
+                position, size = int(sent[1]), int(sent[2])
+            if size != file.size or position > start:
+                raise ConnectionError("the server sent other bytes than were asked for")
+            self.ignores_ranges |= sent is None
+            for piece in pieces:
+                if wanted := piece[max(start - position, 0) : file.size - position]:
+                    yield wanted
+                if (position := position + len(piece)) > file.size:
+                    return
 
 
-def _request(file: RemoteFile, start: int, end: int) -> Iterator[bytes]:
-    """The bytes from `start` to `end`, or to the end of the file if the server ignores ranges.
-
-    Every request starts at the hub, whose redirect is then signed afresh. The session leaves the
-    token out when it follows a redirect to another host.
-    """
-    headers = utils.build_hf_headers()  # type: ignore[attr-defined]
-    headers["Range"] = f"bytes={start}-{end - 1 if end < file.size else ''}"
-    headers["Accept-Encoding"] = "identity"
-    with _get(file.url, headers) as (response, pieces):
-        utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
-        position, size = 0, int(response.headers.get("Content-Length", file.size))
-        if sent := re.fullmatch(
-            r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", "")
-        ):
-            position, size = int(sent[1]), int(sent[2])
-        if size != file.size or position > start:
-            raise ConnectionError("the server sent other bytes than were asked for")
-        for piece in pieces:
-            if wanted := piece[max(start - position, 0) : file.size - position]:
-                yield wanted
-            if (position := position + len(piece)) > file.size:
-                return
+def _require_same_contents(file: RemoteFile, response: Any) -> None:
+    """An address with a commit in it should always give the same file, but a mirror's may not."""
+    for step in (*response.history, response):
+        etag = step.headers.get("X-Linked-Etag", file.etag)
+        if etag.removeprefix("W/").strip('"') != file.etag:
+            raise DownloadError(f"{file.label} changed on the hub while it was read; try again")
 
 
 @contextmanager

@@ -10,15 +10,53 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache, utils
+from huggingface_hub import HfApi, constants, errors, hf_hub_url, try_to_load_from_cache, utils
 
 from .. import _cache
 from .._progress import announce
 from ..errors import DownloadError, StorageError
 from . import download
 from .leftovers import PARTIAL_SUFFIX, Partials
-from .remote import NotOnHubError, RemoteFile, RemoteShard, look_up
+from .remote import NotOnHubError, RemoteFile, RemoteShard, ask, look_up
 from .repository import Repository
+
+
+def listed_files(repository: Repository) -> list[str]:
+    """The paths of all the files that the hub has at the repository's revision."""
+    # The list comes from the server that the files will come from.
+    endpoint = _url(repository.id, "file", "main").rpartition(f"/{repository.id}/resolve/")[0]
+    api, revision = HfApi(endpoint), repository.revision
+
+    def question() -> list[str]:
+        try:
+            timeout = constants.HF_HUB_ETAG_TIMEOUT
+            if files := api.model_info(repository.id, revision=revision, timeout=timeout).siblings:
+                return [file.rfilename for file in files]
+        except errors.HfHubHTTPError as error:
+            if error.response is None or error.response.status_code != 404:
+                raise
+        # Some mirrors have only this way, which takes a request for each thousand files.
+        return api.list_repo_files(repository.id, revision=revision)
+
+    return ask(question, repository.name, patient=False)
+
+
+def cached_files(repository: Repository) -> list[str]:
+    """The paths of the files that the hub's cache has at the repository's revision."""
+    root, revision = _cache_root(repository), repository.revision or "main"
+    folder = root / "snapshots" / (_cache.recall(root / "refs" / revision).strip() or revision)
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _url(repository_id: str, name: str, revision: str) -> str:
+    try:
+        return hf_hub_url(repository_id, name, revision=revision)
+    except ValueError as error:
+        raise DownloadError(f"cannot download {repository_id}: check the name ({error})") from error
+
+
+def _cache_root(repository: Repository) -> Path:
+    return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repository.id.replace('/', '--')}"
 
 
 class Snapshot:
@@ -26,9 +64,9 @@ class Snapshot:
 
     def __init__(self, repository: Repository, main_file: str, partials: Partials) -> None:
         self._id, self._partials = repository.id, partials
-        cache = Path(constants.HF_HUB_CACHE).absolute()
-        name = f"models--{repository.id.replace('/', '--')}"
-        self._root, self._locks = cache / name, cache / ".locks" / name
+        self._root = _cache_root(repository)
+        self._locks = self._root.parent / ".locks" / self._root.name
+        self._remote_shards: dict[str, RemoteShard] = {}
         self._remote_files: dict[str, RemoteFile] = {}
         self._unreachable: DownloadError | None = None
         self._revision = repository.revision or "main"
@@ -38,11 +76,8 @@ class Snapshot:
             self._record_revision()
 
     def _resolve(self, revision: str, main_file: str) -> str:
-        try:
-            url = hf_hub_url(self._id, main_file, revision=revision)
-            cached = try_to_load_from_cache(self._id, main_file, revision=revision)
-        except ValueError as error:
-            raise DownloadError(f"cannot download {self._id}: check the name ({error})") from error
+        url = _url(self._id, main_file, revision)
+        cached = try_to_load_from_cache(self._id, main_file, revision=revision)
         try:
             return look_up(url, f"{self._id}/{main_file}", patient=False).commit
         except DownloadError as error:
@@ -64,7 +99,7 @@ class Snapshot:
         if self._unreachable:
             raise DownloadError(f"{self._unreachable}; the hub's cache lacks {name}")
         if name not in self._remote_files:
-            url = hf_hub_url(self._id, name, revision=self.commit)
+            url = _url(self._id, name, self.commit)
             self._remote_files[name] = look_up(url, f"{self._id}/{name}")
         return self._remote_files[name]
 
@@ -94,7 +129,7 @@ class Snapshot:
 
     def stream(self, name: str) -> RemoteShard:
         """Opens a file so that only about as much as is read gets downloaded."""
-        return RemoteShard(self.remote(name))
+        return self._remote_shards.setdefault(name, RemoteShard(self.remote(name)))
 
     def bytes_to_come(self, name: str) -> int:
         """How much of a file is in neither the hub's cache nor a partial download."""

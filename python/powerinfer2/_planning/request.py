@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from .. import _arguments, _core, _sources
+from .._cache_names import Weights
 from .._model_file import ModelFile, open_repairing
 from .host import Host, load_device
 from .limits import Limits, Mode, checked_limits
@@ -22,7 +23,7 @@ def make_plan(
     min_speed: float | None = None,
     context: int | None = None,
     mode: Mode = "auto",
-    weights: _sources.Weights = "q4",
+    weights: Weights = "auto",
     draft: _sources.Source | None = None,
     gpu_memory: int | str | None = None,
     revision: str | None = None,

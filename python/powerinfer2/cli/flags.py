@@ -3,8 +3,8 @@
 import argparse
 
 from .. import Model, load
+from .._cache_names import WEIGHTS
 from .._planning.limits import BUNDLE_READS, MODES, READERS
-from .._sources import WEIGHTS
 
 _ARGUMENTS_OF_LOAD = (
     *("weights", "revision", "memory", "gpu_memory", "context", "threads", "mode", "draft"),
@@ -15,9 +15,16 @@ _ARGUMENTS_OF_LOAD = (
 
 def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", help="a hub id, a checkpoint folder, a GGUF or .pi2 file, or a name from `list`"
+        "model",
+        help="a hub id, perhaps with a tag such as :Q4_K_M, a checkpoint folder, a GGUF or .pi2 "
+        "file, or a name from `list`",
     )
-    parser.add_argument("--weights", choices=WEIGHTS, default="q4", help="precision to convert to")
+    parser.add_argument(
+        "--weights",
+        choices=WEIGHTS,
+        default="auto",
+        help="precision to convert to; auto keeps a quantized source's values, and is otherwise q4",
+    )
     parser.add_argument("--revision", help="branch, tag or commit on the hub")
 
 

@@ -86,6 +86,8 @@ def _subject(prepared: request.Prepared, plan: Plan) -> dict[str, str]:
             rows["estimate"] += " and typical sparsity"
         rows["download"] = spell_size(download)
         rows["disk"] = f"{spell_size(download + facts.file_bytes)} until the download is deleted"
+        if facts.name.lower().endswith(".gguf"):
+            rows["disk"] = f"{spell_size(facts.file_bytes)}, since it is converted as it downloads"
     rows["device"] = device.name
     if device.origin != "measured":
         rows["its figures"] = device.origin

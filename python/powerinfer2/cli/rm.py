@@ -3,24 +3,23 @@
 import argparse
 import contextlib
 import sys
+from pathlib import Path
 
 from .. import ArgumentError, CheckpointError, _library, _sources
 from .._arguments import spell_size
+from .._cache_names import WEIGHTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", help="a name from `list`, or what it was made from")
-    parser.add_argument("--weights", choices=_sources.WEIGHTS, help="by default, both")
+    parser.add_argument("--weights", choices=WEIGHTS, help="by default, all")
     parser.add_argument("--revision", help="branch, tag or commit on the hub")
 
 
 def main(arguments: argparse.Namespace) -> None:
     stored, chosen = _library.stored(), set()
     for name in arguments.models:
-        paths = set()
-        for weights in [arguments.weights] if arguments.weights else _sources.WEIGHTS:
-            with contextlib.suppress(CheckpointError):
-                paths.add(_sources.find(name, weights, arguments.revision).path.absolute())
+        paths = {path.absolute() for path in _paths(name, arguments.weights, arguments.revision)}
         found = {
             entry for entry in stored if entry.path.absolute() in paths or entry.path.stem == name
         }
@@ -31,3 +30,11 @@ def main(arguments: argparse.Namespace) -> None:
         size = spell_size(entry.size())
         entry.remove()
         print(f"removed {entry.path.stem} ({size})", file=sys.stderr)
+
+
+def _paths(source: str, weights: str | None, revision: str | None) -> list[Path]:
+    with contextlib.suppress(CheckpointError):
+        if weights is None:
+            return _sources.find_all(source, revision)
+        return [_sources.find(source, weights, revision).path]
+    return []

@@ -14,7 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     file = _sources.find(arguments.model, arguments.weights, arguments.revision)
     if not file.path.exists():
-        raise ArgumentError(f"{arguments.model} has not been converted to {arguments.weights}")
+        how = (
+            "with the default `weights`"
+            if arguments.weights == "auto"
+            else f"to {arguments.weights}"
+        )
+        raise ArgumentError(f"{arguments.model} has not been converted {how}")
     with marking_damage([file]):
         file.verify()
     print(f"{file.path} is intact")

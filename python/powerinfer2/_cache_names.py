@@ -1,0 +1,65 @@
+"""What a conversion is called in the cache folder, and which one serves `weights="auto"`."""
+
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Literal, get_args
+
+from . import _cache, _core
+from ._gguf import parts
+from ._hub.repository import Repository
+from .errors import PowerInferError
+
+Weights = Literal["auto", "q3", "q4", "q8"]
+WEIGHTS: tuple[str, ...] = get_args(Weights)
+
+
+def cached_path(origin: Path | Repository, weights: str, sparsity: float | None = None) -> Path:
+    """A file has `auto` in its name only if it keeps the values of a quantized source."""
+    if isinstance(origin, Path):
+        first = parts(origin.name)[0] if origin.suffix.lower() == ".gguf" else ""
+        place = (origin.with_name(first) if first and origin.is_file() else origin).resolve()
+        name = f"{(first or place.name)[:48]}-{zlib.crc32(os.fsencode(place)):08x}"
+    else:
+        name = origin.id.replace("/", "--")
+        if origin.file:
+            first = parts(origin.file)[0]
+            name = f"{name[:96]}--{Path(first).stem[-64:]}-{zlib.crc32(first.encode()):08x}"
+        if origin.revision:
+            name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
+    safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
+    lossy = f"-sparsity-{sparsity}" if sparsity else ""
+    return _cache.folder() / f"{safe}-{weights}{lossy}.pi2"
+
+
+def cached_paths(origin: Path | Repository) -> list[Path]:
+    """One for each value of `weights`."""
+    return [cached_path(origin, weights) for weights in WEIGHTS]
+
+
+def likely_weights(origin: Path | Repository, weights: str) -> str:
+    """What `weights` will probably come to, without a look into the source."""
+    return "q4" if weights == "auto" and not _is_gguf(origin) else weights
+
+
+def cached_weights(origin: Path | Repository, weights: str) -> str:
+    """The `weights` in the name of the cached file that serves a request for `weights`."""
+    if weights != "auto" or os.path.lexists(cached_path(origin, "auto")):
+        return weights
+    q4 = cached_path(origin, "q4")
+    if os.path.lexists(q4) and not (_is_gguf(origin) and _was_requantized_on_request(q4)):
+        return "q4"
+    return likely_weights(origin, weights)
+
+
+def _is_gguf(origin: Path | Repository) -> bool:
+    return not origin.is_dir() if isinstance(origin, Path) else bool(origin.file)
+
+
+def _was_requantized_on_request(path: Path) -> bool:
+    """Version 0.1.0 rounded every source to q4 by default, and recorded no source types."""
+    try:
+        return bool(_core.read_header(path).source_types)
+    except PowerInferError:
+        return False
