@@ -33,7 +33,9 @@ FILES = [
     "Q6_K/model-00002-of-00002.gguf",
     "Q6_K/model-00001-of-00002.gguf",
     "Other-Q2_K_L.gguf",
-    "imatrix-Q5_0.gguf",
+    "M-F16-imatrix.gguf",
+    "A-Q8_0-imatrix.gguf",
+    "M-Q5_0-imatrix.gguf",
     "mmproj-F16.gguf",
     "MTP/mtp-M-Q8_0.gguf",
     "../Q3_K_M.gguf",
@@ -56,8 +58,9 @@ FILES = [
         ("Q6_K", "Q6_K/model-00001-of-00002.gguf"),
         ("other-q2_k_l.gguf", "Other-Q2_K_L.gguf"),
         ("M-BF16-00002-of-00002.gguf", "BF16/M-BF16-00001-of-00002.gguf"),
+        ("Q5_0", "M-Q5_0-imatrix.gguf"),
         ("plain", "plain.gguf"),
-        *((tag, None) for tag in ("Q4_K", "Q2_K", "Q4_XS", "F16", "Q5_0", "Q3_K_M", "Q4.K.M")),
+        *((tag, None) for tag in ("Q4_K", "Q2_K", "Q4_XS", "F16", "Q3_K_M", "Q4.K.M")),
     ],
 )
 def test_which_file_a_tag_names(tag, file):
@@ -72,7 +75,7 @@ def test_the_default_tag_falls_back():
 
 def test_every_choice_names_another_model():
     chosen = [tags.choose(FILES, tag) for tag in tags.choices(FILES)]
-    assert len(set(chosen) - {None}) == len(chosen) == 10
+    assert len(set(chosen) - {None}) == len(chosen) == 12
 
 
 @pytest.mark.parametrize("host", ["", "hf.co/", "huggingface.co/", "https://huggingface.co/"])

@@ -10,8 +10,8 @@ from .repository import is_gguf_name
 _DEFAULT_TAG = "latest"
 _MOST_CHOICES = 40
 _PREFERRED = ("Q4_K_M", "Q8_0")
-# Vision towers, importance matrices and draft heads are GGUF files too.
-_NOT_A_MODEL = re.compile(r"(?i:mmproj)|imatrix|mtp-|eagle3-|dflash-|dspark-")
+# Vision towers and draft heads are GGUF files too.
+_COMPANION = re.compile(r"(?i:mmproj)|mtp-|eagle3-|dflash-|dspark-")
 _WORD_START, _WORD_END = r"(?<![a-z0-9])", r"(?=[-./])"
 _QUANTIZATION = r"(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4)\w*"
 
@@ -48,8 +48,16 @@ def spell(tags: list[str]) -> str:
 
 
 def _models(files: Iterable[str]) -> list[str]:
-    firsts = (file for file in files if file == parts(file)[0])
-    return [file for file in firsts if not _NOT_A_MODEL.search(PurePosixPath(file).name)]
+    """The first part of each model. Names with `imatrix` come last, as they may be only that."""
+    models = [file for file in files if file == parts(file)[0] and _is_model(file)]
+    return sorted(models, key=lambda file: "imatrix" in PurePosixPath(file).name)
+
+
+def _is_model(file: str) -> bool:
+    name = PurePosixPath(file).name
+    # `m-F16-imatrix.gguf` is an importance matrix, and `m-Q4_K_M-imatrix.gguf` was made with one.
+    is_importance_matrix = "imatrix" in name and "q" not in _quantization(name).lower()
+    return not is_importance_matrix and not _COMPANION.search(name)
 
 
 def _is_name(file: str, tag: str) -> bool:
