@@ -23,6 +23,8 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POWERINFER2_CACHE", str(folder))
         patch.setenv("POWERINFER2_SOLVER", "search")  # Z3 takes a process for each new plan.
+        # A test's hit rates and plans must not depend on the tests that ran before it.
+        patch.setenv("POWERINFER2_LEARN_USAGE", "0")
         patch.setenv("POWERINFER2_GPU", "llvmpipe")
         # That layer of Mesa's complains if there is no screen.
         patch.setenv("NODEVICE_SELECT", "1")

@@ -13,6 +13,7 @@ from ._hub.leftovers import (
     spool_folder,
 )
 from ._model_file import damage_mark
+from ._planning import usage
 from .errors import CheckpointError, PowerInferError, StorageError
 
 _LEFTOVERS = (".partial", ".journal", ".journal.partial")
@@ -42,6 +43,7 @@ class Stored:
             with partial.open("ab") as lock:
                 if not _cache.try_lock(lock):
                     raise StorageError(f"{self.path.stem} is being converted; stop that first")
+                usage.forget(self.path)
                 Partials(self.path).disown_shared()
                 Partials(self.path).remove()
                 for path in sorted(self._files(), key=partial.__eq__):

@@ -128,6 +128,7 @@ def load_within(
             draft=limits.draft,
             prompt_cache=prompt_cache,
             prompt_cache_bytes=prompt_cache_bytes,
+            usage_file=planned.usage_file,
             reader=limits.reader,
             kernels=limits.kernels,
             trace=limits.trace,

@@ -49,7 +49,7 @@ impl LoadOptions {
     #[new]
     #[pyo3(signature = (
         *, plan, lacks_request_room, headroom, mode, speculate, draft, prompt_cache,
-        prompt_cache_bytes, reader, kernels, trace,
+        prompt_cache_bytes, usage_file, reader, kernels, trace,
     ))]
     #[expect(clippy::too_many_arguments, reason = "Python passes each by its name")]
     fn new(
@@ -61,6 +61,7 @@ impl LoadOptions {
         draft: Option<PathBuf>,
         prompt_cache: Option<PathBuf>,
         prompt_cache_bytes: u64,
+        usage_file: Option<PathBuf>,
         reader: &str,
         kernels: &str,
         trace: bool,
@@ -81,6 +82,7 @@ impl LoadOptions {
                 draft: None,
                 prompt_cache: prompt_cache
                     .map(|folder| PromptCacheOptions { folder, most_bytes: prompt_cache_bytes }),
+                usage_file,
                 trace,
                 stall_limit: None,
             };

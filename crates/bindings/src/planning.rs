@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use engine::work::GpuCandidates;
 use plan::{AllowedCores, Limits, Turn};
 use pyo3::prelude::*;
 
@@ -92,11 +91,34 @@ impl ModelFacts {
         exact: bool,
         z3: Option<Py<PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let placement = Z3::with(py, z3, |z3| {
-            let candidates = GpuCandidates::of(&self.facts.outline.header, exact);
-            Ok(plan::place(&candidates, &device.0, memory, z3)?)
-        })?;
+        let placement =
+            Z3::with(py, z3, |z3| Ok(self.facts.place(&device.0, memory, exact, z3)?))?;
         to_dataclass(py, &placement)
+    }
+
+    fn has_outgrown(&self, placement: &Bound<PyAny>) -> PyResult<bool> {
+        let (py, placement) = (placement.py(), extract(placement)?);
+        detached(py, |_| Ok(self.facts.has_outgrown(&placement)))
+    }
+
+    fn with_learned_usage(&self, py: Python, path: PathBuf) -> PyResult<Self> {
+        detached(py, |_| Ok(Self { facts: self.facts.clone().with_learned_usage(&path), ..*self }))
+    }
+
+    /// Whether a router chooses among the experts of any layer.
+    #[getter]
+    fn is_mixture(&self) -> bool {
+        self.facts.outline.header.is_mixture()
+    }
+
+    #[getter]
+    fn is_calibrated(&self) -> bool {
+        self.facts.outline.header.is_calibrated()
+    }
+
+    #[getter]
+    fn learned_tokens(&self) -> usize {
+        self.facts.usage.learned_tokens()
     }
 
     #[getter]
@@ -271,6 +293,11 @@ impl Planner {
 
     fn top_speed(&self, py: Python, memory: usize) -> PyResult<f64> {
         detached(py, |_| Ok(self.0.top_speed(memory)))
+    }
+
+    fn has_outgrown(&self, plan: &Bound<PyAny>) -> PyResult<bool> {
+        let (py, plan) = (plan.py(), extract(plan)?);
+        detached(py, |_| Ok(self.0.has_outgrown(&plan)))
     }
 
     fn predict(&self, plan: &Bound<PyAny>, prompt: usize, position: usize) -> PyResult<Speeds> {

@@ -170,7 +170,7 @@ impl Chunk {
 
 fn exact_pass<'a>(shape: &'a Architecture, workers: &'a [Mutex<Worker>], rows: usize) -> Pass<'a> {
     let (kernels, shortcuts) = (Kernels::best(), Default::default());
-    Pass { kernels, shape, rows, shortcuts, workers, trace: None, observer: None }
+    Pass { kernels, shape, rows, shortcuts, workers, trace: None, choices: None, observer: None }
 }
 
 /// A layer whose tokens have chosen their experts, and which waits for those experts' neurons.

@@ -3,7 +3,7 @@
 //! From the bottom up, and no file imports one above it:
 //!
 //! - [`format`] describes the file. `cache` decides which clusters stay in memory, `pipeline`
-//!   fetches the rest, and `offload` holds what is on a GPU.
+//!   fetches the rest, and `offload` holds what is on a GPU. `usage` learns which experts are chosen.
 //! - `state` is what each sequence remembers. `ops` and `blocks` are the parts of a model, `weights`
 //!   is a whole one, and `transformer` is the forward pass over a ragged batch. [`calibration`] runs
 //!   the same layers for the converter.
@@ -38,6 +38,7 @@ mod threads;
 mod trace;
 mod transformer;
 mod turns;
+mod usage;
 mod waiting;
 mod weights;
 pub mod work;
@@ -52,6 +53,7 @@ pub use pipeline::BundleReads;
 pub use reuse::PromptCacheOptions;
 pub use sampling::{Likelihood, Sampling};
 pub use scheduler::{Cancellation, FinishReason, Stats, Step};
+pub use usage::ExpertUsage;
 pub use waiting::patiently;
 
 /// Seeded, so that a failure can be repeated.

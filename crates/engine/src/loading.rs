@@ -1,5 +1,6 @@
 //! Loading: dividing the memory, and reading all that stays in it.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ use crate::text::{Footprint, SchemaCache, Tokenizer};
 use crate::threads::Threads;
 use crate::trace::Trace;
 use crate::transformer::Transformer;
+use crate::usage::{ExpertUsage, UsageRecorder};
 use crate::weights::Weights;
 
 /// What decoding may skip.
@@ -66,6 +68,8 @@ pub struct LoadOptions {
     pub draft: Option<ModelFile>,
     /// Where to keep computed prompts for later processes.
     pub prompt_cache: Option<PromptCacheOptions>,
+    /// The file that remembers which experts are chosen, so that a later load starts with those.
+    pub usage_file: Option<PathBuf>,
     /// Record reads and compute, as a Chrome trace.
     pub trace: bool,
     /// Replaces the time after which storage that finishes nothing is an error.
@@ -131,6 +135,7 @@ pub(crate) fn load(
         // A GPU rounds differently from the CPU, and one GPU from another.
         let adapter = if split.is_empty() { String::new() } else { gpu::Adapter::find()?.name() };
         let device = format!("{adapter} {:?} {:?}", offload.clusters, offload.parts);
+        let device = format!("{device} {:?}", offload.expert_usage);
         PromptCache::open(cache, &header, &device, interrupt)
     });
     let prompt_cache = prompt_cache.transpose()?;
@@ -149,12 +154,18 @@ pub(crate) fn load(
     let bundles = bundles.transpose()?;
     let reader = loader.stream_reader(&file, CLUSTER_TRACK, schedule.cluster_request)?;
     let reader_name = reader.name();
+    let usage_file = options.usage_file.as_deref();
+    let usage = usage_file
+        .map_or_else(|| ExpertUsage::stored(&header), |path| ExpertUsage::recall(&header, path));
     let tiers = Tiers { reader, bundles, offload, gpu };
-    let transformer = loader.transformer(&file, &header, &budget, tiers, interrupt)?;
+    let mut transformer = loader.transformer(&file, &header, &usage, &budget, tiers, interrupt)?;
+    transformer.recorder =
+        usage_file.and_then(|path| UsageRecorder::new(&header, path, usage.learned_tokens()));
     let draft = draft.zip(draft_budget).map(|((file, header), budget)| -> Result<_> {
         let (reader, offload) = (loader.single_reader(file)?, &Offload::default());
         let tiers = Tiers { reader, bundles: None, offload, gpu: None };
-        let transformer = loader.transformer(file, &header, &budget, tiers, interrupt)?;
+        let usage = ExpertUsage::stored(&header);
+        let transformer = loader.transformer(file, &header, &usage, &budget, tiers, interrupt)?;
         Ok(Draft::new(Transformer { trace: None, ..transformer }, budget.context, budget.chunk))
     });
     let draft = draft.transpose()?;
@@ -211,6 +222,7 @@ impl Loader<'_> {
         &self,
         file: &ModelFile,
         header: &Header,
+        usage: &ExpertUsage,
         budget: &Budget,
         Tiers { mut reader, bundles, offload, gpu }: Tiers,
         interrupt: &mut Interrupt,
@@ -221,7 +233,8 @@ impl Loader<'_> {
         let weights = Weights::new(header, &fixed, gpu);
         let embedding_reader = weights.embedding.is_on_flash().then(|| self.single_reader(file));
         let shares = budget.page_shares();
-        let clusters = ClusterPipeline::load(file, header, reader, shares, offload, interrupt)?;
+        let clusters =
+            ClusterPipeline::load(file, header, usage, reader, shares, offload, interrupt)?;
         Ok(Transformer {
             weights,
             store: FfnStore::new(clusters, bundles, shares),
@@ -233,6 +246,7 @@ impl Loader<'_> {
             batch: Batch::new(budget.chunk, budget.context),
             kernels: self.kernels,
             trace: self.trace.clone(),
+            recorder: None,
             is_mid_pass: false,
         })
     }

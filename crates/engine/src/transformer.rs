@@ -12,6 +12,7 @@ use crate::scratch::Scratch;
 use crate::state::{KvPool, State};
 use crate::threads::Threads;
 use crate::trace::Trace;
+use crate::usage::UsageRecorder;
 use crate::weights::Weights;
 
 /// A model's weights, and the memory that passes over them use. It belongs to no sequence.
@@ -26,6 +27,8 @@ pub(crate) struct Transformer {
     pub batch: Batch,
     pub kernels: Kernels,
     pub trace: Option<Trace>,
+    /// `None` unless the routers' choices are to be remembered.
+    pub recorder: Option<UsageRecorder>,
     /// Whether a pass ended early, and left the pipeline in the middle of a layer.
     pub is_mid_pass: bool,
 }
@@ -58,8 +61,10 @@ impl Transformer {
 
         let Scratch { stream, attention, ffn, logits, workers } = scratch;
         let (kernels, shape, trace) = (self.kernels, &weights.shape, self.trace.as_ref());
+        let (rows, choices) =
+            (batch.rows(), self.recorder.as_ref().map(|recorder| &recorder.counts));
         let pass =
-            Pass { kernels, shape, rows: batch.rows(), shortcuts, workers, trace, observer: None };
+            Pass { kernels, shape, rows, shortcuts, workers, trace, choices, observer: None };
         self.is_mid_pass = true;
         threads.enter(pass.rows, |team| {
             let reader = embedding_reader.as_mut();
@@ -74,6 +79,9 @@ impl Transformer {
             weights.head.score(team, pass, batch, stream, logits, sink, interrupt)
         })?;
         self.is_mid_pass = false;
+        if let Some(recorder) = &mut self.recorder {
+            recorder.passed(rows);
+        }
         Ok(())
     }
 

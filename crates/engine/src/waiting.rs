@@ -25,7 +25,7 @@ pub fn patiently<T: Send + 'static>(
 }
 
 /// `None` if `work` has not ended after `limit`.
-fn within<T: Send + 'static>(
+pub(crate) fn within<T: Send + 'static>(
     limit: Duration,
     interrupt: &mut Interrupt,
     work: impl FnOnce() -> Result<T> + Send + 'static,

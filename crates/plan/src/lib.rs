@@ -31,7 +31,7 @@ pub use error::{Error, Result};
 pub use limits::{AllowedCores, Limits};
 pub use machine::Turn;
 pub use model_costs::{ModelCosts, ModelFacts};
-pub use placement::{Ladder, Packer, place};
+pub use placement::{Ladder, Packer};
 pub use plan::{Bottleneck, GpuPlacement, Plan};
 pub use planner::{Planner, Speeds};
 pub use probe::{Measurement, ProbeOptions, find_gpu, is_busy, measure, measure_gpu};

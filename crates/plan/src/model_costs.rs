@@ -1,6 +1,7 @@
 //! All that the planner knows of a model. No weight is read.
 
-use engine::Error;
+use std::path::Path;
+
 use engine::format::{Header, ModelFile};
 use engine::limits::within;
 use engine::memory::{
@@ -8,6 +9,7 @@ use engine::memory::{
     automatic_ceiling,
 };
 use engine::work::{Side, Workload};
+use engine::{Error, ExpertUsage};
 
 use crate::error::Result;
 use crate::limits::Limits;
@@ -22,6 +24,8 @@ pub struct ModelFacts {
     pub draft: Option<ModelOutline>,
     /// Identifies the converted weights. A model that has not been converted has none.
     pub checksum: Option<u32>,
+    /// How much each expert is expected to be used.
+    pub usage: ExpertUsage,
     /// The size of the `.pi2` file.
     pub file_bytes: u64,
 }
@@ -30,16 +34,26 @@ impl ModelFacts {
     /// Reads the facts of a converted model.
     pub fn read(file: &ModelFile) -> engine::Result<Self> {
         let outline = ModelOutline::read(file)?;
-        // The header has the checksum of every weight. Where those came from does not matter.
-        let mut header = Header::clone(&outline.header);
-        (header.source.name, header.source.fingerprint) = Default::default();
-        let checksum = serde_json::to_vec(&header).ok().map(|json| crc32fast::hash(&json));
-        Ok(Self { outline, draft: None, checksum, file_bytes: file.bytes()? })
+        let (checksum, usage) =
+            (Some(outline.header.checksum()), ExpertUsage::stored(&outline.header));
+        Ok(Self { outline, draft: None, checksum, usage, file_bytes: file.bytes()? })
     }
 
     /// The facts of a model that has only the header that conversion is expected to give it.
     pub fn projected(header: Header, file_bytes: u64) -> Self {
-        Self { outline: ModelOutline::projected(header), draft: None, checksum: None, file_bytes }
+        let usage = ExpertUsage::stored(&header);
+        Self {
+            outline: ModelOutline::projected(header),
+            draft: None,
+            checksum: None,
+            usage,
+            file_bytes,
+        }
+    }
+
+    /// Adds what earlier runs have left in the file at `path` about the experts' usage.
+    pub fn with_learned_usage(self, path: &Path) -> Self {
+        Self { usage: ExpertUsage::recall(&self.outline.header, path), ..self }
     }
 
     /// Adds a draft, unless its tokens differ from the model's.
@@ -96,7 +110,9 @@ impl ModelCosts {
             let given = limits.memory.is_some();
             return Err(Error::Budget { budget: ceiling, minimum, context, given }.into());
         }
-        let work = |side| Workload::of(&facts.outline.header, needs.predicts(), offload, side);
+        let work = |side| {
+            Workload::of(&facts.outline.header, &facts.usage, needs.predicts(), offload, side)
+        };
         let (work, gpu_work, wanted_context) = (work(Side::Cpu), work(Side::Gpu), contexts.wanted);
         Ok(Self { facts, needs, ceiling, reserved, context, wanted_context, work, gpu_work })
     }

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Result, require};
 use crate::record::Record;
 
+/// [`GpuPlacement::expert_usage`] counts among so many tokens. Whole numbers survive JSON exactly.
+pub(crate) const USAGE_TOKENS: f32 = 10_000.0;
+
 /// How to run one model on one device. But for a GPU's rounding, it never changes the answer.
 ///
 /// `deserialize_with` makes a field that may be null a required one all the same.
@@ -107,8 +110,13 @@ pub struct GpuPlacement {
     pub head: bool,
     /// The share of the FFN's neurons that are on the GPU.
     pub neuron_share: f64,
-    /// The share of the firings on the calibration text that are on the GPU.
+    /// The share of the expected firings that are on the GPU.
     pub firing_share: f64,
+    /// For each layer: how many of 10,000 tokens choose each expert, as learned from use. It ranks
+    /// the clusters, so a placement keeps its rounding while learning goes on. Empty if the header's
+    /// figures rank them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub expert_usage: Vec<Vec<u32>>,
 }
 
 impl Plan {
@@ -139,10 +147,13 @@ impl GpuPlacement {
     pub fn offload(&self) -> Offload {
         let attention = self.attention.iter().copied().map(Part::Attention);
         let predictors = self.predictors.iter().copied().map(Part::Predictors);
+        let shares =
+            |counts: &Vec<u32>| counts.iter().map(|&count| count as f32 / USAGE_TOKENS).collect();
         Offload {
             memory: self.memory,
             shares_ram: self.kind != gpu::Kind::Discrete,
             clusters: self.clusters.clone(),
+            expert_usage: self.expert_usage.iter().map(shares).collect(),
             parts: attention.chain(predictors).chain(self.head.then_some(Part::Head)).collect(),
         }
     }

@@ -12,6 +12,9 @@ use crate::model_costs::ModelCosts;
 use crate::plan::Plan;
 use crate::solver::{Optimizer, Problem, Score};
 
+/// A plan is outdated once its decode speed is expected to differ by this share from what it says.
+const MATERIAL_CHANGE: f64 = 0.05;
+
 /// Predicted tokens a second.
 #[derive(Clone, Copy, Debug)]
 pub struct Speeds {
@@ -94,6 +97,14 @@ impl Planner {
         };
         let (prefill, decode) = (on(&plan.prefill_cores)?.prefill, on(&plan.decode_cores)?.decode);
         Ok(Speeds { prefill: prefill.recip(), decode: decode.recip() })
+    }
+
+    /// Whether the experts' usage has moved so far since this planner made `plan`, that it should
+    /// plan again.
+    pub fn has_outgrown(&self, plan: &Plan) -> bool {
+        let is_near =
+            |speeds: Speeds| (speeds.decode / plan.tokens_per_second - 1.0).abs() < MATERIAL_CHANGE;
+        !self.predict(plan, Turn::TYPICAL).is_ok_and(is_near)
     }
 
     fn machine(&self) -> Machine<'_> {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import _arguments, _cache, _core
 from ..errors import PlanError, PowerInferWarning
-from . import host
+from . import host, usage
 from .limits import Limits
 from .plan import GpuPlacement, Plan
 from .planner import Planner
@@ -32,11 +32,13 @@ class Planned:
     """The bytes that the caller got of those that it asked for with `Limits.reserve`."""
     headroom: int
     """Bytes of the ceiling that the plan has no use for. Schemas and the KV cache may take them."""
+    usage_file: Path | None
+    """Where the engine remembers which experts get chosen."""
 
 
 def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
     """Checks the `given` plan, or else recalls or makes the fastest one."""
-    facts = _core.ModelFacts.read(path, limits.draft)
+    facts = usage.read_facts(path, limits.draft)
     if given is not None:
         return _follow(given, path, facts, limits)
     here = host.Host(path, limits)
@@ -52,7 +54,7 @@ def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
         costs = _core.ModelCosts(facts, limits, here.usable_cores)
     plan = _fastest(facts, costs, profile(), limits)
     headroom = max(costs.ceiling - plan.memory, 0)
-    return Planned(plan, costs.wanted_context, costs.reserved, headroom)
+    return Planned(plan, costs.wanted_context, costs.reserved, headroom, usage.file_of(facts))
 
 
 def _beyond_the_limit(memory: int, costs: _core.ModelCosts) -> str | None:
@@ -72,12 +74,15 @@ def _fastest(
     key = [facts.name, facts.checksum, facts.draft, device.to_json(), astuple(limits), fits]
     # The sizes depend on the disk too. Under a ceiling that varies, its margin covers that.
     sizes = [costs.context, costs.minimum, costs.ample] if fits or limits.memory else None
-    saved = _cache.entry("plans", [*key, sizes])
+    # A plan that rests on learned usage is kept apart, so that it goes when the usage is forgotten.
+    is_learned = facts.learned_tokens > 0
+    saved = _cache.entry("plans", [*key, sizes, *["learned"] * is_learned])
     with contextlib.suppress(PlanError):
         plan = Plan.from_json(_cache.recall(saved))
         low, high = (share * costs.ceiling for share in _TOLERANCE)
         is_near = not limits.memory and low <= plan.memory <= high
-        if fits or plan.memory == costs.ceiling or is_near:
+        is_sized = fits or plan.memory == costs.ceiling or is_near
+        if is_sized and not (is_learned and Planner(costs, device, limits).core.has_outgrown(plan)):
             return plan
     plan = Planner(costs, device, limits).plan()
     _cache.store(saved, plan.to_json())
@@ -89,7 +94,9 @@ def _placement(
 ) -> GpuPlacement:
     saved = _cache.entry("placements", [facts.checksum, exact, device.to_json(), memory])
     with contextlib.suppress(PlanError):
-        return _core.placement_from_json(_cache.recall(saved))
+        placement = _core.placement_from_json(_cache.recall(saved))
+        if not facts.has_outgrown(placement):
+            return placement
     placement = facts.place(device, memory, exact, Z3())
     _cache.store(saved, _core.placement_to_json(placement))
     return placement
@@ -150,4 +157,4 @@ def _follow(plan: Plan, path: Path, facts: _core.ModelFacts, limits: Limits) -> 
     # A plan's memory is the model's alone, so the caller's reserve comes on top of it.
     most_memory = min(plan.memory, costs.ample)
     reserved = min(limits.reserve, max(_core.automatic_ceiling() - most_memory, 0))
-    return Planned(plan, plan.context, reserved, headroom=0)
+    return Planned(plan, plan.context, reserved, headroom=0, usage_file=usage.file_of(facts))

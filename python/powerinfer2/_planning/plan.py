@@ -1,6 +1,6 @@
 """A plan. The core checks its fields, and reads and writes its JSON form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from .. import _arguments, _core
@@ -29,11 +29,15 @@ class GpuPlacement:
     neuron_share: float
     """The share of the FFN's neurons that are on the GPU."""
     firing_share: float
-    """The GPU's share of calibration's firings. It predicts `Stats.gpu_share`."""
+    """The GPU's share of the expected firings. It predicts `Stats.gpu_share`."""
+    expert_usage: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    """For each layer: how many of 10,000 tokens choose each expert, as learned from use. It ranks
+    the clusters. Empty if the model's file ranks them."""
 
     def __post_init__(self) -> None:
         _core.check_placement(self)
         _freeze_lists(self, "clusters", "attention", "predictors")
+        object.__setattr__(self, "expert_usage", tuple(map(tuple, self.expert_usage)))
 
     @property
     def is_empty(self) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from .. import _arguments, _core, _sources
 from .._cache_names import Weights
 from .._model_file import ModelFile, open_repairing
+from . import usage
 from .host import Host, load_device
 from .limits import Limits, Mode, checked_limits
 from .plan import Plan
@@ -92,7 +93,7 @@ def prepare(
     if (remote := _sources.without_weights(source, weights, revision)) is None:
         file = _sources.converted(source, weights, revision, None)
         path, download = file.path, None
-        facts = open_repairing([file, *drafts], partial(_core.ModelFacts.read, path, draft_path))
+        facts = open_repairing([file, *drafts], partial(usage.read_facts, path, draft_path))
     else:
         project = partial(_core.ModelFacts.project, remote, remote.name, weights, draft_path)
         facts = open_repairing(drafts, project)

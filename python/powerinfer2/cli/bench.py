@@ -7,7 +7,7 @@ from statistics import median
 
 from .. import ArgumentError, Model, Stats, _arguments, _core
 from .._arguments import spell_size
-from .._planning import request
+from .._planning import request, usage
 from .._planning.host import Host
 from .._planning.limits import checked_limits
 from . import flags
@@ -106,7 +106,7 @@ def _predict(
     if draft := request.converted_draft(arguments.draft, arguments.weights, None):
         limits = replace(limits, draft=draft.path)
     limits = replace(limits, gpu=plan.gpu, gpu_memory=plan.gpu.memory if plan.gpu else None)
-    facts = _core.ModelFacts.read(model.path, limits.draft)
+    facts = usage.read_facts(model.path, limits.draft)
     costs = _core.ModelCosts(facts, limits, max(plan.prefill_threads, plan.decode_threads))
     planner = _core.Planner(costs, Host(model.path, limits).profile(), limits)
     speeds = planner.predict(plan, prompt, prompt + answer // 2)

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from .. import Plan, _arguments
+from .. import Plan, _arguments, _core
 from .._arguments import spell_cores, spell_size
 from .._planning import request
 from .._planning.limits import checked_limits
@@ -88,6 +88,8 @@ def _subject(prepared: request.Prepared, plan: Plan) -> dict[str, str]:
         rows["disk"] = f"{spell_size(download + facts.file_bytes)} until the download is deleted"
         if facts.name.lower().endswith(".gguf"):
             rows["disk"] = f"{spell_size(facts.file_bytes)}, since it is converted as it downloads"
+    elif facts.is_mixture:
+        rows["expert usage"] = _usage(facts)
     rows["device"] = device.name
     if device.origin != "measured":
         rows["its figures"] = device.origin
@@ -95,6 +97,15 @@ def _subject(prepared: request.Prepared, plan: Plan) -> dict[str, str]:
     rows["context"] = f"{plan.context} tokens{shrunk}"
     rows["least memory"] = f"{spell_size(costs.minimum, up=True)} with this context"
     return rows
+
+
+def _usage(facts: _core.ModelFacts) -> str:
+    if tokens := facts.learned_tokens:
+        calibration = "calibration and " * facts.is_calibrated
+        return f"from {calibration}{tokens:,} tokens of use"
+    if facts.is_calibrated:
+        return "from calibration"
+    return "assumed equal, which understates the speed from flash; any run teaches it"
 
 
 def _choices(planner: Planner, plan: Plan) -> dict[str, str]:

@@ -209,6 +209,24 @@ impl Header {
         }
     }
 
+    /// Identifies the converted model: the header has the checksum of every weight. Where those came
+    /// from does not matter.
+    pub fn checksum(&self) -> u32 {
+        let mut header = self.clone();
+        (header.source.name, header.source.fingerprint) = Default::default();
+        crc32fast::hash(&serde_json::to_vec(&header).expect("a header is JSON"))
+    }
+
+    /// Whether any layer has more experts than a token uses.
+    pub fn is_mixture(&self) -> bool {
+        self.layers.iter().any(|layer| layer.ffn.experts.len() > self.architecture.active_experts)
+    }
+
+    /// Whether calibration has measured the experts' `usage`. If not, they all have an equal share.
+    pub fn is_calibrated(&self) -> bool {
+        !self.miss_rates.is_empty()
+    }
+
     /// The table that embeddings are looked up in.
     pub fn embeddings(&self) -> Tensor {
         self.embedding.as_ref().map_or(self.head.matrices[0], |embedding| embedding.table)

@@ -1,7 +1,8 @@
 //! The planner's choice of what goes to the GPU.
 
-use crate::format::{Ffn, Header, Part};
+use crate::format::{Header, Part};
 use crate::pipeline::ClusterInfo;
+use crate::usage::ExpertUsage;
 
 /// What a plan puts on the GPU. The default is nothing.
 #[derive(Clone, Debug, Default)]
@@ -12,14 +13,16 @@ pub struct Offload {
     pub shares_ram: bool,
     /// For each layer, the number of its clusters on the GPU. The clusters that fire most go first.
     pub clusters: Vec<usize>,
+    /// For each layer, the experts' shares that its clusters are ranked by. Empty for the header's.
+    pub expert_usage: Vec<Vec<f32>>,
     /// The attention, predictor and head matrices on the GPU.
     pub parts: Vec<Part>,
 }
 
 /// The indices of a layer's `entries`, in falling order of how many of their neurons fire.
-pub(crate) fn ranking(ffn: &Ffn, entries: &[ClusterInfo]) -> Vec<usize> {
+pub(crate) fn ranking(usage: &[f32], entries: &[ClusterInfo]) -> Vec<usize> {
     let mut indices: Vec<_> = (0..entries.len()).collect();
-    indices.sort_by(|&a, &b| entries[b].firings(ffn).total_cmp(&entries[a].firings(ffn)));
+    indices.sort_by(|&a, &b| entries[b].firings(usage).total_cmp(&entries[a].firings(usage)));
     indices
 }
 
@@ -27,7 +30,13 @@ impl Offload {
     /// Everything that could go to a GPU.
     pub(crate) fn everything(header: &Header) -> Self {
         let (clusters, parts) = (vec![usize::MAX; header.layers.len()], header.parts().collect());
-        Self { memory: usize::MAX, shares_ram: false, clusters, parts }
+        Self { memory: usize::MAX, clusters, parts, ..Self::default() }
+    }
+
+    /// Whether `expert_usage` is empty, or has a share for each of the model's experts.
+    pub fn suits_experts_of(&self, header: &Header) -> bool {
+        let experts = header.layers.iter().map(|layer| layer.ffn.experts.len());
+        self.expert_usage.is_empty() || experts.eq(self.expert_usage.iter().map(Vec::len))
     }
 
     /// Whether `part` is on the GPU.
@@ -51,7 +60,9 @@ impl Offload {
         let ffn = &header.layers[layer].ffn;
         let mut entries = ClusterInfo::of_layer(ffn, predicts);
         if let Some(&count @ 1..) = self.clusters.get(layer) {
-            ranking(ffn, &entries).into_iter().take(count).for_each(|i| entries[i].on_gpu = true);
+            let stored = ExpertUsage::stored_in(ffn);
+            let usage = self.expert_usage.get(layer).unwrap_or(&stored);
+            ranking(usage, &entries).into_iter().take(count).for_each(|i| entries[i].on_gpu = true);
         }
         entries
     }

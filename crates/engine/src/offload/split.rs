@@ -97,6 +97,9 @@ impl Split {
                 "puts a layer on the GPU that is not among the model's {layers}"
             ));
         }
+        if !offload.suits_experts_of(header) {
+            return refuse("has an `expert_usage` that does not suit the model's experts".into());
+        }
         let split = Self::new(header, offload, predicts);
         let (bytes, memory) = (split.bytes(), offload.memory);
         if bytes > memory {

@@ -10,6 +10,7 @@ use super::observer::{Observer, Site};
 use super::recall::Audit;
 use crate::format::Architecture;
 use crate::trace::{Span, Trace};
+use crate::usage::ChoiceCounts;
 
 /// The part that predictors play in a pass.
 #[derive(Clone, Copy, Default)]
@@ -62,6 +63,8 @@ pub(crate) struct Pass<'a> {
     pub shortcuts: Shortcuts<'a>,
     pub workers: &'a [Mutex<Worker>],
     pub trace: Option<&'a Trace>,
+    /// Where the routers' choices are counted, if they are to be remembered.
+    pub choices: Option<&'a ChoiceCounts>,
     /// `None` except in calibration.
     pub observer: Option<&'a Observer>,
 }

@@ -50,9 +50,9 @@ impl ClusterInfo {
         if self.predicted { self.cluster.density } else { 1.0 }
     }
 
-    /// How many of the cluster's neurons fire for the average token of the calibration text.
-    pub fn firings(&self, ffn: &Ffn) -> f64 {
-        f64::from(ffn.experts[self.expert].usage * self.cluster.firing)
-            * self.cluster.neurons as f64
+    /// How many of the cluster's neurons fire for the average token. `usage` has the share of tokens
+    /// that choose each of the layer's experts.
+    pub fn firings(&self, usage: &[f32]) -> f64 {
+        f64::from(usage[self.expert] * self.cluster.firing) * self.cluster.neurons as f64
     }
 }

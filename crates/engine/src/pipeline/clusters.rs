@@ -21,8 +21,9 @@ use super::shelves::Shelves;
 use super::traffic::Traffic;
 use crate::cache::{ClusterUse, HotSegment};
 use crate::error::{Error, Interrupt, Result};
-use crate::format::{Header, Layer, ModelFile};
+use crate::format::{Header, ModelFile};
 use crate::offload::Offload;
+use crate::usage::ExpertUsage;
 use crate::waiting::CHECK_PERIOD;
 
 /// How long a waiter polls before it sleeps.
@@ -54,16 +55,17 @@ impl ClusterPipeline {
     pub fn load(
         file: &ModelFile,
         header: &Header,
+        usage: &ExpertUsage,
         mut reader: Reader,
         shares: PageShares,
         offload: &Offload,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
         let (mut entries, mut uses) = (Vec::new(), Vec::new());
-        for (layer, Layer { ffn, .. }) in header.layers.iter().enumerate() {
+        for layer in 0..header.layers.len() {
             let of_layer = offload.entries(header, layer, shares.predicts);
             let expected_use = |entry: &ClusterInfo| ClusterUse {
-                score: ffn.experts[entry.expert].usage,
+                score: usage.of_layer(layer)[entry.expert],
                 density: entry.density(),
             };
             uses.push(Vec::from_iter(of_layer.iter().map(expected_use)));

@@ -4,6 +4,7 @@ use super::workload::Workload;
 use crate::format::{Ffn, Header, Part};
 use crate::offload::{Offload, Split, cluster_shape, predictor_shape, ranking};
 use crate::pipeline::{ClusterInfo, ColdShape};
+use crate::usage::ExpertUsage;
 
 /// The pieces of one model that a GPU could hold.
 pub struct GpuCandidates {
@@ -50,27 +51,27 @@ pub struct ClusterCandidate {
 
 impl GpuCandidates {
     /// `exact` leaves the predictors unused.
-    pub fn of(header: &Header, exact: bool) -> Self {
+    pub fn of(header: &Header, usage: &ExpertUsage, exact: bool) -> Self {
         let (shape, predicts) = (&header.architecture, !exact && ColdShape::of(header).is_some());
         let whole = |part| {
             let bytes = header.matrices(part).iter().map(|matrix| matrix.data.bytes).sum();
             MatrixCandidate { bytes, used_bytes: bytes as f64 }
         };
         let of_layer = |(index, ffn): (usize, &Ffn)| {
-            let mut predictors = MatrixCandidate::default();
-            for expert in ffn.experts.iter().filter(|_| predicts) {
+            let (mut predictors, usage) = (MatrixCandidate::default(), usage.of_layer(index));
+            for (expert, &share) in ffn.experts.iter().zip(usage).filter(|_| predicts) {
                 let bytes = predictor_shape(shape, expert).map_or(0, |own| own.bytes());
                 predictors.bytes += bytes;
-                predictors.used_bytes += f64::from(expert.usage) * bytes as f64;
+                predictors.used_bytes += f64::from(share) * bytes as f64;
             }
             let entries = ClusterInfo::of_layer(ffn, predicts);
             let sizes = entries.iter().map(|entry| cluster_shape(shape, entry).bytes());
             let candidate = |rank: usize| {
                 let (entry, mut work) = (&entries[rank], Workload::default());
-                work.add_cluster(ffn, entry, shape.width());
+                work.add_cluster(ffn, usage, entry, shape.width());
                 ClusterCandidate {
                     neurons: entry.cluster.neurons,
-                    firings: entry.firings(ffn),
+                    firings: entry.firings(usage),
                     dense_bytes: work.dense.bytes,
                     row_bytes: work.row_bytes(),
                 }
@@ -79,7 +80,7 @@ impl GpuCandidates {
                 attention: whole(Part::Attention(index)),
                 predictors,
                 cluster_bytes: sizes.max().unwrap_or(0),
-                clusters: ranking(ffn, &entries).into_iter().map(candidate).collect(),
+                clusters: ranking(usage, &entries).into_iter().map(candidate).collect(),
             }
         };
         let everything = Split::new(header, &Offload::everything(header), predicts);

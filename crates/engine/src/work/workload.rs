@@ -1,10 +1,11 @@
-//! The work in one token, from a model's shapes and from what calibration saw.
+//! The work in one token, from a model's shapes and from how its experts and neurons are used.
 
 use kernels::Encoding;
 
 use crate::format::{Ffn, Header, Part, Tensor};
 use crate::offload::Offload;
 use crate::pipeline::ClusterInfo;
+use crate::usage::ExpertUsage;
 
 /// The processor that does some work.
 #[derive(Clone, Copy, PartialEq)]
@@ -101,7 +102,7 @@ pub struct Workload {
 
 impl Workload {
     /// The work of `side`, once `offload` has divided the model. `predicts` uses the predictors.
-    pub fn of(header: &Header, predicts: bool, offload: &Offload, side: Side) -> Self {
+    pub fn of(header: &Header, usage: &ExpertUsage, predicts: bool, offload: &Offload, side: Side) -> Self {
         let (shape, layers) = (&header.architecture, header.layers.len());
         let ffns = || header.layers.iter().map(|layer| &layer.ffn);
         let foresight = match () {
@@ -121,25 +122,28 @@ impl Workload {
         this.head.add_tensor(&header.head.matrices[0], has(Part::Head).into());
         let mut needs = Vec::new();
         for (layer, ffn) in ffns().enumerate() {
+            let shares = usage.of_layer(layer);
             if has(Part::Attention(layer)) {
                 this.attention_layers += 1;
                 let matrices = header.matrices(Part::Attention(layer));
                 matrices.iter().for_each(|matrix| this.projections.add_tensor(matrix, 1.0));
             }
             if predicts && has(Part::Predictors(layer)) {
-                this.add_predictors(ffn);
+                this.add_predictors(ffn, shares);
             }
             let mut entries = offload.entries(header, layer, predicts);
             entries.retain(|entry| entry.on_gpu == (side == Side::Gpu));
-            this.add_ffn(ffn, &entries, shape.width());
+            this.add_ffn(ffn, shares, &entries, shape.width());
             needs.extend(
-                entries.iter().map(|e| f64::from(ffn.experts[e.expert].usage * e.density())),
+                entries.iter().map(|e| f64::from(shares[e.expert] * e.density())),
             );
         }
         this.persistence /= layers as f64;
-        // Calibration's curve counts what predictors pick, among all the clusters.
+        // Calibration's curve counts what predictors pick, among all the clusters. Without
+        // predictors it follows from the experts' usage alone, and learning has that more up to date.
         let applies = predicts == header.experts().any(|expert| expert.predictor().is_some())
-            && needs.len() == header.clusters().count();
+            && needs.len() == header.clusters().count()
+ && (predicts || usage.learned_tokens() == 0);
         let rates = match &header.miss_rates[..] {
             rates @ [_, _, ..] if applies => rates.into(),
             _ => miss_rates(needs),
@@ -148,39 +152,40 @@ impl Workload {
         this
     }
 
-    fn add_predictors(&mut self, ffn: &Ffn) {
+    fn add_predictors(&mut self, ffn: &Ffn, usage: &[f32]) {
         self.predictor_layers += usize::from(ffn.experts.iter().any(|e| e.predictor().is_some()));
-        for (predictor, usage) in ffn.experts.iter().filter_map(|e| Some((e.predictor()?, e.usage)))
-        {
-            self.narrow.add_tensor(&predictor.narrow, usage.into());
-            self.widen.add_tensor(&predictor.widen, usage.into());
+        for (expert, &share) in ffn.experts.iter().zip(usage) {
+            if let Some(predictor) = expert.predictor() {
+                self.narrow.add_tensor(&predictor.narrow, share.into());
+                self.widen.add_tensor(&predictor.widen, share.into());
+            }
         }
     }
 
-    fn add_ffn(&mut self, ffn: &Ffn, entries: &[ClusterInfo], width: usize) {
+    fn add_ffn(&mut self, ffn: &Ffn, usage: &[f32], entries: &[ClusterInfo], width: usize) {
         let bundle = ffn.formats.bundle(width);
         (self.gate_bytes, self.bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         self.persistence += ffn.profile.map_or(0.0, |profile| profile.persistence.into());
         let before = self.dense.bytes + self.row_bytes();
-        entries.iter().for_each(|entry| self.add_cluster(ffn, entry, width));
+        entries.iter().for_each(|entry| self.add_cluster(ffn, usage, entry, width));
         self.layer_bytes.push(self.dense.bytes + self.row_bytes() - before);
     }
 
-    pub(super) fn add_cluster(&mut self, ffn: &Ffn, entry: &ClusterInfo, width: usize) {
+    pub(super) fn add_cluster(&mut self, ffn: &Ffn, usage: &[f32], entry: &ClusterInfo, width: usize) {
         let ([gate, _, down], bundle) = (ffn.formats.encodings(), ffn.formats.bundle(width));
         let (gate_bytes, bundle_bytes) = (bundle.gate.len(), bundle.bytes());
-        let usage = f64::from(ffn.experts[entry.expert].usage);
+        let share = f64::from(usage[entry.expert]);
         let (bytes, neurons) = (entry.cluster.data.bytes as f64, entry.cluster.neurons as f64);
-        let picked = usage * f64::from(entry.density());
+        let picked = share * f64::from(entry.density());
         self.stored_bytes += bytes;
         self.needed_bytes += picked * bytes;
-        self.output_bytes += usage * (4 * width) as f64;
+        self.output_bytes += share * (4 * width) as f64;
         if entry.first_bundle.is_none() {
-            return self.dense.add(gate, usage * bytes);
+            return self.dense.add(gate, share * bytes);
         }
-        let fired = entry.firings(ffn).min(picked * neurons);
+        let fired = entry.firings(usage).min(picked * neurons);
         self.picked_gates.add(gate, picked * neurons * gate_bytes as f64);
-        self.all_gates.add(gate, usage * neurons * gate_bytes as f64);
+        self.all_gates.add(gate, share * neurons * gate_bytes as f64);
         self.fired.add(down, fired * (bundle_bytes - gate_bytes) as f64);
     }
 

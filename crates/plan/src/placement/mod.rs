@@ -4,6 +4,7 @@
 //! time. It ignores `memory` and `threads`, so that those still never change an answer.
 
 mod knapsack;
+mod order;
 mod presolve;
 #[cfg(test)]
 mod tests;
@@ -65,7 +66,7 @@ impl Savings {
 }
 
 /// The best use of `memory` bytes on the device's GPU.
-pub fn place(
+fn place(
     candidates: &GpuCandidates,
     device: &Device,
     memory: usize,
@@ -130,6 +131,7 @@ pub fn place(
         head: counts[3 * layers.len()] > 0,
         neuron_share: share(|cluster| cluster.neurons as f64),
         firing_share: share(|cluster| cluster.firings),
+        expert_usage: Vec::new(),
     })
 }
 

@@ -50,6 +50,10 @@ impl Routes {
                 None => (&[0.0][..], Mixing::Softmax),
             };
             rank_experts(scores, ranked);
+            // Counting fast mode's choices instead would have the cache only confirm itself.
+            if let Some(choices) = pass.choices {
+                choices.add(ffn.layer, pass.rows, &ranked[..top_k.min(ranked.len())]);
+            }
             if let Some(residence) = residence {
                 let bonus = RESIDENCE_BONUS * (ranked[0].score - ranked[ranked.len() - 1].score);
                 let appeal = |rank: &ExpertScore| rank.score + bonus * residence[rank.expert];
