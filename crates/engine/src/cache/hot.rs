@@ -16,6 +16,9 @@ const DECAY: f32 = 1.0 / 48.0;
 /// Moving memory from one size of cluster to another costs page faults, and scores are noisy. So
 /// it moves only to a size whose clusters are worth this many times as much.
 const TRADE_MARGIN: f32 = 1.25;
+/// A pass moves the scores as far as this many tokens at most. A prompt tells which experts are in
+/// use, but less about its answer than the answer's own first tokens do.
+const MOST_OBSERVED_TOKENS: usize = 16;
 
 /// How much the average token needs a cluster.
 #[derive(Clone, Copy)]
@@ -155,7 +158,7 @@ impl HotSegment {
 
     /// Records that `tokens` went through `layer`, and that `uses(cluster)` of them used each.
     pub fn observe(&mut self, layer: usize, tokens: usize, uses: impl Fn(usize) -> usize) {
-        let weight = 1.0 - (1.0 - DECAY).powi(tokens as i32);
+        let weight = 1.0 - (1.0 - DECAY).powi(tokens.min(MOST_OBSERVED_TOKENS) as i32);
         for cluster in self.layer(layer) {
             let ScoredCluster { usage, peers, .. } = &mut self.clusters[cluster];
             usage.score += weight * (uses(cluster) as f32 / tokens as f32 - usage.score);
