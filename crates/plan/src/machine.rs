@@ -115,8 +115,10 @@ impl<'a> Machine<'a> {
         let mut cores = self.compute_cores(io_core);
         cores.truncate(threads);
         let rates = device.rates(&cores);
+        let gemv = |mass: &Mass| mass.gemv_effort(&device.kernels) / rates.gemv;
+        let gemm = |mass: &Mass| mass.gemm_effort(&device.kernels) / rates.gemm;
         let stage = |masses: &[Mass], compute: f64, memory: f64| Stage {
-            compute: compute + masses.iter().map(|mass| mass.weights).sum::<f64>() / rates.gemv,
+            compute: compute + masses.iter().map(gemv).sum::<f64>(),
             memory: memory + masses.iter().map(|mass| mass.bytes).sum::<f64>() / rates.stream,
             gpu: 0.0,
         };
@@ -133,13 +135,12 @@ impl<'a> Machine<'a> {
             attention: stage(&[work.projections, work.narrow], sweep, sweep),
             ffn: stage(
                 &[work.dense, work.widen],
-                (work.picked_gates.weights + work.fired.weights) / rates.gemv,
+                gemv(&work.picked_gates) + gemv(&work.fired),
                 rows + 2.0 * work.output_bytes / rates.stream,
             ),
-            prefill_attention: work.projections.weights / rates.gemm
+            prefill_attention: gemm(&work.projections)
                 + work.attention * turn.prompt as f64 / 2.0 / rates.attention,
-            prefill_ffn: (work.dense.weights + work.all_gates.weights) / rates.gemm
-                + work.fired.bytes / rates.rows,
+            prefill_ffn: gemm(&work.dense) + gemm(&work.all_gates) + work.fired.bytes / rates.rows,
             streaming: 1.0 / rates.stream,
             checking: 1.0 / rates.checksum,
             issuing: if io_core.is_none() { self.issuer(None).gemv / rates.gemv } else { 0.0 },

@@ -1,6 +1,7 @@
 //! All that could go to a GPU: what each piece would take there, and how much a token uses it.
 
-use super::workload::Workload;
+use super::mass::Mass;
+use super::workload::{Side, Workload};
 use crate::format::{Ffn, Header, Part};
 use crate::offload::{Offload, Split, cluster_shape, predictor_shape, ranking};
 use crate::pipeline::{ClusterInfo, ColdShape};
@@ -10,6 +11,8 @@ use crate::usage::ExpertUsage;
 pub struct GpuCandidates {
     /// The most working memory that any placement needs on the GPU.
     pub working_bytes: usize,
+    /// The dense clusters that a token goes through, which tell how narrow the model's weights are.
+    pub dense: Mass,
     /// The head's matrix.
     pub head: MatrixCandidate,
     /// The decoder layers.
@@ -86,6 +89,7 @@ impl GpuCandidates {
         let everything = Split::new(header, &Offload::everything(header), predicts);
         Self {
             working_bytes: everything.room().bytes(),
+            dense: Workload::of(header, usage, predicts, &Offload::default(), Side::Cpu).dense,
             head: whole(Part::Head),
             layers: header.layers.iter().map(|own| &own.ffn).enumerate().map(of_layer).collect(),
         }

@@ -3,9 +3,12 @@
 //! The sums and constants come from the code that does the work, so the two cannot drift apart.
 
 mod gpu_candidates;
+mod mass;
+mod miss_curve;
 mod workload;
 
 pub use gpu_candidates::{ClusterCandidate, GpuCandidates, LayerCandidates, MatrixCandidate};
-pub use workload::{Foresight, Mass, Side, Workload};
+pub use mass::Mass;
+pub use workload::{Foresight, Side, Workload};
 
 pub use crate::pipeline::{IDLE_DEPTH, MAX_MERGED_BUNDLES, longest_merged_gap};

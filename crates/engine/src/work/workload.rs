@@ -1,8 +1,8 @@
 //! The work in one token, from a model's shapes and from how its experts and neurons are used.
 
-use kernels::Encoding;
-
-use crate::format::{Ffn, Header, Part, Tensor};
+use super::mass::Mass;
+use super::miss_curve::{ClusterNeed, miss_rates};
+use crate::format::{Ffn, Header, Part};
 use crate::offload::Offload;
 use crate::pipeline::ClusterInfo;
 use crate::usage::ExpertUsage;
@@ -14,26 +14,6 @@ pub enum Side {
     Cpu,
     /// The GPU, for what a plan has placed there.
     Gpu,
-}
-
-/// Weights that a token goes through.
-#[derive(Clone, Copy, Default)]
-pub struct Mass {
-    /// The number of weights, which is the number of multiply-adds.
-    pub weights: f64,
-    /// The size of the weights.
-    pub bytes: f64,
-}
-
-impl Mass {
-    fn add(&mut self, encoding: Encoding, bytes: f64) {
-        self.bytes += bytes;
-        self.weights += bytes * 512.0 / encoding.bytes(16, 32) as f64;
-    }
-
-    fn add_tensor(&mut self, tensor: &Tensor, share: f64) {
-        self.add(tensor.format.0, share * tensor.data.bytes as f64);
-    }
 }
 
 /// How early the reads of a decode step can start.
@@ -102,7 +82,13 @@ pub struct Workload {
 
 impl Workload {
     /// The work of `side`, once `offload` has divided the model. `predicts` uses the predictors.
-    pub fn of(header: &Header, usage: &ExpertUsage, predicts: bool, offload: &Offload, side: Side) -> Self {
+    pub fn of(
+        header: &Header,
+        usage: &ExpertUsage,
+        predicts: bool,
+        offload: &Offload,
+        side: Side,
+    ) -> Self {
         let (shape, layers) = (&header.architecture, header.layers.len());
         let ffns = || header.layers.iter().map(|layer| &layer.ffn);
         let foresight = match () {
@@ -134,21 +120,21 @@ impl Workload {
             let mut entries = offload.entries(header, layer, predicts);
             entries.retain(|entry| entry.on_gpu == (side == Side::Gpu));
             this.add_ffn(ffn, shares, &entries, shape.width());
-            needs.extend(
-                entries.iter().map(|e| f64::from(shares[e.expert] * e.density())),
-            );
+            needs.extend(entries.iter().map(|entry| ClusterNeed {
+                share: f64::from(shares[entry.expert] * entry.density()),
+                bytes: entry.cluster.data.bytes as f64,
+            }));
         }
         this.persistence /= layers as f64;
         // Calibration's curve counts what predictors pick, among all the clusters. Without
         // predictors it follows from the experts' usage alone, and learning has that more up to date.
         let applies = predicts == header.experts().any(|expert| expert.predictor().is_some())
             && needs.len() == header.clusters().count()
- && (predicts || usage.learned_tokens() == 0);
-        let rates = match &header.miss_rates[..] {
-            rates @ [_, _, ..] if applies => rates.into(),
+            && (predicts || usage.learned_tokens() == 0);
+        this.miss_rates = match &header.miss_rates[..] {
+            rates @ [_, _, ..] if applies => rates.iter().map(|&rate| rate.into()).collect(),
             _ => miss_rates(needs),
         };
-        this.miss_rates = rates.into_iter().map(f64::from).collect();
         this
     }
 
@@ -171,8 +157,15 @@ impl Workload {
         self.layer_bytes.push(self.dense.bytes + self.row_bytes() - before);
     }
 
-    pub(super) fn add_cluster(&mut self, ffn: &Ffn, usage: &[f32], entry: &ClusterInfo, width: usize) {
-        let ([gate, _, down], bundle) = (ffn.formats.encodings(), ffn.formats.bundle(width));
+    pub(super) fn add_cluster(
+        &mut self,
+        ffn: &Ffn,
+        usage: &[f32],
+        entry: &ClusterInfo,
+        width: usize,
+    ) {
+        let (encodings @ [gate, _, down], bundle) =
+            (ffn.formats.encodings(), ffn.formats.bundle(width));
         let (gate_bytes, bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         let share = f64::from(usage[entry.expert]);
         let (bytes, neurons) = (entry.cluster.data.bytes as f64, entry.cluster.neurons as f64);
@@ -181,29 +174,23 @@ impl Workload {
         self.needed_bytes += picked * bytes;
         self.output_bytes += share * (4 * width) as f64;
         if entry.first_bundle.is_none() {
-            return self.dense.add(gate, share * bytes);
+            let sizes = ffn.formats.bytes(entry.cluster.neurons, width);
+            // An absent up has no bytes.
+            for (encoding, bytes) in
+                encodings.into_iter().zip(sizes).filter(|&(_, bytes)| bytes > 0)
+            {
+                self.dense.add(encoding, share * neurons * width as f64, share * bytes as f64);
+            }
+            return;
         }
         let fired = entry.firings(usage).min(picked * neurons);
-        self.picked_gates.add(gate, picked * neurons * gate_bytes as f64);
-        self.all_gates.add(gate, share * neurons * gate_bytes as f64);
-        self.fired.add(down, fired * (bundle_bytes - gate_bytes) as f64);
+        self.picked_gates.add_bytes(gate, picked * neurons * gate_bytes as f64);
+        self.all_gates.add_bytes(gate, share * neurons * gate_bytes as f64);
+        self.fired.add_bytes(down, fired * (bundle_bytes - gate_bytes) as f64);
     }
 
     /// The bytes of the rows of bundles that decode computes.
     pub fn row_bytes(&self) -> f64 {
         self.picked_gates.bytes + self.fired.bytes
     }
-}
-
-/// The miss curve that follows from the share of each cluster that a token `needs`.
-fn miss_rates(mut needs: Vec<f64>) -> Vec<f32> {
-    const STEPS: usize = 20;
-    needs.sort_by(|a, b| b.total_cmp(a));
-    let total = needs.iter().sum::<f64>().max(f64::MIN_POSITIVE);
-    let missed = |step: usize| {
-        let cached = (step * needs.len()) as f64 / STEPS as f64;
-        let uncached = |(rank, need)| need * (rank as f64 + 1.0 - cached).clamp(0.0, 1.0);
-        (needs.iter().enumerate().map(uncached).sum::<f64>() / total) as f32
-    };
-    (0..=STEPS).map(missed).collect()
 }

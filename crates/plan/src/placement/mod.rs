@@ -9,7 +9,7 @@ mod presolve;
 #[cfg(test)]
 mod tests;
 
-use engine::work::{ClusterCandidate, GpuCandidates, LayerCandidates, MatrixCandidate};
+use engine::work::{ClusterCandidate, GpuCandidates, LayerCandidates, Mass, MatrixCandidate};
 use gpu::Kind;
 
 pub use self::knapsack::{Ladder, Packer};
@@ -17,7 +17,7 @@ use crate::device::{Device, Gpu};
 use crate::error::{Error, Result};
 use crate::plan::GpuPlacement;
 
-/// The size of a 4-bit weight, with its share of the scale.
+/// The size of a 4-bit weight, with its share of the scale. Profiles time the CPU on such weights.
 const WEIGHT_BYTES: f64 = 9.0 / 16.0;
 /// Sizes are rounded up to a common unit, which adds at most one part in so many to a cluster.
 const ROUNDING_PARTS: usize = 16;
@@ -38,9 +38,13 @@ struct Savings {
 
 impl Savings {
     /// Nothing could repay a software adapter, so it is taken to cost nothing.
-    fn of(gpu: &Gpu, device: &Device) -> Self {
+    fn of(gpu: &Gpu, device: &Device, clusters: &Mass) -> Self {
         let cpu = device.rates(&device.cores());
-        let [dense, rows] = [cpu.stream, cpu.rows].map(|r| 1.0 / r.min(cpu.gemv * WEIGHT_BYTES));
+        // The narrower the codes, the fewer bytes a second the CPU can unpack.
+        let effort = clusters.gemv_effort(&device.kernels);
+        let bytes_per_effort = if effort > 0.0 { clusters.bytes / effort } else { WEIGHT_BYTES };
+        let dense = 1.0 / cpu.stream.min(cpu.gemv * bytes_per_effort);
+        let rows = 1.0 / cpu.rows.min(cpu.gemv * WEIGHT_BYTES);
         match gpu.kind {
             Kind::Software => Self { dense, rows, sync: 0.0 },
             Kind::Discrete | Kind::Integrated => Self {
@@ -79,7 +83,7 @@ fn place(
             device.name
         ))
     })?;
-    let (layers, savings) = (&candidates.layers, Savings::of(gpu, device));
+    let (layers, savings) = (&candidates.layers, Savings::of(gpu, device, &candidates.dense));
     let unit = common_unit(&Vec::from_iter(layers.iter().map(|layer| layer.cluster_bytes)));
     let capacity = memory.saturating_sub(candidates.working_bytes) / unit;
     let everything = vec![usize::MAX; layers.len()];

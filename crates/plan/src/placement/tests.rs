@@ -68,7 +68,7 @@ fn a_layer_gets_none_or_enough_to_repay_a_synchronization() {
     };
     let firings = [[90.0, 30.0, 20.0, 10.0], [80.0, 70.0, 5.0, 5.0], [60.0, 10.0, 10.0, 10.0]];
     let (head, layers) = (MatrixCandidate::default(), firings.map(layer).into());
-    let candidates = GpuCandidates { working_bytes: 0, head, layers };
+    let candidates = GpuCandidates { working_bytes: 0, dense: Mass::default(), head, layers };
     let profile =
         include_str!("../../../../python/powerinfer2/_planning/devices/snapdragon-8-gen-3.json");
     let mut device = Device::from_json(profile).unwrap();
@@ -77,7 +77,7 @@ fn a_layer_gets_none_or_enough_to_repay_a_synchronization() {
     for (toll, expected) in
         [(0.0, [1, 2, 1]), (100.0, [2, 2, 0]), (130.0, [0, 4, 0]), (170.0, [0, 0, 0])]
     {
-        let sync_seconds = toll * Savings::of(&card, &device).dense;
+        let sync_seconds = toll * Savings::of(&card, &device, &candidates.dense).dense;
         device.gpu = Some(Gpu { sync_seconds, ..card.clone() });
         assert_eq!(place(&candidates, &device, 40_000, &mut NoPacker).unwrap().clusters, expected);
     }
