@@ -251,8 +251,12 @@ def test_a_type_that_no_layout_holds(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "formats", "lost"),
-    [("MXFP4", "q4 q4 q8", 0), ("Q8_0", "q8 q8 q8", 0), ("Q4_K", "q8 q8 q8", 0.01)]
-    + [("Q3_K", "q4 q4 q4", 0.1)],
+    [
+        ("MXFP4", "q4 q4 q8", 0),
+        ("Q8_0", "q8 q8 q8", 0),
+        ("Q4_K", "q8 q8 q8", 0.01),
+        ("Q3_K", "q4 q4 q4", 0.1),
+    ],
 )
 @pytest.mark.parametrize("sparsity", [None, 0.5], ids=["relu", "sparsity"])
 def test_a_sparse_ffn_keeps_what_bundles_can_hold(tmp_path, name, formats, lost, sparsity):

@@ -1,7 +1,7 @@
 """What the converter leaves to Python of GGUF: the names of a file's parts, and the rarer types.
 
-The `gguf` package supplies the codebooks of the IQ1, IQ2 and IQ3 types. It also dequantizes any type
-that the converter has no decoder for, such as NVFP4.
+The `gguf` package supplies the codebooks of the IQ1, IQ2 and IQ3 types. It also dequantizes any
+type that the converter has no decoder for, such as NVFP4.
 """
 
 import re
