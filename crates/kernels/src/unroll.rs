@@ -14,6 +14,7 @@ macro_rules! two {
     (|$index:ident| $value:expr) => { unrolled!($index, $value, 0 1) };
 }
 
+#[cfg(target_arch = "aarch64")]
 macro_rules! four {
     (|$index:ident| $value:expr) => { unrolled!($index, $value, 0 1 2 3) };
 }
