@@ -49,11 +49,11 @@ def convert_mixed(folder, config):
         kind = gguf.GGMLQuantizationType["Q8_0" if is_wide else "Q4_0"]
         tensors[name] = gguf.quantize(tensors[name].astype(np.float32), kind), kind
     source = gguf_files.write(folder / "mixed.gguf", config, tensors)
-    return powerinfer2.convert(source, weights="q8")
+    return powerinfer2.convert(source, weights="auto")
 
 
 def plan_and_layout(path, **limits):
-    planner = request.prepare(path, "q8", None, Limits(**limits), None).planner
+    planner = request.prepare(path, "auto", None, Limits(**limits), None).planner
     return planner.plan(), planner.costs.layout(planner.plan())
 
 
