@@ -76,7 +76,7 @@ impl Firings {
         let rates: Vec<_> = order.iter().map(|&neuron| rates[neuron]).collect();
         let line = if self.thresholds.is_some() { LOSSY_HOT_RATE } else { HOT_RATE };
         let mut hot = rates.partition_point(|&rate| rate > line) / BLOCK * BLOCK;
-        // Even a part of a cluster takes a whole page, so the line must not add one.
+        // Even a part of a cluster takes a read and a page of staging, so the line must not add one.
         let pages = |neurons: usize| neurons.div_ceil(MAX_ROWS);
         if pages(hot) + pages(order.len() - hot) > pages(order.len()) {
             hot = ((hot + MAX_ROWS / 2) / MAX_ROWS * MAX_ROWS).min(order.len());

@@ -20,23 +20,29 @@ pub struct Tiny {
 impl Tiny {
     /// A dense model, a mixture, and a sparse model whose predictor is as random as its gates.
     pub fn all() -> [Self; 3] {
-        let dense = [
-            ("mlp.gate_proj", vec![1024, 64]),
-            ("mlp.up_proj", vec![1024, 64]),
-            ("mlp.down_proj", vec![64, 1024]),
-        ];
+        // With fewer neurons, the sparse model would be smaller than its read buffers, and be held
+        // whole even in the least memory.
+        const SPARSE_NEURONS: usize = 1536;
+        let dense = |neurons: usize| {
+            [
+                ("mlp.gate_proj", vec![neurons, 64]),
+                ("mlp.up_proj", vec![neurons, 64]),
+                ("mlp.down_proj", vec![64, neurons]),
+            ]
+        };
+        // Each expert ends in a short cluster, so the cache holds two sizes.
         let mixture = [
             ("block_sparse_moe.router.layer", vec![8, 64]),
-            ("block_sparse_moe.input_linear", vec![8, 512, 64]),
-            ("block_sparse_moe.output_linear", vec![8, 64, 256]),
+            ("block_sparse_moe.input_linear", vec![8, 2 * 288, 64]),
+            ("block_sparse_moe.output_linear", vec![8, 64, 288]),
         ];
         let predictor =
-            [("mlp.predictor.fc1", vec![32, 64]), ("mlp.predictor.fc2", vec![1024, 32])];
-        let sparse = [&dense[..], &predictor].concat();
+            [("mlp.predictor.fc1", vec![32, 64]), ("mlp.predictor.fc2", vec![SPARSE_NEURONS, 32])];
+        let sparse = [&dense(SPARSE_NEURONS)[..], &predictor].concat();
         [
-            Self::new("llama", 1024, &dense),
-            Self::new("granitemoe", 256, &mixture),
-            Self::new("bamboo", 1024, &sparse),
+            Self::new("llama", 1024, &dense(1024)),
+            Self::new("granitemoe", 288, &mixture),
+            Self::new("bamboo", SPARSE_NEURONS, &sparse),
         ]
     }
 
