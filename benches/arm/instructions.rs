@@ -15,7 +15,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let kernels = Kernels::available().find(|k| k.name() == set).ok_or("no such set here")?;
     let (kernel, format) = kernel.split_once('-').unwrap_or((kernel, "4-flat"));
-    let encoding = Encoding::examples().find(|e| e.to_string() == format).ok_or("no such format")?;
+    let encoding =
+        Encoding::examples().find(|e| e.to_string() == format).ok_or("no such format")?;
     let bytes = vec![0x2b; encoding.bytes(ROWS, WIDTH)];
     let rows: Vec<_> = bytes.chunks(bytes.len() / ROWS).collect();
     let (mut input, mut out) = (vec![Activation::default(); WIDTH / BLOCK], vec![0.5; WIDTH]);
