@@ -8,12 +8,11 @@ use kernels::{Encoding, LANES, SUPERBLOCK, ScaleLayout};
 
 use crate::format::Tensor;
 
-/// Unpacking codes of 3, 5 or 6 bits, of which some are split over several bytes.
-const SPLIT_CODES: f64 = 0.2;
-/// Codes of 8 bits need no unpacking at all.
-const WHOLE_BYTES: f64 = -0.3;
+/// Unpacking codes of 3, 5 or 6 bits, of which some are split over several bytes. Many inputs share
+/// one unpacking, so only GEMV pays it.
+const SPLIT_CODES: f64 = 0.35;
 /// Multiplying levels that are too large for 16-bit sums, without a dot-product instruction.
-const FULL_RANGE: f64 = 0.37;
+const FULL_RANGE: f64 = 0.55;
 
 /// Weights that a token goes through.
 #[derive(Clone, Copy, Default)]
@@ -22,51 +21,45 @@ pub struct Mass {
     pub weights: f64,
     /// The size of the weights.
     pub bytes: f64,
-    /// The effort with one input, but for [`FULL_RANGE`].
-    gemv: f64,
-    /// The effort with many inputs, which share the unpacking, but for [`FULL_RANGE`].
-    gemm: f64,
-    /// The number of the weights that have 8 bits or a wide table.
-    full_range_weights: f64,
+    /// The effort of applying further scales and minimums to the blocks' sums.
+    scaling: f64,
+    /// The number of the weights that have 3, 5 or 6 bits.
+    split_weights: f64,
+    /// The number of the weights that have a wide table.
+    wide_weights: f64,
+    /// The number of the weights that have 8 bits.
+    int8_weights: f64,
 }
 
 impl Mass {
-    /// The effort in decode, with the instruction set that is named `kernels`.
+    /// The effort in decode, with the instruction set that is named `kernels`. Codes of 8 bits need
+    /// no unpacking, which makes up for their range.
     pub fn gemv_effort(&self, kernels: &str) -> f64 {
-        self.gemv + self.full_range_effort(kernels)
+        let unpacking = SPLIT_CODES * self.split_weights;
+        self.weights + self.scaling + unpacking + range_surcharge(kernels) * self.wide_weights
     }
 
     /// The effort for each token of a prompt, with the instruction set that is named `kernels`.
     pub fn gemm_effort(&self, kernels: &str) -> f64 {
-        self.gemm + self.full_range_effort(kernels)
-    }
-
-    fn full_range_effort(&self, kernels: &str) -> f64 {
-        let has_short_sums = matches!(kernels, "avx2" | "neon");
-        if has_short_sums { FULL_RANGE * self.full_range_weights } else { 0.0 }
+        let full_range_weights = self.wide_weights + self.int8_weights;
+        self.weights + self.scaling + range_surcharge(kernels) * full_range_weights
     }
 
     /// Adds so many `weights`, which take so many `bytes`.
     pub(super) fn add(&mut self, encoding: Encoding, weights: f64, bytes: f64) {
-        // A minimum takes more arithmetic on each block's sums, but its codes need no table.
-        let (gemv_scaling, gemm_scaling) = match encoding.scales() {
-            ScaleLayout::Flat | ScaleLayout::Nested => (0.0, 0.0),
-            ScaleLayout::FlatMinimum | ScaleLayout::NestedMinimum => (-0.1, 0.1),
-            ScaleLayout::Halves => (0.0, 0.1),
-            ScaleLayout::HalvesMinimum => (0.3, 0.35),
+        let scaling = match encoding.scales() {
+            ScaleLayout::Flat | ScaleLayout::Nested => 0.0,
+            ScaleLayout::FlatMinimum | ScaleLayout::NestedMinimum => 0.05,
+            ScaleLayout::Halves => 0.1,
+            ScaleLayout::HalvesMinimum => 0.4,
         };
-        let unpacking = match encoding.bits() {
-            2 | 4 => 0.0,
-            8 => WHOLE_BYTES,
-            _ => SPLIT_CODES,
-        };
+        let weights_if = |applies: bool| if applies { weights } else { 0.0 };
         self.weights += weights;
         self.bytes += bytes;
-        self.gemv += weights * (1.0 + unpacking + gemv_scaling);
-        self.gemm += weights * (1.0 + gemm_scaling);
-        if encoding.is_wide() || encoding.bits() == 8 {
-            self.full_range_weights += weights;
-        }
+        self.scaling += scaling * weights;
+        self.split_weights += weights_if(!encoding.bits().is_power_of_two());
+        self.wide_weights += weights_if(encoding.is_wide());
+        self.int8_weights += weights_if(encoding.bits() == 8);
     }
 
     /// Adds the weights in so many `bytes`. Where rows end in a short superblock, it counts up to a
@@ -81,6 +74,10 @@ impl Mass {
     pub(super) fn add_tensor(&mut self, tensor: &Tensor, share: f64) {
         self.add_bytes(tensor.format.0, share * tensor.data.bytes as f64);
     }
+}
+
+fn range_surcharge(kernels: &str) -> f64 {
+    if matches!(kernels, "avx2" | "neon") { FULL_RANGE } else { 0.0 }
 }
 
 #[cfg(test)]
