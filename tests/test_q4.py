@@ -8,7 +8,7 @@ import checkpoints
 import numpy as np
 import numpy_forward
 import pytest
-from stored_weights import ModelFile
+from stored_weights import ModelFile, layout
 from test_damaged_files import join, split
 
 import powerinfer2
@@ -76,7 +76,7 @@ def test_the_engine_computes_with_the_stored_weights(config, path, stepwise):
 def test_the_tolerance_would_catch_two_codes_swapped_in_one_matrix(config, path, role, tmp_path):
     expected = numpy_forward.logits(config, ModelFile(path).tensors(config), checkpoints.IDS)
     body, header = split(path.read_bytes())
-    table = header["layers"][0]["ffn"]["formats"][role]["q4"]
+    table = layout(header["layers"][0]["ffn"]["formats"][role])["table"]
     table[11], table[12] = table[12], table[11]
     (tmp_path / "wrong.pi2").write_bytes(join(body, header))
     assert logit_error(tmp_path / "wrong.pi2", expected) > LOGIT_TOLERANCE

@@ -4,15 +4,14 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use kernels::Encoding;
-
 use crate::origin::Origin;
-use crate::quantize;
 
 /// The precision of the bulk of the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Weights {
-    /// 4 bits, with the head, the embeddings and small attention matrices in 8.
+    /// As `Q4`, with 3 or 4 bits for the FFNs. A sparse FFN stays at 4.
+    Q3,
+    /// 4 bits, and more for the matrices whose errors cost most for their size.
     Q4,
     /// 8 bits throughout.
     Q8,
@@ -22,9 +21,9 @@ pub enum Weights {
 }
 
 impl Weights {
-    /// The encoding of the FFN, unless it keeps the source's blocks.
-    pub(crate) fn bulk(self) -> Encoding {
-        if self == Self::Q4 { Encoding::q4(quantize::table()) } else { Encoding::Q8 }
+    /// Whether floats are rounded to under 8 bits, which takes calibration to do well.
+    pub(crate) fn is_narrow(self) -> bool {
+        matches!(self, Self::Q3 | Self::Q4)
     }
 }
 
@@ -32,8 +31,9 @@ impl FromStr for Weights {
     type Err = engine::Error;
 
     fn from_str(name: &str) -> engine::Result<Self> {
-        let complaint = || format!("`weights` is {name:?}, but must be \"auto\", \"q4\" or \"q8\"");
-        let known = [Self::Auto, Self::Q4, Self::Q8]
+        let complaint =
+            || format!("`weights` is {name:?}, but must be \"auto\", \"q3\", \"q4\" or \"q8\"");
+        let known = [Self::Auto, Self::Q3, Self::Q4, Self::Q8]
             .into_iter()
             .find(|weights| weights.to_string() == name);
         known.ok_or_else(|| engine::Error::Argument(complaint()))
@@ -43,6 +43,7 @@ impl FromStr for Weights {
 impl fmt::Display for Weights {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(match self {
+            Self::Q3 => "q3",
             Self::Q4 => "q4",
             Self::Q8 => "q8",
             Self::Auto => "auto",

@@ -23,6 +23,7 @@ mod import;
 mod inventory;
 mod job;
 mod journal;
+mod linear_algebra;
 mod mapping;
 mod origin;
 mod output;
@@ -38,6 +39,7 @@ mod staging;
 mod strings;
 mod text;
 mod view;
+mod widths;
 mod writing;
 
 pub use crate::conversion::{Estimate, convert, project, text_files, weight_files};

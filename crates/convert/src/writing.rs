@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use engine::format::{Header, Provenance, SECTION_ALIGNMENT, Text};
 use kernels::{MAX_ROWS, padded};
 
-use crate::blueprint::{Blueprint, Layer, LayerScalings};
+use crate::blueprint::{Blueprint, Layer, LayerEncodings, LayerScalings};
 use crate::calibration::{
     AssumedActivity, Calibrator, MissCurve, ObservedActivity, observed_scalings,
     scalings_from_gains,
@@ -20,6 +20,7 @@ use crate::sections::{Sink, Workshop, Writer};
 use crate::source::Source;
 use crate::staging::Staging;
 use crate::text::TextFiles;
+use crate::widths::Widths;
 use crate::{Error, Result, inventory};
 
 /// What a thread needs for a piece: the raw weights, their floats, and two pieces' results.
@@ -41,7 +42,7 @@ pub(crate) struct Outline {
 /// Whether calibration has something to tell. It has little for a dense model in 8 bits. An import
 /// does without it unless the model is sparse, because the engine learns how experts are used.
 pub(crate) fn needs_calibration(blueprint: &Blueprint, weights: Weights) -> bool {
-    weights == Weights::Q4
+    weights.is_narrow()
         || blueprint.architecture.activation.threshold().is_some()
         || weights != Weights::Auto
             && blueprint.layers.iter().any(|layer| layer.ffn.router.is_some())
@@ -74,19 +75,21 @@ pub(crate) fn outline(
         chat_template: None,
         named_tokens: Default::default(),
     };
-    let mut header = blueprint.write_outer(&mut writer, source, text)?;
+    let is_sparse = is_made_sparse || architecture.activation.threshold().is_some();
+    let widths = Widths::choose(blueprint, weights, is_sparse);
+    let mut header = blueprint.write_outer(&mut writer, widths.outer, source, text)?;
     let is_calibrated = needs_calibration(blueprint, weights);
-    for layer in &blueprint.layers {
+    for (layer, encodings) in blueprint.layers.iter().zip(widths.layers) {
         let scalings = LayerScalings {
             qkv: Some(Scaling::neutral(architecture.width())),
             output: is_calibrated.then(|| Scaling::neutral(padded(layer.output.weights.columns()))),
             ffn: Scaling::neutral(architecture.width()),
         };
-        let mut activity = match is_made_sparse || architecture.activation.threshold().is_some() {
+        let mut activity = match is_sparse {
             true => AssumedActivity::sparse(&layer.ffn, architecture.active_experts),
             false => AssumedActivity::dense(&layer.ffn, architecture.active_experts),
         };
-        header.layers.push(layer.write(&mut writer, scalings, &mut activity)?);
+        header.layers.push(layer.write(&mut writer, encodings, scalings, &mut activity)?);
     }
     Ok(Outline { header, file_bytes })
 }
@@ -117,9 +120,14 @@ pub(crate) fn write(
     let (calibration, bos) = (text.calibration.take(), text.text.bos);
     let workshop = Workshop { checkpoint, pool: &pool, meter: &meter };
     let calibrator = calibration
-        .map(|ids| Calibrator::new(workshop, blueprint, &ids, bos, residual))
+        .map(|ids| {
+            Calibrator::new(workshop, blueprint, &ids, bos, job.weights.is_narrow(), residual)
+        })
         .transpose()?;
-    let mut writing = Writing { job, workshop, blueprint, output, calibrator };
+    let is_sparse =
+        job.sparsity.is_some() || blueprint.architecture.activation.threshold().is_some();
+    let widths = &Widths::choose(blueprint, job.weights, is_sparse);
+    let mut writing = Writing { job, workshop, blueprint, widths, output, calibrator };
     let mut state = match state {
         Some(state) => {
             drop(text);
@@ -146,6 +154,7 @@ struct Writing<'a, 'm> {
     job: &'a Job<'a>,
     workshop: Workshop<'a, 'm>,
     blueprint: &'a Blueprint,
+    widths: &'a Widths,
     output: &'a mut Output,
     /// `None` if the model is not calibrated.
     calibrator: Option<Calibrator<'a, 'm>>,
@@ -162,9 +171,10 @@ impl<'m> Writing<'_, 'm> {
 
     fn outer(&mut self, source: Provenance, files: TextFiles) -> Result<Header> {
         let TextFiles { tokenizer_json: json, text, sampling, max_tokens, .. } = files;
-        let (blueprint, mut writer) = (self.blueprint, self.writer());
+        let (blueprint, encodings, mut writer) = (self.blueprint, self.widths.outer, self.writer());
         let tokenizer = writer.sink.values(json.len(), |_| Ok(json.into_bytes()))?;
-        let header = blueprint.write_outer(&mut writer, source, Text { tokenizer, ..text })?;
+        let header =
+            blueprint.write_outer(&mut writer, encodings, source, Text { tokenizer, ..text })?;
         Ok(Header { sampling, max_tokens, ..header })
     }
 
@@ -189,26 +199,32 @@ impl<'m> Writing<'_, 'm> {
             meter.set_remaining(rest.iter().map(Layer::parameters).sum())?;
             let Some(layer) = rest.first() else { return Ok(()) };
             inventory::check_layer(checkpoint, layer)?;
-            staging.layer(state.header.layers.len())?;
-            state.header.layers.push(self.layer(layer, &mut state.miss_curve)?);
+            let index = state.header.layers.len();
+            staging.layer(index)?;
+            state.header.layers.push(self.layer(
+                layer,
+                self.widths.layers[index],
+                &mut state.miss_curve,
+            )?);
         }
     }
 
     fn layer(
         &mut self,
         layer: &Layer,
+        encodings: LayerEncodings,
         miss_curve: &mut MissCurve,
     ) -> Result<engine::format::Layer> {
         let (workshop, blueprint, ffn) = (self.workshop, self.blueprint, &layer.ffn);
         let Some(calibrator) = &mut self.calibrator else {
             let scalings = scalings_from_gains(workshop.checkpoint, layer)?;
             let mut activity = AssumedActivity::dense(ffn, blueprint.architecture.active_experts);
-            return layer.write(&mut self.writer(), scalings, &mut activity);
+            return layer.write(&mut self.writer(), encodings, scalings, &mut activity);
         };
         let observation = calibrator.observe(layer)?;
         let (scalings, sparsity) = (observed_scalings(&observation), self.job.sparsity);
         let mut activity =
             ObservedActivity::new(workshop, blueprint, ffn, observation, sparsity, miss_curve);
-        layer.write(&mut self.writer(), scalings, &mut activity)
+        layer.write(&mut self.writer(), encodings, scalings, &mut activity)
     }
 }

@@ -1,6 +1,7 @@
 //! A feed-forward network. A dense one is a mixture of one expert.
 
 use engine::format::{self, Extent, Mixing};
+use kernels::Encoding;
 
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -49,16 +50,17 @@ impl Ffn {
         router.chain(output_biases).chain(experts.iter().flat_map(Expert::views))
     }
 
-    /// `scaling` is for the columns of every gate and up.
+    /// `encodings` are for gate, up and down. `scaling` is for the columns of every gate and up.
     pub fn write(
         &self,
         writer: &mut Writer,
+        encodings: [Encoding; 3],
         scaling: Scaling,
         activity: &mut dyn Activity,
     ) -> Result<format::Ffn> {
         let matrices: Vec<_> = self.experts.iter().map(Expert::matrices).collect();
         let is_sparse = activity.is_sparse();
-        let style = writer.cluster_style(&matrices, scaling, is_sparse);
+        let style = writer.cluster_style(&matrices, encodings, scaling, is_sparse);
         let mut written = writer.clusters(&matrices, &style, activity)?;
         let mut experts = Vec::new();
         for (index, (expert, written)) in self.experts.iter().zip(&mut written).enumerate() {

@@ -6,7 +6,6 @@ use kernels::Encoding;
 use super::ffn::Ffn;
 use crate::Result;
 use crate::columns::Scaling;
-use crate::job::Weights;
 use crate::sections::{Activity, Writer};
 use crate::view::{Affine, View};
 
@@ -22,6 +21,20 @@ pub(crate) struct Layer {
     pub ffn_norm: Affine,
     pub ffn: Ffn,
     pub parallel: bool,
+}
+
+/// What each of a layer's matrices is rounded to, unless it keeps the checkpoint's blocks.
+#[derive(Clone, Copy)]
+pub(crate) struct LayerEncodings {
+    pub qkv: [Encoding; 3],
+    pub output: Encoding,
+    /// For the gate, up and down of every expert.
+    pub ffn: [Encoding; 3],
+}
+
+impl LayerEncodings {
+    pub const Q8: Self =
+        Self { qkv: [Encoding::Q8; 3], output: Encoding::Q8, ffn: [Encoding::Q8; 3] };
 }
 
 /// How to round the columns of each group of matrices that share an input.
@@ -58,32 +71,20 @@ impl Layer {
     pub fn write(
         &self,
         writer: &mut Writer,
+        encodings: LayerEncodings,
         scalings: LayerScalings,
         activity: &mut dyn Activity,
     ) -> Result<format::Layer> {
-        let [query, key, value, output] = self.attention_encodings(writer.weights);
         Ok(format::Layer {
             attention_norm: writer.norm(&self.attention_norm)?,
-            qkv: writer.projection(self.qkv.each_ref(), [query, key, value], scalings.qkv)?,
+            qkv: writer.projection(self.qkv.each_ref(), encodings.qkv, scalings.qkv)?,
             head_norms: writer.unpadded_vectors(self.head_norms.iter().flatten())?,
             rope: self.rope,
             window: self.window,
-            output: writer.projection([&self.output], [output], scalings.output)?,
+            output: writer.projection([&self.output], [encodings.output], scalings.output)?,
             ffn_norm: writer.norm(&self.ffn_norm)?,
-            ffn: self.ffn.write(writer, scalings.ffn, activity)?,
+            ffn: self.ffn.write(writer, encodings.ffn, scalings.ffn, activity)?,
             parallel: self.parallel,
         })
-    }
-
-    /// The encodings of the query, key, value and output matrices.
-    ///
-    /// Errors in the values cost most for each weight, and then those in the output. They get
-    /// 8 bits in that order, as long as that is for no more than a small share of the layer.
-    fn attention_encodings(&self, weights: Weights) -> [Encoding; 4] {
-        const SHARE: f64 = 0.04;
-        let (allowance, bulk) = (SHARE * self.parameters() as f64, weights.bulk());
-        let (values, output) = (self.qkv[2].weights.weights(), self.output.weights.weights());
-        let up_to = |total: u64| if total as f64 <= allowance { Encoding::Q8 } else { bulk };
-        [bulk, bulk, up_to(values), up_to(values + output)]
     }
 }

@@ -8,5 +8,5 @@ mod layer;
 mod model;
 
 pub(crate) use self::ffn::{Expert, Ffn, Router, ShippedPredictor};
-pub(crate) use self::layer::{Layer, LayerScalings};
-pub(crate) use self::model::Blueprint;
+pub(crate) use self::layer::{Layer, LayerEncodings, LayerScalings};
+pub(crate) use self::model::{Blueprint, OuterEncodings};

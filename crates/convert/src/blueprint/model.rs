@@ -22,6 +22,14 @@ pub(crate) struct Blueprint {
     pub predictor_threshold: f32,
 }
 
+/// What the matrices outside the layers are rounded to, unless they keep the checkpoint's blocks.
+#[derive(Clone, Copy)]
+pub(crate) struct OuterEncodings {
+    /// For a table of embeddings that is not the head.
+    pub embedding: Encoding,
+    pub head: Encoding,
+}
+
 impl Blueprint {
     /// The views that belong to no layer.
     pub fn outer_views(&self) -> impl Iterator<Item = &View> {
@@ -42,6 +50,7 @@ impl Blueprint {
     pub fn write_outer(
         &self,
         writer: &mut Writer,
+        OuterEncodings { embedding, head }: OuterEncodings,
         source: Provenance,
         text: Text,
     ) -> Result<Header> {
@@ -53,11 +62,14 @@ impl Blueprint {
             max_tokens: None,
             positions: self.positions.as_ref().map(|view| writer.table(view)).transpose()?,
             rope: writer.floats(&self.rope)?,
-            embedding: self.embedding.as_ref().map(|view| writer.embedding(view)).transpose()?,
+            embedding: self
+                .embedding
+                .as_ref()
+                .map(|view| writer.embedding(view, embedding))
+                .transpose()?,
             layers: Vec::new(),
             head_norm: writer.norm(&self.head_norm)?,
-            // Each logit is one row of the head, so its errors are not averaged away.
-            head: writer.projection([&self.head], [Encoding::Q8], None)?,
+            head: writer.projection([&self.head], [head], None)?,
             miss_rates: Vec::new(),
         })
     }

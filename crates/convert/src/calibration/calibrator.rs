@@ -5,11 +5,12 @@ use kernels::padded;
 
 use super::expert::ExpertFeeder;
 use super::observation::Observation;
+use super::sketch::InputSketch;
 use super::text::{Visit, Windows};
 use super::weights::{column_squares, embeddings, without_clusters};
 use crate::Result;
 use crate::blueprint::{Blueprint, Layer};
-use crate::columns::{Columns, Squares};
+use crate::columns::Squares;
 use crate::rows::Rows;
 use crate::sections::Workshop;
 
@@ -19,6 +20,8 @@ pub(crate) struct Calibrator<'a, 'm> {
     engine: Calibration,
     /// One for each token of the text.
     visits: Vec<Visit>,
+    /// Whether the weights will be rounded to under 8 bits, which needs more of their inputs.
+    is_narrow: bool,
 }
 
 impl<'a, 'm> Calibrator<'a, 'm> {
@@ -28,6 +31,7 @@ impl<'a, 'm> Calibrator<'a, 'm> {
         blueprint: &'a Blueprint,
         text: &[u32],
         bos: Option<u32>,
+        is_narrow: bool,
         saved: Option<Vec<f32>>,
     ) -> Result<Self> {
         let (shape, threads) = (blueprint.architecture, workshop.pool.current_num_threads());
@@ -35,7 +39,7 @@ impl<'a, 'm> Calibrator<'a, 'm> {
         let residual =
             saved.map_or_else(|| embeddings(workshop.checkpoint, blueprint, &windows), Ok)?;
         let engine = Calibration::new(shape, &windows.ids, windows.length, &residual, threads)?;
-        Ok(Self { workshop, blueprint, engine, visits: windows.visits() })
+        Ok(Self { workshop, blueprint, engine, visits: windows.visits(), is_narrow })
     }
 
     /// The residual stream after the layers so far, from which a conversion can resume.
@@ -45,42 +49,40 @@ impl<'a, 'm> Calibrator<'a, 'm> {
 
     /// Takes the text through the next layer.
     pub fn observe(&mut self, layer: &Layer) -> Result<Observation> {
-        let Self { workshop, blueprint, ref mut engine, ref visits } = *self;
+        let Self { workshop, blueprint, ref mut engine, ref visits, is_narrow } = *self;
         let (shape, tokens) = (blueprint.architecture, visits.len());
         let width = shape.width();
 
         let mixer_emphasis = emphasis(engine.residual());
-        let mut qkv_inputs = Squares::zeros(width);
-        let mut output_inputs = Squares::zeros(padded(layer.output.weights.columns()));
+        let sketch = |width| InputSketch::new(workshop.pool, width, is_narrow);
+        let mut qkv_inputs = sketch(width);
+        let mut output_inputs = sketch(padded(layer.output.weights.columns()));
         let mut input = Rows { values: Vec::with_capacity(tokens * width), width };
         let see = &mut |site, token: usize, values: &[f32]| match site {
-            Site::MixerInput => qkv_inputs.add_row(values, mixer_emphasis[token]),
-            Site::MixerOutput => output_inputs.add_row(values, mixer_emphasis[token]),
+            Site::MixerInput => qkv_inputs.add(values, mixer_emphasis[token]),
+            Site::MixerOutput => output_inputs.add(values, mixer_emphasis[token]),
             Site::FfnInput => input.values.extend(values),
             Site::Gates | Site::Ups => unreachable!("no cluster has been computed"),
         };
         let stored = without_clusters(workshop, blueprint, layer)?;
         let mut open = engine.begin_layer(stored, see, &mut || workshop.meter.poll())?;
 
+        let qkv = qkv_inputs.into_columns(column_squares(workshop, &layer.qkv)?);
+        let output = std::slice::from_ref(&layer.output);
+        let output = output_inputs.into_columns(column_squares(workshop, output)?);
+
         let residual = Rows { values: Vec::from_iter(open.residual()).concat(), width };
-        let (emphasis, mut ffn_inputs) = (&emphasis(open.residual()), Squares::zeros(width));
-        (0..tokens).for_each(|token| ffn_inputs.add_row(input.row(token), emphasis[token]));
+        let (emphasis, mut ffn_inputs) = (&emphasis(open.residual()), sketch(width));
+        (0..tokens).for_each(|token| ffn_inputs.add(input.row(token), emphasis[token]));
         let weight_squares = Squares::zeros(width);
-        let mut feeder = ExpertFeeder { workshop, shape, visits, emphasis, weight_squares };
+        let mut feeder =
+            ExpertFeeder { workshop, shape, visits, emphasis, is_narrow, weight_squares };
         let feed = |(index, expert)| feeder.feed(&mut open, index, expert);
         let experts = layer.ffn.experts.iter().enumerate().map(feed).collect::<Result<_>>()?;
         open.end()?;
 
-        let columns = |inputs, weights| Columns { inputs, weights, tokens };
-        let output = std::slice::from_ref(&layer.output);
-        Ok(Observation {
-            qkv: columns(qkv_inputs, column_squares(workshop, &layer.qkv)?),
-            output: columns(output_inputs, column_squares(workshop, output)?),
-            ffn: columns(ffn_inputs, feeder.weight_squares),
-            residual,
-            input,
-            experts,
-        })
+        let ffn = ffn_inputs.into_columns(feeder.weight_squares);
+        Ok(Observation { qkv, output, ffn, residual, input, experts })
     }
 }
 

@@ -25,6 +25,8 @@ pub(super) struct ExpertFeeder<'a, 'm> {
     pub visits: &'a [Visit],
     /// How much an error counts in each token of the text.
     pub emphasis: &'a [f32],
+    /// Whether the weights will be rounded to under 8 bits.
+    pub is_narrow: bool,
     /// The squares of the columns of every gate and up that has been fed.
     pub weight_squares: Squares,
 }
@@ -64,7 +66,8 @@ impl ExpertFeeder<'_, '_> {
         let choices = open.choices.clone();
         let (mut strengths, mut gains) = (vec![bf16::ZERO; choices.len() * neurons], Vec::new());
         let (inputs, weights) = (Squares::zeros(0), Squares::zeros(0));
-        let mut down_columns = Columns { inputs, weights, tokens: choices.len() };
+        let mut down_columns =
+            Columns { inputs, weights, tokens: choices.len(), directions: Vec::new() };
         let biases = workshop.checkpoint.vectors(&expert.biases)?;
 
         for piece in ranges(neurons, padded(PIECE_WEIGHTS / 2 / width)) {
@@ -108,6 +111,8 @@ impl ExpertFeeder<'_, '_> {
         }
         layer.end_expert(open);
         let visits = choices.iter().map(|choice| self.visits[choice.token]).collect();
-        Ok(Firings { visits, strengths, gains, thresholds: None, down: down_columns.scaling() })
+        let down =
+            if self.is_narrow { down_columns.neuron_scaling() } else { down_columns.scaling() };
+        Ok(Firings { visits, strengths, gains, thresholds: None, down })
     }
 }

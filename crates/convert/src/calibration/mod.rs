@@ -11,6 +11,7 @@ mod firing;
 mod miss_curve;
 mod observation;
 mod observed;
+mod sketch;
 mod text;
 mod weights;
 

@@ -10,13 +10,13 @@ use rayon::prelude::*;
 use super::assumed::AssumedActivity;
 use super::text::Windows;
 use crate::Result;
-use crate::blueprint::{Blueprint, Layer, LayerScalings};
+use crate::blueprint::{Blueprint, Layer, LayerEncodings, LayerScalings};
 use crate::checkpoint::Checkpoint;
 use crate::columns::{Scaling, Squares};
 use crate::job::Weights;
 use crate::pieces::{PIECE_WEIGHTS, ranges};
 use crate::progress::Meter;
-use crate::quantize::quantize;
+use crate::quantize::{Guidance, quantize};
 use crate::sections::{Sink, Storage, Workshop, Writer};
 use crate::view::{Affine, View};
 
@@ -51,7 +51,12 @@ pub(super) fn without_clusters(
     let writer = &mut Writer { sink, architecture, weights: Weights::Q8 };
     let scalings =
         LayerScalings { qkv: None, output: None, ffn: Scaling::neutral(architecture.width()) };
-    let layer = layer.write(writer, scalings, &mut AssumedActivity::without_neurons())?;
+    let layer = layer.write(
+        writer,
+        LayerEncodings::Q8,
+        scalings,
+        &mut AssumedActivity::without_neurons(),
+    )?;
     let rope = writer.floats(&blueprint.rope)?;
     Ok(StoredLayer { layer, rope, sections: memory.closed })
 }
@@ -85,7 +90,7 @@ pub(super) fn rounded(
     squares: &mut Squares,
 ) -> Result<Vec<u8>> {
     let width = columns.len();
-    let round = |values: &[f32]| quantize(Encoding::Q8, values, width);
+    let round = |values: &[f32]| quantize(Encoding::Q8, values, width, Guidance::NONE);
     Ok(read_in_parts(workshop, view, rows, columns, squares, round)?.concat())
 }
 

@@ -5,7 +5,7 @@ use kernels::{Activation, BLOCK, Kernels, LANES, MAX_INPUTS, Matrix};
 use rayon::prelude::*;
 
 use crate::calibration::Firings;
-use crate::quantize::{predictor_encoding, quantize};
+use crate::quantize::{Guidance, predictor_encoding, quantize};
 use crate::rows::Rows;
 use crate::sections::Layout;
 
@@ -37,8 +37,8 @@ impl Candidate {
         Self {
             shipped,
             rank,
-            narrow: quantize(encoding, narrow, width),
-            widen: quantize(encoding, widen, rank),
+            narrow: quantize(encoding, narrow, width, Guidance::NONE),
+            widen: quantize(encoding, widen, rank, Guidance::NONE),
             centres,
             spreads,
         }

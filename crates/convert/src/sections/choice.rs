@@ -3,7 +3,7 @@
 use kernels::Encoding;
 
 use crate::job::Weights;
-use crate::quantize::even_table;
+use crate::quantize::{even_table, flat_4};
 use crate::source::Source;
 use crate::view::View;
 
@@ -48,8 +48,10 @@ pub(super) fn choose<'v>(
     let can_keep = |&exact: &Encoding| match (weights, form) {
         (Weights::Auto, Form::Panels) => true,
         (Weights::Auto, Form::BundledRows) => exact.suits_rows(),
+        // A matrix that keeps its blocks costs the others on its input their column scales.
+        (Weights::Q3 | Weights::Q4, _) => is_q4_0(exact) && wanted.bits() >= 4,
         // The columns that go into panels are rounded again, which only these two encodings suit.
-        _ => is_q4_0(exact) || exact == Encoding::Q8 && wanted == Encoding::Q8,
+        _ => is_q4_0(exact) || exact == Encoding::Q8,
     };
     if let Some(encoding) = shared.filter(can_keep) {
         return EncodingChoice { encoding, keeps_blocks: true };
@@ -57,6 +59,6 @@ pub(super) fn choose<'v>(
     // Rounding to 4 bits adds little to the error of weights that have fewer.
     let is_coarse = |view| stored(view).is_some_and(|own| own.block().is_under(4));
     let takes_4_bits = weights == Weights::Auto && { views }.all(is_coarse);
-    let encoding = if takes_4_bits { Encoding::q4(crate::quantize::table()) } else { wanted };
+    let encoding = if takes_4_bits { flat_4() } else { wanted };
     EncodingChoice { encoding, keeps_blocks: false }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use engine::format::{self, Cluster, ClusterFormats, Cold, Extent, Format, Tensor};
-use kernels::{MAX_ROWS, padded};
+use kernels::{Encoding, MAX_ROWS, padded};
 
 use super::activity::{Activity, ExpertActivity, QuantizedPredictor};
 use super::choice::{Form, choose};
@@ -29,22 +29,26 @@ pub(crate) struct WrittenExpert {
 }
 
 impl Writer<'_, '_> {
-    /// The style for an FFN of these `experts`, whose input has this `scaling`.
+    /// The style for an FFN of these `experts`, whose input has this `scaling`. Gate, up and down
+    /// have their `wanted` encodings, unless they keep their blocks.
     pub fn cluster_style(
         &self,
         experts: &[NeuronMatrices],
+        wanted: [Encoding; 3],
         scaling: Scaling,
         is_sparse: bool,
     ) -> ClusterStyle {
-        let choice = |views: Vec<&View>, sparse_form| {
+        let choice = |views: Vec<&View>, wanted, sparse_form| {
             let form = if is_sparse { sparse_form } else { Form::Panels };
-            choose(self.sink.source(), self.weights, views.into_iter(), self.weights.bulk(), form)
+            choose(self.sink.source(), self.weights, views.into_iter(), wanted, form)
         };
         let (first, all) = (experts[0], || experts.iter());
-        let gate = choice(all().map(|own| own.gate).collect(), Form::BundledRows);
-        let up =
-            first.up.map(|_| choice(all().flat_map(|own| own.up).collect(), Form::BundledRows));
-        let down = choice(all().map(|own| own.down).collect(), Form::BundledColumns);
+        let [wanted_gate, wanted_up, wanted_down] = wanted;
+        let gate = choice(all().map(|own| own.gate).collect(), wanted_gate, Form::BundledRows);
+        let up = first
+            .up
+            .map(|_| choice(all().flat_map(|own| own.up).collect(), wanted_up, Form::BundledRows));
+        let down = choice(all().map(|own| own.down).collect(), wanted_down, Form::BundledColumns);
         let formats = ClusterFormats {
             gate: Format(gate.encoding),
             up: up.map(|up| Format(up.encoding)),
@@ -52,8 +56,8 @@ impl Writer<'_, '_> {
         };
 
         // Flash is fastest on reads of 128 KiB to 1 MiB. Within that, smaller clusters share out
-        // better among threads, but each adds a whole vector to the residual stream. All clusters
-        // take a page of one size, so beside bundles the dense ones are no larger than those.
+        // better among threads, but each adds a whole vector to the residual stream. Staging pages
+        // have the largest cluster's size, so beside bundles the dense ones are no larger than those.
         let active =
             padded(first.gate.rows.len()) * self.architecture.active_experts.min(experts.len());
         let bytes = |size| formats.bytes(size, self.architecture.width()).iter().sum::<usize>();

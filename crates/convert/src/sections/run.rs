@@ -14,7 +14,7 @@ use crate::Result;
 use crate::checkpoint::{Checkpoint, Lines};
 use crate::columns::Scaling;
 use crate::pieces::ranges;
-use crate::quantize::quantize_weighted;
+use crate::quantize::{Guidance, quantize};
 use crate::view::View;
 
 /// One expert's matrices. A neuron is a row of `gate`, a row of `up` and a column of `down`.
@@ -167,7 +167,7 @@ impl Run<'_> {
             row.iter_mut().for_each(|weight| *weight *= scale);
         }
         if !self.bundled {
-            return Ok(quantize_weighted(encoding, &rows, width, &scaling.importance));
+            return Ok(quantize(encoding, &rows, width, scaling.guidance()));
         }
         let importance = fold_row(&scaling.importance);
         Ok(rows.chunks(width).flat_map(|row| single_row(encoding, row, &importance)).collect())
@@ -196,8 +196,8 @@ impl Run<'_> {
             let mut values = Vec::from_iter(rows.copied());
             let outgoing = self.outgoing(&self.neurons[part.clone()]);
             outgoing.iter().for_each(|scaling| scaling.divide(&mut values));
-            let importance = outgoing.as_ref().map_or(&[1.0; BLOCK][..], |own| &own.importance);
-            quantize_weighted(encoding, &values, part.len(), importance)
+            let guidance = outgoing.as_ref().map_or(Guidance::NONE, Scaling::guidance);
+            quantize(encoding, &values, part.len(), guidance)
         };
         let cluster = |part: Range<usize>| match self.bundled {
             true => part.flat_map(bundled).collect(),
@@ -210,7 +210,7 @@ impl Run<'_> {
 /// Rounds one row of a bundle. `importance` is already folded.
 fn single_row(encoding: Encoding, row: &[f32], importance: &[f32]) -> Vec<u8> {
     let folded_width = row.len().next_multiple_of(SPAN) / LANES;
-    quantize_weighted(encoding, &fold_row(row), folded_width, importance)
+    quantize(encoding, &fold_row(row), folded_width, Guidance::Importance(importance))
 }
 
 /// For each neuron in turn, its row from each of `parts`.

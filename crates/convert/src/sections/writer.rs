@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use engine::format::{Architecture, Embedding, Extent, Format, Projection, Tensor};
 use half::f16;
-use kernels::{BLOCK, Encoding, LANES, padded};
+use kernels::{Encoding, LANES, padded};
 
 use super::choice::{EncodingChoice, Form, choose};
 use super::sink::{MatrixSize, Sink};
@@ -12,7 +12,7 @@ use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::columns::Scaling;
 use crate::job::Weights;
-use crate::quantize::quantize_weighted;
+use crate::quantize::{Guidance, quantize};
 use crate::view::{Affine, View};
 
 pub(crate) struct Writer<'a, 'm> {
@@ -67,8 +67,8 @@ impl Writer<'_, '_> {
     }
 
     /// A table with a checksum for each panel, so that it can stay on flash.
-    pub fn embedding(&mut self, view: &View) -> Result<Embedding> {
-        let (choice, mut crcs) = (self.choose_encoding(view, Encoding::Q8), Vec::new());
+    pub fn embedding(&mut self, view: &View, wanted: Encoding) -> Result<Embedding> {
+        let (choice, mut crcs) = (self.choose_encoding(view, wanted), Vec::new());
         let panel_bytes = choice.encoding.bytes(LANES, padded(view.columns()));
         let checksum = |bytes: &[u8]| crcs.extend(bytes.chunks(panel_bytes).map(crc32fast::hash));
         let table = self.matrix(view, choice, None, checksum)?;
@@ -120,8 +120,8 @@ impl Writer<'_, '_> {
             }
             let mut values = checkpoint.read(view, rows, 0..columns)?;
             scaling.inspect(|scaling| scaling.divide(&mut values));
-            let importance = scaling.map_or(&[1.0; BLOCK][..], |scaling| &scaling.importance);
-            Ok(quantize_weighted(encoding, &values, columns, importance))
+            let guidance = scaling.map_or(Guidance::NONE, Scaling::guidance);
+            Ok(quantize(encoding, &values, columns, guidance))
         };
         let size = MatrixSize { rows, columns, bytes: encoding.bytes(rows, columns) };
         Ok(Tensor { format: Format(encoding), data: self.sink.matrix(size, make, inspect)? })
