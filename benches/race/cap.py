@@ -1,12 +1,18 @@
 """Runs a command in a cgroup whose memory limit counts the page cache."""
 
+import contextlib
+import itertools
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+CONTESTANT = Path(__file__).with_name("contestant.py")
+Command = Sequence[str | Path]
+_group_numbers = itertools.count()
 
 
 def evict(path: Path) -> None:
@@ -24,11 +30,12 @@ def _own_v1_group() -> Path | None:
     return None
 
 
-def run(command: Sequence[str | Path], request: str, mib: int | None) -> str:
-    """The command's output. A cap needs root with cgroups v1, and systemd with v2."""
+@contextlib.contextmanager
+def _capped(command: Command, mib: int | None) -> Iterator[Command]:
+    """The command to run in its place. A cap needs root with cgroups v1, and systemd with v2."""
     group = None
     if mib is not None and (parent := _own_v1_group()):
-        group = parent / f"powerinfer2-race-{os.getpid()}"
+        group = parent / f"powerinfer2-race-{os.getpid()}-{next(_group_numbers)}"
         try:
             group.mkdir()
         except OSError as error:
@@ -42,10 +49,16 @@ def run(command: Sequence[str | Path], request: str, mib: int | None) -> str:
         limits = ["-p", f"MemoryMax={mib}M", "-p", "MemorySwapMax=0"]
         command = ["systemd-run", *user, "--scope", "--quiet", *limits, *command]
     try:
-        done = subprocess.run(command, input=request, capture_output=True, text=True, check=False)
+        yield command
     finally:
         if group:
             group.rmdir()
+
+
+def run(command: Command, request: str, mib: int | None) -> str:
+    """The command's output."""
+    with _capped(command, mib) as capped:
+        done = subprocess.run(capped, input=request, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{done.stderr[-2000:]}\n{command} ended with status {done.returncode}.")
     return done.stdout
@@ -54,5 +67,27 @@ def run(command: Sequence[str | Path], request: str, mib: int | None) -> str:
 def contest(python: str | Path, engine: str, job: dict[str, Any], mib: int | None) -> Any:
     """One run of `contestant.py`, from a cold page cache."""
     evict(Path(job["path"]))
-    command = [python, Path(__file__).with_name("contestant.py"), engine]
-    return json.loads(run(command, json.dumps(job | {"warm_up": mib is None}), mib))
+    request = json.dumps(job | {"warm_up": mib is None})
+    return json.loads(run([python, CONTESTANT, engine], request, mib))
+
+
+@contextlib.contextmanager
+def resident(
+    python: str | Path, job: dict[str, Any], mib: int | None
+) -> Iterator[Callable[[dict[str, Any]], Any]]:
+    """Keeps powerinfer2 loaded in a process of its own, and yields a function that times a job."""
+    evict(Path(job["path"]))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        _capped([python, CONTESTANT, "resident"], mib) as command,
+        subprocess.Popen(command, **pipes) as process,
+    ):
+
+        def ask(request: dict[str, Any]) -> Any:
+            print(json.dumps(request), file=process.stdin, flush=True)
+            if not (reply := process.stdout.readline()):
+                sys.exit(f"{command} ended with status {process.wait()}.")
+            return json.loads(reply)
+
+        ask(job)
+        yield ask

@@ -1,21 +1,29 @@
-"""One timed run of one engine, in a process of its own. It reads JSON and prints JSON."""
+"""Timed runs of one engine, in a process of its own. It reads JSON and prints JSON."""
 
 import ctypes
 import json
+import os
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 
-def powerinfer2(job: dict[str, Any]) -> dict[str, Any]:
+def loaded(job: dict[str, Any]) -> Any:
     import powerinfer2
 
+    # Expert usage that earlier rounds had saved would flatter the cache.
+    os.environ.setdefault("POWERINFER2_LEARN_USAGE", "0")
     loading = {"context": job["context"], "threads": job["threads"], "speculate": False}
-    model = powerinfer2.load(job["path"], **loading | job.get("loading", {}))
-    if job["warm_up"]:
-        model.generate(job["prompt"][:300], max_tokens=4)
-        model.reset()
+    return powerinfer2.load(job["path"], **loading | job.get("loading", {}))
+
+
+def warm_up(model: Any, job: dict[str, Any]) -> None:
+    model.generate(job["prompt"][:300], max_tokens=4)
+    model.reset()
+
+
+def timed(model: Any, job: dict[str, Any]) -> dict[str, Any]:
     prompt = model.generate(job["prompt"], max_tokens=1).stats
     # Greedy text falls into loops, and those would flatter the cache of experts.
     options = {"temperature": job.get("temperature", 1.0), "max_tokens": job["tokens"]}
@@ -32,6 +40,24 @@ def powerinfer2(job: dict[str, Any]) -> dict[str, Any]:
         "hit_rate": last.cache_hit_rate,
         "answer": [token for chunk in chunks if chunk.index == 0 for token in chunk.tokens],
     }
+
+
+def powerinfer2(job: dict[str, Any]) -> dict[str, Any]:
+    model = loaded(job)
+    if job["warm_up"]:
+        warm_up(model, job)
+    return timed(model, job)
+
+
+def stay_resident() -> None:
+    """Loads the first line's model, and times each further line's job from an empty context."""
+    first_job = json.loads(sys.stdin.readline())
+    model = loaded(first_job)
+    warm_up(model, first_job)
+    print(json.dumps("ready"), flush=True)
+    for line in sys.stdin:
+        print(json.dumps(timed(model, json.loads(line))), flush=True)
+        model.reset()
 
 
 def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
@@ -75,5 +101,8 @@ def peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    engine = {"powerinfer2": powerinfer2, "llama.cpp": llama_cpp}[sys.argv[1]]
-    print(json.dumps(engine(json.load(sys.stdin)) | {"peak": peak_bytes()}))
+    if sys.argv[1] == "resident":
+        stay_resident()
+    else:
+        engine = {"powerinfer2": powerinfer2, "llama.cpp": llama_cpp}[sys.argv[1]]
+        print(json.dumps(engine(json.load(sys.stdin)) | {"peak": peak_bytes()}))

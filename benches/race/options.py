@@ -115,7 +115,7 @@ def main() -> None:
     rows: list[publish.Row] = []
     for name in (name for name in arguments.trials if name in TRIALS):
         rows.append(compare(name, file, arguments.rounds, arguments.tokens))
-        print(*publish.table(rows)[-1 if rows[1:] else 0 :], sep="\n", flush=True)
+        publish.print_last(rows)
     if "hit-rate" in arguments.trials:
         print(hit_rate(file("moe"), arguments.rounds, arguments.tokens))
     if "start-up" in arguments.trials:

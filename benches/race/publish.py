@@ -20,6 +20,7 @@ SEPARATE_NOTE = (
     "‡ llama.cpp's figures are those of the model's uncapped row, and were not measured in turn\n"
     "with ours."
 )
+OUR_COLOUR, PEER_COLOUR = "#0b6bcb", "#b4530a"
 Row = dict[str, str]
 
 
@@ -55,10 +56,16 @@ def table(rows: list[Row]) -> list[str]:
     return [titles, "|---" * len(rows[0]) + "|", *rest]
 
 
+def print_last(rows: list[Row]) -> None:
+    """Prints the newest row of a growing table, and the titles before the first."""
+    print(*table(rows)[-1 if rows[1:] else 0 :], sep="\n", flush=True)
+
+
 def tables(measured: list[Rows]) -> None:
     """Rewrites the two tables of the benchmarks, and the README's from the first of them."""
-    _merge("thrashing", [rows.thrashing for rows in measured if rows.thrashing])
-    in_ram = _merge("race", [rows.in_ram for rows in measured])
+    key = ("model", "cap", "prompt")
+    merge("thrashing", [rows.thrashing for rows in measured if rows.thrashing], key)
+    in_ram = merge("race", [rows.in_ram for rows in measured], key)
     _replace(README, "race", _headline(in_ram))
 
 
@@ -72,12 +79,15 @@ def _replace(page: str, marker: str, lines: list[str]) -> None:
     (ROOT / page).write_text(text, encoding="utf-8")
 
 
-def _merge(marker: str, measured: list[Row]) -> list[Row]:
-    """Rows that were not measured again stay."""
+def merge(marker: str, measured: list[Row], key: tuple[str, ...]) -> list[Row]:
+    """Puts rows into a table of the benchmarks, and returns the whole table.
+
+    A measured row replaces the one that agrees with it in the `key` columns. The others stay.
+    """
     (old,) = _region(marker).findall((ROOT / BENCHMARKS).read_text(encoding="utf-8"))
     titles, _, *lines = (line[2:-2].split(" | ") for line in old.split("\n"))
     rows = [dict(zip(titles, line, strict=True)) for line in lines] + measured
-    rows = list({(row["model"], row["cap"], row["prompt"]): row for row in rows}.values())
+    rows = list({tuple(row[title] for title in key): row for row in rows}.values())
     _replace(BENCHMARKS, marker, table(rows))
     return rows
 
@@ -114,29 +124,35 @@ def chart(curve: Curve) -> None:
     def height(speed: float) -> float:
         return bottom - (bottom - top) * speed / ticks[-1]
 
-    def text(x: float, y: float, words: object, colour: str = "#444", side: str = "middle") -> str:
-        return f'<text x="{x:.0f}" y="{y:.0f}" fill="{colour}" text-anchor="{side}">{words}</text>'
-
-    parts = ['<rect width="640" height="340" fill="white"/>']
-    parts.append(text(left - 32, 22, f"Decode tok/s of {NAMES['moe']}, 4 bits", side="start"))
+    parts = [svg_text(left - 32, 22, f"Decode tok/s of {NAMES['moe']}, 4 bits", side="start")]
     work = f"Context {curve.context}, prompt {curve.prompt_tokens}; {curve.machine}"
-    parts.append(text(left - 32, 40, work, side="start"))
-    parts.append(text((left + right) / 2, bottom + 38, "powerinfer2's memory cap, MiB"))
-    parts += [text(x, bottom + 18, cap or "none") for x, cap in zip(xs, speeds, strict=True)]
+    parts.append(svg_text(left - 32, 40, work, side="start"))
+    parts.append(svg_text((left + right) / 2, bottom + 38, "powerinfer2's memory cap, MiB"))
+    parts += [svg_text(x, bottom + 18, cap or "none") for x, cap in zip(xs, speeds, strict=True)]
     for tick in ticks:
         parts.append(f'<path d="M{left} {height(tick):.0f}H{right}" stroke="#e4e4e4"/>')
-        parts.append(text(left - 8, height(tick) + 4, tick, side="end"))
-    ours, peer, level = "#0b6bcb", "#b4530a", height(curve.peer_in_ram)
+        parts.append(svg_text(left - 8, height(tick) + 4, tick, side="end"))
+    ours, peer, level = OUR_COLOUR, PEER_COLOUR, height(curve.peer_in_ram)
     parts.append(f'<path d="M{left} {level:.0f}H{right}" stroke="{peer}" stroke-dasharray="6 4"/>')
     label = f"llama.cpp with all the memory it wants: {curve.peer_in_ram:.0f}"
-    parts.append(text(left + 6, level - 6, label, peer, "start"))
+    parts.append(svg_text(left + 6, level - 6, label, peer, "start"))
     points = list(zip(xs, speeds.values(), strict=True))
     line = " ".join(f"{x:.0f},{height(speed):.0f}" for x, speed in points)
     parts.append(f'<polyline points="{line}" fill="none" stroke="{ours}" stroke-width="2"/>')
-    parts.append(text(right, height(points[-1][1]) + 20, "powerinfer2", ours, "end"))
+    parts.append(svg_text(right, height(points[-1][1]) + 20, "powerinfer2", ours, "end"))
     for x, speed in points:
         parts.append(f'<circle cx="{x:.0f}" cy="{height(speed):.0f}" r="3" fill="{ours}"/>')
-        parts.append(text(x - 6, height(speed) - 8, f"{speed:.{int(speed < 10)}f}", ours))
-    frame = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 340" width="640"'
-    lines = [f'<svg {frame} font-family="sans-serif" font-size="13">', *parts, "</svg>\n"]
-    (ROOT / "docs" / "speed.svg").write_text("\n".join(lines))
+        parts.append(svg_text(x - 6, height(speed) - 8, f"{speed:.{int(speed < 10)}f}", ours))
+    write_svg("speed.svg", 640, 340, parts)
+
+
+def svg_text(x: float, y: float, words: object, colour: str = "#444", side: str = "middle") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" fill="{colour}" text-anchor="{side}">{words}</text>'
+
+
+def write_svg(name: str, width: int, height: int, parts: list[str]) -> None:
+    """Writes a picture with a white background into the docs."""
+    frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}"'
+    opening = f'<svg {frame} font-family="sans-serif" font-size="13">'
+    background = f'<rect width="{width}" height="{height}" fill="white"/>'
+    (ROOT / "docs" / name).write_text("\n".join([opening, background, *parts, "</svg>\n"]))

@@ -1,132 +1,118 @@
 """Measures how far each engine's quantized model is from the unquantized one, on three texts.
 
-The figure is the mean KL divergence, in nats, from transformers' float32 distribution.
+The figure is the mean KL divergence, in nats, from transformers' float32 distribution. Each row
+sets one of our files beside one GGUF file in llama.cpp.
 """
 
 import argparse
-import json
-import shlex
-import subprocess
-import sys
-import zlib
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import numpy as np
+import publish
+import quality_chart
+from evaluation import TEXTS, WINDOW, Evaluation, Score
+from models import HOME, REAL, SUBJECTS
+from peer import Peer
 
-if TYPE_CHECKING:
-    from powerinfer2 import Model
+import powerinfer2
 
-WINDOW = 512
-KINDS = ("prose", "code", "chat")
-PEERS = {"q4": ("Q4_K_M", "Q4_0"), "q8": ("Q8_0",)}
+_PUBLISHED_KINDS = [f"{kind}-imatrix" for kind in ("Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")]
+# For each of our weights and each model, the GGUF files to compare with. `Peer.gguf` explains the
+# names. With `auto`, our file is the import of that GGUF file.
+PEERS = {
+    "q4": {"small": ["Q4_K_M-imatrix"], "moe": ["Q4_K_M-tuned"], "dense": ["Q4_K_M-imatrix"]},
+    "q3": {"moe": ["Q3_K_M-tuned"]},
+    "q8": {name: ["Q8_0"] for name in REAL},
+    "auto": {
+        "moe": [*_PUBLISHED_KINDS, "IQ3_S-imatrix", "IQ2_M-imatrix"],
+        "dense": _PUBLISHED_KINDS,
+    },
+}
 # What the model gets of a 500 MiB cap, beside Python and the margin.
 FAST_MEMORY = "460MiB"
 
 
-def reference(checkpoint: str, ids: list[int]) -> np.ndarray:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    with torch.no_grad():
-        windows = torch.tensor(ids).view(-1, 1, WINDOW)
-        return np.concatenate([model(window).logits[0].numpy() for window in windows])
-
-
-def llama_cpp(gguf: str, ids: list[int]) -> np.ndarray:
-    import llama_cpp as llama
-
-    model = llama.Llama(gguf, n_ctx=WINDOW, n_batch=WINDOW, logits_all=True, verbose=False)
-    rows = []
-    for start in range(0, len(ids), WINDOW):
-        model.reset()
-        model.eval(ids[start : start + WINDOW])
-        rows.append(model.scores[:WINDOW].copy())
-    return np.concatenate(rows)
+def compared(name: str, weights: str, kind: str, ours: Score, theirs: Score) -> publish.Row:
+    """The KL ratio is that of the means over the three texts."""
+    row = {"model": name, "ours": weights, "llama.cpp": kind}
+    row["file MiB"] = f"{ours.file_bytes / 2**20:.0f} / {theirs.file_bytes / 2**20:.0f}"
+    row["size ratio"] = f"{ours.file_bytes / theirs.file_bytes:.3f}"
+    for text in TEXTS:
+        row[text] = f"{ours.divergences[text]:.4f} / {theirs.divergences[text]:.4f}"
+    return row | {"KL ratio": f"{ours.mean / theirs.mean:.2f}"}
 
 
-def divergence(exact: np.ndarray, rough: np.ndarray) -> float:
-    def log_softmax(logits: np.ndarray) -> np.ndarray:
-        shifted = logits.astype(np.float64) - logits.max()
-        return shifted - np.log(np.exp(shifted).sum())
-
-    pairs = ((log_softmax(p), log_softmax(q)) for p, q in zip(exact, rough, strict=True))
-    return float(np.mean([np.exp(p) @ (p - q) for p, q in pairs]))
-
-
-def in_peer(function: str, path: Path, ids: list[int]) -> np.ndarray:
-    """One of the first two functions here, in the peer's Python. Its result is kept."""
-    from models import HOME
-    from peer import Peer
-
-    saved = HOME / f"logits-{zlib.crc32(repr([str(path), ids]).encode()):08x}.npy"
-    if not saved.exists():
-        command = [Peer(HOME).python, __file__, "--peer", function, path, json.dumps(ids), saved]
-        subprocess.run(command, check=True, capture_output=True)
-    return np.load(saved)
+def imported_rows(evaluation: Evaluation, kinds: list[str]) -> Iterator[publish.Row]:
+    subject = evaluation.subject
+    for kind in kinds:
+        gguf = evaluation.peer.gguf(subject.name, subject.checkpoint, kind)
+        with tempfile.TemporaryDirectory(dir=HOME) as folder:
+            path = powerinfer2.convert(gguf, Path(folder, "imported.pi2"), weights="auto")
+            ours = evaluation.of_ours(path)
+        yield compared(subject.name, "auto", kind, ours, evaluation.of_llama_cpp(gguf))
 
 
-def ours(model: "Model", ids: list[int], *, stepwise: bool = False) -> np.ndarray:
-    windows = np.reshape(ids, (-1, WINDOW))
-    return np.concatenate([model.logits(window, stepwise=stepwise) for window in windows])
+def quantized_rows(
+    evaluation: Evaluation, weights: str, path: Path, kinds: list[str], *, fast_mode: bool
+) -> Iterator[publish.Row]:
+    subject = evaluation.subject
+    ours = {weights: evaluation.of_ours(path)}
+    if fast_mode:
+        ours[f"{weights}, fast mode"] = evaluation.of_ours(path, fast_memory=FAST_MEMORY)
+    for kind in kinds:
+        gguf = evaluation.peer.gguf(subject.name, subject.checkpoint, kind)
+        theirs = evaluation.of_llama_cpp(gguf)
+        for label, score in ours.items():
+            yield compared(subject.name, label, kind, score, theirs)
 
 
-def evaluation_ids(model: "Model", prose: Path, windows: int) -> list[int]:
-    """So many windows of each of `KINDS`."""
-    length = WINDOW * windows
-    texts = [prose.read_text(encoding="utf-8"), Path(shlex.__file__).read_text()]
-    messages = json.loads(Path(__file__).with_name("chat.json").read_text())
-    parts = map(model.tokenize, [*(text[: 16 * length] for text in texts), messages])
-    if len(ids := [token for part in parts for token in part[:length]]) < 3 * length:
-        sys.exit("A text is too short; lower --windows.")
-    return ids
+def measured_rows(arguments: argparse.Namespace, peer: Peer) -> Iterator[publish.Row]:
+    for name in arguments.models:
+        subject = SUBJECTS[name]
+        for weights in arguments.weights:
+            if not (kinds := arguments.peers or PEERS[weights].get(name)):
+                continue
+            evaluation = Evaluation(subject, peer, arguments.prose, arguments.windows)
+            if weights == "auto":
+                yield from imported_rows(evaluation, kinds)
+                continue
+            path = subject.converted(reuse=arguments.reuse, weights=weights)
+            fast_mode = arguments.fast_mode and (name, weights) == ("moe", "q4")
+            yield from quantized_rows(evaluation, weights, path, kinds, fast_mode=fast_mode)
 
 
-def main() -> None:
-    import publish
-    from models import HOME, REAL, SUBJECTS
-    from peer import Peer
-
-    import powerinfer2
-
+def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prose", type=Path, help="a text file")
     parser.add_argument("--models", nargs="+", choices=REAL, default=REAL)
-    parser.add_argument("--weights", choices=PEERS, default="q4")
+    parser.add_argument("--weights", nargs="+", choices=PEERS, default=["q4", "q3", "auto"])
+    parser.add_argument(
+        "--peers", nargs="+", metavar="KIND", help="other GGUF files, such as Q4_0 or Q6_K-imatrix"
+    )
     parser.add_argument("--windows", type=int, default=2, help=f"of {WINDOW} tokens each")
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
-    arguments = parser.parse_args()
-    peer = Peer(HOME)
+    parser.add_argument(
+        "--fast-mode",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="add a row for moe's q4 in fast mode",
+    )
+    parser.add_argument("--publish", action="store_true", help="rewrite the docs' rows and chart")
+    arguments = parser.parse_args(command_line)
+    peer = Peer(HOME, arguments.threads)
     peer.install()
-
-    def row(name: str, label: str, file: Path, logits: np.ndarray, exact: np.ndarray) -> None:
-        scores = map(divergence, np.split(exact, 3), np.split(logits, 3))
-        cells = {kind: f"{kl:.4f}" for kind, kl in zip(KINDS, scores, strict=True)}
-        size = {"model": name, "weights": label, "file MiB": str(file.stat().st_size >> 20)}
-        rows.append(size | cells)
-        print(*publish.table(rows)[-1 if rows[1:] else 0 :], sep="\n", flush=True)
-
     rows: list[publish.Row] = []
-    for name in arguments.models:
-        subject = SUBJECTS[name]
-        path = subject.converted(reuse=arguments.reuse, weights=arguments.weights)
-        with powerinfer2.load(path) as model:
-            ids = evaluation_ids(model, arguments.prose, arguments.windows)
-            exact = in_peer("reference", subject.checkpoint(), ids)
-            row(name, arguments.weights, path, ours(model, ids), exact)
-        if name == "moe" and arguments.weights == "q4":
-            with powerinfer2.load(path, mode="fast", memory=FAST_MEMORY, context=WINDOW) as model:
-                row(name, "q4, fast mode", path, ours(model, ids, stepwise=True), exact)
-        for kind in PEERS[arguments.weights]:
-            gguf = peer.gguf(name, subject.checkpoint, kind)
-            row(name, kind, gguf, in_peer("llama_cpp", gguf, ids), exact)
+    for row in measured_rows(arguments, peer):
+        rows.append(row)
+        publish.print_last(rows)
+        if arguments.publish:  # At once, so that a later failure loses no row.
+            quality_chart.draw(publish.merge("quality", [row], key=("model", "ours", "llama.cpp")))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--peer"]:
-        function, path, ids, output = sys.argv[2:]
-        run = {"reference": reference, "llama_cpp": llama_cpp}[function]
-        np.save(output, run(path, json.loads(ids)))
-    else:
-        main()
+    # Fast mode's routing depends on the cache, which must not remember earlier runs.
+    os.environ.setdefault("POWERINFER2_LEARN_USAGE", "0")
+    main()

@@ -161,7 +161,7 @@ def main(command_line: list[str] | None = None) -> None:
     parser.add_argument("--only", choices=("ram", "capped", "chart"), help="do one part only")
     arguments = parser.parse_args(command_line)
 
-    peer = Peer(HOME)
+    peer = Peer(HOME, arguments.threads)
     peer.install()
     races = []
     for name in arguments.models:
@@ -182,7 +182,7 @@ def main(command_line: list[str] | None = None) -> None:
         if arguments.only in (None, "capped" if race.cap_mib else "ram"):
             rows = race.run(arguments.rounds)
             in_ram.append(rows.in_ram)
-            print(*publish.table(in_ram)[-1 if in_ram[1:] else 0 :], sep="\n", flush=True)
+            publish.print_last(in_ram)
             if arguments.publish:  # At once, so that a later failure loses no row.
                 publish.tables([rows])
     if arguments.publish and arguments.only in (None, "chart"):
