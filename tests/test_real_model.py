@@ -74,15 +74,17 @@ def test_its_ids_are_the_reference_tokenizers(small):
     assert small.detokenize(small.tokenize(README)) == README
 
 
-@pytest.mark.parametrize(("weights", "bounds"), [("q4", (0.06, 0.095)), ("q8", (0.0042, 0.005))])
-def test_it_predicts_what_transformers_does(small, small_q4, weights, bounds):
+@pytest.mark.parametrize(
+    ("weights", "bounds"), [("q3", (0.045, 0.08)), ("q4", (0.028, 0.043)), ("q8", (0.0042, 0.005))]
+)
+def test_it_predicts_what_transformers_does(small, weights, bounds):
     """The mean KL divergence in nats, on prose and on a chat, with the unlikely tokens as one.
 
-    It measures 0.050 and 0.080 for q4, and 0.0033 and 0.0040 for q8.
+    It measures 0.037 and 0.066 for q3, 0.022 and 0.035 for q4, and 0.0033 and 0.0040 for q8.
     """
     with (
         np.load(ROOT / "tests" / "reference" / "real.npz") as recorded,
-        powerinfer2.load(small_q4 if weights == "q4" else small.path, context=256) as model,
+        powerinfer2.load(HUB_ID, weights=weights, context=256) as model,
     ):
         texts = zip(recorded["ids"], recorded["top_ids"], recorded["top_logprobs"], strict=True)
         for (ids, top_ids, top_logprobs), bound in zip(texts, bounds, strict=True):
