@@ -55,7 +55,7 @@ def test_q3_narrows_only_the_ffns(files):
         header = ModelFile(files[weights]).header
         assert header["source"]["weights"] == weights
         assert np.min(ffn_widths(header)) == least
-        assert sum(ffn_widths(header)[-1]) > sum(ffn_widths(header)[-2])
+        assert sum(ffn_widths(header)[-2]) > sum(ffn_widths(header)[-3])
         assert layout(header["head"]["matrices"][0]["format"])["bits"] >= 6
         for layer in header["layers"]:
             attention = layer["qkv"]["matrices"] + layer["output"]["matrices"]

@@ -18,9 +18,10 @@ mod sensitivity {
     pub const ATTENTION: [f64; 4] = [0.3, 0.45, 1.2, 0.6];
     /// The gate, up and down matrices of all of a layer's experts.
     pub const FFN: [f64; 3] = [0.75, 1.0, 0.85];
-    /// Factors for the FFNs at the two ends of the model.
+    /// Factors for the FFNs at the two ends of the model. Of the last two, one stands out in each
+    /// model that was measured, but not always the same one.
     pub const FIRST_FFN: f64 = 2.0;
-    pub const LAST_FFN: f64 = 6.0;
+    pub const LAST_TWO_FFNS: f64 = 4.5;
     /// The head's is this times the number of layers.
     pub const HEAD_PER_LAYER: f64 = 2.3;
 }
@@ -155,7 +156,7 @@ fn ffn_groups(blueprint: &Blueprint, index: usize, allowance: Allowance) -> [Gro
     let neurons: usize = experts.iter().map(|expert| padded(expert.gate.rows.len())).sum();
     let usage = shape.active_experts.min(experts.len()) as f64 / experts.len() as f64;
     let factor = match index {
-        _ if index + 1 == blueprint.layers.len() => sensitivity::LAST_FFN,
+        _ if index + 2 >= blueprint.layers.len() => sensitivity::LAST_TWO_FFNS,
         0 => sensitivity::FIRST_FFN,
         _ => 1.0,
     };
