@@ -52,6 +52,9 @@ class Hub(contextlib.ExitStack):
         """The ways in which the hub lists a repository's files."""
         self.on_transfer = lambda: None
         self.ignores_ranges = self.corrupts = self.is_gated = False
+        self.corrupt_offset = -9
+        """Which byte of a file of weights comes wrong with `corrupts`."""
+        self.page_entries = 1000
         self.transfers, self.tokens = [], {"hub": set(), "storage": set()}
         self.stalled, self.resume = threading.Event(), threading.Event()
         self._links = set()
@@ -96,11 +99,18 @@ class Hub(contextlib.ExitStack):
         paths = (path for path in sorted(self.folder.rglob("*")) if path.is_file())
         names = [path.relative_to(self.folder).as_posix() for path in paths]
         listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+        first, headers = int(request.path.partition("&cursor=")[2] or 0), {}
+        listing = listing[first : (after := first + self.page_entries)]
+        if way == "tree" and after < len(names):
+            address = self.url + request.path.partition("&cursor=")[0]
+            headers["Link"] = f'<{address}&cursor={after}>; rel="next"'
+        if self.faults.get(way) and self.faults[way].pop(0).stalls:
+            return self.resume.wait()
         if way == "info":
             listing = {"id": "owner/name", "siblings": [{"rfilename": name} for name in names]}
         body = json.dumps(listing).encode()
         self.transfers.append(Transfer(way, 0, len(body)))
-        _reply(request, 200, {"Content-Length": len(body)})
+        _reply(request, 200, headers | {"Content-Length": len(body)})
         return request.wfile.write(body)
 
     def _answer_as_hub(self, request):
@@ -138,7 +148,8 @@ class Hub(contextlib.ExitStack):
         if isinstance(fault, int):
             return _reply(request, fault, {})
         if self.corrupts and name.endswith(WEIGHTS):
-            data = data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
+            data = bytearray(data)
+            data[self.corrupt_offset] ^= 1
         status, start, end = 200, 0, len(data)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers["Range"] or "")
         if asked and not self.ignores_ranges:

@@ -225,7 +225,7 @@ def test_a_killed_conversion_resumes(tmp_path, python, monkeypatch, spoiled):
 class DroppedShards(Origin):
     """Stands for a download with `drop_shards`. It fails the first time that `flaky` is fetched."""
 
-    streamed, version = True, "a commit"
+    drops_shards, version = True, "a commit"
 
     def __init__(self, path, output, flaky=None):
         super().__init__(path, output)

@@ -13,7 +13,7 @@ import pytest
 
 import powerinfer2
 from powerinfer2._cache_names import cached_path
-from powerinfer2._hub import tags
+from powerinfer2._hub import snapshot, tags
 from powerinfer2._hub.repository import Repository
 from powerinfer2.cli import main
 
@@ -53,7 +53,7 @@ FILES = [
         ("UD-Q4_K_XL", "M-UD-Q4_K_XL.gguf"),
         ("Q4_K_XL", "M-UD-Q4_K_XL.gguf"),
         ("Q8_0", "M.q8_0.gguf"),
-        ("Q2_K_L", "M-Q2_K_L.gguf"),
+        ("Q2_K_L", None),
         ("bf16", "BF16/M-BF16-00001-of-00002.gguf"),
         ("Q6_K", "Q6_K/model-00001-of-00002.gguf"),
         ("other-q2_k_l.gguf", "Other-Q2_K_L.gguf"),
@@ -71,6 +71,27 @@ def test_the_default_tag_falls_back():
     assert tags.choose(["m-F16.gguf", "m-Q8_0.gguf"], "latest") == "m-Q8_0.gguf"
     assert tags.choose(["mmproj-Q8_0.gguf", "z.gguf"], "latest") == "z.gguf"
     assert tags.choose(["mmproj-Q8_0.gguf"], "latest") is None
+
+
+@pytest.mark.parametrize(
+    ("tag", "names", "matches"),
+    [
+        ("latest", "x-BF16 x-Q4_K_S", "x-Q4_K_S"),
+        ("latest", "x-IQ1_S x-Q3_K_M x-Q5_0 x-Q6_K", "x-Q5_0"),
+        ("latest", "x-F16 x-IQ1_S x-Q3_K_M", "x-Q3_K_M"),
+        ("latest", "x-3b-Q4_K_M x-7b-Q4_K_M x-7b-Q8_0", "x-3b-Q4_K_M x-7b-Q4_K_M"),
+        ("M", "x-IQ1_M x-Q8_0", ""),
+        ("7b", "x-7b-IQ1_S x-7b-Q4_K_M", "x-7b-IQ1_S x-7b-Q4_K_M"),
+        ("7b", "x-3b-Q4_0 x-7b-BF16 x-7b-Q4_0", "x-7b-Q4_0"),
+        ("Q4_0", "x_Q4_0", "x_Q4_0"),
+        ("Q4_0", "x-Q4_0 x-Q4_0-00001-of-00002 x-Q4_0-00002-of-00002", "x-Q4_0"),
+        ("x.gguf", "a/x b/x", "a/x b/x"),
+        ("x.gguf", "a/x x", "x"),
+    ],
+)
+def test_a_tag_prefers_a_quantized_file_and_never_guesses(tag, names, matches):
+    files, expected = ([f"{name}.gguf" for name in own.split()] for own in (names, matches))
+    assert tags.matches(files, tag) == expected
 
 
 def test_every_choice_names_another_model():
@@ -127,6 +148,15 @@ def test_a_tag_and_its_file_share_one_conversion(hub, listing):
     assert powerinfer2.load("owner/name:Q8_0", revision="v2").path != path
 
 
+def test_a_list_in_pages_outlasts_a_silent_server(hub, monkeypatch):
+    hub.listings, hub.page_entries = {"tree"}, 1
+    hub.faults["tree"] = [fake_hub.Cut(0, stalls=True)]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DOWNLOAD_TIMEOUT", 2)
+    files = [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.gguf")]
+    assert snapshot.listed_files(Repository("owner/name", None)) == sorted(files)
+    assert not hub.faults["tree"]
+
+
 def test_a_tag_works_in_every_command(hub, tmp_path, capsys):
     assert main(["verify", "owner/name:F16"]) == main(["rm", "owner/name:F16"]) == 1
     assert not hub.transfers
@@ -169,6 +199,9 @@ def test_errors_list_the_choices(hub, served):
     for source in ("owner/name:Q4_K_M", "owner/name"):
         with pytest.raises(powerinfer2.CheckpointError, match=r"one of F16, Q8_0$"):
             powerinfer2.load(source)
+    shutil.copy(served / "m-Q8_0.gguf", served / "n-Q8_0.gguf")
+    with pytest.raises(powerinfer2.CheckpointError, match=r"several.*m-Q8_0.gguf, n-Q8_0.gguf$"):
+        powerinfer2.load("owner/name:Q8_0")
     shutil.rmtree(served)
     checkpoints.write(served)
     with pytest.raises(powerinfer2.CheckpointError, match="leave out `:Q4_K_M`"):
@@ -213,6 +246,48 @@ def test_what_the_release_made_of_a_quantized_file_serves_until_it_is_converted_
     new = powerinfer2.convert("owner/name:Q8_0")
     assert powerinfer2.load("owner/name:Q8_0").path == new != old
     assert powerinfer2.load("owner/name:Q8_0", weights="q4").path == old
+
+
+@pytest.mark.parametrize("role", ["model", "draft", "planned"])
+def test_a_damaged_file_of_the_release_gives_way_to_an_import(hub, capsys, monkeypatch, role):
+    source = "owner/name/m-Q8_0.gguf"
+    old = cached_path(Repository.parse(source, None), "q4")
+    good = (Path(__file__).parent / "release" / "cache" / "example--dense-q4.pi2").read_bytes()
+    old.write_bytes(
+        good[:-4096] + bytes(4096) if role != "model" else good[:4096] + bytes(4096) + good[8192:]
+    )
+    if role == "planned":
+        assert powerinfer2.make_plan(source).weights == "auto"
+    else:
+        powerinfer2.load(source, draft=source if role == "draft" else None)
+    assert listed(capsys) == ["auto"]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert powerinfer2.load(source).path.name.endswith("-auto.pi2")
+
+
+def test_offline_the_default_falls_back_on_a_q4(hub, monkeypatch):
+    q4 = powerinfer2.convert(source := "owner/name:Q8_0", weights="q4")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(powerinfer2.PowerInferWarning, match="-q4 is used in place of"):
+        assert powerinfer2.load(source).path == q4
+    assert powerinfer2.make_plan(source).weights == "q4"
+    assert main(["verify", source]) == 0
+    with pytest.raises(powerinfer2.DownloadError):
+        powerinfer2.load(source, weights="q8")
+
+
+def test_a_plan_gives_the_weights(hub):
+    plan = powerinfer2.make_plan("owner/name:Q8_0", weights="q4")
+    assert plan.model_checksum is None
+    assert powerinfer2.load("owner/name:Q8_0", plan=plan).path.name.endswith("-q4.pi2")
+
+
+def test_a_plan_gives_its_draft_weights_of_its_own(hub):
+    plan = powerinfer2.make_plan(
+        source := powerinfer2.convert("owner/name:F16"), draft="owner/name:Q8_0"
+    )
+    assert (plan.weights, plan.draft) == ("q4", "owner/name/m-Q8_0.gguf in auto")
+    assert powerinfer2.load(source, plan=plan, draft="owner/name:Q8_0").plan == plan
 
 
 def test_a_local_file_that_changes_its_kind_leaves_one_conversion(hub, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """A GGUF file on the hub is converted as it downloads. A server on loopback stands in for it."""
 
 import contextlib
+import hashlib
 import json
 import os
 import random
@@ -20,7 +21,7 @@ from fake_hub import Cut, Outage
 from test_sparse_families import FAMILIES
 
 import powerinfer2
-from powerinfer2._hub import range_file
+from powerinfer2._hub import range_file, running_hash
 from powerinfer2.cli import main
 
 NAME = "m-Q8_0.gguf"
@@ -95,7 +96,7 @@ def leftovers(tmp_path):
 
 
 def spooled(tmp_path):
-    return list(tmp_path.glob("cache/*.download/*/*"))
+    return [path for path in tmp_path.glob("cache/*.download/*/*") if path.suffix != ".hashes"]
 
 
 def cut_off(hub, offset, name=NAME, **options):
@@ -235,6 +236,77 @@ def test_wrong_bytes_never_become_a_model(hub, served, tmp_path, norm_is_last):
     assert not list(tmp_path.glob("cache/*.pi2*"))
 
 
+@pytest.mark.parametrize("is_wrong_at_first", [False, True])
+@pytest.mark.parametrize("share", [0.3, 0.7])
+def test_wrong_bytes_are_noticed_in_either_run(hub, file, tmp_path, share, is_wrong_at_first):
+    size = file.stat().st_size
+    hub.corrupts, hub.corrupt_offset = is_wrong_at_first, size // 5 if is_wrong_at_first else -9
+    cut_off(hub, int(share * size))
+    hub.corrupts = not is_wrong_at_first
+    with pytest.raises(powerinfer2.DownloadError, match="SHA-256"):
+        powerinfer2.convert(SOURCE)
+    assert not list(tmp_path.glob("cache/*.pi2*"))
+
+
+def test_a_range_that_comes_again_is_hashed_again(hub, file, tmp_path, monkeypatch):
+    """The layers that were in memory had been hashed, but it is their second copy that is used."""
+    complete = range_file.RangeFile.complete
+
+    def stop_at_the_end(self):
+        if f"-{file.stat().st_size}." in self.path.name:
+            raise powerinfer2.DownloadError("stopped")
+        complete(self)
+
+    with monkeypatch.context() as first_run:
+        first_run.setattr(range_file.RangeFile, "complete", stop_at_the_end)
+        with pytest.raises(powerinfer2.DownloadError, match="stopped"):
+            powerinfer2.convert(SOURCE)
+    for path in spooled(tmp_path):
+        path.unlink()
+    hub.corrupts = True
+    with pytest.raises(powerinfer2.DownloadError, match="SHA-256"):
+        powerinfer2.convert(SOURCE)
+
+
+def test_a_header_that_comes_wrong_the_second_time_is_noticed(hub, file):
+    cut_off(hub, file.stat().st_size // 2)
+    hub.corrupts, hub.corrupt_offset = True, file.read_bytes().index(b"rms_epsilon") + 15
+    with pytest.raises(powerinfer2.DownloadError, match="SHA-256"):
+        powerinfer2.convert(SOURCE)
+
+
+def test_a_run_that_has_only_the_hash_left_checks_it(hub, file, monkeypatch):
+    def stop(_):
+        raise powerinfer2.DownloadError("stopped")
+
+    hub.corrupts = True
+    with monkeypatch.context() as first_run:
+        first_run.setattr(running_hash.RunningHash, "is_wrong", stop)
+        with pytest.raises(powerinfer2.DownloadError, match="stopped"):
+            powerinfer2.convert(SOURCE)
+    with pytest.raises(powerinfer2.DownloadError, match="SHA-256"):
+        powerinfer2.convert(SOURCE)
+
+
+def test_a_damaged_record_of_the_hash_loses_no_work(hub, file, tmp_path, equals_local):
+    cut_off(hub, file.stat().st_size // 2)
+    (record,) = tmp_path.glob("cache/*.download/*/*.hashes")
+    record.write_bytes(record.read_bytes()[:-20] + b"\xff\n1 00 0")
+    assert equals_local(powerinfer2.convert(SOURCE), file)
+
+
+def test_a_hash_goes_on_from_its_state():
+    draw, running, expected = random.Random(0), powerinfer2._core.Sha256(), hashlib.sha256()
+    for _ in range(200):
+        piece = draw.randbytes(draw.randrange(200))
+        running = powerinfer2._core.Sha256(running.state())
+        running.update(piece)
+        expected.update(piece)
+        assert running.digest() == expected.digest()
+    with pytest.raises(ValueError, match="not the state"):
+        powerinfer2._core.Sha256(running.state()[1:])
+
+
 @pytest.mark.parametrize("drop_shards", [False, True])
 def test_a_server_that_ignores_ranges_sends_the_file_whole(
     hub, file, tmp_path, equals_local, drop_shards
@@ -267,7 +339,54 @@ def test_the_hubs_cache_is_used_online_and_offline(hub, file, tmp_path, monkeypa
         assert equals_local(powerinfer2.load("owner/name:q8_0").path, file)
     (cached,) = tmp_path.glob(f"hub/*/snapshots/*/{NAME}")
     os.truncate(cached, 5000)
+    assert main(["rm", SOURCE]) == 0
     assert equals_local(powerinfer2.convert(SOURCE), file)
+
+
+def test_going_offline_or_online_loses_no_work(hub, file, tmp_path, monkeypatch):
+    def fingerprint(name, offline):
+        with monkeypatch.context() as patch:
+            patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+            path = powerinfer2.convert(SOURCE, tmp_path / name)
+        return json.loads(powerinfer2._core.read_header_json(path))["source"]["fingerprint"]
+
+    hub.ignores_ranges = True
+    # The fingerprint is also the key by which a conversion knows its journal.
+    assert fingerprint("a.pi2", False) == fingerprint("b.pi2", True)
+
+
+def test_a_current_import_is_not_downloaded_again(hub, served, file, tmp_path, equals_local):
+    command = [sys.executable, "-m", "powerinfer2", "convert", SOURCE]
+    both = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(2)]
+    assert [process.wait(120) for process in both] == [0, 0]
+    good = (path := powerinfer2.convert(SOURCE)).read_bytes()
+    assert hub.served(NAME) <= file.stat().st_size + 3 * HEADER_BYTES
+    path.write_bytes(good[: len(good) // 2] + bytes(4096) + good[len(good) // 2 + 4096 :])
+    assert powerinfer2.convert(SOURCE).read_bytes() == good
+    assert powerinfer2.convert(SOURCE, calibration="the sky is blue\n" * 40).read_bytes() != good
+    write(served, order=list.reverse)
+    assert equals_local(powerinfer2.convert(SOURCE), file)
+    assert not leftovers(tmp_path)
+
+
+@pytest.mark.parametrize("repair", [powerinfer2.load, powerinfer2.convert])
+def test_a_repair_needs_no_room_for_a_second_copy(hub, file, tmp_path, monkeypatch, repair):
+    good = (path := powerinfer2.convert(SOURCE)).read_bytes()
+    path.write_bytes(damaged := good[:4096] + bytes(4096) + good[8192:])
+    (own := tmp_path / "own.pi2").write_bytes(damaged)
+    usage, room = shutil.disk_usage(tmp_path), 3 * len(good) // 2
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: usage._replace(free=room - disk_use(tmp_path))
+    )
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(powerinfer2.DownloadError):
+            repair(SOURCE)
+    with pytest.raises(powerinfer2.StorageError):
+        powerinfer2.convert(SOURCE, own)
+    assert path.read_bytes() == own.read_bytes() == damaged
+    repair(SOURCE)
+    assert path.read_bytes() == good
 
 
 def test_the_disk_must_have_room_for_the_result_only(hub, file, tmp_path, monkeypatch):
@@ -282,15 +401,24 @@ def test_the_disk_must_have_room_for_the_result_only(hub, file, tmp_path, monkey
 
 
 def test_a_full_disk_is_named_and_loses_nothing(hub, file, monkeypatch, equals_local):
+    def fill_up():
+        if len(hub.transfers) == LAYERS // 2 + 2:
+            full.setattr(range_file.os, "fsync", fail)
+
     def fail(_):
         raise OSError(28, "No space left on device")
 
+    hub.on_transfer = fill_up
     with monkeypatch.context() as full:
-        full.setattr(range_file, "SYNC_BYTES", 100_000)
-        full.setattr(range_file.os, "fsync", fail)
+        full.setattr(range_file, "SYNC_BYTES", 50_000)
         with pytest.raises(powerinfer2.StorageError, match=r"No space left.*free some space"):
             powerinfer2.convert(SOURCE)
+    size, kept = file.stat().st_size, max(hub.starts(NAME)) + 50_000
+    assert kept > size // 2
+    hub.on_transfer = lambda: None
+    hub.transfers.clear()
     assert equals_local(powerinfer2.convert(SOURCE), file)
+    assert hub.served(NAME) <= size - kept + HEADER_BYTES
 
 
 def test_list_shows_and_rm_removes_an_unfinished_import(hub, file, tmp_path, capsys):
@@ -301,6 +429,17 @@ def test_list_shows_and_rm_removes_an_unfinished_import(hub, file, tmp_path, cap
     assert (row["weights"], row["bytes"]) == ("unfinished", disk_use(tmp_path))
     assert main(["rm", SOURCE]) == 0
     assert not leftovers(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::powerinfer2.PowerInferWarning")
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_rm_knows_which_unfinished_q4_is_the_defaults(hub, served, tmp_path, is_quantized):
+    config = DENSE | {"num_hidden_layers": 2}
+    file = write(served, config) if is_quantized else gguf_files.write(served / NAME, config)
+    weights = "q4" if is_quantized else "auto"
+    cut_off(hub, file.stat().st_size - 99, weights=weights, calibration="the sky is blue\n" * 40)
+    assert main(["rm", SOURCE, "--weights", "auto"]) == is_quantized
+    assert bool(leftovers(tmp_path)) == is_quantized
 
 
 @pytest.mark.parametrize(

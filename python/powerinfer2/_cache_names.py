@@ -1,5 +1,6 @@
 """What a conversion is called in the cache folder, and which one serves `weights="auto"`."""
 
+import json
 import os
 import re
 import zlib
@@ -38,6 +39,11 @@ def cached_paths(origin: Path | Repository) -> list[Path]:
     return [cached_path(origin, weights) for weights in WEIGHTS]
 
 
+def damage_mark(path: Path) -> Path:
+    """The file that says that a read from the cached file at `path` has failed its checksum."""
+    return path.with_name(f"{path.name}.damaged")
+
+
 def likely_weights(origin: Path | Repository, weights: str) -> str:
     """What `weights` will probably come to, without a look into the source."""
     return "q4" if weights == "auto" and not _is_gguf(origin) else weights
@@ -53,6 +59,17 @@ def cached_weights(origin: Path | Repository, weights: str) -> str:
     return likely_weights(origin, weights)
 
 
+def begun_weights(origin: Path | Repository, weights: str) -> str:
+    """As `cached_weights`, but a conversion that is unfinished counts too."""
+    if weights != "auto" or _is_begun(cached_path(origin, "auto")):
+        return weights
+    return weights if _was_requantized_on_request(cached_path(origin, "q4")) else "q4"
+
+
+def _is_begun(path: Path) -> bool:
+    return any(path.parent.glob(f"{path.name}*"))
+
+
 def _is_gguf(origin: Path | Repository) -> bool:
     return not origin.is_dir() if isinstance(origin, Path) else bool(origin.file)
 
@@ -60,6 +77,12 @@ def _is_gguf(origin: Path | Repository) -> bool:
 def _was_requantized_on_request(path: Path) -> bool:
     """Version 0.1.0 rounded every source to q4 by default, and recorded no source types."""
     try:
-        return bool(_core.read_header(path).source_types)
-    except PowerInferError:
+        if os.path.lexists(path):
+            return bool(_core.read_header(path).source_types)
+        # An unfinished conversion has its header in its journal, in a line after a checksum.
+        with path.with_name(f"{path.name}.journal").open("rb") as journal:
+            journal.seek(4)
+            _key, _length, state = json.loads(journal.readline())
+        return bool(state["header"]["source"]["source_types"])
+    except (PowerInferError, OSError, ValueError, TypeError, KeyError, RecursionError):
         return False

@@ -1,18 +1,22 @@
 """Runs one conversion, in this process or in a child."""
 
 import os
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from . import _core
-from ._cache_names import cached_path, likely_weights
+from ._cache_names import cached_path, damage_mark, likely_weights
 from ._hub.leftovers import Partials, remove_shard_folders, shard_folders
 from ._hub.repository import Repository
 from ._origins import GgufFile, Origin
 from ._progress import ProgressBar
-from .errors import StorageError
+from .errors import ModelFileError, StorageError
+
+# Is called once the source is open, and says whether an output with its fingerprint may be kept.
+_Preparation = Callable[["Conversion", Origin], bool]
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,24 @@ class Conversion:
         origin = self._origin()
         return self._job(origin, reuse=True).is_done(origin)
 
-    def run(self, *, reuse: bool) -> "Conversion":
-        """Gives this conversion with the `weights` that the source came to.
+    def run(self) -> "Conversion":
+        """Converts, and gives this conversion with the `weights` that the source came to.
 
-        With `reuse`, an output that was made from the source as it is now is kept.
+        A GGUF file on the hub would be downloaded again, so its output is kept if that is current.
         """
+        is_hub_file = isinstance(self.source, Repository) and bool(self.source.file)
+        may_keep = is_hub_file and self.recipe.calibration is None
+        return self._run(Conversion._keep_if_intact if may_keep else _keep_nothing)
+
+    def update(self) -> "Conversion":
+        """As `run`, but any output that was made from the source as it is now is kept unread."""
+        return self._run(_keep_unread)
+
+    def repair(self, damaged: Path) -> "Conversion":
+        """As `run`, in place of a `damaged` file in the cache folder."""
+        return self._run(partial(_discard, damaged))
+
+    def _run(self, prepare: _Preparation) -> "Conversion":
         try:
             self.output.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -62,30 +79,46 @@ class Conversion:
         if isinstance(self.source, Repository):
             name, library = self.source.name, "huggingface_hub"
         elif self.source.is_dir():
-            return self._run_here(reuse)
+            return self._run_here(prepare)
         else:
             name, library = self._origin().name, "gguf"
         from . import _delegation
 
-        work = partial(self._run_here, reuse)
+        work = partial(self._run_here, prepare)
         return _delegation.run_unless_imported(library, work, f"converting {name}")
 
-    def _run_here(self, reuse: bool) -> "Conversion":
+    def _run_here(self, prepare: _Preparation) -> "Conversion":
         likely = self._with_weights(likely_weights(self.source, self.recipe.weights))
         origin = likely._origin()
         settled = self._with_weights(_core.resolve_weights(origin, self.recipe.weights))
         if settled != likely:
             origin = settled._origin()
         with closing(origin):
+            reuse = prepare(settled, origin)
             job = settled._job(origin, reuse=reuse)
             if not (reuse and job.is_done(origin)):
                 weights = settled.recipe.weights
                 label = "Importing" if weights == "auto" else f"Converting to {weights}"
                 with ProgressBar(label) as progress:
                     job.run(origin, progress)
-        if origin.streamed:
+        if origin.drops_shards:
             remove_shard_folders(settled.output)
         return settled
+
+    def _keep_if_intact(self, origin: Origin) -> bool:
+        """An output that is missing or outdated counts too: another process may be making it."""
+        if not self.output.is_file():
+            return True
+        try:
+            header = _core.read_header(self.output)
+            if (header.name, header.weights) != (origin.name, self.recipe.weights):
+                return False
+            if self._job(origin, reuse=True).is_done(origin):
+                with ProgressBar("Verifying") as progress:
+                    _core.verify(self.output, progress)
+        except ModelFileError:
+            return self.chosen_output is None and _discard(self.output, self, origin)
+        return True
 
     def _with_weights(self, weights: str) -> "Conversion":
         return replace(self, recipe=replace(self.recipe, weights=weights))
@@ -112,3 +145,20 @@ class Conversion:
             reuse=reuse,
             memory=self.recipe.memory,
         )
+
+
+def _keep_nothing(_: Conversion, __: Origin) -> bool:
+    return False
+
+
+def _keep_unread(_: Conversion, __: Origin) -> bool:
+    return True
+
+
+def _discard(damaged: Path, _: Conversion, origin: Origin) -> bool:
+    """Frees a cached file's disk space, if it can be made again. Tells whether the file is gone."""
+    if origin.has_weights():
+        with suppress(OSError):
+            damaged.unlink(missing_ok=True)
+            damage_mark(damaged).unlink(missing_ok=True)
+    return not os.path.lexists(damaged)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import _cache, _core
+from ._cache_names import damage_mark
 from ._hub.leftovers import (
     Partials,
     remove_shard_folders,
@@ -12,7 +13,6 @@ from ._hub.leftovers import (
     shard_folders,
     spool_folder,
 )
-from ._model_file import damage_mark
 from ._planning import usage
 from .errors import CheckpointError, PowerInferError, StorageError
 

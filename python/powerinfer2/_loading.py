@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from . import _arguments, _core, _sources
-from ._cache_names import Weights
+from ._cache_names import WEIGHTS, Weights
 from ._model import Model
 from ._model_file import open_repairing
 from ._planning import loading
@@ -57,8 +57,8 @@ def load(
         speculate: Whether to check guesses, from the draft or from the text so far, where that
             saves time. Outside fast mode, it never changes an answer.
         plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads`,
-            `gpu_memory` and `bundle_reads`. By default, the fastest within those is made once and
-            remembered.
+            `gpu_memory` and `bundle_reads`, and `weights` if that is `"auto"`. By default, the
+            fastest within those is made once and remembered.
         gpu_memory: How much of the GPU's memory to fill with the neurons that fire most. It does
             not come out of `memory`. By default, no GPU is used.
         prompt_cache: A folder that keeps computed prompts for later processes. By default, none.
@@ -113,19 +113,22 @@ def load_within(
     if draft is not None and not speculate:
         raise ArgumentError("a `draft` is of no use with `speculate=False`; leave out one of them")
     ceiling = limits.memory if given is None else given.memory
-    draft_file = converted_draft(draft, weights, ceiling)
-    limits = replace(limits, draft=draft_file.path if draft_file else None)
+    draft_weights = weights
+    if given is not None and weights == "auto":
+        weights, draft_weights = _weights_in(given.weights), _weights_in(given.draft or "")
+    draft_file = converted_draft(draft, draft_weights, ceiling)
     file = _sources.converted(source, weights, revision, ceiling)
 
     def start() -> tuple[_core.Engine, loading.Planned]:
-        planned = loading.plan_for(file.path, limits, given)
+        draft_path = draft_file.path if draft_file else None
+        planned = loading.plan_for(file.path, replace(limits, draft=draft_path), given)
         options = _core.LoadOptions(
             plan=planned.plan,
             lacks_request_room=given is not None and not given.includes_request_room,
             headroom=planned.headroom,
             mode=limits.mode,
             speculate=bool(speculate),
-            draft=limits.draft,
+            draft=draft_path,
             prompt_cache=prompt_cache,
             prompt_cache_bytes=prompt_cache_bytes,
             usage_file=planned.usage_file,
@@ -137,3 +140,9 @@ def load_within(
 
     files = [file, draft_file] if draft_file else [file]
     return Model(files, *open_repairing(files, start))
+
+
+def _weights_in(label: str) -> str:
+    """The precision that ends a plan's `weights` or `draft`, as in `owner/name in q4`."""
+    last_word = label.rpartition(" ")[2]
+    return last_word if last_word in WEIGHTS else "auto"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import _cache, _core
+from ._cache_names import damage_mark
 from ._conversion import Conversion
 from ._progress import ProgressBar, announce
 from .errors import ModelFileError
@@ -15,14 +16,10 @@ from .errors import ModelFileError
 _Result = TypeVar("_Result")
 
 
-def damage_mark(path: Path) -> Path:
-    """The file that says that a read from the cached file at `path` has failed its checksum."""
-    return path.with_name(f"{path.name}.damaged")
-
-
-@dataclass(frozen=True)
+@dataclass
 class ModelFile:
     path: Path
+    """A repair may change it: `weights="auto"` replaces a q4 of version 0.1.0 with an import."""
     is_cached: bool = False
     """False for a file that the user named by its path. Such a file is never touched."""
     conversion: Conversion | None = None
@@ -45,7 +42,7 @@ class ModelFile:
     def convert_again(self) -> None:
         assert self.conversion is not None
         announce(f"{self.path.stem} is damaged, so it is converted again")
-        self.conversion.run(reuse=False)
+        self.path = self.conversion.repair(self.path).output
         self.unmark()
 
     def unmark(self) -> None:
@@ -55,7 +52,10 @@ class ModelFile:
 
 
 def open_repairing(files: Sequence[ModelFile], opener: Callable[[], _Result]) -> _Result:
-    """Calls `opener`, which reads `files`. Each that is found damaged is converted again, once."""
+    """Calls `opener`, which reads `files`. Each that is found damaged is converted again, once.
+
+    `opener` must take their paths afresh at each call.
+    """
     repairable = [file for file in files if file.conversion]
     with marking_damage(files):
         while True:

@@ -42,10 +42,14 @@ class Origin:
 
     gguf_parts: Sequence[str] = ()
     version: str | None = None
-    streamed = False
+    drops_shards = False
 
     def __init__(self, path: Path, output: Path) -> None:
         self.path, self.output, self.name = path, output, _as_text(path.resolve().name)
+
+    def has_weights(self) -> bool:
+        """False for a download that can find them neither on the hub nor in the hub's cache."""
+        return True
 
     def reserve(self, file_bytes: int) -> None:
         require_room({self.output: file_bytes}, "free some space, or choose another `output`")

@@ -2,18 +2,26 @@
 
 import contextlib
 import os
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
 from . import _arguments, _core, _library
-from ._cache_names import WEIGHTS, Weights, cached_path, cached_paths, cached_weights
+from ._cache_names import WEIGHTS, Weights, begun_weights, cached_path, cached_paths, cached_weights
 from ._conversion import Conversion, Recipe
 from ._hub.repository import Repository
 from ._model_file import ModelFile
 from ._origins import Origin, open_file
 from ._tag_lookup import AskHub, with_file
 from ._text_files import read_text
-from .errors import ArgumentError, CheckpointError, PowerInferError, StorageError
+from .errors import (
+    ArgumentError,
+    CheckpointError,
+    DownloadError,
+    PowerInferError,
+    PowerInferWarning,
+    StorageError,
+)
 
 Source = _arguments.PathLike
 
@@ -30,7 +38,8 @@ def convert(
 ) -> Path:
     """Converts a hub id, a checkpoint folder or a GGUF file to one self-contained `.pi2` file.
 
-    A conversion that was stopped goes on from where it was.
+    A conversion that was stopped goes on from where it was. A GGUF file on the hub is not
+    downloaded again if its conversion is current and intact, and no `calibration` is given.
 
     Args:
         output: By default the cache folder, where `load` will find it unless it is lossy.
@@ -55,7 +64,7 @@ def convert(
     chosen = None if output is None else _arguments.path("output", output)
     if chosen and chosen.suffix.lower() != ".pi2":
         raise ArgumentError(f"`output` is {output}, but must name a file that ends in .pi2")
-    target = Conversion(origin, recipe, chosen).run(reuse=False).output
+    target = Conversion(origin, recipe, chosen).run().output
     ModelFile(target, is_cached=output is None).unmark()
     return target
 
@@ -74,27 +83,39 @@ def find(
         if origin == _arguments.path("source", source):
             return ModelFile(origin)
         return ModelFile(origin, True, _conversion_of_listed(origin, memory))
-    return _cached_file(Conversion(origin, Recipe(cached_weights(origin, weights), memory=memory)))
+    path = cached_path(origin, cached_weights(origin, weights))
+    return ModelFile(path, True, Conversion(origin, Recipe(weights, memory=memory)))
 
 
-def find_all(source: Source, revision: str | None) -> list[Path]:
-    """The files that `source` has, or would have, for all values of `weights`."""
+def find_begun(source: Source, weights: str | None, revision: str | None) -> list[Path]:
+    """The files that `source` has or is getting, for `weights` or else for all its values."""
     origin = _locate(source, revision, AskHub.NEVER)
-    return [origin] if isinstance(origin, Path) and _is_converted(origin) else cached_paths(origin)
+    if isinstance(origin, Path) and _is_converted(origin):
+        return [origin]
+    if weights is None:
+        return cached_paths(origin)
+    return [cached_path(origin, begun_weights(origin, weights))]
 
 
 def converted(source: Source, weights: str, revision: str | None, memory: int | None) -> ModelFile:
     """A source's `.pi2` file, converted if need be. A converted hub model needs no network."""
     file = find(source, weights, revision, memory, AskHub.UNLESS_CONVERTED)
-    if file.conversion is None or file.conversion.is_done():
+    if file.conversion is None or replace(file.conversion, chosen_output=file.path).is_done():
         return file
     is_outdated = os.path.lexists(file.path)
-    done = Conversion(file.conversion.source, Recipe(weights, memory=memory)).run(reuse=True)
+    try:
+        path = file.conversion.update().output
+    except DownloadError as error:
+        if (q4 := q4_in_place_of(file)) is None:
+            raise
+        notice = f"{q4.path.stem} is used in place of the source's own values: {error}"
+        warnings.warn(notice, PowerInferWarning, stacklevel=2)
+        return q4
     # A local source has changed, and its new conversion has another name than the one it replaces.
-    if is_outdated and done.output != file.path:
+    if is_outdated and path != file.path:
         with contextlib.suppress(StorageError):
             _library.describe(file.path).remove()
-    return _cached_file(done)
+    return replace(file, path=path)
 
 
 def without_weights(source: Source, weights: str, revision: str | None) -> Origin | None:
@@ -108,13 +129,20 @@ def without_weights(source: Source, weights: str, revision: str | None) -> Origi
         return None
     from ._hub.origin import estimated
 
-    return estimated(origin, file.path)
+    try:
+        return estimated(origin, file.path)
+    except DownloadError:
+        if q4_in_place_of(file) is None:
+            raise
+        return None
 
 
-def _cached_file(conversion: Conversion) -> ModelFile:
-    """A repair has to write this very file again, whatever `weights` would come to by then."""
-    path = conversion.output
-    return ModelFile(path, True, replace(conversion, chosen_output=path))
+def q4_in_place_of(missing: ModelFile) -> ModelFile | None:
+    """A cached q4 of a source that has no import yet. The default of version 0.1.0 found it."""
+    if missing.conversion is None or missing.conversion.recipe.weights != "auto":
+        return None
+    q4 = replace(missing.conversion, recipe=replace(missing.conversion.recipe, weights="q4"))
+    return ModelFile(q4.output, True, q4) if q4.output.exists() else None
 
 
 def _has_only_a_config(folder: Path) -> bool:

@@ -57,6 +57,11 @@ def _ask_hub(tagged: Repository, known: str | None) -> str:
         raise
     if file := tags.choose(files, tagged.tag):
         return file
+    if several := tags.matches(files, tagged.tag):
+        listed = tags.spell(tags.choices(files, among=several))
+        raise CheckpointError(
+            f"{tagged.id} has several files for `:{tagged.tag}`; choose one of {listed}"
+        )
     if not (choices := tags.choices(files)):
         raise CheckpointError(
             f"{tagged.id} has no model in GGUF; if it is a checkpoint, leave out `:{tagged.tag}`"

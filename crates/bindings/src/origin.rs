@@ -23,7 +23,7 @@ struct Attributes {
     path: PathBuf,
     gguf_parts: Vec<String>,
     version: Option<String>,
-    streamed: bool,
+    drops_shards: bool,
 }
 
 impl PyOrigin {
@@ -32,10 +32,10 @@ impl PyOrigin {
         object: &Bound<PyAny>,
         work: impl FnOnce(Origin, &mut Caller) -> Result<T, Failure> + Send,
     ) -> PyResult<T> {
-        let Attributes { path, gguf_parts, version, streamed } = &object.extract()?;
+        let Attributes { path, gguf_parts, version, drops_shards } = &object.extract()?;
         let this = Self { object: object.clone().unbind(), raised: Mutex::default() };
-        let (version, streamed) = (version.as_deref(), *streamed);
-        let origin = Origin { path, gguf_parts, version, streamed, host: Some(&this) };
+        let (version, drops_shards) = (version.as_deref(), *drops_shards);
+        let origin = Origin { path, gguf_parts, version, drops_shards, host: Some(&this) };
         let outcome = detached(object.py(), |caller| work(origin, caller));
         outcome.map_err(|error| lock(&this.raised).take().unwrap_or(error))
     }

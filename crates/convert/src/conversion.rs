@@ -150,7 +150,7 @@ fn write(
     let checkpoint = description.open_weights()?;
     let blueprint = locate(&description, &checkpoint, saved.as_ref(), &mut || progress(0, total))?;
     let done = saved.as_ref().map_or(0, |entry| entry.state.header.layers.len());
-    for layer in blueprint.layers.iter().skip(done).filter(|_| !origin.streamed) {
+    for layer in blueprint.layers.iter().skip(done).filter(|_| !origin.drops_shards) {
         inventory::check_layer(&checkpoint, layer)?;
     }
     let staging = &Staging::new(&checkpoint, &blueprint, job.memory)?;

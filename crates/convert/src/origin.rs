@@ -88,7 +88,7 @@ pub struct Origin<'a> {
     /// Changes whenever the checkpoint does. A folder may leave this to the times of its files.
     pub version: Option<&'a str>,
     /// Whether shards are fetched only as they are needed, and released afterwards.
-    pub streamed: bool,
+    pub drops_shards: bool,
     /// Without a host, the shards are in the folder, or beside the GGUF file.
     pub host: Option<&'a dyn Host>,
 }
@@ -96,7 +96,7 @@ pub struct Origin<'a> {
 impl<'a> Origin<'a> {
     /// A folder that has all of its files.
     pub fn folder(path: &'a Path) -> Self {
-        Self { path, gguf_parts: &[], version: None, streamed: false, host: None }
+        Self { path, gguf_parts: &[], version: None, drops_shards: false, host: None }
     }
 
     pub(crate) fn is_gguf(&self) -> bool {

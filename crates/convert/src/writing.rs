@@ -185,7 +185,7 @@ impl<'m> Writing<'_, 'm> {
         loop {
             checkpoint.evict();
             let rest = &self.blueprint.layers[state.header.layers.len()..];
-            let spent = match self.job.origin.streamed {
+            let spent = match self.job.origin.drops_shards {
                 true => inventory::shards_unused_by(checkpoint, rest),
                 false => Default::default(),
             };

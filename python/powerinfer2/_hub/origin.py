@@ -91,7 +91,7 @@ class Download(Origin):
         self, repository: Repository, output: Path, partials: Partials, *, drop: bool
     ) -> None:
         self._partials = partials
-        self.output, self.streamed, self.name = output, drop, repository.name
+        self.output, self.drops_shards, self.name = output, drop, repository.name
         if repository.file:
             self._snapshot = snapshot = Snapshot(repository, repository.file, partials)
             # A conversion resumes under one name, whichever of its parts the user names.
@@ -105,15 +105,16 @@ class Download(Origin):
                 if not snapshot.cached(name) and snapshot.has(name):
                     snapshot.download(name, name)
         self.version = self._gguf_hashes() or snapshot.commit
-        self._spool: Spool | None = None
+        self._open_spool: Spool | None = None
         self._own = shard_folder(output, snapshot.commit) if drop else None
 
     def _gguf_hashes(self) -> str:
         """As the version, they let a conversion resume after a commit to other files."""
-        with suppress(NotOnHubError):
-            if self._snapshot.is_reachable:
-                return " ".join(self._snapshot.remote(part).etag for part in self.gguf_parts)
-        return ""
+        etags = [self._snapshot.etag(part) for part in self.gguf_parts]
+        return " ".join(etags) if all(etags) else ""
+
+    def has_weights(self) -> bool:
+        return self._snapshot.is_reachable or all(map(self._find, self._shards()))
 
     @cached_property
     def _staged(self) -> dict[str, RemoteShard]:
@@ -135,18 +136,22 @@ class Download(Origin):
     def stage(
         self, now: Sequence[ShardRange], upcoming: Sequence[ShardRange], later_bytes: int
     ) -> list[Path]:
-        self._spool = self._spool or Spool(spool_folder(self.output), self._staged)
-        return self._spool.stage(now, upcoming, later_bytes)
+        return self._spool().stage(now, upcoming, later_bytes)
 
     def finish_staging(self) -> bool:
-        is_sound = self._spool is None or self._spool.is_sound()
+        # An earlier run may have converted every layer, and have stopped before this check.
+        is_sound = self._spool().is_sound()
         self.close()
         remove_spool(self.output)
         return is_sound
 
+    def _spool(self) -> Spool:
+        self._open_spool = self._open_spool or Spool(spool_folder(self.output), self._staged)
+        return self._open_spool
+
     def close(self) -> None:
-        if self._spool:
-            self._spool.close()
+        if self._open_spool:
+            self._open_spool.close()
 
     def stream(self, shard: str) -> RangedFile | None:
         return None if self._find(shard) else self._snapshot.stream(shard)

@@ -1,5 +1,6 @@
 """Reads a file on the hub by ranged requests, and goes on where a connection broke."""
 
+import json
 import re
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -67,6 +68,17 @@ def look_up(url: str, label: str, *, patient: bool = True) -> RemoteFile:
             "check HF_ENDPOINT and any proxy"
         )
     return RemoteFile(label, url, commit, etag, found.size)
+
+
+def listed_entries(url: str) -> Iterator[Any]:
+    """The entries of a list in JSON, from all of its pages."""
+    seen = set()
+    while url and url not in seen:
+        seen.add(url)
+        with _get(url, utils.build_hf_headers()) as (response, pieces):  # type: ignore[attr-defined]
+            utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
+            page, url = b"".join(pieces), response.links.get("next", {}).get("url", "")
+        yield from json.loads(page)
 
 
 class RemoteShard:

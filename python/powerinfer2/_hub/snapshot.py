@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_url, try_to_load_from_cache, utils
 
@@ -17,7 +18,7 @@ from .._progress import announce
 from ..errors import DownloadError, StorageError
 from . import download
 from .leftovers import PARTIAL_SUFFIX, Partials
-from .remote import NotOnHubError, RemoteFile, RemoteShard, ask, look_up
+from .remote import NotOnHubError, RemoteFile, RemoteShard, ask, listed_entries, look_up
 from .repository import Repository
 
 
@@ -36,7 +37,10 @@ def listed_files(repository: Repository) -> list[str]:
             if error.response is None or error.response.status_code != 404:
                 raise
         # Some mirrors have only this way, which takes a request for each thousand files.
-        return api.list_repo_files(repository.id, revision=revision)
+        # The client's `list_repo_files` would wait for ever on a server that is silent.
+        tree = f"{endpoint}/api/models/{repository.id}/tree/{quote(revision or 'main', safe='')}"
+        entries = listed_entries(f"{tree}?recursive=true")
+        return [entry["path"] for entry in entries if entry["type"] == "file"]
 
     return ask(question, repository.name, patient=False)
 
@@ -102,6 +106,14 @@ class Snapshot:
             url = _url(self._id, name, self.commit)
             self._remote_files[name] = look_up(url, f"{self._id}/{name}")
         return self._remote_files[name]
+
+    def etag(self, name: str) -> str:
+        """Without the hub, it is the name of the file's blob. Empty if neither tells it."""
+        with suppress(NotOnHubError):
+            if self.is_reachable:
+                return self.remote(name).etag
+        blob = cached.resolve() if (cached := self.cached(name)) else None
+        return blob.name if blob and blob.parent == (self._root / "blobs").resolve() else ""
 
     def has(self, name: str) -> bool:
         """Without the hub, only the files in its cache count."""

@@ -1,19 +1,18 @@
 """Downloads ranges of a GGUF file in the background, while the converter reads earlier ones."""
 
-import hashlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from .._origins import ShardRange
 from ..errors import StorageError
-from .download import SHA256_DIGITS, progress_bar
+from .download import progress_bar
 from .range_file import RangeFile
 from .remote import RemoteShard
+from .running_hash import RunningHash
 
 _PROGRESS_SECONDS = 0.1
-# At most this share of a file is downloaded only so that its hash can be checked.
-_REFETCH_SHARE = 1 / 64
 
 
 class Spool:
@@ -24,7 +23,7 @@ class Spool:
 
     def __init__(self, folder: Path, shards: Mapping[str, RemoteShard]) -> None:
         self._folder, self._shards = folder, shards
-        self._hashes = {name: _RunningHash(shard) for name, shard in shards.items()}
+        self._hashes = {name: RunningHash(shard, folder) for name, shard in shards.items()}
         self._progress = progress_bar("Downloading weights", is_brief=False)
         # The condition guards the three fields below it.
         self._changed = threading.Condition()
@@ -36,26 +35,21 @@ class Spool:
         self, now: Sequence[ShardRange], upcoming: Sequence[ShardRange], later_bytes: int
     ) -> list[Path]:
         """Waits for the files of `now`. `Host::stage` in the converter explains the arguments."""
-        try:
-            with self._changed:
-                self._want([*now, *upcoming])
-                needed = [self._wanted[own] for own in now]
-                while not all(file.is_complete for file in needed):
-                    if self._failure:
-                        raise self._failure
-                    self._report(now, later_bytes)
-                    self._changed.wait(_PROGRESS_SECONDS)
+        with self._saving(), self._changed:
+            self._want([*now, *upcoming])
+            needed = [self._wanted[own] for own in now]
+            while not all(file.is_complete for file in needed):
+                if self._failure:
+                    raise self._failure
                 self._report(now, later_bytes)
-        except OSError as error:
-            raise StorageError(
-                f"cannot save a download in {self._folder}: {error.strerror}; "
-                "free some space, and try again"
-            ) from error
+                self._changed.wait(_PROGRESS_SECONDS)
+            self._report(now, later_bytes)
         return [file.path for file in needed]
 
     def is_sound(self) -> bool:
         """False if a shard does not have the hash that the hub gives. All ranges must have come."""
-        return not any(running.is_wrong() for running in self._hashes.values())
+        with self._saving():
+            return not any(running.is_wrong() for running in self._hashes.values())
 
     def close(self) -> None:
         """Keeps what has come. The thread may be waiting for the network, and ends by itself."""
@@ -66,6 +60,16 @@ class Spool:
                 file.close()
             self._wanted = {}
         self._progress.close()
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"cannot save a download in {self._folder}: {error.strerror}; "
+                "free some space, and try again"
+            ) from error
 
     def _want(self, ranges: Sequence[ShardRange]) -> None:
         """Starts on `ranges`, and deletes the files of all others, an earlier run's included."""
@@ -78,7 +82,7 @@ class Spool:
                 self._wanted[own] = RangeFile(self._folder, name) if is_new else earlier.pop(own)
         for file in earlier.values():
             file.close()
-        for path in self._folder.iterdir():
+        for path in set(self._folder.iterdir()) - {own.record for own in self._hashes.values()}:
             if not any(file.owns(path) for file in self._wanted.values()):
                 path.unlink(missing_ok=True)
         # A failure while the converter was busy may be long past, so the thread tries afresh.
@@ -123,39 +127,7 @@ class Spool:
                 if not file.append(piece):
                     return
                 running.feed(position, piece)
+            running.save()
             file.complete()
         finally:
             file.pause()
-
-
-class _RunningHash:
-    """The SHA-256 of a shard, as far as its bytes have come in the order of the file."""
-
-    def __init__(self, shard: RemoteShard) -> None:
-        self._shard, self._position = shard, 0
-        self._digest = hashlib.sha256()
-        self._spare_bytes = int(shard.size * _REFETCH_SHARE)
-        self.feed(0, shard.take_header())
-
-    def has_reached(self, offset: int) -> bool:
-        return offset <= self._position
-
-    def feed(self, offset: int, piece: bytes) -> None:
-        if offset <= self._position < offset + len(piece):
-            self._digest.update(memoryview(piece)[self._position - offset :])
-            self._position = offset + len(piece)
-
-    def catch_up(self, offset: int) -> None:
-        """Downloads the bytes up to `offset`, if they are few: padding, or a tensor out of turn."""
-        if 0 < offset - self._position <= self._spare_bytes:
-            for piece in self._shard.pieces(self._position, offset):
-                self._spare_bytes -= len(piece)
-                self.feed(self._position, piece)
-
-    def is_wrong(self) -> bool:
-        """False too if the hash cannot be completed, or the hub gives none."""
-        size, expected = self._shard.size, self._shard.file.etag
-        if len(expected) != SHA256_DIGITS:
-            return False
-        self.catch_up(size)
-        return self.has_reached(size) and self._digest.hexdigest() != expected

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from .. import _arguments, _core, _sources
@@ -61,7 +61,7 @@ def converted_draft(
         return None
     _arguments.path("draft", draft)
     file = _sources.converted(draft, weights, None, memory)
-    open_repairing([file], partial(_core.read_header, file.path))
+    open_repairing([file], lambda: _core.read_header(file.path))
     return file
 
 
@@ -85,18 +85,22 @@ def prepare(
 ) -> Prepared:
     """Reads the model's header, and measures this device unless `device_file` describes another."""
     draft_file = converted_draft(draft, weights, limits.memory)
-    drafts, draft_path = ([draft_file], draft_file.path) if draft_file else ([], None)
+    drafts = [draft_file] if draft_file else []
     other = None if device_file is None else load_device(device_file)
     cores = Host(None, limits).usable_cores if other is None else other.most_threads
+
+    def draft_path() -> Path | None:
+        return draft_file.path if draft_file else None
 
     path: Path | None = None
     if (remote := _sources.without_weights(source, weights, revision)) is None:
         file = _sources.converted(source, weights, revision, None)
+        facts = open_repairing([file, *drafts], lambda: usage.read_facts(file.path, draft_path()))
         path, download = file.path, None
-        facts = open_repairing([file, *drafts], partial(usage.read_facts, path, draft_path))
     else:
-        project = partial(_core.ModelFacts.project, remote, remote.name, weights, draft_path)
-        facts = open_repairing(drafts, project)
+        facts = open_repairing(
+            drafts, lambda: _core.ModelFacts.project(remote, remote.name, weights, draft_path())
+        )
         download = facts.download_bytes
 
     @cache  # A model that does not fit is refused before anything is measured.

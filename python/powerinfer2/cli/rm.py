@@ -34,7 +34,5 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _paths(source: str, weights: str | None, revision: str | None) -> list[Path]:
     with contextlib.suppress(CheckpointError):
-        if weights is None:
-            return _sources.find_all(source, revision)
-        return [_sources.find(source, weights, revision).path]
+        return _sources.find_begun(source, weights, revision)
     return []

@@ -14,6 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     file = _sources.find(arguments.model, arguments.weights, arguments.revision)
     if not file.path.exists():
+        file = _sources.q4_in_place_of(file) or file
+    if not file.path.exists():
         how = (
             "with the default `weights`"
             if arguments.weights == "auto"
