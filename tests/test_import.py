@@ -250,16 +250,19 @@ def test_a_type_that_no_layout_holds(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "formats", "lost"),
+    ("name", "formats", "gate_error", "output_error"),
     [
-        ("MXFP4", "q4 q4 q8", 0),
-        ("Q8_0", "q8 q8 q8", 0),
-        ("Q4_K", "q8 q8 q8", 0.01),
-        ("Q3_K", "q4 q4 q4", 0.1),
+        ("MXFP4", "q4 q4 q4", 0, 0.12),
+        ("Q8_0", "q8 q8 q8", 0, 0.01),
+        ("Q6_K", "q8 q8 q8", 0.01, 0.025),
+        ("Q4_K", "q4 q4 q4", 0.1, 0.16),
+        ("Q3_K", "q4 q4 q4", 0.1, 0.16),
     ],
 )
 @pytest.mark.parametrize("sparsity", [None, 0.5], ids=["relu", "sparsity"])
-def test_a_sparse_ffn_keeps_what_bundles_can_hold(tmp_path, name, formats, lost, sparsity):
+def test_a_sparse_ffn_keeps_what_bundles_can_hold(
+    tmp_path, name, formats, gate_error, output_error, sparsity
+):
     config = ONE_LAYER | {"hidden_size": 768, "hidden_act": "silu" if sparsity else "relu"}
     model = Quantized(config, lambda _: name)
     source = model.write(tmp_path / "model.gguf", magic=None if sparsity else b"PWRI")
@@ -277,10 +280,10 @@ def test_a_sparse_ffn_keeps_what_bundles_can_hold(tmp_path, name, formats, lost,
     gate, up, down = (f"model.layers.0.mlp.{role}_proj.weight" for role in ("gate", "up", "down"))
     order = stored_order(stored[gate], model.floats[gate])
     assert sorted(order) == list(range(512))
-    assert error(stored[gate].astype(np.float32), model.floats[gate][order]) <= lost
+    assert error(stored[gate].astype(np.float32), model.floats[gate][order]) <= gate_error
     inputs = np.random.default_rng(0).standard_normal((512, 768))
     found = stored[down] @ (stored[up] * inputs[order])
-    assert error(found, model.floats[down] @ (model.floats[up] * inputs)) < 0.01 + 1.5 * lost
+    assert error(found, model.floats[down] @ (model.floats[up] * inputs)) < output_error
 
 
 def test_a_transposed_down_matrix_keeps_its_blocks_in_bundles(tmp_path):
@@ -317,6 +320,7 @@ NAN, INFINITY, HUGE = (np.float16(value).tobytes() for value in (np.nan, -np.inf
         ("Q4_K", 0, HUGE, "blk.0.ffn_down"),
         ("Q4_K", 2, NAN, "blk.0.attn_q"),
         ("Q6_K", 208, INFINITY, "blk.0.ffn_up"),
+        ("Q6_K", 208, np.float16(8000).tobytes(), "output"),
         ("IQ2_XS", 0, NAN, "blk.0.ffn_gate"),
         ("MXFP4", 0, bytes([144]), "blk.0.ffn_down"),
         ("MXFP4", 0, bytes([255]), "blk.0.attn_v"),

@@ -46,18 +46,23 @@ pub(crate) fn second_rounding_notice(
     weights: Weights,
 ) -> Option<String> {
     let label = &gguf.metadata.label;
+    let has_bundles = outline.experts().any(|expert| expert.cold.is_some());
     match weights {
         Weights::Auto => {
             let types = Vec::from_iter(types_not_kept(gguf, blueprint, outline)).join(" and ");
-            let why = match outline.experts().any(|expert| expert.cold.is_some()) {
-                true => "a sparse FFN's neurons are stored one by one",
-                false => "no layout holds them as they are",
+            let why = match has_bundles {
+                true => {
+                    "a sparse FFN's neurons are stored one by one; they are rounded to 4 bits, or \
+                     to 8 if they have 6 or more; `weights=\"q8\"` loses less, in a larger file"
+                }
+                false => {
+                    "no layout holds them as they are; they are rounded to 8 bits, or to 4 if they \
+                     have fewer, which costs little quality"
+                }
             };
             (!types.is_empty()).then(|| {
                 format!(
-                    "some of the {types} matrices in {label} cannot keep their blocks, because \
-                     {why}; they are rounded to 8 bits, or to 4 if they have fewer, which costs \
-                     little quality; `weights=\"q4\"` gives a smaller file"
+                    "some of the {types} matrices in {label} cannot keep their blocks, because {why}"
                 )
             })
         }
@@ -66,9 +71,13 @@ pub(crate) fn second_rounding_notice(
             // Weights that are in fewer than 6 bits already lose noticeably. Q4_0 is kept.
             let is_harmed = |own: &&SourceEncoding| own.block().is_under(6) && own.name() != "Q4_0";
             let encoding = gguf.main_encoding().filter(is_harmed)?;
+            let remedy = match has_bundles {
+                true => "a Q8_0 or F16 file gives a better model",
+                false => "`weights=\"auto\"` keeps its values",
+            };
             Some(format!(
                 "{label} is already in {encoding}, and rounding it to {weights} as well costs some \
-                 quality; `weights=\"auto\"` keeps its values"
+                 quality; {remedy}"
             ))
         }
     }

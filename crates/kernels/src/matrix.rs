@@ -55,7 +55,7 @@ impl<'a> Matrix<'a> {
 
     /// The `block`-th block of one row.
     pub fn get(self, row: usize, block: usize) -> RowBlock {
-        let Place { units, block } = Place::of(self.encoding, self.columns, row, block);
+        let BlockBytes { units, block } = BlockBytes::of(self.encoding, self.columns, row, block);
         let (units, block) = (&self.bytes[units], &self.bytes[block]);
         with_format!(self.encoding, format => read(format, units, block, row % LANES))
     }
@@ -70,12 +70,12 @@ impl<'a> Matrix<'a> {
 }
 
 /// Where a block and its superblock's units are among a matrix's bytes.
-struct Place {
+struct BlockBytes {
     units: Range<usize>,
     block: Range<usize>,
 }
 
-impl Place {
+impl BlockBytes {
     #[inline(always)]
     fn of(encoding: Encoding, columns: usize, row: usize, block: usize) -> Self {
         assert!(block < columns / BLOCK);
@@ -113,7 +113,8 @@ impl<'a> MatrixMut<'a> {
 
     fn write<F: Format>(&mut self, _: F, row: usize, first: usize, blocks: &[RowBlock]) {
         for (index, contents) in (first..).zip(blocks) {
-            let Place { units, block } = Place::of(self.encoding, self.columns, row, index);
+            let BlockBytes { units, block } =
+                BlockBytes::of(self.encoding, self.columns, row, index);
             let (before, rest) = self.bytes.split_at_mut(block.start);
             let units = bytemuck::from_bytes_mut(&mut before[units]);
             F::write(

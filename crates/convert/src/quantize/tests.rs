@@ -84,7 +84,7 @@ fn every_weight_gets_the_nearest_level_of_its_stored_scale() {
 #[test]
 fn small_blocks_stay_precise_beside_a_large_one() {
     let mut weights = weights(0.02);
-    let is_large = |index: usize| index % COLUMNS / BLOCK % SUPERBLOCK_BLOCKS == 0;
+    let is_large = |index: usize| (index % COLUMNS / BLOCK).is_multiple_of(SUPERBLOCK_BLOCKS);
     let small =
         |all: &[f32]| Vec::from_iter((0..all.len()).filter(|&i| !is_large(i)).map(|i| all[i]));
     let small_error = |weights: &[f32]| {

@@ -6,8 +6,8 @@ use engine::format::{self, Cluster, ClusterFormats, Cold, Extent, Format, Tensor
 use kernels::{Encoding, MAX_ROWS, padded};
 
 use super::activity::{Activity, ExpertActivity, QuantizedPredictor};
-use super::choice::{Form, choose};
-use super::run::{ClusterStyle, NeuronMatrices, Run, Slab};
+use super::choice::{Arrangement, choose};
+use super::run::{ClusterStyle, DownSlab, NeuronMatrices, Run};
 use super::writer::Writer;
 use crate::Result;
 use crate::columns::Scaling;
@@ -39,16 +39,18 @@ impl Writer<'_, '_> {
         is_sparse: bool,
     ) -> ClusterStyle {
         let choice = |views: Vec<&View>, wanted, sparse_form| {
-            let form = if is_sparse { sparse_form } else { Form::Panels };
+            let form = if is_sparse { sparse_form } else { Arrangement::Panels };
             choose(self.sink.source(), self.weights, views.into_iter(), wanted, form)
         };
         let (first, all) = (experts[0], || experts.iter());
         let [wanted_gate, wanted_up, wanted_down] = wanted;
-        let gate = choice(all().map(|own| own.gate).collect(), wanted_gate, Form::BundledRows);
-        let up = first
-            .up
-            .map(|_| choice(all().flat_map(|own| own.up).collect(), wanted_up, Form::BundledRows));
-        let down = choice(all().map(|own| own.down).collect(), wanted_down, Form::BundledColumns);
+        let gate =
+            choice(all().map(|own| own.gate).collect(), wanted_gate, Arrangement::BundledRows);
+        let up = first.up.map(|_| {
+            choice(all().flat_map(|own| own.up).collect(), wanted_up, Arrangement::BundledRows)
+        });
+        let down =
+            choice(all().map(|own| own.down).collect(), wanted_down, Arrangement::BundledColumns);
         let formats = ClusterFormats {
             gate: Format(gate.encoding),
             up: up.map(|up| Format(up.encoding)),
@@ -93,7 +95,7 @@ impl Writer<'_, '_> {
                 for group in neurons.chunks(runs_in_slab * step) {
                     let slab = has_slabs.then(|| {
                         let columns = group[0]..group[0] + group.len();
-                        Arc::new(Slab::new(columns, group.len().div_ceil(step)))
+                        Arc::new(DownSlab::new(columns, group.len().div_ceil(step)))
                     });
                     runs.extend(group.chunks(step).map(|neurons| {
                         let slab = slab.clone();

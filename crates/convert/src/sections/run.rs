@@ -53,7 +53,7 @@ impl ClusterStyle {
 ///
 /// A run has a few bytes of every row of that matrix. So the first run to need its columns reads
 /// those of all, and the last one frees them.
-pub(super) struct Slab {
+pub(super) struct DownSlab {
     columns: Range<usize>,
     state: Mutex<SlabState>,
 }
@@ -63,7 +63,7 @@ struct SlabState {
     runs_left: usize,
 }
 
-impl Slab {
+impl DownSlab {
     pub fn new(columns: Range<usize>, runs: usize) -> Self {
         Self { columns, state: Mutex::new(SlabState { lines: None, runs_left: runs }) }
     }
@@ -95,7 +95,7 @@ pub(super) struct Run<'a> {
     pub neurons: &'a [usize],
     pub bundled: bool,
     /// `None` unless down keeps blocks that run along its rows. The neurons are then consecutive.
-    pub slab: Option<Arc<Slab>>,
+    pub slab: Option<Arc<DownSlab>>,
 }
 
 impl SectionBatch for Run<'_> {

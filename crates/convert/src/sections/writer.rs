@@ -6,7 +6,7 @@ use engine::format::{Architecture, Embedding, Extent, Format, Projection, Tensor
 use half::f16;
 use kernels::{Encoding, LANES, padded};
 
-use super::choice::{EncodingChoice, Form, choose};
+use super::choice::{Arrangement, EncodingChoice, choose};
 use super::sink::{MatrixSize, Sink};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -102,7 +102,7 @@ impl Writer<'_, '_> {
     }
 
     fn choose_encoding(&self, view: &View, wanted: Encoding) -> EncodingChoice {
-        choose(self.sink.source(), self.weights, [view].into_iter(), wanted, Form::Panels)
+        choose(self.sink.source(), self.weights, [view].into_iter(), wanted, Arrangement::Panels)
     }
 
     /// `inspect` sees the stored bytes, in whole panels.

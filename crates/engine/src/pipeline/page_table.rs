@@ -1,4 +1,4 @@
-//! Where every cluster and every page is. Pure bookkeeping: the pipeline does the I/O.
+//! Where every cluster and every page is. The pipeline does the reading.
 //!
 //! All pages have one size, and change their use without being copied. A page is in the hot
 //! segment, or in staging, through which reads pass, or has been surrendered to the cold segment or
@@ -302,6 +302,9 @@ impl PageTable {
 
     /// Gives an unused buffer's memory to the system. A gap in its shelf would break up a huge
     /// page, so the shelf's last cluster moves into it if it can, and that one's buffer goes instead.
+    ///
+    /// The copy and the system calls hold the table's lock, because the moved cluster must not be
+    /// lent meanwhile. They happen only when memory changes size, which is rare.
     fn release(&mut self, mut buffer: Buffer) {
         if let Some(last) = self.shelves.last_occupant(buffer.len())
             && let ClusterState::Memory(held) = &mut self.records[last].state

@@ -47,12 +47,12 @@ macro_rules! with_format {
     };
     (@among $encoding:expr, $format:ident, $body:expr, $otherwise:expr,
      $([$bits:literal $scales:ident $levels:ident])+) => {{
-        use $crate::formats::{Layout, ScaleLayout, storage};
+        use $crate::formats::{Packed, ScaleLayout, storage};
         let encoding: $crate::formats::Encoding = $encoding;
         match (encoding.bits(), encoding.scales(), encoding.table(), encoding.is_wide()) {
             $(($bits, ScaleLayout::$scales, with_format!(@table $levels table), with_format!(@is_wide $levels)) => {
                 let levels = with_format!(@levels $levels table);
-                let $format = Layout::<$bits, _, _>(storage::$scales, levels);
+                let $format = Packed::<$bits, _, _>(storage::$scales, levels);
                 $body
             })+
             _ => $otherwise,

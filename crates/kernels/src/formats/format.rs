@@ -109,7 +109,7 @@ unsafe impl<Scales: Pod, const BITS: usize> Pod for Block<Scales, BITS> {}
 
 /// Codes of `BITS` bits, with scales stored as `S`, that stand for the levels `L`.
 #[derive(Clone, Copy)]
-pub(crate) struct Layout<const BITS: usize, S, L>(pub S, pub L);
+pub(crate) struct Packed<const BITS: usize, S, L>(pub S, pub L);
 
 /// One byte, as a register of the scalar reference.
 #[derive(Clone, Copy)]
@@ -133,7 +133,7 @@ impl ByteVector for Byte {
     }
 }
 
-impl<const BITS: usize, S: ScaleStorage, L: Levels> Format for Layout<BITS, S, L> {
+impl<const BITS: usize, S: ScaleStorage, L: Levels> Format for Packed<BITS, S, L> {
     type Units = S::Units;
     type Block = Block<S::Own, BITS>;
     #[cfg(target_arch = "x86_64")]
@@ -174,7 +174,7 @@ impl<const BITS: usize, S: ScaleStorage, L: Levels> Format for Layout<BITS, S, L
     }
 }
 
-impl<const BITS: usize, L: Levels> RowFormat for Layout<BITS, Flat, L> {
+impl<const BITS: usize, L: Levels> RowFormat for Packed<BITS, Flat, L> {
     #[inline(always)]
     fn row_scales(block: &Self::Block) -> &[f16; LANES] {
         &block.scales

@@ -62,7 +62,10 @@ macro_rules! levels {
 }
 
 levels! {
-    Unsigned: Unsigned, |self, codes, bias| codes.plus(bias);
+    Unsigned: Unsigned, |self, codes, bias| {
+        const { assert!(1 << BITS <= NARROW_LIMIT as usize, "16-bit sums would overflow") };
+        codes.plus(bias)
+    };
     Centered: Narrow, |self, codes, bias| codes.plus(bias.wrapping_sub(1 << (BITS - 1)));
     Int8: Full, |self, codes, bias| codes.plus(bias);
     NarrowTable: Narrow, |self, codes, bias| codes.look_up(self.0, bias);

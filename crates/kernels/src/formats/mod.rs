@@ -21,7 +21,7 @@ mod vectors;
 
 pub use encoding::Encoding;
 pub(crate) use encoding::{with_format, with_row_format};
-pub(crate) use format::{Format, Layout, RowFormat, Superblock};
+pub(crate) use format::{Format, Packed, RowFormat, Superblock};
 pub(crate) use levels::{Centered, Int8, NarrowTable, Unsigned, WeightRange, WideTable};
 pub use levels::{NARROW_LIMIT, Table};
 pub use row_block::{Factor, RowBlock};

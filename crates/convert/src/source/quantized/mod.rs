@@ -20,11 +20,13 @@ pub struct Quantized {
     encoding: Encoding,
     /// The level of each code.
     levels: [f32; 256],
+    /// The magnitude of the largest level.
+    reach: f32,
     /// Empty unless the type has a codebook.
     codebook: Vec<u64>,
 }
 
-/// The error for a block whose scale or minimum is NaN, or too large for an f16 unit.
+/// The error for a block whose scale or minimum is NaN, or too large for any real weight.
 pub(crate) struct WildScale;
 
 impl Quantized {
@@ -47,8 +49,10 @@ impl Quantized {
             None => Vec::new(),
         };
         let encoding = kind.layout.encoding();
-        let levels = std::array::from_fn(|code| f32::from(encoding.level(code as u8)));
-        Ok(Some(Self { kind, encoding, levels, codebook }))
+        let levels: [f32; 256] = std::array::from_fn(|code| f32::from(encoding.level(code as u8)));
+        let reach =
+            levels[..1 << encoding.bits()].iter().fold(0.0, |most, level| level.abs().max(most));
+        Ok(Some(Self { kind, encoding, levels, reach, codebook }))
     }
 
     /// GGUF's name for the type, such as `Q4_K`.
@@ -86,11 +90,16 @@ impl Quantized {
             let units = unpack(raw, &self.codebook, blocks);
             let scale = f16::from_f32(units.scale);
             let minimum = if has_minimum { f16::from_f32(units.minimum) } else { f16::ZERO };
-            if !scale.is_finite() || !minimum.is_finite() {
-                return Err(WildScale);
-            }
+            let mut most_eighths = 0;
             for block in blocks {
                 (block.scale.unit, block.minimum.unit) = (scale, minimum);
+                let [front, back] = block.scale.eighths.map(i8::unsigned_abs);
+                most_eighths = most_eighths.max(front).max(back);
+            }
+            // Float weights have this limit too.
+            let largest_weight = units.scale.abs() / 8.0 * f32::from(most_eighths) * self.reach;
+            if !scale.is_finite() || !minimum.is_finite() || largest_weight > f16::MAX.to_f32() {
+                return Err(WildScale);
             }
         }
         Ok(())

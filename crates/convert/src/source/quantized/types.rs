@@ -16,29 +16,29 @@ pub(super) struct BlockType {
     /// The size of a block.
     pub bytes: usize,
     pub unpack: Unpack,
-    pub layout: Layout,
+    pub layout: EncodingParts,
     pub codebook: Option<CodebookShape>,
 }
 
 /// The arguments of [`Encoding::new`].
-pub(super) struct Layout {
+pub(super) struct EncodingParts {
     bits: u8,
     scales: ScaleLayout,
     table: Option<Table>,
 }
 
-impl Layout {
+impl EncodingParts {
     pub fn encoding(&self) -> Encoding {
         Encoding::new(self.bits, self.scales, self.table).expect("every listed layout has kernels")
     }
 }
 
-const fn plain(bits: u8, scales: ScaleLayout) -> Layout {
-    Layout { bits, scales, table: None }
+const fn plain(bits: u8, scales: ScaleLayout) -> EncodingParts {
+    EncodingParts { bits, scales, table: None }
 }
 
-const fn tabled(bits: u8, scales: ScaleLayout, table: Table) -> Layout {
-    Layout { bits, scales, table: Some(table) }
+const fn tabled(bits: u8, scales: ScaleLayout, table: Table) -> EncodingParts {
+    EncodingParts { bits, scales, table: Some(table) }
 }
 
 const Q3_LEVELS: Table = [-4, -3, -2, -1, 0, 1, 2, 3, 0, 0, 0, 0, 0, 0, 0, 0];
@@ -66,7 +66,7 @@ const fn small(
     name: &'static str,
     bytes: usize,
     unpack: Unpack,
-    layout: Layout,
+    layout: EncodingParts,
 ) -> BlockType {
     BlockType { number, name, weights: 32, bytes, unpack, layout, codebook: None }
 }
@@ -77,7 +77,7 @@ const fn large(
     name: &'static str,
     bytes: usize,
     unpack: Unpack,
-    layout: Layout,
+    layout: EncodingParts,
 ) -> BlockType {
     BlockType { weights: 256, ..small(number, name, bytes, unpack, layout) }
 }
