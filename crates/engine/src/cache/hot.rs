@@ -358,20 +358,20 @@ mod tests {
         let uses = [[ClusterUse { score: 1.0, density: 1.0 }; WIDTH]; LAYERS];
         let (mut segment, mut victims) = (HotSegment::new(uses, size), Vec::new());
         // This is room for three clusters of each layer, which the first layers fill at first.
-        let (mut spare, mut admissions) = (3 * (2 + 3) * LAYERS / 2, Vec::new());
+        let (mut spare, mut admissions) = (3 * (2 + 3) * LAYERS / 2, 0);
         for _ in 0..6 {
-            admissions.push(0);
+            admissions = 0;
             for cluster in 0..LAYERS * WIDTH {
                 if !segment.contains(cluster)
                     && segment.offer(cluster, spare, |_| false, &mut victims)
                 {
                     spare =
                         spare + victims.iter().map(|&id| size(id)).sum::<usize>() - size(cluster);
-                    *admissions.last_mut().unwrap() += 1;
+                    admissions += 1;
                 }
             }
         }
-        assert_eq!(admissions.last(), Some(&0));
+        assert_eq!(admissions, 0, "the last scan changes nothing");
         let residents = |layer| segment.layer(layer).filter(|&id| segment.contains(id)).count();
         assert_eq!(std::array::from_fn(residents), [3; LAYERS]);
     }
