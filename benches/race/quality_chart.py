@@ -9,11 +9,12 @@ from publish import OUR_COLOUR, PEER_COLOUR, svg_text
 
 WIDTH, HEIGHT, TOP, BOTTOM = 760, 400, 84, 350
 # The left and right edges of each model's panel.
-PANELS = {"moe": (52, 400), "dense": (452, 744)}
+PANELS = {"moe": (48, 388), "dense": (440, 736)}
 OWN_WEIGHTS = ("q4", "q3")
 OWN_COLOUR = "#12803c"
 KL_TICKS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
 MIB_STEP = 100
+LINE_HEIGHT = 13
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def panel(name: str, rows: list[publish.Row]) -> list[str]:
     own = [point_of(row, 0, row["ours"]) for row in rows if row["ours"] in OWN_WEIGHTS]
     points = [*peers.values(), *imports.values(), *own]
     smallest = MIB_STEP * math.floor(min(point.mib for point in points) / MIB_STEP - 0.2)
-    largest = MIB_STEP * math.ceil(max(point.mib for point in points) / MIB_STEP + 0.2)
+    largest = MIB_STEP * math.ceil(max(point.mib for point in points) / MIB_STEP + 0.7)
     best = min(point.divergence for point in points) / 1.4
     worst = max(point.divergence for point in points) * 1.4
     left, right = PANELS[name]
@@ -80,10 +81,12 @@ def panel(name: str, rows: list[publish.Row]) -> list[str]:
         parts.append(diamond(x, y) if kind.endswith("-tuned") else ring(x, y))
         label_x = x
         if imported := imports.get(kind):
-            label_x, our_y = x_of(imported.mib), y_of(imported.divergence)
-            line = f"M{x:.0f} {y:.0f}L{label_x:.0f} {our_y:.0f}"
-            parts += [f'<path d="{line}" stroke="#bbb"/>', dot(label_x, our_y)]
-        parts.append(svg_text(max(x, label_x) + 9, y + 3, peer.label, PEER_COLOUR, "start"))
+            our_x, our_y = x_of(imported.mib), y_of(imported.divergence)
+            line = f"M{x:.0f} {y:.0f}L{our_x:.0f} {our_y:.0f}"
+            parts += [f'<path d="{line}" stroke="#bbb"/>', dot(our_x, our_y)]
+            if abs(our_y - y) < LINE_HEIGHT:
+                label_x = max(x, our_x)
+        parts.append(svg_text(label_x + 9, y + 3, peer.label, PEER_COLOUR, "start"))
     for point in own:
         x, y = x_of(point.mib), y_of(point.divergence)
         parts += [square(x, y), svg_text(x - 8, y + 4, point.label, OWN_COLOUR, "end")]
@@ -95,13 +98,14 @@ def draw(rows: list[publish.Row]) -> None:
     parts = [svg_text(16, 22, f"{title}. Lower is better.", side="start")]
     legend = (
         (22, ring, "GGUF with importance, in llama.cpp"),
-        (282, diamond, "tuned GGUF"),
-        (398, dot, "its import, in powerinfer2"),
+        (286, dot, "its import, in powerinfer2"),
+        (480, diamond, "tuned GGUF"),
         (596, square, "our own quantization"),
     )
     for x, marker, meaning in legend:
         parts += [marker(x, 42), svg_text(x + 10, 46, meaning, side="start")]
+    calibrated = [row for row in rows if row["llama.cpp"].endswith(("-imatrix", "-tuned"))]
     for name in PANELS:
-        if own_rows := [row for row in rows if row["model"] == name]:
+        if own_rows := [row for row in calibrated if row["model"] == name]:
             parts += panel(name, own_rows)
     publish.write_svg("quality.svg", WIDTH, HEIGHT, parts)
