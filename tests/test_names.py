@@ -227,12 +227,12 @@ def test_auto_and_q4_of_a_float_source_share_a_file(hub, folder, tmp_path, capsy
 @pytest.mark.parametrize("is_local", [True, False])
 def test_each_precision_of_a_quantized_source_has_its_own_file(hub, served, capsys, is_local):
     source = str(served / "m-Q8_0.gguf") if is_local else "owner/name:Q8_0"
-    for weights in ("q4", "auto", "q8"):
+    for weights in ("q4", "auto", "q3", "q8"):
         assert powerinfer2.load(source, weights=weights).path.name.endswith(f"-{weights}.pi2")
         assert main(["verify", source, "--weights", weights]) == 0
-    assert listed(capsys) == ["auto", "q4", "q8"]
+    assert listed(capsys) == ["auto", "q3", "q4", "q8"]
     assert main(["rm", source, "--weights", "q4"]) == 0
-    assert listed(capsys) == ["auto", "q8"]
+    assert listed(capsys) == ["auto", "q3", "q8"]
     assert main(["rm", source]) == 0
     assert listed(capsys) == []
 

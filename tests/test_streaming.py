@@ -80,10 +80,12 @@ def equals_local(tmp_path):
     return compare
 
 
-def disk_use(tmp_path):
+def disk_use(tmp_path, *, with_journal=True):
     """The bytes of downloads and conversions. A file may go while they are counted."""
     total = 0
     for place in (*tmp_path.glob("cache/*.pi2*"), tmp_path / "hub"):
+        if ".journal" in place.name and not with_journal:
+            continue
         below = (os.path.join(top, name) for top, _, names in os.walk(place) for name in names)  # noqa: PTH118
         for path in (place, *below):
             with contextlib.suppress(FileNotFoundError):
@@ -114,7 +116,7 @@ def test_each_byte_comes_once_and_only_the_result_takes_disk(
 
     def measuring(self):
         nonlocal most
-        most = max(most, disk_use(tmp_path))
+        most = max(most, disk_use(tmp_path, with_journal=False))
         complete(self)
 
     monkeypatch.setattr(range_file.RangeFile, "complete", measuring)
@@ -122,7 +124,7 @@ def test_each_byte_comes_once_and_only_the_result_takes_disk(
     assert hub.served(NAME) == pytest.approx(file.stat().st_size, abs=HEADER_BYTES)
     assert len(hub.starts(NAME)) <= LAYERS + 3
     assert hub.tokens == {"hub": {"Bearer hf_test"}, "storage": {None}}
-    assert 0.8 < most / path.stat().st_size < 1.03  # The journal is beside the file.
+    assert 0.8 < most / path.stat().st_size <= 1
     assert not leftovers(tmp_path)
     assert equals_local(path, file)
 
@@ -131,7 +133,7 @@ def test_each_byte_comes_once_and_only_the_result_takes_disk(
     ("config", "options"),
     [
         (MIXTURE, {"weights": "q4"}),
-        (DENSE | {"tie_word_embeddings": True}, {"weights": "q4"}),
+        (DENSE | {"tie_word_embeddings": True}, {"weights": "q3"}),
         (DENSE, {"sparsity": 0.3}),
         (FAMILIES["relu-llama"] | SHAPE, {}),
     ],
