@@ -33,6 +33,11 @@ def point_of(row: publish.Row, side: int, label: str) -> Point:
     return Point(label, figure("file MiB"), mean(map(figure, ("prose", "code", "chat"))))
 
 
+def short_name(kind: str) -> str:
+    """A tuned file lies just under the file of the same type, which names it."""
+    return "tuned" if kind.endswith("-tuned") else kind.removesuffix("-imatrix")
+
+
 def ring(x: float, y: float) -> str:
     return f'<circle cx="{x:.0f}" cy="{y:.0f}" r="5" fill="none" stroke="{PEER_COLOUR}"/>'
 
@@ -51,7 +56,7 @@ def square(x: float, y: float) -> str:
 
 def panel(name: str, rows: list[publish.Row]) -> list[str]:
     """Each panel has its own axes. The KL axis is logarithmic."""
-    peers = {row["llama.cpp"]: point_of(row, 1, row["llama.cpp"].split("-")[0]) for row in rows}
+    peers = {row["llama.cpp"]: point_of(row, 1, short_name(row["llama.cpp"])) for row in rows}
     imports = {row["llama.cpp"]: point_of(row, 0, "") for row in rows if row["ours"] == "auto"}
     own = [point_of(row, 0, row["ours"]) for row in rows if row["ours"] in OWN_WEIGHTS]
     points = [*peers.values(), *imports.values(), *own]
