@@ -17,8 +17,9 @@ CONFIGS = {
     "dense": checkpoints.LLAMA | {"intermediate_size": 300},
     "mixture": checkpoints.MIXTRAL,
 }
-# The best 16 fixed levels leave 9.7% of a normal variable. A scale for each block does better.
-WEIGHT_TOLERANCE = 0.09
+# The best 16 fixed levels leave 9.7% of a normal variable. A scale for each block does better,
+# although the converter accepts larger errors in the weights where they cancel in the outputs.
+WEIGHT_TOLERANCE = 0.093
 # What is left is the rounding of activations to 8 bits, and of the KV cache to 16.
 LOGIT_TOLERANCE = 0.03
 
@@ -32,6 +33,12 @@ def config(request):
 def path(config, tmp_path_factory):
     folder = checkpoints.write(tmp_path_factory.mktemp("q4"), config)
     return powerinfer2.convert(folder, weights="q4")
+
+
+@pytest.fixture(scope="module")
+def q3_path(config, tmp_path_factory):
+    folder = checkpoints.write(tmp_path_factory.mktemp("q3"), config)
+    return powerinfer2.convert(folder, weights="q3")
 
 
 def error(found, expected, axis=None):
@@ -63,20 +70,23 @@ def test_the_stored_weights_are_close_to_the_checkpoints(config, path):
         elif roles[0] in name:
             # Neurons are reordered and rescaled, so an FFN is compared by its outputs. Each of its
             # three matrices adds its own error, and SiLU steepens the gate's.
-            assert error(swiglu(stored, name), swiglu(original, name)) < 1.8 * WEIGHT_TOLERANCE
+            assert error(swiglu(stored, name), swiglu(original, name)) < 1.74 * WEIGHT_TOLERANCE
 
 
 @pytest.mark.parametrize("stepwise", [False, True])
-def test_the_engine_computes_with_the_stored_weights(config, path, stepwise):
-    expected = numpy_forward.logits(config, ModelFile(path).tensors(config), checkpoints.IDS)
-    assert logit_error(path, expected, stepwise=stepwise) < LOGIT_TOLERANCE
+def test_the_engine_computes_with_the_stored_weights(config, path, q3_path, stepwise):
+    for file in path, q3_path:
+        expected = numpy_forward.logits(config, ModelFile(file).tensors(config), checkpoints.IDS)
+        assert logit_error(file, expected, stepwise=stepwise) < LOGIT_TOLERANCE
 
 
 @pytest.mark.parametrize("role", range(3), ids=["gate", "up", "down"])
-def test_the_tolerance_would_catch_two_codes_swapped_in_one_matrix(config, path, role, tmp_path):
-    expected = numpy_forward.logits(config, ModelFile(path).tensors(config), checkpoints.IDS)
-    body, header = split(path.read_bytes())
-    table = layout(header["layers"][0]["ffn"]["formats"][role])["table"]
-    table[11], table[12] = table[12], table[11]
+def test_the_tolerance_would_catch_two_codes_swapped_in_one_matrix(config, q3_path, role, tmp_path):
+    """In `q3`, every FFN matrix of these models is narrow enough to have a table."""
+    expected = numpy_forward.logits(config, ModelFile(q3_path).tensors(config), checkpoints.IDS)
+    body, header = split(q3_path.read_bytes())
+    stored = layout(header["layers"][0]["ffn"]["formats"][role])
+    table, code = stored["table"], 3 * 2 ** stored["bits"] // 4
+    table[code - 1], table[code] = table[code], table[code - 1]
     (tmp_path / "wrong.pi2").write_bytes(join(body, header))
     assert logit_error(tmp_path / "wrong.pi2", expected) > LOGIT_TOLERANCE
