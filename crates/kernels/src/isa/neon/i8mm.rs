@@ -7,10 +7,10 @@ use std::arch::aarch64::*;
 
 use bytemuck::cast;
 
-use super::dots::Sdot;
 use super::instructions::{prefetch, smmla};
-use super::products::{self, Quarters};
+use super::lanes::Quarters;
 use super::unpack::{quarter_of, unpack_strip};
+use super::{entries, products};
 use crate::activation::Operand;
 use crate::formats::{BlockProducts, BlockScales, Format, Superblock};
 use crate::isa::interface::{Panel, Sums};
@@ -31,18 +31,12 @@ struct Side {
 
 impl Side {
     #[inline(always)]
-    fn new<F: Format>(
-        isa: impl Quarters,
-        format: F,
-        units: &F::Units,
-        block: &F::Block,
-        side: usize,
-    ) -> Self {
+    fn new<F: Format>(format: F, units: &F::Units, block: &F::Block, side: usize) -> Self {
         let weights = four!(|rows| four!(|strip| {
             let [first, last] = cast(unpack_strip(format, block, strip, 2 * side + rows / 2));
             cast(baseline!([vzip1q_u32(first, last), vzip2q_u32(first, last)])[rows % 2])
         }));
-        let scales = F::scales(isa, units, block);
+        let scales = F::scales(Quarters, units, block);
         let scales = four!(|rows| scales.select(|all| {
             let quarter = all[2 * side + rows / 2];
             zip(quarter, quarter)[rows % 2]
@@ -85,7 +79,6 @@ impl Side {
 #[inline(never)]
 #[target_feature(enable = "dotprod,i8mm")]
 pub(super) fn gemm<F: Format, const N: usize>(
-    isa: impl Quarters,
     format: F,
     panel: Panel,
     inputs: &[&[Operand<N>]],
@@ -99,7 +92,7 @@ pub(super) fn gemm<F: Format, const N: usize>(
         for (index, block) in (first..).zip(blocks) {
             prefetch(block, panel.ahead);
             two!(|side| {
-                let weights = Side::new(isa, format, units, block, side);
+                let weights = Side::new(format, units, block, side);
                 for ([a, b], sums) in pairs.iter().zip(&mut *pair_sums) {
                     // SAFETY: `dispatch.rs` checked that each input is as long as the panel, and
                     // this function has i8mm.
@@ -117,7 +110,6 @@ pub(super) fn gemm<F: Format, const N: usize>(
         *sums = [Sums(cast(four!(|q| quarters[q][0]))), Sums(cast(four!(|q| quarters[q][1])))];
     }
     for (input, sums) in odd.iter().zip(odd_sums) {
-        // SAFETY: this function has dotprod.
-        *sums = unsafe { products::gemv::<Sdot, F, N>(isa, format, panel, input) };
+        *sums = entries::dotprod::gemv(format, panel, input);
     }
 }

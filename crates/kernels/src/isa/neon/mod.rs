@@ -9,8 +9,10 @@ macro_rules! baseline {
 }
 
 mod dots;
+mod entries;
 mod i8mm;
 mod instructions;
+mod lanes;
 mod products;
 mod rounding;
 mod set;

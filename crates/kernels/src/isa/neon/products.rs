@@ -9,20 +9,15 @@ use bytemuck::cast;
 
 use super::dots::Dots;
 use super::instructions::prefetch;
+use super::lanes::Quarters;
 use super::unpack::{quarter_of, unpack_strip, unpack_transposed};
 use crate::activation::Operand;
 use crate::blocks::STRIP;
-use crate::formats::{
-    BlockProducts, BlockScales, FloatVector, Format, Lanes, RowFormat, Superblock,
-};
+use crate::formats::{BlockProducts, BlockScales, FloatVector, Format, RowFormat, Superblock};
 use crate::isa::interface::{Panel, SpanSums, Sums, Terms};
 
 /// A quarter of a block in registers, by strip.
 type Unpacked = [[int8x16_t; 2]; 4];
-
-/// Any of the Arm sets, as far as it widens scales.
-pub(super) trait Quarters: Lanes<Vector = [float32x4_t; 4]> {}
-impl<T: Lanes<Vector = [float32x4_t; 4]>> Quarters for T {}
 
 impl FloatVector for float32x4_t {
     #[inline(always)]
@@ -90,7 +85,6 @@ unsafe fn accumulate<D: Dots, F: Format, const N: usize>(
 
 #[inline(always)]
 pub(super) unsafe fn gemv<D: Dots, F: Format, const N: usize>(
-    isa: impl Quarters,
     format: F,
     panel: Panel,
     input: &[Operand<N>],
@@ -100,7 +94,7 @@ pub(super) unsafe fn gemv<D: Dots, F: Format, const N: usize>(
         prefetch(units, panel.ahead);
         for (block, input) in blocks.iter().zip(&input[first..]) {
             prefetch(block, panel.ahead);
-            let scales = F::scales(isa, units, block);
+            let scales = F::scales(Quarters, units, block);
             sums = four!(|quarter| {
                 let weights = four!(|strip| unpack_strip(format, block, strip, quarter));
                 let scales = scales.select(|all| all[quarter]);
@@ -115,7 +109,6 @@ pub(super) unsafe fn gemv<D: Dots, F: Format, const N: usize>(
 /// Unpacks each side of a block into 16 registers once, and streams the inputs past it.
 #[inline(always)]
 pub(super) unsafe fn gemm<D: Dots, F: Format, const N: usize>(
-    isa: impl Quarters,
     format: F,
     panel: Panel,
     inputs: &[&[Operand<N>]],
@@ -126,7 +119,7 @@ pub(super) unsafe fn gemm<D: Dots, F: Format, const N: usize>(
         for (index, block) in (first..).zip(blocks) {
             prefetch(block, panel.ahead);
             two!(|side| {
-                let scales = F::scales(isa, units, block);
+                let scales = F::scales(Quarters, units, block);
                 let scales = two!(|q| scales.select(|all| all[2 * side + q]));
                 let weights = two!(|q| four!(|s| unpack_strip(format, block, s, 2 * side + q)));
                 for (input, sums) in inputs.iter().zip(&mut *sums) {

@@ -6,9 +6,9 @@ use std::arch::is_aarch64_feature_detected;
 use bytemuck::cast;
 use half::f16;
 
-use super::dots::{Long, Sdot, Short};
-use super::instructions::{self, widen_high, widen_low};
-use super::{i8mm, products, rounding};
+use super::dots::{Long, Short};
+use super::lanes::{Quarters, Vector};
+use super::{entries, i8mm, instructions, rounding};
 use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
 use crate::formats::{Format, Lanes, RowFormat, WeightRange};
@@ -26,22 +26,17 @@ pub(crate) type Neon = Arm<BASELINE>;
 pub(crate) type Dotprod = Arm<DOTPROD>;
 pub(crate) type I8mm = Arm<I8MM>;
 
-/// Calls a function of `products` with the best way of multiplying the weights of `$format`.
+/// Calls a function of `entries` with the best way of multiplying the weights of `$format`.
 macro_rules! multiplying {
     ($function:ident::<$format:ident $(, $generic:tt)*>($($argument:expr),+)) => {
         // SAFETY: the method's `self` comes only from `detect`, which found its level's features.
         unsafe {
-            if LEVEL >= DOTPROD {
-                products::$function::<Sdot, $format $(, $generic)*>($($argument),+)
+            if const { LEVEL >= DOTPROD } {
+                entries::dotprod::$function::<$format $(, $generic)*>($($argument),+)
+            } else if const { matches!($format::RANGE, WeightRange::Full) } {
+                entries::baseline::$function::<Long, $format $(, $generic)*>($($argument),+)
             } else {
-                match $format::RANGE {
-                    WeightRange::Unsigned | WeightRange::Narrow => {
-                        products::$function::<Short, $format $(, $generic)*>($($argument),+)
-                    }
-                    WeightRange::Full => {
-                        products::$function::<Long, $format $(, $generic)*>($($argument),+)
-                    }
-                }
+                entries::baseline::$function::<Short, $format $(, $generic)*>($($argument),+)
             }
         }
     };
@@ -67,34 +62,27 @@ macro_rules! lanewise {
     )+};
 }
 
-type Vector = [float32x4_t; 4];
-
 impl<const LEVEL: u8> Lanes for Arm<LEVEL> {
     type Vector = Vector;
 
     #[inline(always)]
     fn splat(self, value: f32) -> Vector {
-        [baseline!(vdupq_n_f32(value)); 4]
+        Quarters.splat(value)
     }
 
     #[inline(always)]
     fn load_f16(self, values: &[f16; LANES]) -> Vector {
-        let [low, high] = cast(*values);
-        [widen_low(low), widen_high(low), widen_low(high), widen_high(high)]
+        Quarters.load_f16(values)
     }
 
     #[inline(always)]
     fn load_i8(self, values: &[i8; LANES]) -> Vector {
-        baseline!({
-            let bytes: int8x16_t = cast(*values);
-            let sides = [vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)];
-            let quarters = two!(|s| [vmovl_s16(vget_low_s16(sides[s])), vmovl_high_s16(sides[s])]);
-            four!(|quarter| vcvtq_f32_s32(quarters[quarter / 2][quarter % 2]))
-        })
+        Quarters.load_i8(values)
     }
 
-    lanewise! {
-        mul(a, b) = vmulq_f32(a, b);
+    #[inline(always)]
+    fn mul(self, a: Vector, b: Vector) -> Vector {
+        Quarters.mul(a, b)
     }
 }
 
@@ -111,8 +99,13 @@ impl<const LEVEL: u8> Isa for Arm<LEVEL> {
         fn run<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
+        // Inlined into the dispatch, the axpy takes a tenth more instructions.
+        #[inline(never)]
+        fn run_baseline<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
         // SAFETY: `self` comes only from `detect`, which found its level's features.
-        if LEVEL >= DOTPROD { unsafe { run(body) } } else { body() }
+        if LEVEL >= DOTPROD { unsafe { run(body) } } else { run_baseline(body) }
     }
 
     #[inline(always)]
@@ -132,7 +125,7 @@ impl<const LEVEL: u8> Isa for Arm<LEVEL> {
         panel: Panel,
         input: &[Operand<N>],
     ) -> Sums {
-        multiplying!(gemv::<F, N>(self, format, panel, input))
+        multiplying!(gemv::<F, N>(format, panel, input))
     }
 
     #[inline(always)]
@@ -143,11 +136,11 @@ impl<const LEVEL: u8> Isa for Arm<LEVEL> {
         inputs: &[&[Operand<N>]],
         sums: &mut [Sums],
     ) {
-        if LEVEL == I8MM && N == 1 {
+        if const { LEVEL == I8MM && N == 1 } {
             // SAFETY: `self` comes only from `detect`, which found dotprod and i8mm.
-            return unsafe { i8mm::gemm(self, format, panel, inputs, sums) };
+            return unsafe { i8mm::gemm(format, panel, inputs, sums) };
         }
-        multiplying!(gemm::<F, N>(self, format, panel, inputs, sums));
+        multiplying!(gemm::<F, N>(format, panel, inputs, sums));
     }
 
     #[inline(always)]
