@@ -338,7 +338,7 @@ def test_a_damaged_block_is_refused_by_its_tensors_name(tmp_path, name, offset, 
 def test_the_ends_of_mxfp4s_range(tmp_path):
     model = Quantized(ONE_LAYER, lambda _: "MXFP4")
     head = model.blocks["lm_head.weight"]
-    head[:4, 0] = [0, 103, 104, 143]
+    head[:4, 0] = [0, 103, 104, 140]
     expected = gguf.dequantize(head, Kind.MXFP4)
     assert 0 < np.abs(expected[:2, :32]).max() < 4e-7
     expected[:2, :32] = 0

@@ -59,10 +59,12 @@ impl Savings {
         self.dense * cluster.dense_bytes + self.rows * cluster.row_bytes
     }
 
-    /// The fewest of a layer's clusters that repay a synchronization.
-    fn least_clusters(&self, layer: &LayerCandidates) -> usize {
+    /// The fewest of a layer's clusters that repay a synchronization, at their nominal size. Layers
+    /// that differ only in width then stay interchangeable, without which Z3 takes minutes.
+    fn least_clusters(&self, layer: &LayerCandidates, nominal_bytes: usize) -> usize {
+        let to_nominal = nominal_bytes as f64 / layer.cluster_bytes.max(1) as f64;
         let totals = layer.clusters.iter().scan(0.0, |total, cluster| {
-            *total += self.on(cluster);
+            *total += self.on(cluster) * to_nominal;
             Some(*total)
         });
         1 + totals.take_while(|&total| total <= self.sync).count()
@@ -84,8 +86,9 @@ fn place(
         ))
     })?;
     let (layers, savings) = (&candidates.layers, Savings::of(gpu, device, &candidates.dense));
-    let unit = common_unit(&Vec::from_iter(layers.iter().map(|layer| layer.cluster_bytes)));
-    let capacity = memory.saturating_sub(candidates.working_bytes) / unit;
+    let nominal_bytes = nominal_cluster_bytes(layers);
+    let unit = common_unit(&nominal_bytes);
+    let room = memory.saturating_sub(candidates.working_bytes);
     let everything = vec![usize::MAX; layers.len()];
     let firings = total(layers, &everything, |cluster| cluster.firings);
     let saved = total(layers, &everything, |cluster| savings.on(cluster));
@@ -96,26 +99,37 @@ fn place(
     let gain = |firings: f64, rank: usize| {
         ranks * ((firings / GRAIN).min(MOST_GRAINS).round_ties_even() as u64 + 1) - rank as u64
     };
-    let of_clusters = |layer: &LayerCandidates| Ladder {
-        size: layer.cluster_bytes.div_ceil(unit).max(1),
+    let of_clusters = |(layer, bytes): (&LayerCandidates, &usize)| Ladder {
+        size: bytes.div_ceil(unit).max(1),
         gains: layer.clusters.iter().enumerate().map(|(rank, c)| gain(c.firings, rank)).collect(),
-        least: if gpu.kind == Kind::Software { 1 } else { savings.least_clusters(layer) },
+        least: if gpu.kind == Kind::Software { 1 } else { savings.least_clusters(layer, *bytes) },
     };
     let of_matrices = |matrices: &MatrixCandidate, syncs: f64| {
         let seconds = matrices.used_bytes * savings.dense - syncs * savings.sync;
         let gains = Vec::from_iter((seconds > 0.0).then(|| gain(seconds * firings_per_second, 0)));
         Ladder { size: matrices.bytes.div_ceil(unit).max(1), gains, least: 1 }
     };
-    let ffns = Vec::from_iter(layers.iter().map(of_clusters));
+    let ffns = Vec::from_iter(layers.iter().zip(&nominal_bytes).map(of_clusters));
     let mut others = Vec::from_iter(layers.iter().map(|layer| of_matrices(&layer.attention, 2.0)));
     others.extend(layers.iter().map(|layer| of_matrices(&layer.predictors, 1.0)));
     others.push(of_matrices(&candidates.head, 1.0));
-    let counts = if gpu.kind == Kind::Software {
-        let spare = capacity.saturating_sub(ffns.iter().map(Ladder::full_size).sum());
-        [presolve::solve(&ffns, capacity, packer)?, presolve::solve(&others, spare, packer)?]
-            .concat()
-    } else {
-        presolve::solve(&[ffns, others].concat(), capacity, packer)?
+    let real_bytes = layers.iter().map(|layer| layer.cluster_bytes);
+    let real_bytes = Vec::from_iter(real_bytes.chain(others.iter().map(|own| own.size * unit)));
+    let mut capacity = room / unit;
+    let counts = loop {
+        let counts = if gpu.kind == Kind::Software {
+            let spare = capacity.saturating_sub(ffns.iter().map(Ladder::full_size).sum());
+            [presolve::solve(&ffns, capacity, packer)?, presolve::solve(&others, spare, packer)?]
+                .concat()
+        } else {
+            presolve::solve(&[&ffns[..], &others].concat(), capacity, packer)?
+        };
+        // The chosen clusters can be wider on average than their nominal size.
+        let taken: usize = counts.iter().zip(&real_bytes).map(|(count, bytes)| count * bytes).sum();
+        if taken <= room {
+            break counts;
+        }
+        capacity = capacity.saturating_sub((taken - room).div_ceil(unit));
     };
 
     let clusters = &counts[..layers.len()];
@@ -149,6 +163,22 @@ fn total(
         layer.clusters.iter().take(count).fold(0.0, |sum, cluster| sum + value(cluster))
     };
     layers.iter().zip(counts).map(of_layer).sum()
+}
+
+/// For each layer, the size that a full cluster would have at the model's mean bytes per neuron.
+///
+/// A wider cluster saves the CPU more time in proportion to its size, so only its firings should
+/// rank it. At their real sizes the narrow layers would fill the GPU, and the others get no help.
+fn nominal_cluster_bytes(layers: &[LayerCandidates]) -> Vec<usize> {
+    let neurons = |layer: &LayerCandidates| {
+        layer.clusters.iter().map(|cluster| cluster.neurons).max().unwrap_or(0)
+    };
+    let sum = |each: &dyn Fn(&LayerCandidates) -> usize| -> u128 {
+        layers.iter().map(|layer| (layer.clusters.len() * each(layer)) as u128).sum()
+    };
+    let (all_bytes, all_neurons) = (sum(&|layer| layer.cluster_bytes), sum(&neurons).max(1));
+    let nominal = |layer| (neurons(layer) as u128 * all_bytes).div_ceil(all_neurons) as usize;
+    layers.iter().map(nominal).collect()
 }
 
 /// A unit of which each of the clusters' `sizes` is nearly a multiple. Nearly always every layer's
