@@ -70,7 +70,7 @@ class Z3:
     def pack(self, ladders: Sequence[_core.Ladder], capacity: int) -> list[int] | None:
         """The best rung of each ladder of a GPU's knapsack, in linear integer arithmetic."""
         lines = []
-        twins: dict[tuple[int, ...], int] = {}
+        twins: dict[tuple[int, ...], list[int]] = {}
         for i, ladder in enumerate(ladders):
             gains, least = ladder.gains, ladder.least
             lines += [f"(declare-const n{i} Int)", f"(declare-const gain{i} Int)"]
@@ -83,9 +83,13 @@ class Z3:
                 line = f"(<= (* {run} (- gain{i} {totals[n]})) (* {rise} (- n{i} {n})))"
                 lines.append(f"(assert {line})")
             # Without an order among equal ladders, every order of them would be searched.
-            if (shape := (ladder.size, least, *gains)) in twins:
-                lines.append(f"(assert (<= n{i} n{twins[shape]}))")
-            twins[shape] = i
+            earlier = twins.setdefault((ladder.size, least, *gains), [])
+            if earlier:
+                lines.append(f"(assert (<= n{i} n{earlier[-1]}))")
+            earlier.append(i)
+            # Z3 is slow to find by itself that the room holds only so many of them.
+            if len(earlier) * least * ladder.size > capacity:
+                lines.append(f"(assert (= n{i} 0))")
         taken = " ".join(f"(* {ladder.size} n{i})" for i, ladder in enumerate(ladders))
         gained = " ".join(f"gain{i}" for i in range(len(ladders)))
         lines += [f"(assert (<= (+ 0 {taken}) {capacity}))", f"(maximize (+ 0 {gained}))"]
