@@ -31,6 +31,7 @@ __all__ = [
     "Program",
     "Recall",
     "Request",
+    "Sha256",
     "Speeds",
     "Stats",
     "Step",
