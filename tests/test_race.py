@@ -124,7 +124,8 @@ def test_a_quality_row_replaces_its_own_and_is_drawn(pages, contests, monkeypatc
         "| 600 / 640 | 0.938 | 0.0100 / 0.0400 | 0.0200 / 0.0200 | 0.0300 / 0.0600 | 0.50 |"
     )
     chart = ElementTree.fromstring(pages("docs/quality.svg"))
-    heights = {element.text: int(element.get("y", 0)) for element in chart}
+    # Each panel has its own ticks, and moe's panel comes first.
+    heights = {element.text: int(element.get("y", 0)) for element in reversed(chart)}
     assert heights["q3"] == heights["0.02"]
 
 

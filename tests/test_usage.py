@@ -48,7 +48,7 @@ def calibrated(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def assumed(calibrated, tmp_path_factory):
-    """The same weights under a header such as an import has."""
+    """The calibrated file's weights, under a header such as an import has."""
     data = calibrated.read_bytes()
     body, header = split(data)
     header["miss_rates"] = []

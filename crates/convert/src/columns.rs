@@ -99,7 +99,7 @@ impl Columns {
 
     /// The scaling for a down matrix of under 8 bits, whose inputs are neurons' outputs.
     ///
-    /// Those come in rare bursts, so a few hundred tokens say little about the next ones, and many
+    /// Neurons fire in rare bursts, so a few hundred tokens say little about the next ones, and many
     /// ordinary tokens are mixed in. A neuron that gives a window's first token its huge activations
     /// keeps its importance, but must not drown the others or take all of its block's range.
     pub fn neuron_scaling(&self) -> Scaling {

@@ -95,7 +95,7 @@ impl Allowance {
 
 /// Matrices that must share an encoding.
 struct Group {
-    /// Their rows together, and the columns of each, padded.
+    /// The rows of all the matrices together. Rows and columns are padded.
     rows: usize,
     columns: usize,
     /// The share of the group that one token reads.

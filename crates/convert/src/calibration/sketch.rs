@@ -10,7 +10,7 @@ use crate::quantize::DIRECTIONS;
 const BATCH_ROWS: usize = 512;
 const ITERATIONS: usize = 2;
 
-/// Its memory does not depend on the number of tokens.
+/// A summary of a matrix's inputs, whose size does not depend on the number of tokens.
 pub(super) struct InputSketch<'a> {
     pool: &'a rayon::ThreadPool,
     squares: Squares,
