@@ -39,6 +39,16 @@ SHAPES = ["awkward", "blocks", "wide"]
 PUBLISHED = {name: family.published for name, family in FAMILIES.items()}
 
 
+# The relative error of a row of logits that 8-bit weights and activations may cause, at the median.
+Q8_TOLERANCE = 0.04
+PATCHED_ROWS = slice(2, None, 4)  # The recorded rows that are recorded from patched models too.
+
+
+def relative_errors(logits, expected):
+    expected = expected.astype(np.float32)
+    return np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
 def config(name, shapes="awkward"):
     family = FAMILIES[name]
     # llama.cpp pads Nemotron's vocabulary to a multiple of 8.

@@ -5,6 +5,7 @@ import numpy as np
 from .family import Family, heads, layers
 
 MODEL = "model.language_model"
+STREAM = 3.0  # The size of the residual stream. At 1, the router would not need its norm.
 
 
 def _layers(pattern):
@@ -110,7 +111,9 @@ def _attention(weights, config, module, is_global):
     weights.linear(f"{module}.q_proj", config["num_attention_heads"] * dim)
     weights.linear(f"{module}.k_proj", keys * dim, gain=2.0)
     if not keys_are_values:
-        weights.linear(f"{module}.v_proj", keys * dim, gain=0.4 if is_global else 2.0)
+        weights.linear(f"{module}.v_proj", keys * dim)
+    # One quiet head keeps the norm after attention from standing in for the values' norm.
+    weights.tensors[f"{module}.{'k' if keys_are_values else 'v'}_proj.weight"][:dim] /= 8
     weights.linear(f"{module}.o_proj", weights.hidden, config["num_attention_heads"] * dim)
     # The scores are not divided by the root of the head size, so these gains make up for it.
     weights.norm(f"{module}.q_norm", dim, scale=1.4 * dim**-0.25)
@@ -135,27 +138,31 @@ def _per_layer_embeddings(weights, config):
     weights.linear(f"{MODEL}.per_layer_model_projection", count * width)
     weights.norm(f"{MODEL}.per_layer_projection_norm", width)
     for layer in (f"{MODEL}.layers.{index}" for index in range(count)):
-        weights.linear(f"{layer}.per_layer_input_gate", width)
+        weights.linear(f"{layer}.per_layer_input_gate", width, gain=1 / STREAM)
         weights.linear(f"{layer}.per_layer_projection", weights.hidden, width)
-        weights.norm(f"{layer}.post_per_layer_input_norm", weights.hidden, scale=0.3)
+        weights.norm(f"{layer}.post_per_layer_input_norm", weights.hidden, scale=0.2 * STREAM)
         # No norm comes before this gate, so its own columns must keep the outliers out.
         weights.tensors[f"{layer}.per_layer_input_gate.weight"][:, weights.outliers] = 0
     weights.tensors[f"{MODEL}.per_layer_model_projection.weight"][:, weights.outliers] = 0
 
 
 def build(weights, config):
-    weights.llama_ends(MODEL, multiplier=weights.hidden**0.5)
+    weights.llama_ends(MODEL, multiplier=weights.hidden**0.5 / STREAM)
+    branch = STREAM / config["num_hidden_layers"] ** 0.5  # Deeper models would magnify rounding.
     first_shared = config["num_hidden_layers"] - config["num_kv_shared_layers"]
     for index, kind in enumerate(config["layer_types"]):
         layer = f"{MODEL}.layers.{index}"
         weights.residual_norm(f"{layer}.input_layernorm")
         _attention(weights, config, f"{layer}.self_attn", kind == "full_attention")
-        weights.norm(f"{layer}.post_attention_layernorm", weights.hidden, scale=0.45)
+        share = 0.9 if kind == "full_attention" else 0.45
+        weights.norm(f"{layer}.post_attention_layernorm", weights.hidden, scale=share * branch)
         weights.residual_norm(f"{layer}.pre_feedforward_layernorm")
         doubled = config["use_double_wide_mlp"] and index >= first_shared
-        weights.ffn(f"{layer}.mlp", config["intermediate_size"] * (2 if doubled else 1))
-        weights.norm(f"{layer}.post_feedforward_layernorm", weights.hidden, scale=0.45)
-        weights.put(f"{layer}.layer_scalar", [1.3 if index % 2 else 0.65])
+        width = config["intermediate_size"] * (2 if doubled else 1)
+        weights.ffn(f"{layer}.mlp", width)
+        weights.tensors[f"{layer}.mlp.gate_proj.weight"] /= 2  # Where GELU is least like SiLU.
+        weights.norm(f"{layer}.post_feedforward_layernorm", weights.hidden, scale=0.85 * branch)
+        weights.put(f"{layer}.layer_scalar", [0.65 if index % 2 else 1.4])
         if config["enable_moe_block"]:
             _experts(weights, config, layer)
     weights.linear("model.vision_tower.patch_embedder.input_proj", 8, 12)

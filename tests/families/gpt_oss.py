@@ -12,16 +12,21 @@ def _layers(count):
     return layers(["sliding_attention", "full_attention"] * (count // 2))
 
 
-def yarn(**changes):
+def _yarn(**changes):
     scaling = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
     scaling |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
     return {"rope_scaling": scaling | changes}
 
 
+def short_yarn(**changes):
+    """YaRN whose ramp falls on pairs that turn far within `checkpoints.IDS`."""
+    return _yarn(original_max_position_embeddings=128, beta_fast=7.0, **changes)
+
+
 GPT_OSS_20B = {
     **_layers(24),
     **heads(64, 8),
-    **yarn(),
+    **_yarn(),
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
     "attention_bias": True,
@@ -75,8 +80,8 @@ def _experts(weights, config, module):
     count, width = config["num_local_experts"], config["intermediate_size"]
     loud = np.arange(count) % 2 == 0
     matrices = _mxfp4 if "quantization_config" in config else _bfloat16
-    matrices(weights, f"{module}.gate_up_proj", 2 * width, weights.hidden, np.where(loud, 7, 0.6))
-    matrices(weights, f"{module}.down_proj", weights.hidden, width, np.where(loud, 0.03, 2.0))
+    matrices(weights, f"{module}.gate_up_proj", 2 * width, weights.hidden, np.where(loud, 12, 0.6))
+    matrices(weights, f"{module}.down_proj", weights.hidden, width, np.where(loud, 0.025, 2.0))
     biases = weights.normal(count, 2 * width, deviation=0.5).astype(np.float32)
     biases[~loud, ::2] -= 1.5  # Gate and up rows alternate.
     weights.tensors[f"{module}.gate_up_proj_bias"] = bfloat16(biases)
@@ -88,7 +93,7 @@ def build(weights, config):
     weights.llama_ends()
     for layer in weights.llama_layers():
         # YaRN's factor of 1.35 on both queries and keys sharpens the scores further.
-        weights.attention(f"{layer}.self_attn", sharpness=0.7, bias=0.6)
+        weights.attention(f"{layer}.self_attn", sharpness=0.8, bias=0.6)
         weights.tensors[f"{layer}.self_attn.o_proj.bias"] = weights.normal(
             weights.hidden, deviation=0.2
         )
@@ -100,14 +105,13 @@ def build(weights, config):
 _AWKWARD = {
     **_layers(2),
     **heads(6, 2),
-    **yarn(original_max_position_embeddings=128, beta_fast=4.0),
+    **short_yarn(),
     "experts_per_token": 3,
     "head_dim": 20,
     "initial_context_length": 128,
     "max_position_embeddings": 4096,
     "num_experts_per_tok": 3,
     "num_local_experts": 7,
-    "rope_theta": 150000,
     "sliding_window": 27,
 }
 _WIDE = _layers(2) | {"num_local_experts": 8}

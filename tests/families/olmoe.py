@@ -29,15 +29,16 @@ OLMOE_1B_7B = heads(16, 16) | {
 def build(weights, config):
     weights.llama_ends()
     for layer in weights.llama_layers():
-        weights.attention(f"{layer}.self_attn", gain=2.0)
+        weights.attention(f"{layer}.self_attn", gain=2.6)
         for name, count in (("q", "num_attention_heads"), ("k", "num_key_value_heads")):
             module = f"{layer}.self_attn.{name}"
             weights.norm(f"{module}_norm", config[count] * weights.head_dim, scale=1.2)
-            # One quiet head tells a norm across heads from a norm of each head.
-            weights.tensors[f"{module}_proj.weight"][: weights.head_dim] /= 4
+            # Quiet heads tell a norm across heads from a norm of each head.
+            quiet_rows = config[count] // 3 * weights.head_dim
+            weights.tensors[f"{module}_proj.weight"][:quiet_rows] /= 8
         weights.linear(f"{layer}.mlp.gate", config["num_experts"])
         count, width = config["num_experts"], config["intermediate_size"]
-        weights.experts(f"{layer}.mlp.experts", count, width, gain=1.5)
+        weights.experts(f"{layer}.mlp.experts", count, width, gain=1.8)
 
 
 _FEW = {"num_hidden_layers": 2, "num_experts": 8, "num_experts_per_tok": 3}

@@ -35,7 +35,7 @@ def build(weights, config):
         weights.attention(f"{layer}.self_attn", sharpness=1.1, bias=0.7)
         count, width = config["num_experts"], config["moe_intermediate_size"]
         weights.linear(f"{layer}.mlp.gate", count)
-        weights.experts(f"{layer}.mlp.experts", count, width, gain=1.5)
+        weights.experts(f"{layer}.mlp.experts", count, width, gain=1.8)
         weights.ffn(f"{layer}.mlp.shared_expert", config["shared_expert_intermediate_size"])
         weights.linear(f"{layer}.mlp.shared_expert_gate", 1, gain=2.0)
 

@@ -12,8 +12,8 @@ def _layers(count, interval):
     return layers((kinds * count)[:count]) | {"full_attention_interval": interval}
 
 
-def _rope(theta, sections):
-    parameters = {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": 0.25}
+def rope(theta, sections, turning=0.25):
+    parameters = {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": turning}
     return {"rope_parameters": parameters | {"mrope_interleaved": True, "mrope_section": sections}}
 
 
@@ -40,7 +40,7 @@ def _wrapped(architecture, text):
     }
 
 
-_BOTH = _rope(10000000, [11, 11, 10]) | {
+_BOTH = rope(10000000, [11, 11, 10]) | {
     "attention_bias": False,
     "attn_output_gate": True,
     "dtype": "bfloat16",
@@ -84,17 +84,17 @@ def _delta_net(weights, config, module):
     weights.linear(f"{module}.in_proj_qkv", channels)
     weights.linear(f"{module}.in_proj_z", count * dim)
     weights.linear(f"{module}.in_proj_b", count, gain=1.5)
-    weights.linear(f"{module}.in_proj_a", count, gain=1.5)
+    weights.linear(f"{module}.in_proj_a", count, gain=2.0)
     weights.convolution(f"{module}.conv1d", channels, config["linear_conv_kernel_dim"])
     # A head forgets at a rate of exp(A_log) * softplus(a + dt_bias): in about 5 to 50 tokens.
     weights.tensors[f"{module}.A_log"] = weights.spread(-2.5, -1.0, count).astype(np.float32)
     weights.put(f"{module}.dt_bias", weights.spread(-2.2, -1.0, count))
     weights.tensors[f"{module}.norm.weight"] = weights.gains(dim).astype(np.float32)
-    weights.linear(f"{module}.out_proj", weights.hidden, count * dim, gain=0.8)
+    weights.linear(f"{module}.out_proj", weights.hidden, count * dim, gain=0.65)
 
 
 def _attention(weights, config, module):
-    weights.attention(module, gain=3.0)
+    weights.attention(module, gain=2.3)
     rows = 2 * config["num_attention_heads"] * weights.head_dim  # A head's query, then its gate.
     weights.linear(f"{module}.q_proj", rows, gain=1.5)
     weights.norm(f"{module}.q_norm", weights.head_dim, scale=1.4)
@@ -138,9 +138,9 @@ def build(weights, config, wrapped=True):
         _unused(weights, config)
 
 
-_AWKWARD = _layers(3, 2) | heads(3, 1) | _rope(500.0, [2, 2, 1]) | _delta_heads(2, 20, 6, 12)
+_AWKWARD = _layers(3, 2) | heads(3, 1) | rope(500.0, [2, 2, 1]) | _delta_heads(2, 20, 6, 12)
 _AWKWARD |= {"hidden_size": 72, "head_dim": 40}
-_BLOCKS = _layers(4, 4) | heads(4, 2) | _rope(10000.0, [3, 3, 2]) | _delta_heads(2, 64, 4, 64)
+_BLOCKS = _layers(4, 4) | heads(4, 2) | rope(10000.0, [3, 3, 2]) | _delta_heads(2, 64, 4, 64)
 _BLOCKS |= {"hidden_size": 256, "head_dim": 64}
 _MOE_SHAPES = {
     "awkward": {
