@@ -79,8 +79,11 @@ class Weights:
 
     def residual_gains(self):
         """Gains for a norm of the residual stream, which undo what outliers do to its scale."""
-        gains = self.gains(self.hidden) * (1 + len(self.outliers) * OUTLIER**2 / self.hidden) ** 0.5
-        gains[self.outliers] *= NORMED_OUTLIER / OUTLIER
+        gains = self.gains(self.hidden)
+        if self.outliers:
+            # Outliers fix the norm's divisor, so 0.7 leaves the other channels room to grow.
+            gains *= 0.7 * OUTLIER * (len(self.outliers) / self.hidden) ** 0.5
+            gains[self.outliers] *= NORMED_OUTLIER / OUTLIER
         return gains
 
     def residual_norm(self, module):
@@ -92,6 +95,8 @@ class Weights:
         The model multiplies embeddings by `multiplier`, and divides logits by `divisor`.
         """
         table = self.normal(self.config["vocab_size"], self.hidden, deviation=1 / multiplier)
+        for channel in self.outliers:  # Quantizing the table would lose an outlier's neighbours.
+            table[:, channel // 32 * 32 :][:, :32] = 0
         table[:, self.outliers] = bfloat16([OUTLIER / multiplier])
         self.tensors[f"{embeddings}.weight"] = table
         gains = self.residual_gains()
