@@ -1,6 +1,7 @@
 """The race and its publishing, with made-up results in place of the engines."""
 
 import contextlib
+import json
 import math
 import re
 import shutil
@@ -11,7 +12,11 @@ from xml.etree import ElementTree
 import cap
 import divergence
 import evaluation
+import flagship
+import flagship_weights
+import gguf
 import models
+import nemotron_weights
 import numpy as np
 import peer
 import publish
@@ -20,6 +25,8 @@ import quality
 import regression
 import speed
 import weights
+import zeros
+from synthetic import ONES
 
 PAGES = ("README.md", "docs/benchmarks.md", "docs/speed.svg")
 
@@ -49,7 +56,7 @@ def contests(monkeypatch):
         return result | {"flash_per_token": 1e7, "hit_rate": 0.5, "answer": [1, 2]}
 
     monkeypatch.setattr(cap, "contest", contest)
-    monkeypatch.setattr(models, "prompt", lambda _, length: ("text", [0] * length))
+    monkeypatch.setattr(models, "prompt", lambda _, length, memory=None: ("text", [0] * length))
     monkeypatch.setattr(models.Subject, "converted", lambda *_, **__: Path("ours.pi2"))
     monkeypatch.setattr(peer.Peer, "install", lambda _: None)
     monkeypatch.setattr(peer.Peer, "gguf", lambda *_: Path("theirs.gguf"))
@@ -168,3 +175,114 @@ def test_bursts_are_paired_whichever_side_goes_first(contests, monkeypatch):
     row = regression.compare(regression.Work("moe", 400, bursts=2), sides, rounds=2, threads=2)
     assert turns == 2 * ["this", "other", "other", "this"]
     assert (row["decode ratio"], row["answers"]) == ("1.10 (1.10 to 1.10)", "equal")
+
+
+def start_tables(*markers):
+    """Empties tables in the copy of the benchmarks, or adds them."""
+    page = publish.ROOT / publish.BENCHMARKS
+    text = page.read_text(encoding="utf-8")
+    for marker in markers:
+        text = text.replace(f"<!-- {marker} -->", "") + f"<!-- {marker} -->\n\n<!-- end -->\n"
+    page.write_text(text, encoding="utf-8")
+
+
+def values_of(tensor):
+    batches = tensor.batches(np.random.default_rng(0))
+    data = np.concatenate([batch.view(np.uint8) for batch in batches])
+    return gguf.dequantize(data, tensor.kind).reshape(tensor.shape)
+
+
+@pytest.mark.parametrize("kind", [gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K])
+def test_the_flagships_matrices_have_their_gain_and_spare_the_ones(kind):
+    values = values_of(flagship_weights.Matrix((2, 2048, 512), kind, 0.35, updates_residual=True))
+    assert not values[:, :ONES].any()
+    assert values[:, ONES:].any(axis=-1).all()
+    assert values[:, ONES:].std() * 512**0.5 == pytest.approx(0.35, rel=0.01)
+    assert abs(values.mean()) < 0.005 * values.std()
+
+
+def test_a_sixth_of_the_flagships_experts_serve_two_thirds_of_the_uses():
+    tokens = values_of(flagship_weights.Embeddings((1000, flagship_weights.HIDDEN)))
+    assert (tokens[:, :ONES] == 1).all()
+    random, shares = np.random.default_rng(0), []
+    for _ in range(6):
+        (router,) = flagship_weights.Router(layer=0).batches(random)
+        uses = np.bincount(np.argsort(tokens @ router.T)[:, -8:].ravel(), minlength=256)
+        shares.append(np.sort(uses)[-41:].sum() / uses.sum())
+    assert np.mean(shares) == pytest.approx(0.65, abs=0.04)
+
+
+@pytest.fixture
+def flagship_peer(contests, monkeypatch, tmp_path):
+    """An imported flagship, and a llama.cpp that prefills faster repacked and decodes slower."""
+    state, ours = SimpleNamespace(disk_bytes=0), cap.contest
+
+    def contest(python, engine, job, mib):
+        if engine == "powerinfer2":
+            return ours(python, engine, job, mib)
+        contests.append((engine, mib))
+        speeds = (
+            {"decode": 400, "prefill": 2000} if job["repack"] else {"decode": 500, "prefill": 9}
+        )
+        return speeds | {"peak": 999 << 20, "disk_bytes": state.disk_bytes}
+
+    monkeypatch.setattr(cap, "contest", contest)
+    monkeypatch.setattr(flagship, "HOME", tmp_path)
+    monkeypatch.setattr(flagship, "available_bytes", lambda: 1 << 30)
+    files = flagship.Flagship(40)
+    files.cache.mkdir()
+    for path in (files.gguf, files.cache / "imported.pi2"):
+        path.touch()
+    return state
+
+
+def test_each_cap_of_the_flagship_faces_llama_cpps_best_in_ram(pages, contests, flagship_peer):
+    start_tables("flagship")
+    flagship.main(["--only", "race", "--publish"])
+    one_round = [("powerinfer2", 4096), ("powerinfer2", 2048), *[("llama.cpp-large", None)] * 2]
+    assert contests == 3 * one_round
+    benchmarks = pages("docs/benchmarks.md")
+    assert "-40 | 4096 MiB | 410.6 / 500.0 | 0.82 | 4106.0 / 2000.0 | 2.1 |" in benchmarks
+    assert "-40 | 2048 MiB | 205.8 / 500.0 | 0.41 |" in benchmarks
+
+
+def test_a_llama_cpp_that_is_not_in_ram_is_no_baseline(flagship_peer, monkeypatch):
+    flagship_peer.disk_bytes = 100 << 20
+    with pytest.raises(SystemExit, match="read 100 MiB from the disk"):
+        flagship.main(["--only", "race"])
+    monkeypatch.setattr(flagship, "available_bytes", lambda: 1 << 20)
+    with pytest.raises(SystemExit, match="1 MiB are available"):
+        flagship.main(["--only", "race"])
+
+
+def test_the_synthetic_nemotron_has_its_share_of_zeros_at_every_depth(tmp_path):
+    model = {"vocab": {"a": 0, "b": 1, "ab": 2, "abb": 300}, "merges": ["a b", "ab b"]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
+    nemotron = nemotron_weights.Nemotron(hidden=160, experts=8, vocabulary=256, expert_width=256)
+    nemotron.write(tmp_path)
+    assert nemotron.zero_shares(tmp_path, list(range(48))) == pytest.approx([0.91] * 2, abs=0.005)
+    assert json.loads((tmp_path / "tokenizer.json").read_text())["model"]["merges"] == ["a b"]
+
+
+def test_skipping_zeros_races_the_conversion_without_it(pages, contests, monkeypatch, tmp_path):
+    def convert(command, *_):
+        command[-1].write_text("dense" if "POWERINFER2_SKIP_ZEROS=0" in command else "skips")
+
+    @contextlib.contextmanager
+    def resident(_, job, mib):
+        rate = {"skips": 30, "dense": 20}[Path(job["path"]).read_text()] / (2 if mib else 1)
+        yield lambda _: {"decode": rate, "prefill": 100}
+
+    monkeypatch.setattr(zeros, "HOME", tmp_path)
+    monkeypatch.setattr(models.Subject, "checkpoint", lambda _: tmp_path)
+    monkeypatch.setattr(zeros.Nemotron, "zero_shares", lambda *_: [0.9, 0.92])
+    monkeypatch.setattr(cap, "run", convert)
+    monkeypatch.setattr(cap, "resident", resident)
+    start_tables("zeros")
+    zeros.main(["--publish", "--cap", "300"])
+    for row in ("none | 128 | 30.0 / 20.0 | 1.50", "300 MiB | 128 | 15.0 / 10.0 | 1.50"):
+        assert re.search(rf"{re.escape(row)} .* 91\.0% ", pages("docs/benchmarks.md"))
+
+    monkeypatch.setattr(cap, "run", lambda command, *_: command[-1].write_text("dense"))
+    with pytest.raises(SystemExit, match="changed nothing"):
+        zeros.main([])

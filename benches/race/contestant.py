@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import resource
 import sys
 import time
 from pathlib import Path
@@ -60,15 +61,23 @@ def stay_resident() -> None:
         model.reset()
 
 
-def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
-    """Evaluates the same prompt and the same answer, and is spared the sampling."""
+def llama_loaded(path: str, *, repack: bool, mapped: bool) -> Any:
     import llama_cpp as llama
 
     llama.llama_backend_init()
-    model_options = llama.llama_model_default_params()
-    # Repacked weights are faster, but they are a second copy, which under a cap gets it killed.
-    model_options.use_extra_bufts = job["warm_up"]
-    model = llama.llama_model_load_from_file(job["path"].encode(), model_options)
+    options = llama.llama_model_default_params()
+    options.use_extra_bufts = repack
+    if not mapped:
+        options.load_mode = llama.LLAMA_LOAD_MODE_DIRECT_IO
+    if not (model := llama.llama_model_load_from_file(path.encode(), options)):
+        sys.exit(f"llama.cpp cannot load {path}")
+    return model
+
+
+def llama_timed(model: Any, job: dict[str, Any]) -> dict[str, Any]:
+    """Evaluates the same prompt and the same answer, and is spared the sampling."""
+    import llama_cpp as llama
+
     options = llama.llama_context_default_params()
     options.n_ctx = options.n_batch = job["context"]
     options.n_threads = options.n_threads_batch = job["threads"]
@@ -85,13 +94,36 @@ def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
     if job["warm_up"]:
         evaluate(job["prompt_ids"][:64])
         llama.llama_memory_clear(llama.llama_get_memory(context), True)
+    read_before = disk_bytes()
     prefill = len(job["prompt_ids"]) / evaluate(job["prompt_ids"])
     times: list[float] = []
     for token in job["answer"][:-1]:
         # Under a cap it needs about a second a token. It stops early, at the rate that it reached.
         if sum(times) < job["seconds"]:
             times.append(evaluate([token]))
-    return {"prefill": prefill, "decode": len(times) / sum(times)}
+    read = disk_bytes() - read_before
+    llama.llama_free(context)
+    return {"prefill": prefill, "decode": len(times) / sum(times), "disk_bytes": read}
+
+
+def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
+    # Repacked weights are faster, but they are a second copy, which under a cap gets it killed.
+    return llama_timed(llama_loaded(job["path"], repack=job["warm_up"], mapped=True), job)
+
+
+def llama_cpp_large(job: dict[str, Any]) -> dict[str, Any]:
+    """For a file that nearly fills the memory. One load serves both kinds of attention.
+
+    Repacked weights are read without a memory map, so that there is only one copy of them.
+    """
+    model = llama_loaded(job["path"], repack=job["repack"], mapped=not job["repack"])
+    tries = [llama_timed(model, job | {"flash_attention": on}) for on in (False, True)]
+    return {key: max(result[key] for result in tries) for key in tries[0]}
+
+
+def disk_bytes() -> int:
+    """What this process has read from the disk so far, by page faults too."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
 def peak_bytes() -> int:
@@ -104,5 +136,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "resident":
         stay_resident()
     else:
-        engine = {"powerinfer2": powerinfer2, "llama.cpp": llama_cpp}[sys.argv[1]]
+        engines = {"powerinfer2": powerinfer2, "llama.cpp": llama_cpp}
+        engine = (engines | {"llama.cpp-large": llama_cpp_large})[sys.argv[1]]
         print(json.dumps(engine(json.load(sys.stdin)) | {"peak": peak_bytes()}))

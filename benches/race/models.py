@@ -69,10 +69,10 @@ SUBJECTS = {subject.name: subject for subject in _ALL}
 REAL = ["small", "moe", "dense"]
 
 
-def prompt(path: Path, length: int) -> tuple[str, list[int]]:
+def prompt(path: Path, length: int, memory: int | None = None) -> tuple[str, list[int]]:
     """Prose of `length` tokens, and those. One of over 256 repeats itself."""
     text = Path(__file__).with_name("prompt.txt").read_text() * (1 + length // 257)
-    with powerinfer2.load(path, context=256) as model:
+    with powerinfer2.load(path, context=256, memory=memory) as model:
         ids = model.tokenize(text)[:length]
         text = model.detokenize(ids)
         assert model.tokenize(text) == ids

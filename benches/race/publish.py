@@ -83,10 +83,11 @@ def merge(marker: str, measured: list[Row], key: tuple[str, ...]) -> list[Row]:
     """Puts rows into a table of the benchmarks, and returns the whole table.
 
     A measured row replaces the one that agrees with it in the `key` columns. The others stay.
+    A new table starts as an empty line between its markers.
     """
     (old,) = _region(marker).findall((ROOT / BENCHMARKS).read_text(encoding="utf-8"))
-    titles, _, *lines = (line[2:-2].split(" | ") for line in old.split("\n"))
-    rows = [dict(zip(titles, line, strict=True)) for line in lines] + measured
+    titles, *lines = (line[2:-2].split(" | ") for line in old.split("\n"))
+    rows = [dict(zip(titles, line, strict=True)) for line in lines[1:]] + measured
     rows = list({tuple(row[title] for title in key): row for row in rows}.values())
     _replace(BENCHMARKS, marker, table(rows))
     return rows

@@ -1,0 +1,68 @@
+"""Races a synthetic Nemotron-H with and without skipping the down columns of dead neurons."""
+
+import argparse
+import filecmp
+import sys
+from pathlib import Path
+
+import cap
+import models
+import publish
+from models import HOME, Subject
+from nemotron_weights import TOP_K, Nemotron
+from regression import CONVERT, Side, Work, compare
+from speed import machine
+
+SWITCH = "POWERINFER2_SKIP_ZEROS"
+# The share of zeros is counted over this many tokens of the prompt.
+COUNTED_TOKENS = 64
+
+
+def converted(checkpoint: Path, *, skips: bool, reuse: bool) -> Path:
+    path = HOME / f"{checkpoint.name}-{'skipping' if skips else 'dense'}-q4.pi2"
+    if not (reuse and path.exists()):
+        setting = ["-u", SWITCH] if skips else [f"{SWITCH}=0"]
+        cap.run(["env", *setting, sys.executable, "-c", CONVERT, checkpoint, path], "", None)
+    return path
+
+
+def main(command_line: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=Nemotron.layers, help="blocks of any kind")
+    parser.add_argument("--experts", type=int, default=Nemotron.experts)
+    parser.add_argument("--cap", type=int, default=300, help="MiB, for the capped row")
+    parser.add_argument("--only", choices=("ram", "capped"), help="do one part only")
+    parser.add_argument("--rounds", type=int, default=3, help="each starts both processes anew")
+    parser.add_argument("--bursts", type=int, default=6, help="for each side in a round")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
+    parser.add_argument("--publish", action="store_true", help="rewrite the docs' rows")
+    arguments = parser.parse_args(command_line)
+    if arguments.layers < 2 or arguments.experts < TOP_K:
+        parser.error(f"a mixture needs at least 2 --layers and {TOP_K} --experts")
+
+    weights = Nemotron(layers=arguments.layers, experts=arguments.experts)
+    subject = Subject(f"synthetic-nemotron-{weights.layers}x{weights.experts}", weights, None)
+    checkpoint = subject.checkpoint()
+    files = [converted(checkpoint, skips=skips, reuse=arguments.reuse) for skips in (True, False)]
+    if filecmp.cmp(*files, shallow=False):
+        sys.exit(f"{SWITCH}=0 changed nothing in the file; install a powerinfer2 that skips zeros.")
+    _, ids = models.prompt(files[0], COUNTED_TOKENS)
+    shares = weights.zero_shares(checkpoint, ids)
+
+    print("Pairs are with the skipping / without it.\n")
+    sides = [Side(Path(sys.executable), file) for file in files]
+    rows: list[publish.Row] = []
+    for part, mib in {"ram": None, "capped": arguments.cap}.items():
+        if arguments.only in (None, part):
+            work = Work(subject.name, mib, arguments.bursts)
+            row = compare(work, sides, arguments.rounds, arguments.threads)
+            row["zeros"] = f"{sum(shares) / len(shares):.1%}"
+            rows.append(row | {"machine": machine(arguments.threads)})
+            publish.print_last(rows)
+    if arguments.publish:
+        publish.merge("zeros", rows, key=("model", "cap"))
+
+
+if __name__ == "__main__":
+    main()
