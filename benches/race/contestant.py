@@ -114,9 +114,10 @@ def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
 def llama_cpp_large(job: dict[str, Any]) -> dict[str, Any]:
     """For a file that nearly fills the memory. One load serves both kinds of attention.
 
-    Repacked weights are read without a memory map, so that there is only one copy of them.
+    The weights are read without a memory map. Repacking them then makes no second copy, and the
+    kernel cannot drop them from its page cache.
     """
-    model = llama_loaded(job["path"], repack=job["repack"], mapped=not job["repack"])
+    model = llama_loaded(job["path"], repack=job["repack"], mapped=False)
     tries = [llama_timed(model, job | {"flash_attention": on}) for on in (False, True)]
     return {key: max(result[key] for result in tries) for key in tries[0]}
 

@@ -19,10 +19,12 @@ import publish
 from imports import TIMED_IMPORT
 from models import HOME
 from peer import Peer
-from speed import ANSWER_TOKENS, PEER_SECONDS, PHASES, Result, machine
+from speed import PHASES, Result, machine
 
 CAPS_MIB = (4096, 2048)
-PROMPT_TOKENS, CONTEXT = 256, 512
+PROMPT_TOKENS, ANSWER_TOKENS, CONTEXT = 256, 64, 512
+# In each of its four tries of a round, llama.cpp stops decoding after this long.
+PEER_SECONDS = 3
 # Random weights never end an answer, so `run` is given a length, and no other flag.
 RUN_ARGUMENTS = ("Why is the sky blue?", "--max-tokens", "32")
 # What llama.cpp needs beside its weights: Python, the recurrent state and compute buffers.
@@ -90,14 +92,13 @@ def require_room(gguf: Path) -> None:
 
 
 def run_peer(peer: Peer, gguf: Path, job: Result) -> Result:
-    """For each phase, llama.cpp's best over repacked and mapped weights, all of them in RAM."""
+    """For each phase, llama.cpp's best with and without repacking, and with either attention."""
     require_room(gguf)
     job = job | {"path": str(gguf), "seconds": PEER_SECONDS}
     tries = [
         cap.contest(peer.python, "llama.cpp-large", job | {"repack": repack}, None)
         for repack in (False, True)
     ]
-    cap.evict(gguf)
     if (read := max(result["disk_bytes"] for result in tries)) > PEER_DISK_BYTES:
         sys.exit(
             f"llama.cpp read {read >> 20} MiB from the disk while it was timed, so it was not in "
