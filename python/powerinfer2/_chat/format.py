@@ -8,6 +8,7 @@ from .. import _core
 from .._results import Token
 from .._template.meter import Meter, OverLimitError
 from ..errors import TemplateError
+from . import harmony
 from .disguise import Disguise, Spellings, private_characters
 from .messages import Conversation, MarkedText, Message
 from .turn_ends import Respelling, closing_tokens
@@ -42,6 +43,7 @@ class ChatFormat:
             Token(token.id, token.text, token.is_control)
             for token in sorted(tokenizer.added_tokens(), key=lambda token: token.id)
         ]
+        self._dividers = harmony.dividers(self.added_tokens)
 
     @cached_property
     def turn_ends(self) -> list[int]:
@@ -75,9 +77,12 @@ class ChatFormat:
         self, template: "Template", conversation: Conversation, disguise: Disguise, meter: Meter
     ) -> str:
         messages = []
-        for message in conversation.messages:
+        for given in conversation.messages:
             # The assistant's own turns may hold markup that the model generated.
-            hidden = self._controls if message["role"] == "assistant" else self._markup
+            is_reply = given["role"] == "assistant"
+            hidden = self._controls if is_reply else self._markup
+            has_channels = is_reply and self._dividers
+            message = harmony.without_channels(given, meter) if has_channels else given
             disguised = disguise.apply(message, hidden)
             if isinstance(content := message.get("content"), MarkedText):
                 before, after = disguise.apply([content.before, content.after], hidden)
@@ -107,16 +112,16 @@ class ChatFormat:
 
     @cached_property
     def _controls(self) -> Spellings:
-        """What no message may write: the control tokens, and the token that ends a turn."""
+        """What no message may write: the control tokens, and the tokens that open or end a turn."""
         tokens = [token for token in self.added_tokens if token.is_control] + self._end_tokens
-        return Spellings(token.text for token in tokens)
+        return Spellings(token.text for token in tokens + self._dividers)
 
     @cached_property
     def _markup(self) -> Spellings:
         """Also the ordinary added tokens that the template knows, such as `<think>`."""
         source = self._source or ""
         known = [token for token in self.added_tokens if token.is_control or token.text in source]
-        return Spellings(token.text for token in known + self._end_tokens)
+        return Spellings(token.text for token in known + self._end_tokens + self._dividers)
 
     @cached_property
     def _end_tokens(self) -> list[Token]:
@@ -127,7 +132,8 @@ class ChatFormat:
                 continue
             except OverLimitError:
                 break
-            return closing_tokens(self._tokenizer, self.added_tokens, closing)
+            tokens = closing_tokens(self._tokenizer, self.added_tokens, closing)
+            return [token for token in tokens if token not in self._dividers]
         return []
 
     @cached_property

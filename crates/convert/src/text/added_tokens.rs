@@ -9,7 +9,7 @@ use crate::Result;
 use crate::settings::Settings;
 
 /// An entry of `added_tokens` in a `tokenizer.json`, whose format defines the fields.
-#[derive(Clone, Default, Deserialize, Serialize)]
+#[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
 pub(super) struct AddedToken {
     pub id: u32,
@@ -34,19 +34,27 @@ pub(super) fn declared(settings: &Settings) -> Result<Vec<AddedToken>> {
 }
 
 /// Adds the tokens that only the tokenizer's config declares, as transformers does on loading.
+pub(super) fn with_declared_tokens(json: String, declared: &[AddedToken]) -> String {
+    edited(json, |tokens| {
+        let ids = BTreeSet::from_iter(tokens.iter().map(|token| token.id));
+        tokens.extend(declared.iter().filter(|token| !ids.contains(&token.id)).cloned());
+    })
+}
+
+/// A `tokenizer.json` whose added tokens `edit` has changed.
 ///
 /// They are spliced into the text, because a parsed tree would be many times the file's size.
 /// A file that cannot be read here is left for the tokenizer's own parser to complain about.
-pub(super) fn with_declared_tokens(mut json: String, declared: &[AddedToken]) -> String {
+pub(super) fn edited(mut json: String, edit: impl FnOnce(&mut Vec<AddedToken>)) -> String {
     let Ok(parts) = serde_json::from_str::<BTreeMap<&str, &RawValue>>(&json) else { return json };
     let list = parts.get("added_tokens").map(|list| list.get());
     let Ok(listed) = serde_json::from_str::<Option<Vec<AddedToken>>>(list.unwrap_or("null")) else {
         return json;
     };
-    let mut tokens = listed.unwrap_or_default();
-    let (count, ids) = (tokens.len(), BTreeSet::from_iter(tokens.iter().map(|token| token.id)));
-    tokens.extend(declared.iter().filter(|token| !ids.contains(&token.id)).cloned());
-    if tokens.len() == count || parts.is_empty() {
+    let listed = listed.unwrap_or_default();
+    let mut tokens = listed.clone();
+    edit(&mut tokens);
+    if tokens == listed || parts.is_empty() {
         return json;
     }
     let tokens = serde_json::to_string(&tokens).expect("its fields are plain values");

@@ -1,20 +1,25 @@
 //! Reads a GGUF file's tokenizer, chat templates and sampling defaults as llama.cpp does.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::json;
 
+use super::added_tokens::AddedToken;
 use super::pre_tokenizers::PreTokenizer;
 use super::token_list::{Scheme, SpacePrefix, TokenKind, TokenList};
 use crate::Result;
 use crate::settings::Settings;
 use crate::source::gguf::{Metadata, Number};
+use crate::strings::Strings;
 
 const TOKEN_TYPES: &str = "tokenizer.ggml.token_type";
+const MERGES: &str = "tokenizer.ggml.merges";
 /// GGUF's numbers for two of the [`TokenKind`]s.
 const NORMAL: i64 = 1;
 const CONTROL: i64 = 3;
-/// Control tokens that end an answer even where the metadata does not say so.
+/// Control tokens that end an answer even where the metadata does not say so. A family's
+/// [`Markup`](super::markup::Markup) has the last word.
 const ENDS: [&str; 5] = ["<|im_end|>", "<|eot_id|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"];
 
 /// What a GGUF file has in place of a folder's text files.
@@ -46,7 +51,9 @@ impl GgufText {
             Ok(id.and_then(|id| usize::try_from(id).ok()).filter(|&id| id < count))
         };
         let (bos, eos) = (id("bos", model.bos)?, id("eos", model.eos)?);
-        let adds_bos = flag(metadata, "tokenizer.ggml.add_bos_token", model.adds_bos)?;
+        // Gemma 4 needs BOS, although its first GGUF files say that it has none.
+        let adds_bos = flag(metadata, "tokenizer.ggml.add_bos_token", model.adds_bos)?
+            || matches!(model.scheme, Scheme::Characters { .. });
         // A chat template can write BOS only if its spelling is matched whole.
         if let Some(bos) = bos.filter(|&bos| adds_bos && kinds[bos] == NORMAL) {
             kinds[bos] = CONTROL;
@@ -65,6 +72,7 @@ impl GgufText {
             "unk_token": spelled(id("unknown", None)?),
             "pad_token": spelled(id("padding", None)?),
             "add_bos_token": adds_bos,
+            "added_tokens_decoder": stripping_tokens(metadata, &spellings, &kinds),
             "chat_template": templates,
         });
 
@@ -95,9 +103,13 @@ impl TokenizerModel {
         match metadata.text(KEY)?.ok_or_else(|| metadata.lacks(KEY))? {
             "gpt2" => Self::take_byte_level(metadata, unnamed_pre_tokenizer),
             "llama" => Self::sentencepiece(metadata, tokens),
+            "gemma4" => {
+                let scheme = Scheme::Characters { merges: metadata.take_strings(MERGES)? };
+                Ok(Self { scheme, adds_bos: true, bos: None, eos: None })
+            }
             other => Err(metadata.unsupported(format_args!(
-                "has a tokenizer of the kind '{}', not gpt2 (BPE) or llama (SentencePiece); use \
-                 the original checkpoint",
+                "has a tokenizer of the kind '{}', not gpt2 (BPE), llama (SentencePiece) or \
+                 gemma4; use the original checkpoint",
                 other.escape_debug()
             ))),
         }
@@ -114,7 +126,7 @@ impl TokenizerModel {
                 name.escape_debug()
             )));
         };
-        let merges = metadata.take_strings("tokenizer.ggml.merges")?;
+        let merges = metadata.take_strings(MERGES)?;
         let scheme = Scheme::ByteLevel { merges, patterns, whole_words };
         Ok(Self { scheme, adds_bos, bos: None, eos: None })
     }
@@ -129,6 +141,27 @@ impl TokenizerModel {
         let scheme = Scheme::SentencePiece { scores, prefix };
         Ok(Self { scheme, adds_bos: true, bos: Some(1), eos: Some(2) })
     }
+}
+
+/// The added tokens that swallow the whitespace after them, by id. GGUF has no key for that, and
+/// llama.cpp knows Phi-3, whose chat template depends on it, by the model's name.
+fn stripping_tokens(
+    metadata: &Metadata,
+    spellings: &Strings,
+    kinds: &[i64],
+) -> BTreeMap<u32, AddedToken> {
+    let name = metadata.text("general.name").ok().flatten().unwrap_or_default().to_lowercase();
+    if !name.contains("phi-3") && !name.contains("phi3") {
+        return BTreeMap::new();
+    }
+    let stripping = spellings.iter().zip(kinds).zip(0..).filter_map(|((spelling, &kind), id)| {
+        let kind = TokenKind::numbered(kind);
+        (kind.is_added() && !["<unk>", "<s>", "<|endoftext|>"].contains(&spelling)).then(|| {
+            let plain = AddedToken::new(id, spelling, kind != TokenKind::UserDefined);
+            (id, AddedToken { rstrip: true, ..plain })
+        })
+    });
+    stripping.collect()
 }
 
 /// The list under `key`, which has a number for each of the `tokens`, or else `default` for each.

@@ -2,6 +2,7 @@
 
 mod added_tokens;
 mod gguf;
+mod markup;
 mod pre_tokenizers;
 mod sentencepiece;
 mod template;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 
 use self::added_tokens::{AddedToken, with_declared_tokens};
 pub(crate) use self::gguf::GgufText;
+use self::markup::Markup;
 use crate::calibration::{MAX_TOKENS, MIN_TOKENS};
 use crate::settings::Settings;
 use crate::{Error, Origin, Result};
@@ -98,9 +100,14 @@ impl TextFiles {
             specials.extend(more.into_iter().map(Spelled::content));
         }
         let tokenizer_json = match token_list {
-            Some(list) => list.to_json(origin, &[])?,
+            Some(list) => list.to_json(origin, &added_tokens::declared(&settings)?)?,
             None => tokenizer_json(origin, family, &settings, &specials, vocabulary)?,
         };
+        let mut markups = Vec::new();
+        let tokenizer_json = added_tokens::edited(tokenizer_json, |tokens| {
+            markups = Markup::in_use(|text| tokens.iter().any(|token| token.content == text));
+            markups.iter().for_each(|markup| markup.mark(tokens));
+        });
         platform::trim_heap();
         let tokenizer = Tokenizer::parse(tokenizer_json.as_bytes(), None).map_err(|why| {
             Error::checkpoint(&origin.file(TOKENIZER), format_args!("cannot be used: {why}"))
@@ -114,17 +121,15 @@ impl TextFiles {
             Some(true) => tokenizer.inserted_bos().or(named("bos_token")),
             _ => tokenizer.inserted_bos(),
         };
-        let mut eos = Vec::from_iter(named("eos_token"));
-        for source in [config, &generation] {
-            let ids = match source.or("eos_token_id", Ids::Several(Vec::new()))? {
-                Ids::One(id) => vec![id],
-                Ids::Several(ids) => ids,
-            };
-            eos.extend(ids.into_iter().filter_map(|id| u32::try_from(id).ok()));
+        let mut eos = BTreeSet::from_iter(named("eos_token"));
+        for source in [config, &config.section("text_config"), &generation] {
+            eos.extend(stated_ends(source)?);
         }
-        eos.retain(exists);
-        eos.sort_unstable();
-        eos.dedup();
+        for markup in markups {
+            eos.extend(markup.ends.iter().filter_map(|spelling| tokenizer.id_of(spelling)));
+            eos.retain(|&id| markup.dividers.iter().all(|text| tokenizer.id_of(text) != Some(id)));
+        }
+        let eos = eos.into_iter().filter(exists).collect();
 
         let bos = bos.filter(exists);
         // llama.cpp starts a chat with BOS if it does plain text. transformers leaves that to the
@@ -143,6 +148,15 @@ impl TextFiles {
             calibration.map(|text| calibration_tokens(&tokenizer, text, vocabulary)).transpose()?;
         Ok(Self { tokenizer_json, text, sampling, max_tokens, calibration })
     }
+}
+
+/// The ids under a config's `eos_token_id`.
+fn stated_ends(config: &Settings) -> Result<Vec<u32>> {
+    let ids = match config.or("eos_token_id", Ids::Several(Vec::new()))? {
+        Ids::One(id) => vec![id],
+        Ids::Several(ids) => ids,
+    };
+    Ok(ids.into_iter().filter_map(|id| u32::try_from(id).ok()).collect())
 }
 
 /// The [`RARE_FILES`] that a folder has, and that no usual file takes the place of.

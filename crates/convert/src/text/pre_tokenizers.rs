@@ -5,6 +5,8 @@ const CONTRACTIONS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 /// The space or mark that may start a word.
 const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
 const MARKS: &str = r" ?[^\s\p{L}\p{N}]+";
+/// [`MARKS`] without Unicode's combining marks, such as accents and vowel signs.
+const UNCOMBINED_MARKS: &str = r" ?[^\s\p{L}\p{M}\p{N}]+";
 const BLANKS: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 const UPPER: &str = r"[\p{L}\p{M}&&[^a-z]]";
 const LOWER: &str = r"[\p{L}\p{M}&&[^A-Z]]";
@@ -37,6 +39,8 @@ impl PreTokenizer {
         let llama3 = &format!(r"{words}|\p{{N}}{{1,3}}|{MARKS}[\r\n]*|{BLANKS}");
         let qwen2 = &format!(r"{words}|\p{{N}}|{MARKS}[\r\n]*|{BLANKS}");
         let tekken = &format!(r"{cased_words}|\p{{N}}|{MARKS}[\r\n/]*|{BLANKS}");
+        let o200k =
+            &format!(r"(?:{cased_words}){CONTRACTIONS}?|\p{{N}}{{1,3}}|{MARKS}[\r\n/]*|{BLANKS}");
         Some(match name {
             "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "trillion" | "granite-docling"
             | "gigachat" | "a.x-4.0" | "mellum" | "exaone4" | "modern-bert" | "roberta-bpe"
@@ -50,6 +54,11 @@ impl PreTokenizer {
             "smaug-bpe" | "dbrx" | "chatglm-bpe" => Self::new(&[llama3]),
             "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "megrez" | "kormo" | "f2llmv2"
             | "domyn-edge" | "hunyuan" | "solar-open" | "grok-2" => Self::new(&[qwen2]),
+            // Qwen2's, but a combining mark belongs to its word.
+            "qwen35" => Self::new(&[&format!(
+                r"{CONTRACTIONS}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}|{UNCOMBINED_MARKS}[\r\n]*|{BLANKS}"
+            )]),
+            "gpt-4o" | "llama4" | "kanana2" | "talkie" | "minimax-m2" => Self::new(&[o200k]),
             "tekken" | "pixtral" | "nemotron-3.5-embed" => {
                 Self { whole_words: true, adds_bos: true, ..Self::new(&[tekken]) }
             }

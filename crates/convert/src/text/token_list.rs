@@ -48,6 +48,11 @@ impl TokenKind {
             _ => Self::Normal,
         }
     }
+
+    /// Whether such a token is matched whole in a text, before that is split.
+    pub fn is_added(self) -> bool {
+        matches!(self, Self::Unknown | Self::Control | Self::UserDefined)
+    }
 }
 
 /// Where SentencePiece puts a space before the text.
@@ -71,6 +76,12 @@ pub(super) enum Scheme {
         patterns: Vec<String>,
         /// Whether a word that is a token is taken whole, whatever the merges would give.
         whole_words: bool,
+    },
+    /// Gemma 4's BPE, on the characters of whole lines. Spaces and bytes are spelled as in
+    /// SentencePiece.
+    Characters {
+        /// As in [`Self::ByteLevel`].
+        merges: Strings,
     },
     /// SentencePiece's BPE, which joins the neighbours that make the token with the best score.
     SentencePiece {
@@ -153,15 +164,13 @@ impl TokenList {
         let ids = self.ids();
         let json = match &self.scheme {
             Scheme::ByteLevel { merges, patterns, .. } => {
-                let is_usable = |merge: &&str| {
-                    merge.split_once(' ').is_some_and(|(left, right)| {
-                        let is_token = |spelling: &str| ids.contains_key(spelling);
-                        !right.contains(' ')
-                            && [left, right, &[left, right].concat()].into_iter().all(is_token)
-                    })
-                };
-                let merges = merges.iter().filter(is_usable);
-                self.write(&ids, declared, byte_level_stages(patterns), merges)
+                self.write(&ids, declared, byte_level_stages(patterns), usable(merges, &ids))
+            }
+            Scheme::Characters { merges } => {
+                let lines = split(r"\n+");
+                let stages =
+                    Stages { pre_tokenizer: lines, ..sentencepiece_stages(SpacePrefix::Never) };
+                self.write(&ids, declared, stages, usable(merges, &ids))
             }
             Scheme::SentencePiece { scores, prefix } => {
                 let too_large = || Error::checkpoint(origin.path, "has too large a tokenizer");
@@ -179,7 +188,9 @@ impl TokenList {
         let vocab = self.spellings.bytes() + 12 * self.spellings.len();
         vocab
             + match &self.scheme {
-                Scheme::ByteLevel { merges, .. } => merges.bytes() + 4 * merges.len(),
+                Scheme::ByteLevel { merges, .. } | Scheme::Characters { merges } => {
+                    merges.bytes() + 4 * merges.len()
+                }
                 Scheme::SentencePiece { .. } => 3 * vocab,
             }
     }
@@ -238,21 +249,20 @@ impl TokenList {
         stages: Stages,
         merges: impl Iterator<Item: Serialize> + Clone,
     ) -> String {
-        use TokenKind::{Control, Unknown, UserDefined};
+        use TokenKind::{Unknown, UserDefined};
 
         let declared = BTreeMap::from_iter(declared.iter().map(|token| (token.id, token)));
         let added = self.tokens(ids).filter_map(|(spelling, id)| {
             let kind = self.kinds[id as usize];
             let plain = || AddedToken::new(id, spelling, kind != UserDefined);
-            matches!(kind, Unknown | Control | UserDefined)
-                .then(|| declared.get(&id).map_or_else(plain, |&token| token.clone()))
+            kind.is_added().then(|| declared.get(&id).map_or_else(plain, |&token| token.clone()))
         });
         let is_sentencepiece = matches!(self.scheme, Scheme::SentencePiece { .. });
         let unknown = self.tokens(ids).find(|&(_, id)| self.kinds[id as usize] == Unknown);
         let model = Bpe {
             unk_token: unknown.filter(|_| is_sentencepiece).map(|(spelling, _)| spelling.into()),
             fuse_unk: is_sentencepiece,
-            byte_fallback: is_sentencepiece,
+            byte_fallback: !matches!(self.scheme, Scheme::ByteLevel { .. }),
             ignore_merges: matches!(self.scheme, Scheme::ByteLevel { whole_words: true, .. }),
             vocab: Entries(self.tokens(ids)),
             merges: Items(merges),
@@ -262,17 +272,27 @@ impl TokenList {
     }
 }
 
-fn byte_level_stages(patterns: &[String]) -> Stages {
-    let split = |pattern| {
-        json!({
-            "type": "Split", "pattern": {"Regex": pattern},
-            "behavior": "Isolated", "invert": false,
+/// The `merges` that join two tokens into a third.
+fn usable<'a>(merges: &'a Strings, ids: &Ids) -> impl Iterator<Item = &'a str> + Clone {
+    merges.iter().filter(|merge| {
+        merge.split_once(' ').is_some_and(|(left, right)| {
+            let is_token = |spelling: &str| ids.contains_key(spelling);
+            !right.contains(' ') && [left, right, &[left, right].concat()].into_iter().all(is_token)
         })
-    };
+    })
+}
+
+/// A pre-tokenizer that cuts a text before and after each match of a regular expression.
+fn split(pattern: &str) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+}
+
+fn byte_level_stages(patterns: &[String]) -> Stages {
     let bytes = json!({
         "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false,
     });
-    let steps = Vec::from_iter(patterns.iter().map(split).chain([bytes.clone()]));
+    let steps =
+        Vec::from_iter(patterns.iter().map(|pattern| split(pattern)).chain([bytes.clone()]));
     let pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
     Stages { normalizer: Value::Null, pre_tokenizer, decoder: bytes }
 }
