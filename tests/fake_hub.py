@@ -54,6 +54,8 @@ class Hub(contextlib.ExitStack):
         self.ignores_ranges = self.corrupts = self.is_gated = False
         self.corrupt_offset = -9
         """Which byte of a file of weights comes wrong with `corrupts`."""
+        self.flips = []
+        """Whether that byte comes wrong in each of the next transfers that have it."""
         self.page_entries = 1000
         self.transfers, self.tokens = [], {"hub": set(), "storage": set()}
         self.stalled, self.resume = threading.Event(), threading.Event()
@@ -147,9 +149,6 @@ class Hub(contextlib.ExitStack):
         fault = self.faults[name].pop(0) if self.faults.get(name) else Cut(len(data))
         if isinstance(fault, int):
             return _reply(request, fault, {})
-        if self.corrupts and name.endswith(WEIGHTS):
-            data = bytearray(data)
-            data[self.corrupt_offset] ^= 1
         status, start, end = 200, 0, len(data)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers["Range"] or "")
         if asked and not self.ignores_ranges:
@@ -159,6 +158,10 @@ class Hub(contextlib.ExitStack):
             if start == outage.offset and not outage.stalls:
                 return _reply(request, 503, {})
             fault = Cut(outage.offset - start, outage.stalls)
+        has_byte = name.endswith(WEIGHTS) and start <= self.corrupt_offset % len(data) < end
+        if has_byte and (self.flips.pop(0) if self.flips else self.corrupts):
+            data = bytearray(data)
+            data[self.corrupt_offset] ^= 1
         self.on_transfer()
         body = data[start:end][: fault.bytes]
         self.transfers.append(Transfer(name, start, len(body)))

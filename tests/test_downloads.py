@@ -11,14 +11,19 @@ import time
 import warnings
 from functools import partial
 
+import checkpoints
 import fake_hub
+import gguf
 import gguf_files
 import huggingface_hub
+import numpy as np
 import pytest
+import test_streaming as streaming
 from fake_hub import Cut
 
 import powerinfer2
 from powerinfer2 import _delegation
+from powerinfer2._hub import origin, running_hash
 from powerinfer2.cli import main
 
 SHARD = "model.safetensors"
@@ -207,6 +212,93 @@ def test_a_listed_hub_model_is_converted_again_if_damaged(hub, is_right):
         file.seek(path.stat().st_size // 2)
         file.write(b"spoiled" * 1000)
     assert is_right(path.stem)
+
+
+def serve_gguf(hub, tmp_path, moved=(), before=None):
+    """Puts the `moved` tensors last, or `before` another. Gives the file and a byte of each."""
+    hub.folder = tmp_path / "served"
+    hub.folder.mkdir()
+    config = streaming.DENSE | {"num_hidden_layers": 4}
+    tensors = gguf_files.arranged(config, checkpoints.weights(config))
+    tensors["rope_freqs.weight"] = np.ones(config["head_dim"] // 2, np.float32)
+    kind = gguf.GGMLQuantizationType.Q8_0
+    for key in [key for key, own in tensors.items() if own.ndim > 1]:
+        tensors[key] = gguf.quantize(tensors[key].astype("f"), kind), kind
+    keys = [key for key in tensors if key not in moved]
+    keys.sort(key=lambda key: int(key.split(".")[1]) if "blk" in key else -1)
+    place = keys.index(before) if before else len(keys)
+    keys[place:place] = moved
+    file = gguf_files.write(hub.folder / streaming.NAME, config, {k: tensors[k] for k in keys})
+    return file, {own.name: int(own.data_offset) + 4 for own in gguf.GGUFReader(file).tensors}
+
+
+def assert_refused(tmp_path):
+    with pytest.raises(powerinfer2.DownloadError, match="SHA-256"):
+        powerinfer2.convert(streaming.SOURCE)
+    assert not list(tmp_path.glob("cache/*.pi2*"))
+
+
+def is_sound(tmp_path):
+    """Whether the conversion in the cache folder ends as one that nothing disturbs."""
+    resumed = powerinfer2.convert(streaming.SOURCE).read_bytes()
+    return resumed == powerinfer2.convert(streaming.SOURCE, tmp_path / "sound.pi2").read_bytes()
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize(
+    ("tensor", "before", "flips"),
+    [
+        ("output_norm.weight", None, [True]),
+        ("rope_freqs.weight", None, [True]),  # It is read with the header.
+        # The hash passes this tensor two layers before the converter needs it.
+        ("blk.3.ffn_norm.weight", "blk.1.ffn_up.weight", [False, True]),
+    ],
+)
+def test_a_tensor_out_of_turn_is_checked(hub, tmp_path, tensor, before, flips, resumes):
+    _, byte_of = serve_gguf(hub, tmp_path, [tensor], before)
+    powerinfer2.convert(streaming.SOURCE, tmp_path / "sound.pi2")
+    hub.corrupt_offset, hub.flips = byte_of[tensor], list(flips)
+    if resumes:
+        streaming.cut_off(hub, byte_of["blk.2.ffn_up.weight"])
+    assert_refused(tmp_path)
+
+
+@pytest.mark.parametrize("is_wrong_at_first", [False, True])
+def test_a_new_start_is_judged_by_its_own_bytes(hub, tmp_path, monkeypatch, is_wrong_at_first):
+    outer = ["token_embd.weight", "output_norm.weight", "output.weight"]
+    _, byte_of = serve_gguf(hub, tmp_path, outer)
+    monkeypatch.setattr(running_hash, "_REFETCH_SHARE", 0.2)  # A tiny model's table is that large.
+    hub.corrupts, hub.corrupt_offset = is_wrong_at_first, byte_of["blk.1.ffn_up.weight"]
+    streaming.cut_off(hub, byte_of["blk.3.ffn_up.weight"])
+    os.truncate(*tmp_path.glob("cache/*.pi2.partial"), 0)
+    hub.corrupts = not is_wrong_at_first
+    if is_wrong_at_first:
+        assert is_sound(tmp_path)
+    else:
+        assert_refused(tmp_path)
+
+
+def test_a_stop_just_after_a_wrong_hash_leaves_nothing_to_publish(hub, tmp_path, monkeypatch):
+    def stop_afterwards(self, finish=origin.Download.finish_staging):
+        raise powerinfer2.DownloadError(f"stopped at {finish(self)}")
+
+    hub.corrupt_offset, hub.flips = serve_gguf(hub, tmp_path)[1]["blk.1.ffn_up.weight"], [True]
+    with monkeypatch.context() as first_run:
+        first_run.setattr(origin.Download, "finish_staging", stop_afterwards)
+        with pytest.raises(powerinfer2.DownloadError, match="stopped at False"):
+            powerinfer2.convert(streaming.SOURCE)
+    assert is_sound(tmp_path)
+
+
+@pytest.mark.parametrize("wrong", [None, "blk.0.ffn_up.weight", "output_norm.weight"])
+def test_resuming_from_the_whole_file_checks_what_had_come(hub, tmp_path, wrong):
+    _, byte_of = serve_gguf(hub, tmp_path, ["output_norm.weight"])
+    hub.corrupts, hub.corrupt_offset = bool(wrong), byte_of.get(wrong, 0)
+    streaming.cut_off(hub, byte_of["blk.2.ffn_up.weight"])
+    hub.corrupts, hub.ignores_ranges = False, True
+    if wrong:
+        assert_refused(tmp_path)
+    assert is_sound(tmp_path)
 
 
 def start_converting(*arguments):

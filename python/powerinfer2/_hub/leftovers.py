@@ -1,12 +1,14 @@
 """What an unfinished download has on the disk, so that it can be resumed, listed and removed."""
 
 import json
+import os
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from .. import _cache
+from ..errors import StorageError
 
 _COMMIT = "commit-"
 _RECORD_SUFFIX = ".incoming"
@@ -92,6 +94,29 @@ def remove_spool(output: Path) -> None:
     shutil.rmtree(spool_folder(output), ignore_errors=True)
     with suppress(OSError):
         _download_folder(output).rmdir()
+
+
+def journal_path(output: Path) -> Path:
+    """The converter's file that lets a later run resume the conversion to `output`."""
+    return output.with_name(f"{output.name}.journal")
+
+
+def remove_journal(output: Path) -> None:
+    """Keeps any later run from resuming the conversion to `output`, even after a power cut."""
+    journal = journal_path(output)
+    try:
+        journal.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"cannot remove {journal}, which belongs to a damaged download: {error.strerror}; "
+            "remove it, and try again"
+        ) from error
+    with suppress(OSError):  # Not every file system can sync a folder.
+        folder = os.open(journal.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def _download_folder(output: Path) -> Path:

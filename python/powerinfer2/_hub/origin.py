@@ -7,10 +7,19 @@ from pathlib import Path
 
 from .. import _core
 from .._gguf import parts
-from .._origins import Origin, RangedFile, ShardRange, require_room
+from .._origins import Origin, RangedFile, ShardRange, open_file, require_room
 from ..errors import CheckpointError, DownloadError, UnsupportedModelError
 from . import tags
-from .leftovers import Partials, remove_shard_folders, remove_spool, shard_folder, spool_folder
+from .hash_record import HashRecord
+from .leftovers import (
+    Partials,
+    journal_path,
+    remove_journal,
+    remove_shard_folders,
+    remove_spool,
+    shard_folder,
+    spool_folder,
+)
 from .remote import NotOnHubError, RemoteShard
 from .repository import Repository
 from .snapshot import Snapshot, listed_files
@@ -142,6 +151,9 @@ class Download(Origin):
         # An earlier run may have converted every layer, and have stopped before this check.
         is_sound = self._spool().is_sound()
         self.close()
+        if not is_sound:
+            # The spool has the only evidence against the output, so it must outlast the journal.
+            remove_journal(self.output)
         remove_spool(self.output)
         return is_sound
 
@@ -173,8 +185,6 @@ class Download(Origin):
         if self._snapshot.is_reachable:
             # What came of files that are staged, or have changed on the hub, is of no more use.
             self._partials.remove(but_etags={self._snapshot.remote(s).etag for s in missing})
-        if not self._staged:
-            remove_spool(self.output)
         spooled = sum(path.stat().st_size for path in spool_folder(self.output).glob("*"))
         file_bytes = max(file_bytes - spooled, 0)
         if self._own:
@@ -184,6 +194,28 @@ class Download(Origin):
             advice += ", or convert it with `drop_shards=True` (--drop-shards)"
         needs = {self.output: file_bytes, self._own or self._snapshot.folder: self._room(missing)}
         require_room(needs, advice)
+        self._check_formerly_staged()
+        if not self._staged:
+            remove_spool(self.output)
+
+    def _check_formerly_staged(self) -> None:
+        """A part that is now read whole may have been staged by the run that this one resumes."""
+        if not journal_path(self.output).exists():
+            return
+        for part in (part for part in self.gguf_parts if part not in self._staged):
+            record = HashRecord(spool_folder(self.output), self._snapshot.etag(part))
+            if not record.marks:
+                continue
+            with open_file(self.fetch(part)) as (whole, _):
+                is_sound = record.agrees_with(whole)
+            if not is_sound:
+                remove_journal(self.output)
+                remove_spool(self.output)
+                raise DownloadError(
+                    f"what an earlier run converted of {part} does not have the SHA-256 of the "
+                    "whole file, so it has been deleted; try again"
+                )
+            record.path.unlink()
 
     def _room(self, missing: list[str]) -> int:
         """The most disk space that the `missing` shards will take, beyond what they have now."""

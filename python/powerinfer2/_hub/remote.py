@@ -90,6 +90,8 @@ class RemoteShard:
         """Whether the server has answered a request for a range with the whole file."""
         self.is_abandoned = False
         """Another thread sets it, and a request that fails is then not tried again."""
+        self.reads_past_header: set[tuple[int, bytes]] = set()
+        """What `read_at` has given that does not adjoin the header, each with its offset."""
         # What `read_at` has read from offset 0 on. The converter may parse a header twice.
         self._header = bytearray()
         # The request that `read_at` has open, and what it has given from `_position` on.
@@ -99,7 +101,8 @@ class RemoteShard:
     def read_at(self, offset: int, count: int) -> bytes:
         """For small reads. Adjacent ones share a request, and at most twice as much is fetched."""
         if offset > (known := len(self._header)):
-            return self._read(offset, count)
+            self.reads_past_header.add((offset, read := self._read(offset, count)))
+            return read
         if offset + count > known:
             self._header += self._read(known, offset + count - known)
         return bytes(self._header[offset : offset + count])

@@ -1,114 +1,120 @@
 """The SHA-256 of a file that is never here whole, kept from one run of a conversion to the next."""
 
-import os
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from .. import _core
 from .download import SHA256_DIGITS
+from .hash_record import Copy, HashRecord, Mark
 from .remote import RemoteShard
 
-# At most this share of a file is downloaded only so that its hash can be checked.
+# At most this share of a file is downloaded only so that its hash can be completed.
 _REFETCH_SHARE = 1 / 64
 
 
-@dataclass(frozen=True)
-class _Mark:
-    """The hash's state after the file's first `position` bytes."""
+@dataclass
+class _RunningCrc:
+    """The CRC-32 of the bytes from `start` up to `end`, taken from pieces that come in order."""
 
-    position: int
-    state: bytes
+    start: int
+    end: int
+    crc: int = 0
+
+    def feed(self, offset: int, piece: bytes) -> None:
+        within = slice(max(self.start - offset, 0), max(self.end - offset, 0))
+        self.crc = zlib.crc32(piece[within], self.crc)
 
 
 class RunningHash:
-    """Covers a shard as far as its bytes have come in the order of the file.
+    """Checks that the bytes that the converter was given are those of the hub's SHA-256.
 
-    A record in `folder` has a mark after the header, and one after each range. A later run goes on
-    from the last mark before the first range that it converts, and not from the newest: the ranges
-    from there on may be downloaded again, and the hash has to cover the bytes that get converted.
+    A SHA-256 takes bytes only in the order of the file. So whatever the converter gets out of turn
+    is hashed from another transfer, and the CRCs of the two copies must agree. The header and the
+    tensors that are read with it count as out of turn, because every run downloads them.
     """
 
     def __init__(self, shard: RemoteShard, folder: Path) -> None:
-        self.record = folder / f"{shard.file.etag}.hashes"
-        self._shard, self._position, self._hash = shard, 0, _core.Sha256()
-        self._spare_bytes = int(shard.size * _REFETCH_SHARE)
+        self.record = HashRecord(folder, shard.file.etag)
+        self._shard, self._spare_bytes = shard, int(shard.size * _REFETCH_SHARE)
         self._header = shard.take_header()
-        # An earlier run's marks, until this run has found where it goes on from.
-        self._earlier = _read_marks(self.record)
-        self._header_has_changed = False
-        self._saved_position = 0
+        reads = [(0, self._header), *shard.reads_past_header]
+        self._read_copies = {Copy(at, at + len(read), zlib.crc32(read)) for at, read in reads}
+        self._position, self._hash = 0, _core.Sha256()
+        self._copies: set[Copy] = set()
+        # The CRCs of what the hash takes, at the places of the copies that it has yet to pass.
+        self._ahead: list[_RunningCrc] = []
+        # The first bytes of the current range, or all of them, that the hash cannot take.
+        self._out_of_turn = _RunningCrc(0, 0)
 
-    def has_reached(self, offset: int) -> bool:
-        return offset <= self._position
+    def begin_range(self, start: int, end: int) -> None:
+        """All of the range's bytes must then go to `feed`, in order."""
+        self.record.rewind(start)
+        self._catch_up(start)
+        turn_starts = min(self._position, end) if start <= self._position else end
+        self._out_of_turn = _RunningCrc(start, turn_starts)
 
     def feed(self, offset: int, piece: bytes) -> None:
-        if offset <= self._position < offset + len(piece):
-            self._hash.update(piece[self._position - offset :])
-            self._position = offset + len(piece)
+        self._out_of_turn.feed(offset, piece)
+        self._hash_in_turn(offset, piece)
 
-    def catch_up(self, offset: int) -> None:
-        """Gets to `offset`, if only a few bytes are lacking: padding, or a tensor out of turn."""
-        if self._header:
-            self._feed_header(offset)
-        if passed := [mark for mark in self._earlier if self._position < mark.position <= offset]:
-            self._restore(passed[-1])
-        self.save()
-        if 0 < offset - self._position <= self._spare_bytes:
-            for piece in self._shard.pieces(self._position, offset):
-                self._spare_bytes -= len(piece)
-                self.feed(self._position, piece)
-        if self.has_reached(offset):
-            self._earlier = []
-
-    def save(self) -> None:
-        """Adds a mark to the record, where it replaces any at the same or a later position."""
-        if self._position == self._saved_position or self._shard.is_abandoned:
+    def end_range(self) -> None:
+        """Records the range. The converter must not be given it before."""
+        if self._shard.is_abandoned:
             return
-        fields = f"{self._position} {self._hash.state().hex()}".encode()
-        self.record.parent.mkdir(parents=True, exist_ok=True)
-        with self.record.open("ab") as file:
-            # The line break comes first, to end a line that a kill has cut short.
-            file.write(b"\n%s %08x" % (fields, zlib.crc32(fields)))
-            file.flush()
-            os.fsync(file.fileno())
-        self._saved_position = self._position
+        skipped = self._out_of_turn
+        if skipped.start < skipped.end:
+            self._copies.add(Copy(skipped.start, skipped.end, skipped.crc))
+        new_copies = list(self._copies - self.record.copies())
+        self.record.add(Mark(skipped.start, self._position, self._hash.state().hex(), new_copies))
+        self._header = b""
 
     def is_wrong(self) -> bool:
         """False too if the hash cannot be completed, or the hub gives none."""
         size, expected = self._shard.size, self._shard.file.etag
         if len(expected) != SHA256_DIGITS:
             return False
-        self.catch_up(size)
-        return self.has_reached(size) and self._hash.digest().hex() != expected
+        self._catch_up(size)
+        crcs = {(copy.start, copy.end): copy.crc for copy in self._copies}
+        if any(copy.crc != crcs[copy.start, copy.end] for copy in self._copies):
+            return True
+        if self._position < size:
+            return False
+        if self._hash.digest().hex() != expected:
+            return True
+        # The hash had passed the other copies before they came, so a new transfer stands in for it.
+        hashed = {(copy.start, copy.end) for copy in self._copies if copy.is_hashed}
+        return any(self._fetch_crc(*span) != crcs[span] for span in sorted(crcs.keys() - hashed))
 
-    def _feed_header(self, offset: int) -> None:
-        """Every run downloads the header, so it is compared with the one that the marks cover."""
-        first = self._earlier[0] if self._earlier else None
-        self.feed(0, self._header[: min(offset, first.position) if first else offset])
-        self._header = b""
-        if first and first.position == self._position:
-            self._header_has_changed = self._hash.digest() != _core.Sha256(first.state).digest()
-            self._saved_position = 0 if self._header_has_changed else self._position
+    def _catch_up(self, offset: int) -> None:
+        """Goes from the last mark to `offset`, if only a few bytes lie between."""
+        self._position, self._hash = 0, _core.Sha256()
+        if self.record.marks:
+            last = self.record.marks[-1]
+            self._position, self._hash = last.position, _core.Sha256(bytes.fromhex(last.state))
+        self._copies = self.record.copies() | self._read_copies
+        spans = {(copy.start, copy.end) for copy in self._copies if copy.start >= self._position}
+        self._ahead = [_RunningCrc(*span) for span in spans]
+        self._hash_in_turn(0, self._header[:offset])
+        if 0 < offset - self._position <= self._spare_bytes:
+            for piece in self._shard.pieces(self._position, offset):
+                self._hash_in_turn(self._position, piece)
+                self._spare_bytes -= len(piece)
 
-    def _restore(self, mark: _Mark) -> None:
-        self._hash = _core.Sha256(mark.state)
-        self._position = self._saved_position = mark.position
-        if self._header_has_changed:
-            # One of the two headers is wrong, so this run's marks must not lead to the right hash.
-            self._hash.update(b"\0")
+    def _hash_in_turn(self, offset: int, piece: bytes) -> None:
+        if not offset <= self._position < offset + len(piece):
+            return
+        offset, piece = self._position, piece[self._position - offset :]
+        self._hash.update(piece)
+        self._position += len(piece)
+        for span in self._ahead:
+            span.feed(offset, piece)
+            if span.end <= self._position:
+                self._copies.add(Copy(span.start, span.end, span.crc, is_hashed=True))
+        self._ahead = [span for span in self._ahead if span.end > self._position]
 
-
-def _read_marks(record: Path) -> list[_Mark]:
-    """The record's sound marks that no later one replaces, in the order of the file."""
-    marks: list[_Mark] = []
-    with suppress(FileNotFoundError):
-        for line in record.read_bytes().split(b"\n"):
-            fields, _, crc = line.rpartition(b" ")
-            with suppress(ValueError):
-                position, state = fields.decode().split(" ")
-                if int(crc, 16) == zlib.crc32(fields):
-                    new = _Mark(int(position), _core.Sha256(bytes.fromhex(state)).state())
-                    marks = [*(mark for mark in marks if mark.position < new.position), new]
-    return marks
+    def _fetch_crc(self, start: int, end: int) -> int:
+        crc = 0
+        for piece in self._shard.pieces(start, end):
+            crc = zlib.crc32(piece, crc)
+        return crc

@@ -82,7 +82,8 @@ class Spool:
                 self._wanted[own] = RangeFile(self._folder, name) if is_new else earlier.pop(own)
         for file in earlier.values():
             file.close()
-        for path in set(self._folder.iterdir()) - {own.record for own in self._hashes.values()}:
+        records = {running.record.path for running in self._hashes.values()}
+        for path in set(self._folder.iterdir()) - records:
             if not any(file.owns(path) for file in self._wanted.values()):
                 path.unlink(missing_ok=True)
         # A failure while the converter was busy may be long past, so the thread tries afresh.
@@ -117,9 +118,9 @@ class Spool:
         running = self._hashes[own.shard]
         try:
             file.open()
-            running.catch_up(own.start)
+            running.begin_range(own.start, own.end)
             position = own.start
-            for piece in file.contents() if running.has_reached(position) else ():
+            for piece in file.contents():
                 running.feed(position, piece)
                 position += len(piece)
             for piece in self._shards[own.shard].pieces(own.start + file.length, own.end):
@@ -127,7 +128,7 @@ class Spool:
                 if not file.append(piece):
                     return
                 running.feed(position, piece)
-            running.save()
+            running.end_range()
             file.complete()
         finally:
             file.pause()
