@@ -83,8 +83,9 @@ fn attention(criterion: &mut Criterion) {
         for kernels in simd() {
             group.bench_function(format!("{count}/{}", kernels.name()), |bencher| {
                 let tile = |run| &cache[run * layout.halves()..][..layout.halves()];
-                bencher
-                    .iter(|| kernels.attend(layout, &queries, &visible, positions, tile, &mut out));
+                bencher.iter(|| {
+                    kernels.attend(layout, Queries::plain(&queries, &visible), &tile, &mut out)
+                });
             });
         }
     }

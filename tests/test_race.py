@@ -265,24 +265,24 @@ def test_the_synthetic_nemotron_has_its_share_of_zeros_at_every_depth(tmp_path):
 
 
 def test_skipping_zeros_races_the_conversion_without_it(pages, contests, monkeypatch, tmp_path):
-    def convert(command, *_):
-        command[-1].write_text("dense" if "POWERINFER2_SKIP_ZEROS=0" in command else "skips")
+    def convert(_, path, *, weights, skip_zeros):
+        path.write_text({None: "24", True: "30", False: "20"}[skip_zeros])
 
     @contextlib.contextmanager
     def resident(_, job, mib):
-        rate = {"skips": 30, "dense": 20}[Path(job["path"]).read_text()] / (2 if mib else 1)
+        rate = int(Path(job["path"]).read_text()) / (2 if mib else 1)
         yield lambda _: {"decode": rate, "prefill": 100}
 
     monkeypatch.setattr(zeros, "HOME", tmp_path)
     monkeypatch.setattr(models.Subject, "checkpoint", lambda _: tmp_path)
     monkeypatch.setattr(zeros.Nemotron, "zero_shares", lambda *_: [0.9, 0.92])
-    monkeypatch.setattr(cap, "run", convert)
+    monkeypatch.setattr(zeros.powerinfer2, "convert", convert)
     monkeypatch.setattr(cap, "resident", resident)
     start_tables("zeros")
     zeros.main(["--publish", "--cap", "300"])
-    for row in ("none | 128 | 30.0 / 20.0 | 1.50", "300 MiB | 128 | 15.0 / 10.0 | 1.50"):
-        assert re.search(rf"{re.escape(row)} .* 91\.0% ", pages("docs/benchmarks.md"))
-
-    monkeypatch.setattr(cap, "run", lambda command, *_: command[-1].write_text("dense"))
-    with pytest.raises(SystemExit, match="changed nothing"):
-        zeros.main([])
+    for skipping, row in [
+        ("shared", "none | 128 | 24.0 / 20.0 | 1.20"),
+        ("all", "none | 128 | 30.0 / 20.0 | 1.50"),
+        ("all", "300 MiB | 128 | 15.0 / 10.0 | 1.50"),
+    ]:
+        assert re.search(rf"{skipping} .* {re.escape(row)} .* 91\.0% ", pages("docs/benchmarks.md"))

@@ -47,7 +47,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
         "attention" => {
             let (queries, visible) = (&[0.1; 4 * 64], &[4 * TILE_POSITIONS; 4]);
-            kernels.attend(layout, queries, visible, usize::MAX, |_| &tile, &mut out[..4 * 64]);
+            kernels.attend(
+                layout,
+                Queries::plain(queries, visible),
+                &|_| &tile,
+                &mut out[..4 * 64],
+            );
             Ok(4 * 4 * TILE_POSITIONS)
         }
         _ => Err("no such kernel"),

@@ -1,28 +1,28 @@
 """Races a synthetic Nemotron-H with and without skipping the down columns of dead neurons."""
 
 import argparse
-import filecmp
 import sys
 from pathlib import Path
 
-import cap
 import models
 import publish
 from models import HOME, Subject
 from nemotron_weights import TOP_K, Nemotron
-from regression import CONVERT, Side, Work, compare
+from regression import Side, Work, compare
 from speed import machine
 
-SWITCH = "POWERINFER2_SKIP_ZEROS"
+import powerinfer2
+
+# The experts that skip, and the `skip_zeros` that makes them.
+SKIP_ZEROS = {"shared": None, "all": True, "none": False}
 # The share of zeros is counted over this many tokens of the prompt.
 COUNTED_TOKENS = 64
 
 
-def converted(checkpoint: Path, *, skips: bool, reuse: bool) -> Path:
-    path = HOME / f"{checkpoint.name}-{'skipping' if skips else 'dense'}-q4.pi2"
+def converted(checkpoint: Path, skipping: str, *, reuse: bool) -> Path:
+    path = HOME / f"{checkpoint.name}-skipping-in-{skipping}-q4.pi2"
     if not (reuse and path.exists()):
-        setting = ["-u", SWITCH] if skips else [f"{SWITCH}=0"]
-        cap.run(["env", *setting, sys.executable, "-c", CONVERT, checkpoint, path], "", None)
+        powerinfer2.convert(checkpoint, path, weights="q4", skip_zeros=SKIP_ZEROS[skipping])
     return path
 
 
@@ -44,24 +44,22 @@ def main(command_line: list[str] | None = None) -> None:
     weights = Nemotron(layers=arguments.layers, experts=arguments.experts)
     subject = Subject(f"synthetic-nemotron-{weights.layers}x{weights.experts}", weights, None)
     checkpoint = subject.checkpoint()
-    files = [converted(checkpoint, skips=skips, reuse=arguments.reuse) for skips in (True, False)]
-    if filecmp.cmp(*files, shallow=False):
-        sys.exit(f"{SWITCH}=0 changed nothing in the file; install a powerinfer2 that skips zeros.")
-    _, ids = models.prompt(files[0], COUNTED_TOKENS)
+    files = {name: converted(checkpoint, name, reuse=arguments.reuse) for name in SKIP_ZEROS}
+    _, ids = models.prompt(files["none"], COUNTED_TOKENS)
     shares = weights.zero_shares(checkpoint, ids)
+    common = {"zeros": f"{sum(shares) / len(shares):.1%}", "machine": machine(arguments.threads)}
 
     print("Pairs are with the skipping / without it.\n")
-    sides = [Side(Path(sys.executable), file) for file in files]
     rows: list[publish.Row] = []
     for part, mib in {"ram": None, "capped": arguments.cap}.items():
-        if arguments.only in (None, part):
+        for skipping in ("shared", "all") if arguments.only in (None, part) else ():
+            sides = [Side(Path(sys.executable), files[name]) for name in (skipping, "none")]
             work = Work(subject.name, mib, arguments.bursts)
             row = compare(work, sides, arguments.rounds, arguments.threads)
-            row["zeros"] = f"{sum(shares) / len(shares):.1%}"
-            rows.append(row | {"machine": machine(arguments.threads)})
+            rows.append({"experts that skip": skipping} | row | common)
             publish.print_last(rows)
     if arguments.publish:
-        publish.merge("zeros", rows, key=("model", "cap"))
+        publish.merge("zeros", rows, key=("model", "cap", "experts that skip"))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ Weights = Literal["auto", "q3", "q4", "q8"]
 WEIGHTS: tuple[str, ...] = get_args(Weights)
 
 
-def cached_path(origin: Path | Repository, weights: str, sparsity: float | None = None) -> Path:
+def cached_path(origin: Path | Repository, weights: str, variant: str = "") -> Path:
     """A file has `auto` in its name only if it keeps the values of a quantized source."""
     if isinstance(origin, Path):
         first = parts(origin.name)[0] if origin.suffix.lower() == ".gguf" else ""
@@ -30,8 +30,7 @@ def cached_path(origin: Path | Repository, weights: str, sparsity: float | None 
         if origin.revision:
             name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
     safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
-    lossy = f"-sparsity-{sparsity}" if sparsity else ""
-    return _cache.folder() / f"{safe}-{weights}{lossy}.pi2"
+    return _cache.folder() / f"{safe}-{weights}{variant}.pi2"
 
 
 def cached_paths(origin: Path | Repository) -> list[Path]:

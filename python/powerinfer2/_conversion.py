@@ -26,6 +26,13 @@ class Recipe:
     calibration: str | None = None
     memory: int | None = None
     drop_shards: bool = False
+    skip_zeros: bool | None = None
+
+    @property
+    def variant(self) -> str:
+        """What sets the file's name apart from that of the conversion which `load` would make."""
+        skipping = {None: "", True: "-skip-zeros", False: "-no-skip-zeros"}[self.skip_zeros]
+        return f"-sparsity-{self.sparsity}" if self.sparsity else skipping
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class Conversion:
     @property
     def _listed_as(self) -> Path:
         """The cached file under whose name `list` shows an unfinished download."""
-        return cached_path(self.source, self.recipe.weights, self.recipe.sparsity)
+        return cached_path(self.source, self.recipe.weights, self.recipe.variant)
 
     def is_done(self) -> bool:
         """Whether the output can be used. The hub is not asked whether its model has changed."""
@@ -141,6 +148,7 @@ class Conversion:
             output=self.output,
             weights=self.recipe.weights,
             sparsity=self.recipe.sparsity,
+            skip_zeros=self.recipe.skip_zeros,
             calibration=self.recipe.calibration,
             reuse=reuse,
             memory=self.recipe.memory,

@@ -231,6 +231,7 @@ class ConversionJob:
         output: Path,
         weights: str,
         sparsity: float | None = None,
+        skip_zeros: bool | None = None,
         calibration: str | None = None,
         reuse: bool = False,
         memory: int | None = None,
@@ -292,6 +293,12 @@ class Header:
     def active_experts(self) -> int: ...
     @property
     def expert_neurons(self) -> int: ...
+    @property
+    def shared_neurons(self) -> int: ...
+    @property
+    def mixers(self) -> dict[str, int]: ...
+    @property
+    def state_bytes(self) -> int: ...
     @property
     def kv_bytes(self) -> int: ...
     @property

@@ -35,6 +35,7 @@ def convert(
     calibration: Source | None = None,
     revision: str | None = None,
     drop_shards: bool = False,
+    skip_zeros: bool | None = None,
 ) -> Path:
     """Converts a hub id, a checkpoint folder or a GGUF file to one self-contained `.pi2` file.
 
@@ -49,12 +50,16 @@ def convert(
         calibration: A text file, or the text itself, to profile the model with.
         drop_shards: Download each shard only when it is needed, and delete it once it is converted.
             A GGUF file is converted as it downloads, and so needs none of this.
+        skip_zeros: For a model with a squared ReLU, whether every expert skips the down columns of
+            its silent neurons. That is exact, and faster in RAM but slower from flash. By default
+            only shared experts do. `load` takes a file that was made with this by its path.
     """
     recipe = Recipe(
         weights=_arguments.choice("weights", weights, WEIGHTS),
         sparsity=None if sparsity is None else _arguments.real("sparsity", sparsity) or None,
         calibration=None if calibration is None else _calibration(calibration),
         drop_shards=bool(drop_shards),
+        skip_zeros=None if skip_zeros is None else bool(skip_zeros),
     )
     origin = _locate(source, revision, AskHub.ALWAYS)
     if _is_converted(origin):

@@ -172,7 +172,9 @@ DROPS = {
     "phi4_mini": {
         "long factors": setting(**phi3.longrope(9, longest=4.0, short=4.0)),
         "partial rope": setting(partial_rotary_factor=1.0, **phi3.longrope(12, short=4.0)),
-        "attention factor": setting(max_position_embeddings=160),
+        "attention factor": setting(
+            rope_scaling=phi3.longrope(9, short=4.0)["rope_scaling"] | {"attention_factor": 1.0}
+        ),
     },
     "olmoe": {
         **_norms("q_norm", "k_norm"),

@@ -15,6 +15,7 @@ pub struct ConversionJob {
     output: PathBuf,
     weights: String,
     sparsity: Option<f32>,
+    skip_zeros: Option<bool>,
     calibration: Option<String>,
     reuse: bool,
     memory: Option<usize>,
@@ -24,18 +25,20 @@ pub struct ConversionJob {
 impl ConversionJob {
     #[new]
     #[pyo3(signature = (
-        *, name, output, weights, sparsity=None, calibration=None, reuse=false, memory=None
+        *, name, output, weights, sparsity=None, skip_zeros=None, calibration=None, reuse=false,
+        memory=None
     ))]
     fn new(
         name: String,
         output: PathBuf,
         weights: String,
         sparsity: Option<f32>,
+        skip_zeros: Option<bool>,
         calibration: Option<String>,
         reuse: bool,
         memory: Option<usize>,
     ) -> Self {
-        Self { name, output, weights, sparsity, calibration, reuse, memory }
+        Self { name, output, weights, sparsity, skip_zeros, calibration, reuse, memory }
     }
 
     /// Whether the output was made in this way from `origin` as it is now.
@@ -55,9 +58,19 @@ impl ConversionJob {
 
 impl ConversionJob {
     fn job<'a>(&'a self, origin: Origin<'a>) -> engine::Result<convert::Job<'a>> {
-        let Self { ref name, ref output, sparsity, reuse, memory, .. } = *self;
+        let Self { ref name, ref output, sparsity, skip_zeros, reuse, memory, .. } = *self;
         let (weights, calibration) = (self.weights.parse()?, self.calibration.as_deref());
-        Ok(convert::Job { origin, name, output, weights, sparsity, calibration, reuse, memory })
+        Ok(convert::Job {
+            origin,
+            name,
+            output,
+            weights,
+            sparsity,
+            skip_zeros,
+            calibration,
+            reuse,
+            memory,
+        })
     }
 }
 

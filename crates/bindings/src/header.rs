@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use engine::format::{ActivationFunction, BundleLayout, Cluster, Cold, Expert, Ffn, Format, Part};
+use engine::format::{
+    ActivationFunction, BundleLayout, Cluster, Cold, Embedding, Expert, Ffn, Format, Mixer, Part,
+};
 use pyo3::prelude::*;
 
 use crate::boundary::{Failure, detached};
@@ -28,13 +30,19 @@ pub struct Header {
     context_limit: usize,
     has_chat_template: bool,
     activation: &'static str,
-    /// The experts in the first layer; 1 for a dense model.
+    /// How many layers have each kind of mixer, by its name.
+    mixers: BTreeMap<&'static str, usize>,
+    /// The most routed experts in a layer; 1 for a dense model.
     experts: usize,
     active_experts: usize,
-    /// The neurons in the first layer's first expert.
+    /// The neurons in each of those.
     expert_neurons: usize,
+    /// The neurons in that layer's shared expert; 0 if it has none.
+    shared_neurons: usize,
     /// The KV cache's growth for each token.
     kv_bytes: usize,
+    /// What a sequence's sliding windows and recurrences take besides.
+    state_bytes: usize,
     /// The fixed segment, which is always in memory.
     fixed_bytes: usize,
     clusters: usize,
@@ -42,7 +50,7 @@ pub struct Header {
     cluster_bytes: usize,
     largest_cluster_neurons: usize,
     largest_cluster_bytes: usize,
-    /// `None` if the embeddings are tied to the head.
+    /// The tables of embeddings. `None` if the only one is tied to the head.
     embedding_bytes: Option<usize>,
     miss_rates: Vec<f32>,
     /// One for each layer that calibration found to be sparse.
@@ -87,34 +95,61 @@ fn sparsity((layer, ffn): (usize, &Ffn)) -> Option<LayerSparsity> {
 fn layout_bytes(header: &engine::format::Header) -> BTreeMap<String, usize> {
     let (width, mut totals) = (header.architecture.width(), BTreeMap::new());
     let mut add = |format: Format, bytes| *totals.entry(format.0.to_string()).or_default() += bytes;
-    let tables = header.embedding.iter().map(|own| own.table).chain(header.positions);
+    let tables =
+        tables(header).map(|own| own.table).chain(header.positions).chain(header.held_matrices());
     let parts = header.parts().filter(|part| !matches!(part, Part::Predictors(_)));
     for matrix in tables.chain(parts.flat_map(|part| header.matrices(part))) {
         add(matrix.format, matrix.data.bytes);
     }
-    for Ffn { formats, experts, .. } in header.layers.iter().map(|layer| &layer.ffn) {
-        let dense = experts.iter().flat_map(|expert| &expert.clusters);
-        let dense = dense.map(|cluster| formats.bytes(cluster.neurons, width));
-        let bundles =
-            experts.iter().flat_map(|expert| &expert.cold).map(Cold::neurons).sum::<usize>();
-        let BundleLayout { gate, up, down } = formats.bundle(width);
-        for sizes in dense.chain([[gate, up, down].map(|row| bundles * row.len())]) {
-            formats
-                .encodings()
-                .into_iter()
-                .zip(sizes)
-                .for_each(|(own, bytes)| add(Format(own), bytes));
+    for ffn in header.layers.iter().map(|layer| &layer.ffn) {
+        for (index, expert) in ffn.experts.iter().enumerate() {
+            let formats = ffn.formats_of(index);
+            let dense = expert.clusters.iter().map(|cluster| formats.bytes(cluster.neurons, width));
+            let bundles = expert.cold.as_ref().map_or(0, Cold::neurons);
+            let BundleLayout { gate, up, down } = formats.bundle(width);
+            for sizes in dense.chain([[gate, up, down].map(|row| bundles * row.len())]) {
+                formats
+                    .encodings()
+                    .into_iter()
+                    .zip(sizes)
+                    .for_each(|(own, bytes)| add(Format(own), bytes));
+            }
         }
     }
     totals
 }
 
+fn tables(header: &engine::format::Header) -> impl Iterator<Item = &Embedding> {
+    header.embedding.iter().chain(header.layer_embeddings.iter().map(|own| &own.table))
+}
+
+fn mixers(header: &engine::format::Header) -> BTreeMap<&'static str, usize> {
+    let mut counts = BTreeMap::new();
+    for layer in &header.layers {
+        let name = match layer.mixer {
+            Mixer::Attention(_) if layer.window.is_some() => "windowed attention",
+            Mixer::Attention(_) => "attention",
+            Mixer::Latent(_) => "latent attention",
+            Mixer::Convolution(_) => "convolution",
+            Mixer::DeltaNet(_) => "delta net",
+            Mixer::Mamba(_) => "Mamba-2",
+        };
+        *counts.entry(name).or_default() += 1;
+    }
+    counts
+}
+
 impl From<engine::format::Header> for Header {
     fn from(header: engine::format::Header) -> Self {
         let (shape, ffns) = (header.architecture, || header.layers.iter().map(|own| &own.ffn));
-        let experts = &header.layers[0].ffn.experts;
+        let widest =
+            ffns().min_by_key(|ffn| std::cmp::Reverse(ffn.routed())).expect("a model has layers");
+        let neurons_of = |index: usize| {
+            neurons(widest.experts.get(index).into_iter().flat_map(Expert::all_clusters))
+        };
+        let state = engine::memory::StateSize::of(&header);
         let largest = header.clusters().min_by_key(|own| std::cmp::Reverse(own.data.bytes));
-        let embedding = header.embedding.as_ref();
+        let table_bytes = tables(&header).map(|own| own.table.data.bytes + own.panel_crcs.bytes);
         Self {
             name: header.source.name.clone(),
             family: header.source.family.clone(),
@@ -136,17 +171,23 @@ impl From<engine::format::Header> for Header {
                 ActivationFunction::Drelu => "drelu",
                 ActivationFunction::Relu => "relu",
                 ActivationFunction::Gelu => "gelu",
+                ActivationFunction::SquaredRelu => "squared relu",
+                ActivationFunction::Geglu => "geglu",
+                ActivationFunction::ClampedSwiglu { .. } => "clamped swiglu",
             },
-            experts: experts.len(),
+            mixers: mixers(&header),
+            experts: widest.routed(),
             active_experts: shape.active_experts,
-            expert_neurons: neurons(experts[0].all_clusters()),
-            kv_bytes: engine::memory::kv_bytes_per_token(&header),
+            expert_neurons: neurons_of(0),
+            shared_neurons: neurons_of(widest.routed()),
+            kv_bytes: state.per_token,
+            state_bytes: state.fixed,
             fixed_bytes: header.fixed_sections(|_| true).iter().map(|own| own.bytes).sum(),
             clusters: header.clusters().count(),
             cluster_bytes: header.clusters().map(|cluster| cluster.data.bytes).sum(),
             largest_cluster_neurons: largest.map_or(0, |cluster| cluster.neurons),
             largest_cluster_bytes: largest.map_or(0, |cluster| cluster.data.bytes),
-            embedding_bytes: embedding.map(|own| own.table.data.bytes + own.panel_crcs.bytes),
+            embedding_bytes: table_bytes.reduce(|a, b| a + b),
             miss_rates: header.miss_rates.clone(),
             sparsity: ffns().enumerate().filter_map(sparsity).collect(),
         }

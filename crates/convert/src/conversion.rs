@@ -37,41 +37,70 @@ pub struct Estimate {
 /// Projects a conversion from the config, with no weights at hand. It fails if it is unsupported.
 pub fn project(origin: &Origin, name: &str, weights: Weights) -> Result<Estimate> {
     let description = Description::read(*origin)?;
-    project_described(&description, name, import::resolve(&description, weights), false)
+    project_described(&description, name, import::resolve(&description, weights), None)
 }
 
-/// `weights` is already resolved. `is_made_sparse` says that the job has a `sparsity`.
+/// `weights` is already resolved. With no `job`, every other option has its default.
 fn project_described(
     description: &Description,
     name: &str,
     weights: Weights,
-    is_made_sparse: bool,
+    job: Option<&Job>,
 ) -> Result<Estimate> {
     let (blueprint, config) = (description.expected_blueprint()?, &description.config);
     let gguf = description.gguf.as_ref();
-    let quantized = gguf.filter(|gguf| gguf.has_quantized_tensors());
+
     let source = Provenance {
         name: name.into(),
         family: description.family.name.into(),
         weights: weights.to_string(),
-        source_types: quantized
-            .map(|own| import::source_types(own, &blueprint))
-            .unwrap_or_default(),
+        source_types: import::source_types(gguf, &blueprint),
         fingerprint: String::new(),
         parameters: blueprint.parameters(),
     };
     let dtype: Option<String> = config.find("dtype")?.or(config.find("torch_dtype")?);
     let download_bytes = match gguf {
         Some(gguf) => gguf.file_bytes,
-        None => source.parameters * if dtype.as_deref() == Some("float32") { 4 } else { 2 },
+        None => {
+            let packed: u64 = source.source_types.values().sum();
+            let float_bytes = if dtype.as_deref() == Some("float32") { 4 } else { 2 };
+            (source.parameters - packed) * float_bytes + packed * 17 / 32
+        }
     };
     let tensors = gguf.map(|gguf| gguf as &dyn Source);
+    job.map_or(Ok(()), |job| check_options(job, &blueprint))?;
+    let is_made_sparse = job.is_some_and(|job| job.sparsity.is_some());
+    let bundling =
+        writing::bundling(&blueprint, weights, is_made_sparse, job.and_then(|job| job.skip_zeros));
     let Outline { header, file_bytes } =
-        writing::outline(&blueprint, tensors, source, weights, is_made_sparse)?;
-    let needs_calibration = writing::needs_calibration(&blueprint, weights);
+        writing::outline(&blueprint, tensors, source, weights, bundling)?;
+    let needs_calibration = writing::needs_calibration(&blueprint, weights, bundling);
     let notice =
         gguf.and_then(|gguf| import::second_rounding_notice(gguf, &blueprint, &header, weights));
     Ok(Estimate { header, download_bytes, file_bytes, needs_calibration, notice })
+}
+
+/// Refuses the options that do not suit the model.
+fn check_options(job: &Job, blueprint: &Blueprint) -> Result<()> {
+    let activation = blueprint.architecture.activation;
+    let is_valid =
+        |&share: &f32| activation == ActivationFunction::Swiglu && share > 0.0 && share < 1.0;
+    let complaint = if let Some(share) = job.sparsity.filter(|share| !is_valid(share)) {
+        let why = match (activation, activation.threshold()) {
+            (ActivationFunction::Swiglu, _) => "must be between 0 and 1",
+            (_, None) => "it is only for SwiGLU models; leave it out",
+            (_, Some(_)) => "this model is sparse already; leave it out",
+        };
+        format!("`sparsity` is {share}, but {why}")
+    } else if job.skip_zeros.is_some() && activation != ActivationFunction::SquaredRelu {
+        "`skip_zeros` is only for models with a squared ReLU, such as Nemotron-H; leave it out"
+            .into()
+    } else if job.calibration.is_some() && !blueprint.has_separable_layers() {
+        "this model's layers share embeddings or a KV cache, so it cannot be calibrated; leave `calibration` out".into()
+    } else {
+        return Ok(());
+    };
+    Err(engine::Error::Argument(complaint).into())
 }
 
 /// The files of a checkpoint, besides its config and its weights, that conversion looks for.
@@ -91,19 +120,7 @@ pub fn convert(job: Job, progress: &mut Progress) -> Result<()> {
     let stamp = stamp(&job);
     let description = Description::read(job.origin)?;
     let job = Job { weights: import::resolve(&description, job.weights), ..job };
-    let is_made_sparse = job.sparsity.is_some();
-    let projection = project_described(&description, job.name, job.weights, is_made_sparse)?;
-    let activation = projection.header.architecture.activation;
-    let is_valid =
-        |&share: &f32| activation == ActivationFunction::Swiglu && share > 0.0 && share < 1.0;
-    if let Some(share) = job.sparsity.filter(|share| !is_valid(share)) {
-        let why = match activation {
-            ActivationFunction::Swiglu => "must be between 0 and 1",
-            ActivationFunction::Gelu => "it is only for SwiGLU models; leave it out",
-            _ => "this model is sparse already; leave it out",
-        };
-        return Err(engine::Error::Argument(format!("`sparsity` is {share}, but {why}")).into());
-    }
+    let projection = project_described(&description, job.name, job.weights, Some(&job))?;
     if job.reuse && is_done(&job)? {
         return Ok(());
     }

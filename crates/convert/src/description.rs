@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use crate::blueprint::Blueprint;
 use crate::checkpoint::Checkpoint;
 use crate::families::FAMILIES;
-use crate::mapping::{Family, GgufSpelling, Scope, gguf_keys, require};
+use crate::mapping::{Family, GgufSpelling, Scope, decoder, gguf_keys, require};
 use crate::settings::Settings;
-use crate::source::Source;
 use crate::source::gguf::Gguf;
 use crate::source::safetensors::Safetensors;
+use crate::source::{Source, mxfp4};
 use crate::text::GgufText;
 use crate::{Error, Origin, Result, adapter};
 
@@ -32,9 +32,11 @@ impl<'a> Description<'a> {
 
     fn read_folder(origin: Origin<'a>) -> Result<Self> {
         adapter::refuse_files(&origin)?;
-        let config = Settings::required(&origin, "config.json")?;
+        let config = Settings::required(&origin, "config.json")?.of_text_model();
         let quantization = config.section("quantization_config");
-        if !quantization.is_empty() {
+        if !(quantization.is_empty()
+            || mxfp4::is_declared(&config) && config.or("model_type", String::new())? == "gpt_oss")
+        {
             let method: String = quantization.or("quant_method", "another tool".into())?;
             let why = format!("it is already quantized by {method}; use the original checkpoint");
             return Err(Error::Unsupported(why));
@@ -46,7 +48,7 @@ impl<'a> Description<'a> {
         let mut gguf = Gguf::open(origin)?;
         adapter::refuse_gguf(&gguf.metadata)?;
         let candidates = families_of_architecture(&gguf)?;
-        let mut config = gguf_keys::config(&mut gguf)?;
+        let mut config = gguf_keys::config(&mut gguf, candidates[0].1)?;
         let is_set = |key| config.find::<serde_json::Value>(key).is_ok_and(|value| value.is_some());
         let fitting = candidates.into_iter().rfind(|(_, own)| own.marker.is_none_or(is_set));
         let (family, spelling) = fitting.expect("one family of each architecture has no marker");
@@ -69,7 +71,13 @@ impl<'a> Description<'a> {
         let config = &self.config;
         require(config, &[("is_causal", true)])?;
         let predictor_threshold = config.or("sparse_threshold", 0.0f32)?.clamp(-1e30, 1e30);
-        let blueprint = (self.family.blueprint)(config, &Scope::root(source))?;
+        let root = &Scope::root(source);
+        let mut blueprint = (self.family.blueprint)(config, root)?;
+        // Blocks that guess further tokens (MTP) may be stored as layers after the last.
+        let layers = config.or("num_hidden_layers", 0usize)?;
+        let guessing =
+            layers..layers.saturating_add(config.or("num_nextn_predict_layers", 0)?.min(64));
+        blueprint.unused.extend(guessing.map(|index| decoder::layer_scope(root, index).path("")));
         Ok(Blueprint { predictor_threshold, ..blueprint })
     }
 
@@ -98,7 +106,9 @@ impl<'a> Description<'a> {
 /// By the config's `model_type`, or if it has none, by its class.
 fn family_of(config: &Settings) -> Result<&'static Family> {
     let (found, name) = match config.find::<String>("model_type")? {
-        Some(name) => (FAMILIES.iter().find(|family| family.name == name), name),
+        Some(name) => {
+            (FAMILIES.iter().find(|family| family.name == name.trim_end_matches("_text")), name)
+        }
         None => {
             let lacking = || config.error("lacks both `model_type` and `architectures`");
             let class = class(config).ok_or_else(lacking)?;

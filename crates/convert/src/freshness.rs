@@ -34,7 +34,7 @@ pub(crate) fn fingerprint(stamp: u32, weights: Weights) -> String {
 }
 
 /// Covers the origin's version, or else the size and the time of every file that is read.
-pub(crate) fn stamp(Job { origin, sparsity, .. }: &Job) -> Result<u32> {
+pub(crate) fn stamp(Job { origin, sparsity, skip_zeros, .. }: &Job) -> Result<u32> {
     let mut hasher = crc32fast::Hasher::new();
     if let Some(version) = origin.version {
         hasher.update(version.as_bytes());
@@ -52,6 +52,7 @@ pub(crate) fn stamp(Job { origin, sparsity, .. }: &Job) -> Result<u32> {
         }
     }
     hasher.update(&sparsity.unwrap_or(0.0).to_le_bytes());
+    hasher.update(skip_zeros.map(u8::from).as_slice());
     Ok(hasher.finalize())
 }
 

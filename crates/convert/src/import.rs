@@ -10,7 +10,7 @@ use crate::description::Description;
 use crate::job::Weights;
 use crate::origin::Origin;
 use crate::source::gguf::Gguf;
-use crate::source::{Source, SourceEncoding};
+use crate::source::{Source, SourceEncoding, mxfp4};
 use crate::view::View;
 
 /// What `weights` comes to for this checkpoint. `Auto` stays itself if any tensor is quantized, and
@@ -23,15 +23,19 @@ pub fn resolve_weights(origin: &Origin, weights: Weights) -> Result<Weights> {
 }
 
 pub(crate) fn resolve(description: &Description, weights: Weights) -> Weights {
-    let is_quantized = description.gguf.as_ref().is_some_and(Gguf::has_quantized_tensors);
+    let is_quantized = description.gguf.as_ref().is_some_and(Gguf::has_quantized_tensors)
+        || mxfp4::is_declared(&description.config);
     if weights == Weights::Auto && !is_quantized { Weights::Q4 } else { weights }
 }
 
-/// How many of the model's weights `gguf` has in each type.
-pub(crate) fn source_types(gguf: &Gguf, blueprint: &Blueprint) -> BTreeMap<String, u64> {
-    let mut counts = BTreeMap::new();
-    for view in blueprint.views() {
-        if let Some(encoding) = gguf.encoding(&view.tensor) {
+/// How many of the model's weights a quantized checkpoint has in each type. A folder's floats are
+/// left out, because their type is not known before they are fetched.
+pub(crate) fn source_types(gguf: Option<&Gguf>, blueprint: &Blueprint) -> BTreeMap<String, u64> {
+    let (gguf, mut counts) = (gguf.filter(|gguf| gguf.has_quantized_tensors()), BTreeMap::new());
+    for view @ View { tensor, .. } in blueprint.views() {
+        if let Some(encoding) =
+            gguf.and_then(|own| own.encoding(tensor)).or(mxfp4::encoding_of(tensor))
+        {
             *counts.entry(encoding.name().into()).or_default() += view.weights();
         }
     }
@@ -94,9 +98,10 @@ fn types_not_kept<'a>(
         blueprint.views().filter_map(quantized).filter(|own| own.exact_encoding().is_none());
     let mut types = BTreeSet::from_iter(hosted.map(SourceEncoding::name));
     for (layer, stored) in blueprint.layers.iter().zip(&outline.layers) {
-        for expert in &layer.ffn.experts {
+        for (index, expert) in layer.ffn.experts.iter().enumerate() {
             let views = [Some(&expert.gate), expert.up.as_ref(), Some(&expert.down)];
-            for (view, encoding) in views.into_iter().zip(stored.ffn.formats.encodings()) {
+            for (view, encoding) in views.into_iter().zip(stored.ffn.formats_of(index).encodings())
+            {
                 let differs = |own: &&SourceEncoding| own.exact_encoding() != Some(encoding);
                 types.extend(view.and_then(quantized).filter(differs).map(SourceEncoding::name));
             }

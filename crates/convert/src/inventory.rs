@@ -6,6 +6,7 @@ use crate::blueprint::{Blueprint, Expert, Layer, ShippedPredictor};
 use crate::checkpoint::Checkpoint;
 use crate::head::HEAD;
 use crate::mapping::{Family, UnknownTensors};
+use crate::view::View;
 use crate::{Error, Result, adapter};
 
 /// Checks that `checkpoint` has every tensor that `blueprint` needs, and none that would be left
@@ -19,9 +20,11 @@ pub(crate) fn check_names(
     let outer = blueprint.outer_views().map(|view| view.tensor.clone());
     let known: BTreeSet<_> = outer.chain(blueprint.layers.iter().flat_map(names)).collect();
     adapter::refuse_tensors(source.names())?;
-    let mut unknown = Vec::from_iter(
-        source.names().filter(|&name| !known.contains(name) && !is_harmless(family, name)),
-    );
+    let is_unused = |name: &str| blueprint.unused.iter().any(|prefix| name.starts_with(prefix));
+    let mut unknown =
+        Vec::from_iter(source.names().filter(|&name| {
+            !known.contains(name) && !is_unused(name) && !is_harmless(family, name)
+        }));
     // A GGUF file has only the tensors that its model uses.
     let refuses_any = origin.is_gguf() || family.unknown_tensors == UnknownTensors::Refuse;
     let matters = |name: &&str| refuses_any || name.contains("predictor");
@@ -79,8 +82,8 @@ fn is_harmless(family: &Family, name: &str) -> bool {
 
 /// The tensors that a layer needs, and those of the predictors that it may have.
 pub(crate) fn names(layer: &Layer) -> impl Iterator<Item = String> {
-    let predictors = layer.ffn.experts.iter().flat_map(Expert::predictor_names);
-    layer.views().map(|view| view.tensor.clone()).chain(predictors)
+    let predictors = layer.ffn.experts.iter().filter_map(Expert::predictor_names).flatten();
+    layer.views().flat_map(View::tensors).chain(predictors)
 }
 
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::source::mxfp4;
+
 /// Some rows of a tensor, whose leading dimensions are taken together as one.
 #[derive(Clone, Default)]
 pub(crate) struct View {
@@ -17,6 +19,33 @@ pub(crate) struct View {
     /// The view is made of runs of `run_rows` rows, which start `run_stride` rows apart.
     run_rows: usize,
     run_stride: usize,
+    /// The columns that a transposed view has, if not all of the tensor's.
+    column_range: Option<Range<usize>>,
+    /// The shape that the file states, if it groups the same values differently.
+    pub stated_shape: Option<Vec<usize>>,
+    pub values: Values,
+}
+
+/// What the model makes of each value that the file has. Only floats can have any but the first.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Values {
+    #[default]
+    AsStored,
+    PlusOne,
+    Times(f32),
+    /// `-exp(value)`, as for a rate of decay that is stored as a logarithm.
+    NegatedExp,
+}
+
+impl Values {
+    pub fn of(self, stored: f32) -> f32 {
+        match self {
+            Self::AsStored => stored,
+            Self::PlusOne => stored + 1.0,
+            Self::Times(factor) => stored * factor,
+            Self::NegatedExp => -stored.exp(),
+        }
+    }
 }
 
 impl View {
@@ -30,6 +59,21 @@ impl View {
     /// This view, for a file that has each matrix transposed.
     pub fn transposed(self) -> Self {
         Self { is_transposed: true, ..self }
+    }
+
+    /// Some columns of a transposed view.
+    pub fn with_columns(&self, columns: Range<usize>) -> Self {
+        assert!(self.is_transposed);
+        Self { column_range: Some(columns), ..self.clone() }
+    }
+
+    /// This view, for a file that states the tensor's shape so.
+    pub fn stated_as(self, shape: &[usize]) -> Self {
+        Self { stated_shape: Some(shape.into()), ..self }
+    }
+
+    pub fn with_values(self, values: Values) -> Self {
+        Self { values, ..self }
     }
 
     /// The shape that the file must give the whole tensor.
@@ -48,23 +92,40 @@ impl View {
         Self { rows: start..start + height, ..self.clone() }
     }
 
-    /// Cuts a whole tensor into `groups` equal parts, and takes `rows` of each.
+    /// Cuts a view of consecutive rows into `groups` equal parts, and takes `rows` of each.
     pub fn of_each(&self, groups: usize, rows: Range<usize>) -> Self {
         let (run_rows, run_stride) = (rows.len(), self.rows.len() / groups);
-        let rows = rows.start..rows.start + groups * run_rows;
+        let start = self.rows.start + rows.start;
+        let rows = start..start + groups * run_rows;
         Self { rows, run_rows, run_stride, ..self.clone() }
     }
 
     /// Where the view's `index`-th row is in the tensor.
     pub fn row(&self, index: usize) -> usize {
-        let row = self.rows.start + index / self.run_rows * self.run_stride + index % self.run_rows;
-        let Some(head) = self.interleaved_head else { return row };
-        let (within, half) = (row % head, head / 2);
-        row - within + within % half * 2 + within / half
+        let index = self.interleaved_head.map_or(index, |head| {
+            let (within, half) = (index % head, head / 2);
+            index - within + within % half * 2 + within / half
+        });
+        self.rows.start + index / self.run_rows * self.run_stride + index % self.run_rows
+    }
+
+    /// The columns of the whole tensor.
+    pub fn all_columns(&self) -> usize {
+        if let [_, .., columns] = self.shape[..] { columns } else { 1 }
+    }
+
+    /// Where the view's columns are among the tensor's.
+    pub fn column_range(&self) -> Range<usize> {
+        self.column_range.clone().unwrap_or(0..self.all_columns())
     }
 
     pub fn columns(&self) -> usize {
-        if let [_, .., columns] = self.shape[..] { columns } else { 1 }
+        self.column_range().len()
+    }
+
+    /// The names of the tensors that the view reads.
+    pub fn tensors(&self) -> impl Iterator<Item = String> + use<> {
+        [self.tensor.clone()].into_iter().chain(mxfp4::scales_of(&self.tensor))
     }
 
     pub fn weights(&self) -> u64 {
@@ -79,7 +140,27 @@ pub(crate) struct Affine {
     pub biases: Option<View>,
 }
 
+impl From<View> for Affine {
+    fn from(weights: View) -> Self {
+        Self { weights, biases: None }
+    }
+}
+
 impl Affine {
+    /// Cuts the module's rows into `groups` equal parts, and takes `rows` of each.
+    pub fn of_each(&self, groups: usize, rows: Range<usize>) -> Self {
+        let own = |view: &View| view.of_each(groups, rows.clone());
+        Self { weights: own(&self.weights), biases: self.biases.as_ref().map(own) }
+    }
+
+    /// The module's rows in consecutive parts of these `heights`.
+    pub fn split<const N: usize>(&self, heights: [usize; N]) -> [Self; N] {
+        let mut end = 0;
+        heights.map(|height| {
+            end += height;
+            self.of_each(1, end - height..end)
+        })
+    }
     /// The tensors of a PyTorch module.
     pub fn module(name: &str, shape: &[usize], biased: bool) -> Self {
         let biases = biased.then(|| View::whole(format!("{name}.bias"), &shape[..1]));

@@ -5,9 +5,10 @@
 
 use kernels::{Encoding, MAX_ROWS, padded};
 
-use crate::blueprint::{Blueprint, Layer, LayerEncodings, OuterEncodings};
+use crate::blueprint::{Blueprint, Expert, Layer, LayerEncodings, Mixer, OuterEncodings};
 use crate::job::Weights;
 use crate::quantize::{flat_4, nested};
+use crate::sections::Bundling;
 use crate::view::View;
 
 /// The KL divergence that a matrix adds for a given relative error of its weights, where that of an
@@ -16,6 +17,9 @@ use crate::view::View;
 mod sensitivity {
     /// The query, key, value and output matrices.
     pub const ATTENTION: [f64; 4] = [0.3, 0.45, 1.2, 0.6];
+    /// Each input matrix of a mixer that is not plain attention, and its output matrix. These have not
+    /// been measured, and count as the value matrix does, because their errors stay in the state.
+    pub const OTHER_MIXER: f64 = ATTENTION[2];
     /// The gate, up and down matrices of all of a layer's experts.
     pub const FFN: [f64; 3] = [0.75, 1.0, 0.85];
     /// Factors for the FFNs at the two ends of the model. Of the last two, one stands out in each
@@ -37,34 +41,55 @@ pub(crate) struct Widths {
 }
 
 impl Widths {
-    /// `is_sparse` says that the FFNs have bundles.
-    pub fn choose(blueprint: &Blueprint, weights: Weights, is_sparse: bool) -> Self {
-        let ffn = match weights {
+    pub fn choose(blueprint: &Blueprint, weights: Weights, bundling: Bundling) -> Self {
+        let q4 = Allowance { file_bits: 4.7, ..Allowance::new(4, 4.5) };
+        let routed_allowance = match weights {
             Weights::Q8 | Weights::Auto => {
                 let layers = vec![LayerEncodings::Q8; blueprint.layers.len()];
                 let outer = OuterEncodings { embedding: Encoding::Q8, head: Encoding::Q8 };
                 return Self { outer, layers };
             }
-            // Of the encodings that bundles can have, none is narrower, and the next has 8 bits.
-            _ if is_sparse => None,
-            Weights::Q4 => Some(Allowance { file_bits: 4.7, ..Allowance::new(4, 4.5) }),
-            Weights::Q3 => Some(Allowance::new(3, 3.6)),
+            Weights::Q4 => q4,
+            Weights::Q3 => Allowance::new(3, 3.6),
         };
-        let mut groups = vec![head_group(blueprint)];
-        for (index, layer) in blueprint.layers.iter().enumerate() {
-            groups.extend(attention_groups(layer));
-            groups
-                .extend(ffn.iter().flat_map(|&allowance| ffn_groups(blueprint, index, allowance)));
+        // Of the encodings that bundles can have, none is narrower than this, and the next has 8 bits.
+        let bundled = [flat_4(); 3];
+        let start = LayerEncodings {
+            ffn: bundled,
+            shared: bundled,
+            other: nested(6),
+            ..LayerEncodings::Q8
+        };
+        let outer = OuterEncodings { embedding: nested(6), head: Encoding::Q8 };
+        let mut this = Self { outer, layers: vec![start; blueprint.layers.len()] };
+
+        // Each group goes with the place for its encoding.
+        let mut groups = vec![(head_group(blueprint), &mut this.outer.head)];
+        for (index, (layer, places)) in blueprint.layers.iter().zip(&mut this.layers).enumerate() {
+            let (inputs, output) = mixer_groups(layer);
+            groups.extend(
+                inputs.into_iter().zip(&mut places.input).chain([(output, &mut places.output)]),
+            );
+            let (routed, shared) = layer.ffn.experts.split_at(layer.ffn.routed().len());
+            if !(routed.is_empty() || bundling.routed) {
+                groups.extend(
+                    ffn_groups(blueprint, index, routed, routed_allowance)
+                        .into_iter()
+                        .zip(&mut places.ffn),
+                );
+            }
+            if !(shared.is_empty() || bundling.shared) {
+                groups.extend(
+                    ffn_groups(blueprint, index, shared, q4).into_iter().zip(&mut places.shared),
+                );
+            }
         }
-        let mut chosen = allocate(&groups).into_iter().map(encoding_at);
-        let mut next = || chosen.next().expect("each group has an encoding");
-        let outer = OuterEncodings { embedding: nested(6), head: next() };
-        let layer = |_| LayerEncodings {
-            qkv: [next(), next(), next()],
-            output: next(),
-            ffn: if is_sparse { [flat_4(); 3] } else { [next(), next(), next()] },
-        };
-        Self { outer, layers: blueprint.layers.iter().map(layer).collect() }
+        let (groups, places): (Vec<_>, Vec<_>) = groups.into_iter().unzip();
+        places
+            .into_iter()
+            .zip(allocate(&groups))
+            .for_each(|(place, rung)| *place = encoding_at(rung));
+        this
     }
 }
 
@@ -133,26 +158,42 @@ fn head_group(blueprint: &Blueprint) -> Group {
     Group::of(&blueprint.head.weights, sensitivity, Allowance::new(6, 8.5))
 }
 
-/// The query, key, value and output matrices.
+/// A mixer's input matrices, and its output matrix.
 ///
-/// The value matrix and then the output matrix bring 8.5 bits to the budget, as long as that is for
-/// no more than a small share of the layer.
-fn attention_groups(layer: &Layer) -> [Group; 4] {
+/// Attention's value matrix and then its output matrix bring 8.5 bits to the budget, as long as that
+/// is for no more than a small share of the layer. Other mixers' output matrices get at least 5.
+fn mixer_groups(layer: &Layer) -> (Vec<Group>, Group) {
     const SMALL_SHARE: f64 = 0.04;
-    let [query, key, value] = &layer.qkv;
-    let views = [query, key, value, &layer.output].map(|module| &module.weights);
-    let is_small = |weights: u64| weights as f64 <= SMALL_SHARE * layer.parameters() as f64;
-    let (values, outputs) = (views[2].weights(), views[3].weights());
-    let is_wide = [false, false, is_small(values), is_small(values + outputs)];
-    std::array::from_fn(|role| {
-        let bits = if is_wide[role] { 8.5 } else { 4.5 };
-        Group::of(views[role], sensitivity::ATTENTION[role], Allowance::new(4, bits))
-    })
+    let (inputs, output) =
+        (layer.input.iter().map(|module| &module.weights), &layer.output.weights);
+    let Mixer::Attention(_) = layer.mixer else {
+        let group = |view, allowance| Group::of(view, sensitivity::OTHER_MIXER, allowance);
+        let inputs = inputs.map(|view| group(view, Allowance::new(4, 4.5)));
+        return (inputs.collect(), group(output, Allowance::new(5, 5.5)));
+    };
+    let parameters = layer.parameters() as f64;
+    let widened = |weights: u64| {
+        Allowance::new(4, if weights as f64 <= SMALL_SHARE * parameters { 8.5 } else { 4.5 })
+    };
+    let values = layer.input.get(2).map_or(0, |module| module.weights.weights());
+    let [query, key, value, of_output] = sensitivity::ATTENTION;
+    let plain = Allowance::new(4, 4.5);
+    let roles = [(query, plain), (key, plain), (value, widened(values)), (query, plain)];
+    let inputs = inputs
+        .zip(roles)
+        .map(|(view, (sensitivity, allowance))| Group::of(view, sensitivity, allowance));
+    (inputs.collect(), Group::of(output, of_output, widened(values + output.weights())))
 }
 
-/// The gate, up and down matrices of the `index`-th layer. An up that is absent has no rows.
-fn ffn_groups(blueprint: &Blueprint, index: usize, allowance: Allowance) -> [Group; 3] {
-    let (experts, shape) = (&blueprint.layers[index].ffn.experts, blueprint.architecture);
+/// The gate, up and down matrices of some `experts` of the `index`-th layer, which are routed among
+/// themselves. An up that is absent has no rows.
+fn ffn_groups(
+    blueprint: &Blueprint,
+    index: usize,
+    experts: &[Expert],
+    allowance: Allowance,
+) -> [Group; 3] {
+    let shape = blueprint.architecture;
     let neurons: usize = experts.iter().map(|expert| padded(expert.gate.rows.len())).sum();
     let usage = shape.active_experts.min(experts.len()) as f64 / experts.len() as f64;
     let factor = match index {

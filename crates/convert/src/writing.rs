@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use engine::format::{Header, Provenance, SECTION_ALIGNMENT, Text};
+use engine::format::{ActivationFunction, Header, Provenance, SECTION_ALIGNMENT, Text};
 use kernels::{MAX_ROWS, padded};
 
 use crate::blueprint::{Blueprint, Layer, LayerEncodings, LayerScalings};
@@ -16,7 +16,7 @@ use crate::job::{Job, Weights};
 use crate::journal::{Entry, State};
 use crate::output::Output;
 use crate::progress::{Meter, Progress};
-use crate::sections::{Sink, Workshop, Writer};
+use crate::sections::{Bundling, Sink, Workshop, Writer};
 use crate::source::Source;
 use crate::staging::Staging;
 use crate::text::TextFiles;
@@ -39,23 +39,49 @@ pub(crate) struct Outline {
     pub file_bytes: u64,
 }
 
+/// Which experts get bundles. `is_made_sparse` says that a SwiGLU model is given lossy thresholds.
+///
+/// A squared ReLU gets no predictors, which would not fit in memory for thousands of experts. Its
+/// bundles save only arithmetic then, and are larger than dense clusters. So by default they are for
+/// shared experts, which are never read from flash, and an import keeps its blocks instead.
+pub(crate) fn bundling(
+    blueprint: &Blueprint,
+    weights: Weights,
+    is_made_sparse: bool,
+    skip_zeros: Option<bool>,
+) -> Bundling {
+    let activation = blueprint.architecture.activation;
+    let has_shared = blueprint.layers.iter().any(|layer| layer.ffn.shared.is_some());
+    let (routed, shared) = match activation {
+        ActivationFunction::SquaredRelu => {
+            (skip_zeros == Some(true), skip_zeros.unwrap_or(weights != Weights::Auto))
+        }
+        _ => [is_made_sparse || activation.threshold().is_some(); 2].into(),
+    };
+    let is_predicted = routed && !has_shared && activation != ActivationFunction::SquaredRelu;
+    Bundling { routed, shared: shared && has_shared, is_predicted }
+}
+
 /// Whether calibration has something to tell. It has little for a dense model in 8 bits. An import
 /// does without it unless the model is sparse, because the engine learns how experts are used.
-pub(crate) fn needs_calibration(blueprint: &Blueprint, weights: Weights) -> bool {
-    weights.is_narrow()
-        || blueprint.architecture.activation.threshold().is_some()
-        || weights != Weights::Auto
-            && blueprint.layers.iter().any(|layer| layer.ffn.router.is_some())
+pub(crate) fn needs_calibration(
+    blueprint: &Blueprint,
+    weights: Weights,
+    bundling: Bundling,
+) -> bool {
+    let is_mixture = blueprint.layers.iter().any(|layer| layer.ffn.router.is_some());
+    blueprint.has_separable_layers()
+        && (weights.is_narrow() || bundling.any() || weights != Weights::Auto && is_mixture)
 }
 
 /// Counts what [`write`] would write, with no weights at hand. `tensors` are the checkpoint's, if
-/// they are known without fetching. `is_made_sparse` says that a SwiGLU model is given bundles.
+/// they are known without fetching.
 pub(crate) fn outline(
     blueprint: &Blueprint,
     tensors: Option<&dyn Source>,
     source: Provenance,
     weights: Weights,
-    is_made_sparse: bool,
+    bundling: Bundling,
 ) -> Result<Outline> {
     let experts = blueprint.layers.iter().flat_map(|layer| &layer.ffn.experts);
     let clusters = experts.map(|expert| expert.gate.rows.len().div_ceil(MAX_ROWS));
@@ -75,22 +101,22 @@ pub(crate) fn outline(
         chat_template: None,
         named_tokens: Default::default(),
     };
-    let is_sparse = is_made_sparse || architecture.activation.threshold().is_some();
-    let widths = Widths::choose(blueprint, weights, is_sparse);
+    let widths = Widths::choose(blueprint, weights, bundling);
     let mut header = blueprint.write_outer(&mut writer, widths.outer, source, text)?;
-    let is_calibrated = needs_calibration(blueprint, weights);
+    let is_calibrated = needs_calibration(blueprint, weights, bundling);
     for (layer, encodings) in blueprint.layers.iter().zip(widths.layers) {
         let scalings = LayerScalings {
-            qkv: Some(Scaling::neutral(architecture.width())),
+            input: Some(Scaling::neutral(architecture.width())),
             output: is_calibrated.then(|| Scaling::neutral(padded(layer.output.weights.columns()))),
             ffn: Scaling::neutral(architecture.width()),
+            shared: Scaling::neutral(architecture.width()),
         };
-        let mut activity = match is_sparse {
-            true => AssumedActivity::sparse(&layer.ffn, architecture.active_experts),
-            false => AssumedActivity::dense(&layer.ffn, architecture.active_experts),
-        };
+        let mut activity = AssumedActivity::new(&layer.ffn, architecture.active_experts, bundling);
         header.layers.push(layer.write(&mut writer, encodings, scalings, &mut activity)?);
     }
+    header.check_shapes().map_err(|why| {
+        Error::Unsupported(format!("it is beyond the limits of a .pi2 file: {why}"))
+    })?;
     Ok(Outline { header, file_bytes })
 }
 
@@ -124,10 +150,9 @@ pub(crate) fn write(
             Calibrator::new(workshop, blueprint, &ids, bos, job.weights.is_narrow(), residual)
         })
         .transpose()?;
-    let is_sparse =
-        job.sparsity.is_some() || blueprint.architecture.activation.threshold().is_some();
-    let widths = &Widths::choose(blueprint, job.weights, is_sparse);
-    let mut writing = Writing { job, workshop, blueprint, widths, output, calibrator };
+    let bundling = bundling(blueprint, job.weights, job.sparsity.is_some(), job.skip_zeros);
+    let widths = &Widths::choose(blueprint, job.weights, bundling);
+    let mut writing = Writing { job, workshop, blueprint, widths, bundling, output, calibrator };
     let mut state = match state {
         Some(state) => {
             drop(text);
@@ -155,6 +180,7 @@ struct Writing<'a, 'm> {
     workshop: Workshop<'a, 'm>,
     blueprint: &'a Blueprint,
     widths: &'a Widths,
+    bundling: Bundling,
     output: &'a mut Output,
     /// `None` if the model is not calibrated.
     calibrator: Option<Calibrator<'a, 'm>>,
@@ -218,13 +244,24 @@ impl<'m> Writing<'_, 'm> {
         let (workshop, blueprint, ffn) = (self.workshop, self.blueprint, &layer.ffn);
         let Some(calibrator) = &mut self.calibrator else {
             let scalings = scalings_from_gains(workshop.checkpoint, layer)?;
-            let mut activity = AssumedActivity::dense(ffn, blueprint.architecture.active_experts);
+            let mut activity = AssumedActivity::new(
+                ffn,
+                blueprint.architecture.active_experts,
+                Bundling::default(),
+            );
             return layer.write(&mut self.writer(), encodings, scalings, &mut activity);
         };
         let observation = calibrator.observe(layer)?;
         let (scalings, sparsity) = (observed_scalings(&observation), self.job.sparsity);
-        let mut activity =
-            ObservedActivity::new(workshop, blueprint, ffn, observation, sparsity, miss_curve);
+        let mut activity = ObservedActivity::new(
+            workshop,
+            blueprint,
+            ffn,
+            observation,
+            sparsity,
+            self.bundling,
+            miss_curve,
+        );
         layer.write(&mut self.writer(), encodings, scalings, &mut activity)
     }
 }

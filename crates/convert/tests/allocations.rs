@@ -15,7 +15,7 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 /// It uses one thread: with more, rayon allocates one job as each step enters the pool.
 #[test]
 fn a_step_allocates_nothing() {
-    for tiny in Tiny::all() {
+    for tiny in Tiny::all().into_iter().chain(Tiny::with_checkpoints()) {
         for (reader, extra_samples) in [(ReaderKind::Auto, 0), (ReaderKind::Pread, 2)] {
             let options = LoadOptions {
                 reader,
@@ -34,6 +34,7 @@ fn a_step_allocates_nothing() {
                 prompt: vec![1; 20],
                 sampling,
                 extra_samples,
+                max_tokens: Some(CONTEXT - 20),
                 logprobs: Some(3),
                 stop: vec!["a!".into()],
                 ..Default::default()

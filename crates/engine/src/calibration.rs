@@ -7,17 +7,22 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use kernels::{Kernels, Matrix};
+use kernels::{Grid, Kernels, Matrix};
 use platform::{Arena, Cores, Pool};
 
-use crate::blocks::{AttentionScratch, FedExpert, FfnScratch, FfnSizes, Layer, Workspace};
+pub use crate::blocks::NeuronBiases;
+use crate::blocks::{
+    Assembly, FedExpert, FfnScratch, FfnSizes, Layer, MixerScratch, MixerSizes, Workspace,
+};
 use crate::error::{Error, Interrupt, Result};
 use crate::format::{self, Architecture, Extent};
 use crate::limits::MAX_RUNNING_SEQUENCES;
 pub use crate::ops::Site;
-use crate::ops::{Batch, FixedSegment, Observer, Pass, Rope, ScratchAllocator, Stream, Worker};
+use crate::ops::{
+    Batch, FixedSegment, Observer, Pass, Rope, ScratchAllocator, Stream, StreamSizes, Worker,
+};
 use crate::pipeline::ClusterMatrices;
-use crate::state::{KvPool, KvShape, State};
+use crate::state::{State, StatePool, StateShape};
 
 /// The most rows of one pass, which bounds the mixer's scratch and the time between two polls.
 const PASS_ROWS: usize = 512;
@@ -44,8 +49,8 @@ pub struct Neurons<'a> {
     pub up: Matrix<'a>,
     /// One column for each neuron.
     pub down: Matrix<'a>,
-    /// Added to the gates' inputs. Empty if the model has none.
-    pub biases: &'a [f32],
+    /// Added to the outputs of the rows.
+    pub biases: NeuronBiases<'a>,
 }
 
 /// A token's choice of an expert.
@@ -61,17 +66,17 @@ pub struct Choice {
 pub struct Calibration {
     shape: Architecture,
     chunks: Vec<Chunk>,
-    /// Holds one layer of one chunk's windows. No pass is committed, so each overwrites the last.
-    kv: KvPool,
+    /// The tokens that run together from an empty context.
+    window: usize,
     threads: Pool,
-    workers: Vec<Mutex<Worker>>,
+    thread_count: usize,
 }
 
 /// The windows that make one pass.
 struct Chunk {
     /// The place of the first row in the text.
     first_token: usize,
-    batch: Batch,
+    tokens: Vec<u32>,
     stream: Stream,
 }
 
@@ -83,34 +88,21 @@ impl Calibration {
         tokens: &[u32],
         window: usize,
         residual: &[f32],
-        threads: usize,
+        thread_count: usize,
     ) -> Result<Self> {
-        let windows_per_chunk = (PASS_ROWS / window).clamp(1, MAX_RUNNING_SEQUENCES);
-        let kv_shape = KvShape::new(&shape, 1);
-        let (page_bytes, memory) = (kv_shape.bytes(window), &mut ScratchAllocator::real());
-        let mut kv = KvPool::new(kv_shape, windows_per_chunk, page_bytes);
-        let mut arena = Arena::new(windows_per_chunk * page_bytes, align_of::<u64>())
-            .map_err(|source| Error::Resource { what: "memory for calibration", source })?;
-        let mut states: Vec<_> = (0..windows_per_chunk).map(|_| State::new(window)).collect();
-
+        let chunk_rows = (PASS_ROWS / window).clamp(1, MAX_RUNNING_SEQUENCES) * window;
         let (mut chunks, mut rows) = (Vec::new(), residual.chunks(shape.width()));
-        for (index, tokens) in tokens.chunks(windows_per_chunk * window).enumerate() {
-            let mut batch = Batch::new(tokens.len(), window);
-            for (state, tokens) in states.iter_mut().zip(tokens.chunks(window)) {
-                state.prepare(tokens, &mut kv, &mut || Ok(arena.take(page_bytes)))?;
-                batch.push(state, tokens, tokens.len());
-            }
-            let mut stream = Stream::new(&shape, tokens.len(), memory);
+        for (index, tokens) in tokens.chunks(chunk_rows).enumerate() {
+            let memory = &mut ScratchAllocator::real();
+            let mut stream = Stream::new(&shape, StreamSizes::default(), tokens.len(), memory);
             for (row, values) in stream.residual.rows_mut(0..tokens.len()).zip(&mut rows) {
                 row.copy_from_slice(values);
             }
-            chunks.push(Chunk { first_token: index * windows_per_chunk * window, batch, stream });
+            chunks.push(Chunk { first_token: index * chunk_rows, tokens: tokens.into(), stream });
         }
-        let floats = AttentionScratch::worker_floats(&shape).max(shape.width());
-        let workers = memory.list(threads, |memory| Mutex::new(Worker::new(floats, 0, memory)));
-        let threads = Pool::new(Cores::detect(), threads)
+        let threads = Pool::new(Cores::detect(), thread_count)
             .map_err(|source| Error::Resource { what: "threads", source })?;
-        Ok(Self { shape, chunks, kv, threads, workers })
+        Ok(Self { shape, chunks, window, threads, thread_count })
     }
 
     /// Each token's row of the residual stream.
@@ -127,30 +119,43 @@ impl Calibration {
         see: &mut dyn FnMut(Site, usize, &[f32]),
         interrupt: &mut Interrupt,
     ) -> Result<OpenLayer<'_>> {
-        let Self { shape, chunks, kv, threads, workers } = self;
-        let (fixed, memory) = (FixedSegment::hold(stored.sections)?, &mut ScratchAllocator::real());
-        let layer = Layer::new(shape, std::slice::from_ref(&stored.layer), 0, &fixed, None);
-        let rope = Rope::new(stored.rope, &fixed);
-        let mut attention = AttentionScratch::new(shape, chunks[0].rows(), memory);
+        let Self { ref shape, ref mut chunks, window, ref mut threads, thread_count } = *self;
+        let (fixed, memory) =
+            (&FixedSegment::hold(stored.sections)?, &mut ScratchAllocator::real());
+        let (layers, rope) =
+            (std::slice::from_ref(&stored.layer), &Rope::shared(stored.rope, fixed));
+        let state = StateShape::new(shape, layers, window);
+        let assembly =
+            Assembly { shape, layers, state: &state, rope, context: window, fixed, gpu: None };
+        let layer = Layer::new(assembly, 0);
+
+        let (stream_sizes, mixer_sizes) =
+            (StreamSizes::of(shape, layers), MixerSizes::of(shape, layers));
+        let floats = mixer_sizes.worker_floats.max(2 * shape.width());
+        let worker =
+            |memory: &mut _| Mutex::new(Worker::new(floats, mixer_sizes.worker_blocks, memory));
+        let workers = memory.list(thread_count, worker);
+        let mut mixer = MixerScratch::new(mixer_sizes, chunks[0].rows(), memory);
+        let mut windows = WindowStates::new(state, window, chunks[0].rows().div_ceil(window))?;
         let (sizes, mut routed) = (FfnSizes::for_routing(stored.layer.ffn.experts.len()), vec![]);
         for chunk in chunks {
-            let rows = chunk.rows();
+            let (rows, has_shared) = (chunk.rows(), stored.layer.ffn.shared.is_some());
+            let residual = std::mem::replace(&mut chunk.stream.residual, Grid::new(0, 0));
+            chunk.stream = Stream { residual, ..Stream::new(shape, stream_sizes, rows, memory) };
             let sites = [
-                (Site::MixerInput, shape.width()),
-                (Site::MixerOutput, shape.qkv_heights()[0]),
-                (Site::FfnInput, shape.width()),
+                Some((Site::MixerInput, shape.width())),
+                Some((Site::MixerOutput, stored.layer.mixer.mixed_width(shape))),
+                Some((Site::FfnInput, shape.width())),
+                has_shared.then_some((Site::SharedInput, shape.width())),
             ];
-            let (observer, mut ffn) =
-                (Observer::new(rows, sites), FfnScratch::new(shape, sizes, rows, memory));
-            rope.fill_angles(&chunk.batch, &mut attention.angles);
-            let workspace = &mut Workspace {
-                batch: &mut chunk.batch,
-                stream: &mut chunk.stream,
-                attention: &mut attention,
-                ffn: &mut ffn,
-                kv,
-            };
-            let pass = Pass { observer: Some(&observer), ..exact_pass(shape, workers, rows) };
+            let observer = Observer::new(rows, sites.into_iter().flatten());
+            let mut ffn = FfnScratch::new(shape, sizes, rows, memory);
+            let batch = &mut windows.batch(&chunk.tokens)?;
+            mixer.angles.forget();
+            let (stream, pool) = (&mut chunk.stream, &mut windows.pool);
+            let workspace =
+                &mut Workspace { batch, stream, mixer: &mut mixer, ffn: &mut ffn, pool };
+            let pass = Pass { observer: Some(&observer), ..exact_pass(shape, &workers, rows) };
             threads.enter(|team| layer.begin(None, team, pass, workspace, None))?;
             for (site, grid) in observer.into_grids() {
                 (0..rows).for_each(|row| see(site, chunk.first_token + row, grid.row(row)));
@@ -158,19 +163,47 @@ impl Calibration {
             routed.push(ffn);
             interrupt()?;
         }
-        Ok(OpenLayer { calibration: self, layer, routed })
+        Ok(OpenLayer { calibration: self, layer, routed, workers })
     }
 }
 
 impl Chunk {
     fn rows(&self) -> usize {
-        self.batch.rows()
+        self.tokens.len()
+    }
+}
+
+/// One layer's states for the windows of a chunk. No pass is committed, so each overwrites the last.
+struct WindowStates {
+    states: Vec<State>,
+    window: usize,
+    pool: StatePool,
+    /// The pool's pages, each of which is one cell.
+    arena: Arena,
+}
+
+impl WindowStates {
+    fn new(shape: StateShape, window: usize, count: usize) -> Result<Self> {
+        let (cells, cell_bytes) = (count * shape.cells(window), shape.cell_bytes);
+        let arena = Arena::new(cells * cell_bytes, align_of::<[f32; 16]>())
+            .map_err(|source| Error::Resource { what: "memory for calibration", source })?;
+        let states = (0..count).map(|_| State::new(window)).collect();
+        Ok(Self { states, window, pool: StatePool::new(shape, cells, cell_bytes), arena })
+    }
+
+    fn batch(&mut self, tokens: &[u32]) -> Result<Batch> {
+        let Self { states, window, pool, arena } = self;
+        let (mut batch, cell_bytes) = (Batch::new(tokens.len(), *window), pool.shape.cell_bytes);
+        for (state, tokens) in states.iter_mut().zip(tokens.chunks(*window)) {
+            state.prepare(tokens, pool, &mut || Ok(arena.take(cell_bytes)))?;
+            batch.push(state, tokens, tokens.len());
+        }
+        Ok(batch)
     }
 }
 
 fn exact_pass<'a>(shape: &'a Architecture, workers: &'a [Mutex<Worker>], rows: usize) -> Pass<'a> {
-    let (kernels, shortcuts) = (Kernels::best(), Default::default());
-    Pass { kernels, shape, rows, shortcuts, workers, trace: None, choices: None, observer: None }
+    Pass::exact(Kernels::best(), shape, workers, rows)
 }
 
 /// A layer whose tokens have chosen their experts, and which waits for those experts' neurons.
@@ -179,6 +212,7 @@ pub struct OpenLayer<'a> {
     layer: Layer,
     /// Each chunk's routes.
     routed: Vec<FfnScratch>,
+    workers: Vec<Mutex<Worker>>,
 }
 
 /// An expert that has been given some of its neurons.
@@ -216,8 +250,11 @@ impl OpenLayer<'_> {
         Neurons { gate, up, down, biases }: Neurons,
         see: &mut NeuronSink,
     ) {
-        let Calibration { shape, chunks, threads, workers, .. } = self.calibration;
-        let (ffn, matrices) = (self.layer.ffn(), ClusterMatrices { gate, up, down });
+        let (Calibration { shape, chunks, threads, .. }, workers) =
+            (&mut *self.calibration, &self.workers);
+        let (Some(ffn), matrices) = (&self.layer.ffn, ClusterMatrices { gate, up, down }) else {
+            return;
+        };
         for (chunk, (fed, choices)) in chunks.iter().zip(&mut expert.chunks) {
             let sites = [Site::Gates, Site::Ups].map(|site| (site, down.columns()));
             let observer = Observer::new(choices.len(), sites);
@@ -234,17 +271,20 @@ impl OpenLayer<'_> {
 
     /// Adds an expert that has had all of its neurons to the residual stream.
     pub fn end_expert(&mut self, expert: OpenExpert) {
+        let Some(ffn) = &self.layer.ffn else { return };
         for (chunk, (fed, _)) in self.calibration.chunks.iter_mut().zip(expert.chunks) {
-            fed.add_to(&mut chunk.stream.residual);
+            fed.add_to(ffn, &mut chunk.stream);
         }
     }
 
     /// Ends a layer that has had all of its experts.
     pub fn end(self) -> Result<()> {
-        let Calibration { shape, chunks, threads, workers, .. } = self.calibration;
-        chunks.iter_mut().try_for_each(|chunk| {
-            let pass = exact_pass(shape, workers, chunk.rows());
-            threads.enter(|team| self.layer.end(team, pass, &mut chunk.stream))
-        })
+        let Calibration { shape, chunks, threads, .. } = self.calibration;
+        for (chunk, routes) in chunks.iter_mut().zip(&self.routed) {
+            let pass = exact_pass(shape, &self.workers, chunk.rows());
+            threads.enter(|team| self.layer.end(team, pass, &mut chunk.stream, routes))?;
+            self.layer.scale(pass, &mut chunk.stream);
+        }
+        Ok(())
     }
 }

@@ -19,9 +19,9 @@ use crate::pipeline::{BundleOptions, BundlePipeline, ClusterPipeline, FfnStore};
 use crate::reuse::{Conversations, PromptCache, PromptCacheOptions};
 use crate::sampling::Sampler;
 use crate::scheduler::{PassPlan, Queue, Scheduler};
-use crate::scratch::Scratch;
+use crate::scratch::ScratchSizes;
 use crate::speculation::{Draft, Speculator};
-use crate::state::{KvPool, KvShape};
+use crate::state::{StatePool, StateShape};
 use crate::text::{Footprint, SchemaCache, Tokenizer};
 use crate::threads::Threads;
 use crate::trace::Trace;
@@ -135,8 +135,10 @@ pub(crate) fn load(
         // A GPU rounds differently from the CPU, and one GPU from another.
         let adapter = if split.is_empty() { String::new() } else { gpu::Adapter::find()?.name() };
         let device = format!("{adapter} {:?} {:?}", offload.clusters, offload.parts);
-        let device = format!("{device} {:?}", offload.expert_usage);
-        PromptCache::open(cache, &header, &device, interrupt)
+        let ring = StateShape::of(&header, context).window;
+        let is_long = header.has_long_rope(context);
+        let conditions = format!("{device} {:?} {ring:?} {is_long}", offload.expert_usage);
+        PromptCache::open(cache, &header, &conditions, interrupt)
     });
     let prompt_cache = prompt_cache.transpose()?;
 
@@ -174,21 +176,22 @@ pub(crate) fn load(
         predictors: if budget.predicts { Predictors::Obeyed } else { Predictors::Unused },
         favours_residents: options.mode == Mode::Fast && budget.staging_pages > 0,
     };
-    let comfortable_frames =
-        transformer.kv.shape.frames_in(budget.cache_pages(), budget.page_bytes);
+    let comfortable_cells =
+        transformer.pool.shape.cells_in(budget.cache_pages(), budget.page_bytes);
     let scheduler = Scheduler {
         transformer,
         threads: Threads::new(schedule, &header)?,
         queue: Queue::new(
             Conversations::new(&header, budget.context),
             budget.chunk,
-            comfortable_frames,
+            comfortable_cells,
         ),
         sampler: Sampler::new(kernels, header.architecture.vocabulary, &tokenizer),
         speculator: options.speculate.then(|| Speculator::new(draft)),
         prompt_cache,
         shortcuts,
         tokenizer: Arc::new(tokenizer),
+        turn_ends: header.text.eos.clone(),
         file,
         plan: PassPlan::new(budget.chunk, !shortcuts.is_exact()),
         passes: 0,
@@ -230,8 +233,9 @@ impl Loader<'_> {
         let mut sections = header.fixed_sections(|part| offload.leaves(part, budget.predicts));
         sections.extend(budget.holds_embedding.then(|| header.embeddings().data));
         let fixed = FixedSegment::load(file, &mut reader, &sections, interrupt)?;
-        let weights = Weights::new(header, &fixed, gpu);
-        let embedding_reader = weights.embedding.is_on_flash().then(|| self.single_reader(file));
+        let state = StateShape::of(header, budget.context);
+        let weights = Weights::new(header, budget.context, &state, &fixed, gpu);
+        let embedding_reader = weights.reads_embeddings().then(|| self.single_reader(file));
         let shares = budget.page_shares();
         let clusters =
             ClusterPipeline::load(file, header, usage, reader, shares, offload, interrupt)?;
@@ -241,8 +245,9 @@ impl Loader<'_> {
             embedding_reader: embedding_reader
                 .transpose()?
                 .map(|reader| PanelReader::new(file, reader)),
-            kv: KvPool::new(KvShape::of(header), budget.most_kv_pages(), budget.page_bytes),
-            scratch: Scratch::new(header, budget.chunk, self.options.schedule.threads()),
+            pool: StatePool::new(state, budget.most_kv_pages(), budget.page_bytes),
+            scratch: ScratchSizes::of(header)
+                .allocate(budget.chunk, self.options.schedule.threads()),
             batch: Batch::new(budget.chunk, budget.context),
             kernels: self.kernels,
             trace: self.trace.clone(),

@@ -296,13 +296,14 @@ impl Model {
     pub fn drop_ended_sequences(&self, interrupt: &mut Interrupt) -> Result<()> {
         let scheduler = &mut *self.scheduler.take(interrupt)?;
         scheduler.queue.add(&mut lock(&self.arrivals));
-        scheduler.queue.retire(&mut scheduler.transformer.kv);
+        scheduler.queue.retire(&mut scheduler.transformer.pool);
         Ok(())
     }
 
     fn collect_notices(&self, scheduler: &mut Scheduler) {
         let mut notices = lock(&self.notices);
-        if scheduler.transformer.kv.has_clamped && !self.has_reported_clamping.swap(true, Relaxed) {
+        if scheduler.transformer.pool.has_clamped && !self.has_reported_clamping.swap(true, Relaxed)
+        {
             notices.push(
                 "this model's attention has keys or values beyond 65504, which its f16 KV cache \
                  cannot hold; they were clamped, so its answers may be wrong"

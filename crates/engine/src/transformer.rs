@@ -6,10 +6,10 @@ use kernels::Kernels;
 use crate::blocks::{LogitSink, PanelReader, Workspace};
 use crate::error::{Interrupt, Result};
 use crate::offload::Gpu;
-use crate::ops::{Batch, Pass, Shortcuts};
+use crate::ops::{Batch, Pass, Segment, Shortcuts};
 use crate::pipeline::{FfnStore, Traffic};
 use crate::scratch::Scratch;
-use crate::state::{KvPool, State};
+use crate::state::{State, StatePool};
 use crate::threads::Threads;
 use crate::trace::Trace;
 use crate::usage::UsageRecorder;
@@ -19,9 +19,9 @@ use crate::weights::Weights;
 pub(crate) struct Transformer {
     pub weights: Weights,
     pub store: FfnStore,
-    /// `None` if the embedding table is in memory.
+    /// `None` if no table of embeddings is on flash.
     pub embedding_reader: Option<PanelReader>,
-    pub kv: KvPool,
+    pub pool: StatePool,
     pub scratch: Scratch,
     /// The rows of the next pass.
     pub batch: Batch,
@@ -34,7 +34,7 @@ pub(crate) struct Transformer {
 }
 
 impl Transformer {
-    /// Makes room in `state` for a pass over `tokens`. The pool must have the frames free.
+    /// Makes room in `state` for a pass over `tokens`. The pool must have the cells free.
     pub fn prepare(
         &mut self,
         state: &mut State,
@@ -42,7 +42,18 @@ impl Transformer {
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         self.recover(interrupt)?;
-        state.prepare(tokens, &mut self.kv, &mut || self.store.lend_page(interrupt))
+        state.prepare(tokens, &mut self.pool, &mut || self.store.lend_page(interrupt))
+    }
+
+    /// Makes room in an empty `state` for the saved pieces of `tokens`.
+    pub fn prepare_to_load(
+        &mut self,
+        state: &mut State,
+        tokens: &[u32],
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        self.recover(interrupt)?;
+        state.prepare_to_load(tokens, &mut self.pool, &mut || self.store.lend_page(interrupt))
     }
 
     /// Runs [`Self::batch`], and passes `sink` the logits of its scored rows. It changes no state:
@@ -55,11 +66,11 @@ impl Transformer {
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         self.recover(interrupt)?;
-        let Self { weights, store, embedding_reader, kv, scratch, batch, .. } = self;
-        kv.return_unused_pages(|page| store.take_back(page));
+        let Self { weights, store, embedding_reader, pool, scratch, batch, .. } = self;
+        pool.return_unused_pages(|page| store.take_back(page));
         store.rebalance(interrupt)?;
 
-        let Scratch { stream, attention, ffn, logits, workers } = scratch;
+        let Scratch { stream, mixer, ffn, logits, workers } = scratch;
         let (kernels, shape, trace) = (self.kernels, &weights.shape, self.trace.as_ref());
         let (rows, choices) =
             (batch.rows(), self.recorder.as_ref().map(|recorder| &recorder.counts));
@@ -69,12 +80,17 @@ impl Transformer {
         threads.enter(pass.rows, |team| {
             let reader = embedding_reader.as_mut();
             weights.embedding.embed(pass, batch, &mut stream.residual, reader, interrupt)?;
-            weights.rope.fill_angles(batch, &mut attention.angles);
-            let workspace = &mut Workspace { batch, stream, attention, ffn, kv };
+            if let Some((embeddings, reader)) =
+                weights.layer_embeddings.as_ref().zip(embedding_reader.as_mut())
+            {
+                embeddings.embed(team, pass, batch, stream, reader, interrupt)?;
+            }
+            mixer.angles.forget();
+            let workspace = &mut Workspace { batch, stream, mixer, ffn, pool };
             for (index, layer) in weights.layers.iter().enumerate() {
                 interrupt()?;
-                let next = weights.layers.get(index + 1);
-                layer.forward(next, team, pass, workspace, store, interrupt)?;
+                let later_layers = &weights.layers[index + 1..];
+                layer.forward(later_layers, team, pass, workspace, store, interrupt)?;
             }
             weights.head.score(team, pass, batch, stream, logits, sink, interrupt)
         })?;
@@ -83,6 +99,21 @@ impl Transformer {
             recorder.passed(rows);
         }
         Ok(())
+    }
+
+    /// After a pass with guesses, takes the recurrences back to the end of its first `kept_rows`.
+    pub fn drop_guesses(&mut self, threads: &mut Threads, kept_rows: usize) {
+        let Self { weights, pool, scratch: Scratch { mixer, workers, .. }, batch, .. } = self;
+        let [whole] = batch.segments() else { return };
+        if kept_rows < whole.rows.len() {
+            let kept = Segment { rows: 0..kept_rows, ..whole.clone() };
+            let pass = Pass::exact(self.kernels, &weights.shape, workers, kept_rows);
+            threads.enter(kept_rows, |team| {
+                for layer in &weights.layers {
+                    layer.mixer.replay(team, pass, &kept, mixer, pool);
+                }
+            });
+        }
     }
 
     /// A whole step for a lone sequence: one pass over `tokens`, all of which are committed.
@@ -97,11 +128,14 @@ impl Transformer {
         sink: &mut LogitSink,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
+        while state.cells_wanted(tokens.len(), &self.pool) > self.pool.free_cells() {
+            assert!(state.forget_checkpoint(&mut self.pool), "the pool holds a context");
+        }
         self.prepare(state, tokens, interrupt)?;
         self.batch.clear();
         self.batch.push(state, tokens, scored_rows);
         self.forward(threads, shortcuts, sink, interrupt)?;
-        state.commit(tokens.len(), shortcuts.is_exact(), &mut self.kv);
+        state.commit(tokens.len(), shortcuts.is_exact(), &mut self.pool);
         Ok(())
     }
 

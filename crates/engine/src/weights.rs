@@ -2,33 +2,46 @@
 
 use std::sync::Arc;
 
-use crate::blocks::{Embedding, Head, Layer};
+use crate::blocks::{Assembly, Embedding, Head, Layer, LayerEmbeddings};
 use crate::format::{Architecture, Header};
 use crate::offload::Gpu;
 use crate::ops::{FixedSegment, Rope};
+use crate::state::StateShape;
 
 /// All but the FFN's clusters, which come and go through the pipeline.
 pub(crate) struct Weights {
     pub shape: Architecture,
     pub embedding: Embedding,
-    pub rope: Rope,
+    pub layer_embeddings: Option<LayerEmbeddings>,
     pub layers: Vec<Layer>,
     pub head: Head,
     pub gpu: Option<Arc<Gpu>>,
 }
 
 impl Weights {
-    pub fn new(header: &Header, fixed: &FixedSegment, gpu: Option<Gpu>) -> Self {
-        let gpu = gpu.map(Arc::new);
-        let layer =
-            |index| Layer::new(&header.architecture, &header.layers, index, fixed, gpu.as_ref());
+    /// For sequences of up to `context` tokens, whose states have the shape `state`.
+    pub fn new(
+        header: &Header,
+        context: usize,
+        state: &StateShape,
+        fixed: &FixedSegment,
+        gpu: Option<Gpu>,
+    ) -> Self {
+        let (gpu, rope) = (gpu.map(Arc::new), &Rope::shared(header.rope, fixed));
+        let (shape, layers) = (&header.architecture, &header.layers);
+        let assembly = Assembly { shape, layers, state, rope, context, fixed, gpu: gpu.as_ref() };
         Self {
             shape: header.architecture,
             embedding: Embedding::new(header, fixed, gpu.as_deref()),
-            rope: Rope::new(header.rope, fixed),
-            layers: (0..header.layers.len()).map(layer).collect(),
+            layer_embeddings: LayerEmbeddings::new(header, fixed),
+            layers: (0..layers.len()).map(|index| Layer::new(assembly, index)).collect(),
             head: Head::new(header, fixed, gpu.as_ref()),
             gpu,
         }
+    }
+
+    /// Whether a pass reads a table of embeddings from flash.
+    pub fn reads_embeddings(&self) -> bool {
+        self.embedding.is_on_flash() || self.layer_embeddings.is_some()
     }
 }

@@ -53,43 +53,102 @@ impl KvTile {
         for (value, halves) in value.chunks(LANES).zip(row) {
             *halves = to_halves(value);
         }
-        let fits = |row: &[f32]| {
-            row.iter().fold(true, |all, x| all & (x.abs() <= f16::MAX.to_f32_const()))
-        };
-        fits(key) & fits(value)
+        fits_halves(key) & fits_halves(value)
     }
 }
 
-/// Turns dimension `i` of `head` against `i + head.len() / 2`, and scales the result.
-///
-/// `angles` has their cosines and then their sines. If it is empty, nothing turns.
-pub fn rotate(head: &[f32], angles: &[f32], scale: f32, out: &mut [f32]) {
-    if angles.is_empty() {
-        return out.iter_mut().zip(head).for_each(|(out, value)| *out = value * scale);
-    }
-    let half = head.len() / 2;
-    let ((xs, ys), (cosines, sines)) =
-        (head[..2 * half].split_at(half), angles[..2 * half].split_at(half));
-    let (first, second) = out[..2 * half].split_at_mut(half);
-    for i in 0..half {
-        first[i] = (xs[i] * cosines[i] - ys[i] * sines[i]) * scale;
-        second[i] = (ys[i] * cosines[i] + xs[i] * sines[i]) * scale;
-    }
+/// How a tile of the cache is multiplied: by queries to give scores, and by those to give outputs.
+pub(crate) trait TileLayout: Copy {
+    /// The floats in a query.
+    fn query_width(self) -> usize;
+    /// The floats in an output.
+    fn output_width(self) -> usize;
+    /// A tile's values, with one row for each position, and the distance between two rows.
+    fn values(self, tile: &[f16]) -> (&[f16], usize);
+    /// Scores at least the tile's first `positions` for `R` queries. `scores` start as zeros.
+    fn score<I: Isa, const R: usize>(
+        self,
+        isa: I,
+        tile: TileAhead,
+        positions: usize,
+        queries: &[f32],
+        scores: &mut [[f32; TILE_POSITIONS]; R],
+    );
 }
 
-/// RMS normalization of each of `heads`, which are as wide as `gains`.
-pub fn normalize_heads(heads: &mut [f32], gains: &[f32], epsilon: f32) {
-    for head in heads.chunks_exact_mut(gains.len()) {
-        let mut squares = [0.0; LANES];
-        for values in head.chunks(LANES) {
-            squares.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * value);
+/// A tile, and the distance in bytes to the next, which no hardware prefetcher could guess.
+#[derive(Clone, Copy)]
+pub(crate) struct TileAhead<'a> {
+    pub halves: &'a [f16],
+    pub ahead: isize,
+}
+
+impl TileLayout for KvTile {
+    #[inline(always)]
+    fn query_width(self) -> usize {
+        self.value_width()
+    }
+
+    #[inline(always)]
+    fn output_width(self) -> usize {
+        self.value_width()
+    }
+
+    #[inline(always)]
+    fn values(self, tile: &[f16]) -> (&[f16], usize) {
+        (&tile[self.head_dim * TILE_POSITIONS..], self.value_width())
+    }
+
+    #[inline(always)]
+    fn score<I: Isa, const R: usize>(
+        self,
+        isa: I,
+        TileAhead { halves, ahead }: TileAhead,
+        _: usize,
+        queries: &[f32],
+        scores: &mut [[f32; TILE_POSITIONS]; R],
+    ) {
+        Product {
+            factors: queries,
+            factor_stride: self.value_width(),
+            rows: &halves[..self.head_dim * TILE_POSITIONS],
+            row_stride: TILE_POSITIONS,
+            width: TILE_POSITIONS,
+            ahead,
+            outputs: scores.as_flattened_mut(),
         }
-        let scale = 1.0 / (reduce(squares, |a, b| a + b) / gains.len() as f32 + epsilon).sqrt();
-        head.iter_mut().zip(gains).for_each(|(value, gain)| *value *= scale * gain);
+        .run::<I, R>(isa);
     }
 }
 
-fn to_halves(values: &[f32]) -> [f16; LANES] {
+/// Up to [`MAX_QUERIES`] scaled queries that share one KV head.
+#[derive(Clone, Copy)]
+pub struct Queries<'a> {
+    /// One padded row for each query.
+    pub rows: &'a [f32],
+    /// Query `i` sees the last `window` of positions `0..visible[i]`. The counts must be positive,
+    /// and must not decrease.
+    pub visible: &'a [usize],
+    /// The most positions that a query sees.
+    pub window: usize,
+    /// For each query, a score that joins its softmax and has no value. Empty if there are none.
+    pub sinks: &'a [f32],
+}
+
+impl<'a> Queries<'a> {
+    /// Queries with no window and no sinks.
+    pub fn plain(rows: &'a [f32], visible: &'a [usize]) -> Self {
+        Self { rows, visible, window: usize::MAX, sinks: &[] }
+    }
+}
+
+/// Whether every value is within f16's range.
+pub(crate) fn fits_halves(values: &[f32]) -> bool {
+    values.iter().fold(true, |all, x| all & (x.abs() <= f16::MAX.to_f32_const()))
+}
+
+/// Up to a vector of `values`, saturating at f16's range, and padded with zeros.
+pub(crate) fn to_halves(values: &[f32]) -> [f16; LANES] {
     let mut clamped = [0.0; LANES];
     for (clamped, value) in clamped.iter_mut().zip(values) {
         *clamped = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
@@ -109,7 +168,8 @@ struct Product<'a> {
     factors: &'a [f32],
     factor_stride: usize,
     rows: &'a [f16],
-    /// The length of each of `rows` and of `outputs`.
+    row_stride: usize,
+    /// The length of each of `outputs`, and of the part of each of `rows` that is used.
     width: usize,
     /// How far beyond each row to prefetch.
     ahead: isize,
@@ -137,7 +197,7 @@ impl Product<'_> {
     #[inline(always)]
     fn block<I: Isa, const R: usize, const C: usize>(&mut self, isa: I, first: usize) {
         let vectors = self.width / LANES;
-        let rows = self.rows.as_chunks().0.chunks_exact(vectors);
+        let rows = self.rows.as_chunks().0.chunks_exact(self.row_stride / LANES);
         let depth = rows.len();
         let outputs = self.outputs.as_chunks_mut().0;
         let mut factors = [self.factors; R];
@@ -203,11 +263,9 @@ impl RunningSoftmax {
 }
 
 /// `R` queries against one tile, whose first position is `start`.
-struct Group<'a> {
-    layout: KvTile,
-    tile: &'a [f16],
-    /// The distance to the next tile, which no hardware prefetcher could guess.
-    ahead: isize,
+struct Group<'a, L> {
+    layout: L,
+    tile: TileAhead<'a>,
     start: usize,
     window: usize,
     queries: &'a [f32],
@@ -216,33 +274,25 @@ struct Group<'a> {
     outputs: &'a mut [f32],
 }
 
-impl Group<'_> {
+impl<L: TileLayout> Group<'_, L> {
     #[inline(always)]
     fn run<I: Isa, const R: usize>(self, isa: I) {
-        let Self { layout, tile, ahead, start, window, queries, visible, softmax, outputs } = self;
-        let width = layout.value_width();
-        let (keys, values) = tile.split_at(layout.head_dim * TILE_POSITIONS);
+        let Self { layout, tile, start, window, queries, visible, softmax, outputs } = self;
+        let (width, ahead) = (layout.output_width(), tile.ahead);
         let seen = |r: usize| (visible[r] - start).min(TILE_POSITIONS);
 
         let mut scores = [[0.0; TILE_POSITIONS]; R];
-        Product {
-            factors: queries,
-            factor_stride: width,
-            rows: keys,
-            width: TILE_POSITIONS,
-            ahead,
-            outputs: scores.as_flattened_mut(),
-        }
-        .run::<I, R>(isa);
+        layout.score::<I, R>(isa, tile, seen(R - 1), queries, &mut scores);
         for (r, output) in outputs.chunks_exact_mut(width).enumerate() {
             scores[r][seen(r)..].fill(f32::NEG_INFINITY);
             scores[r][..(visible[r] - start).saturating_sub(window)].fill(f32::NEG_INFINITY);
             softmax[r].absorb(isa, &mut scores[r], output);
         }
         // Past the last query's position the tile holds stale bytes, which may be NaN.
-        let rows = &values[..seen(R - 1) * width];
+        let (values, row_stride) = layout.values(tile.halves);
+        let rows = &values[..seen(R - 1) * row_stride];
         let factors = scores.as_flattened();
-        Product { factors, factor_stride: TILE_POSITIONS, rows, width, ahead, outputs }
+        Product { factors, factor_stride: TILE_POSITIONS, rows, row_stride, width, ahead, outputs }
             .run::<I, R>(isa);
     }
 }
@@ -250,15 +300,16 @@ impl Group<'_> {
 #[inline(always)]
 pub(crate) fn attend<'a, I: Isa>(
     isa: I,
-    layout: KvTile,
-    queries: &[f32],
-    visible: &[usize],
-    window: usize,
+    layout: impl TileLayout,
+    Queries { rows: queries, visible, window, sinks }: Queries,
     tile: &dyn Fn(usize) -> &'a [f16],
     outputs: &mut [f32],
 ) {
-    let width = layout.value_width();
+    let (query_width, width) = (layout.query_width(), layout.output_width());
     let mut softmax = [RunningSoftmax { peak: f32::NEG_INFINITY, total: 0.0 }; MAX_QUERIES];
+    for (softmax, &sink) in softmax.iter_mut().zip(sinks) {
+        *softmax = RunningSoftmax { peak: sink, total: 1.0 };
+    }
     outputs.fill(0.0);
     let oldest = visible.first().map_or(0, |count| count.saturating_sub(window));
     let runs = visible.last().map_or(0, |count| count.div_ceil(TILE_POSITIONS));
@@ -275,11 +326,10 @@ pub(crate) fn attend<'a, I: Isa>(
             let end = begun.min(first + 4);
             let group = Group {
                 layout,
-                tile: current,
-                ahead,
+                tile: TileAhead { halves: current, ahead },
                 start,
                 window,
-                queries: &queries[first * width..end * width],
+                queries: &queries[first * query_width..end * query_width],
                 visible: &visible[first..end],
                 softmax: &mut softmax[first..end],
                 outputs: &mut outputs[first * width..end * width],

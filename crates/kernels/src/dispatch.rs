@@ -6,12 +6,14 @@
 use half::f16;
 
 use crate::activation::Activation;
-use crate::attention::{self, KvTile, MAX_QUERIES};
+use crate::attention::{self, KvTile, MAX_QUERIES, Queries, TileLayout};
 use crate::blocks::{BLOCK, LANES};
 use crate::formats::{Encoding, with_format, with_row_format};
 use crate::isa::{self, Isa, Sums};
+use crate::latent::LatentTile;
 use crate::matmul::{self, MAX_INPUTS, PanelSink, for_each_result};
 use crate::matrix::Matrix;
+use crate::recurrence::{self, Filter, ScanRule, ScanStep};
 use crate::rows::{self, Interleaved, SPAN};
 use crate::{axpy, vector};
 
@@ -170,36 +172,60 @@ impl Kernels {
         }, _ => panic!("single rows cannot have {encoding:?}"));
     }
 
-    /// Attention of up to [`MAX_QUERIES`] scaled queries that share one KV head.
+    /// Attention over one KV head's cache, of which `tile(n)` starts at `n * TILE_POSITIONS`.
     ///
-    /// `queries` and `outputs` have rows of [`KvTile::value_width`] floats. Query `i` sees the
-    /// last `window` of positions `0..visible[i]`, so `visible` must be positive and must not
-    /// decrease. `tile(n)` is the head's cache from position `n * TILE_POSITIONS`.
+    /// Queries and `outputs` have rows of [`KvTile::value_width`] floats.
     pub fn attend<'a>(
         self,
         layout: KvTile,
-        queries: &[f32],
-        visible: &[usize],
-        window: usize,
-        tile: impl Fn(usize) -> &'a [f16],
-        outputs: &mut [f32],
-    ) {
-        self.attend_tiles(layout, queries, visible, window, &tile, outputs);
-    }
-
-    fn attend_tiles<'a>(
-        self,
-        layout: KvTile,
-        queries: &[f32],
-        visible: &[usize],
-        window: usize,
+        queries: Queries,
         tile: &dyn Fn(usize) -> &'a [f16],
         outputs: &mut [f32],
     ) {
+        self.attend_in(layout, queries, tile, outputs);
+    }
+
+    /// [`Self::attend`] over a latent cache. Queries have [`LatentTile::row_width`] floats, and
+    /// outputs [`LatentTile::value_width`].
+    pub fn attend_latent<'a>(
+        self,
+        layout: LatentTile,
+        queries: Queries,
+        tile: &dyn Fn(usize) -> &'a [f16],
+        outputs: &mut [f32],
+    ) {
+        self.attend_in(layout, queries, tile, outputs);
+    }
+
+    fn attend_in<'a>(
+        self,
+        layout: impl TileLayout,
+        queries: Queries,
+        tile: &dyn Fn(usize) -> &'a [f16],
+        outputs: &mut [f32],
+    ) {
+        let Queries { rows, visible, window, sinks } = queries;
         assert!(visible.len() <= MAX_QUERIES && visible.is_sorted() && !visible.contains(&0));
-        assert_eq!(queries.len(), visible.len() * layout.value_width());
-        assert!(outputs.len() == queries.len() && window > 0);
-        dispatch!(self, isa => attention::attend(isa, layout, queries, visible, window, tile, outputs))
+        assert!(window > 0 && (sinks.is_empty() || sinks.len() == visible.len()));
+        assert_eq!(rows.len(), visible.len() * layout.query_width());
+        assert_eq!(outputs.len(), visible.len() * layout.output_width());
+        dispatch!(self, isa => attention::attend(isa, layout, queries, tile, outputs))
+    }
+
+    /// Replaces one token's `values` by the filter's outputs. `history` has the inputs of the
+    /// `taps - 1` tokens before it, the oldest first, and moves on by one token.
+    pub fn convolve(self, filter: Filter, history: &mut [f32], values: &mut [f32]) {
+        assert!(values.len().is_multiple_of(LANES) && filter.stride.is_multiple_of(LANES));
+        assert_eq!(history.len() + values.len(), filter.taps * values.len());
+        dispatch!(self, isa => recurrence::convolve(isa, filter, history, values))
+    }
+
+    /// Takes one head's `state` through `steps`, of which there is at least one. The state has a
+    /// row for each value of a key. Its rows, and a step's row of `outputs`, are padded to vectors.
+    pub fn scan(self, rule: ScanRule, state: &mut [f32], steps: &[ScanStep], outputs: &mut [f32]) {
+        let width = steps[0].value.len().next_multiple_of(LANES);
+        assert!(state.len() == steps[0].key.len() * width && outputs.len() == steps.len() * width);
+        dispatch!(self, isa => recurrence::scan(isa, rule, state, steps, outputs))
     }
 
     /// RMS normalization of a vector whose first `width` values are real and the rest zero.
@@ -231,6 +257,25 @@ impl Kernels {
     pub fn silu(self, values: &mut [f32]) {
         assert!(values.len().is_multiple_of(LANES));
         dispatch!(self, isa => vector::silu(isa, values))
+    }
+
+    /// Replaces each value `x` by `sigmoid(slope * x)`.
+    pub fn sigmoid(self, values: &mut [f32], slope: f32) {
+        assert!(values.len().is_multiple_of(LANES));
+        dispatch!(self, isa => vector::sigmoid(isa, values, slope))
+    }
+
+    /// Replaces each value `x` by `x * sigmoid(linear * x + cubic * x^3)`.
+    pub fn swish(self, values: &mut [f32], linear: f32, cubic: f32) {
+        assert!(values.len().is_multiple_of(LANES));
+        dispatch!(self, isa => vector::swish(isa, values, linear, cubic))
+    }
+
+    /// [`Self::gelu`] in its approximation by tanh, which is a sigmoid in another scale.
+    pub fn gelu_tanh(self, values: &mut [f32]) {
+        /// The root of 8 / pi.
+        const SLOPE: f32 = 1.595_769;
+        self.swish(values, SLOPE, 0.044_715 * SLOPE);
     }
 
     /// The dot product of half-precision weights with `x`.

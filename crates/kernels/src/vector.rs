@@ -62,6 +62,23 @@ pub(crate) fn silu(isa: impl Isa, values: &mut [f32]) {
 }
 
 #[inline(always)]
+pub(crate) fn sigmoid(isa: impl Isa, values: &mut [f32], slope: f32) {
+    for values in values.as_chunks_mut().0 {
+        let falling = exp(isa, isa.mul(isa.load(values), isa.splat(-slope)));
+        *values = isa.unload(isa.div(isa.splat(1.0), isa.add(isa.splat(1.0), falling)));
+    }
+}
+
+#[inline(always)]
+pub(crate) fn swish(isa: impl Isa, values: &mut [f32], linear: f32, cubic: f32) {
+    for values in values.as_chunks_mut().0 {
+        let x = isa.load(values);
+        let slope = isa.fma(isa.mul(x, x), isa.splat(-cubic), isa.splat(-linear));
+        *values = isa.unload(isa.div(x, isa.add(isa.splat(1.0), exp(isa, isa.mul(x, slope)))));
+    }
+}
+
+#[inline(always)]
 pub(crate) fn rms_norm(
     isa: impl Isa,
     x: &[f32],

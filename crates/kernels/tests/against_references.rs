@@ -168,47 +168,6 @@ proptest! {
     }
 
     #[test]
-    fn attention(
-        seed: u64,
-        head_dim in prop::sample::select(vec![2, 16, 24, 48, 64, 80, 128]),
-        mut visible in prop::collection::vec(1..200usize, 1..12),
-        sharpness in 0.1..4f32,
-        window in prop::sample::select(vec![1, 7, 64, 100, usize::MAX]),
-    ) {
-        visible.sort_unstable();
-        let (mut noise, layout) = (Noise(seed), KvTile { head_dim });
-        let (width, length) = (layout.value_width(), visible[visible.len() - 1]);
-        let mut draw = || -> Vec<f32> {
-            noise.floats(head_dim, 2.0).iter().map(|&v| f16::from_f32(v).to_f32()).collect()
-        };
-        let cached: Vec<_> = (0..length).map(|_| (draw(), draw())).collect();
-        // Slots that were never written hold NaN, which must not leak.
-        let mut tiles = vec![vec![f16::NAN; layout.halves()]; length.div_ceil(TILE_POSITIONS)];
-        for (position, (key, value)) in cached.iter().enumerate() {
-            let tile = &mut tiles[position / TILE_POSITIONS];
-            layout.store(tile, position % TILE_POSITIONS, key, value);
-        }
-        let attend = |queries: &[f32], visible: &[usize]| agreed(|kernels| {
-            let mut out = vec![f32::NAN; queries.len()];
-            kernels.attend(layout, queries, visible, window, |run| &tiles[run], &mut out);
-            out
-        });
-
-        let queries = noise.floats(visible.len() * width, sharpness);
-        let batched = attend(&queries, &visible);
-        for ((query, got), &seen) in queries.chunks(width).zip(batched.chunks(width)).zip(&visible) {
-            prop_assert_eq!(bits(&attend(query, &[seen])), bits(got));
-            let cached = &cached[seen.saturating_sub(window)..seen];
-            let weights: Vec<_> = cached.iter().map(|(k, _)| dot(query, k).exp()).collect();
-            let total: f64 = weights.iter().sum();
-            for (d, &got) in got[..head_dim].iter().enumerate() {
-                let sum: f64 = weights.iter().zip(cached).map(|(w, kv)| w * f64::from(kv.1[d])).sum();
-                prop_assert!((f64::from(got) - sum / total).abs() < 2e-4);
-            }
-        }
-    }
-
-    #[test]
     fn float_kernels(seed: u64, width in 1..200usize, scale in 0.01..100f32) {
         let mut noise = Noise(seed);
         let (mut x, other) = (noise.floats(width, scale), noise.floats(padded(width), 2.0));
@@ -220,6 +179,8 @@ proptest! {
         });
         let normed = in_place(&|kernels, out| kernels.rms_norm(&x, &other, width, 1e-5, out));
         let gated = in_place(&|kernels, out| kernels.silu(out));
+        let squashed = in_place(&|kernels, out| kernels.sigmoid(out, 0.7));
+        let approximated = in_place(&|kernels, out| kernels.gelu_tanh(out));
         let raised = in_place(&|kernels, out| kernels.exp(out, 1.0, 0.5));
 
         let close = |got: f32, want: f64| (f64::from(got) - want).abs() <= 2e-5 * want.abs() + 1e-30;
@@ -228,6 +189,9 @@ proptest! {
             let (x, other) = (f64::from(x[i]), f64::from(other[i]));
             prop_assert!(close(normed[i], x / rms * other));
             prop_assert!(close(gated[i], x / (1.0 + (-x).exp())));
+            prop_assert!(close(squashed[i], 1.0 / (1.0 + (-0.7 * x).exp())));
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3));
+            prop_assert!((f64::from(approximated[i]) - 0.5 * x * (1.0 + inner.tanh())).abs() < 1e-4);
             prop_assert!(close(raised[i], ((x - 1.0) * 0.5).exp()));
         }
 

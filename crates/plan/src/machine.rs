@@ -123,9 +123,8 @@ impl<'a> Machine<'a> {
             gpu: 0.0,
         };
         // The sweep of the KV cache has its own bottleneck, whichever the matrices' is.
-        let kv_bytes = self.model.needs.kv_bytes(turn.position) as f64;
-        let products = work.attention * turn.position as f64;
-        let sweep = (products / rates.attention).max(kv_bytes / rates.stream)
+        let state = work.state.at(turn.position);
+        let sweep = (state.products / rates.attention).max(state.bytes / rates.stream)
             + (PHASES * work.layers) as f64 * rates.phase_seconds;
         let rows = work.row_bytes() / rates.rows;
         let is_crowded = threads + usize::from(io_core.is_some()) >= device.most_threads();
@@ -139,7 +138,7 @@ impl<'a> Machine<'a> {
                 rows + 2.0 * work.output_bytes / rates.stream,
             ),
             prefill_attention: gemm(&work.projections)
-                + work.attention * turn.prompt as f64 / 2.0 / rates.attention,
+                + work.state.at(turn.prompt / 2).products / rates.attention,
             prefill_ffn: gemm(&work.dense) + gemm(&work.all_gates) + work.fired.bytes / rates.rows,
             streaming: 1.0 / rates.stream,
             checking: 1.0 / rates.checksum,

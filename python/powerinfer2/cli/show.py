@@ -77,16 +77,24 @@ def _describe(header: _core.Header) -> dict[str, str]:
     ffn, embeddings = f"{header.expert_neurons} neurons", header.embedding_bytes
     if header.experts > 1:
         ffn = f"{header.active_experts} of {header.experts} experts, each of {ffn}"
+    if header.shared_neurons:
+        ffn += f", and a shared one of {header.shared_neurons}"
+    layers = f"{header.layers} of width {header.hidden}"
+    if list(header.mixers) != ["attention"]:
+        layers += ": " + ", ".join(f"{count} with {name}" for name, count in header.mixers.items())
+    context = f"up to {header.context_limit:,} tokens, at {_size(header.kv_bytes)} each"
+    if header.state_bytes:
+        context += f", beside {_size(header.state_bytes)} for windows and recurrences"
     layouts = _largest_first(header.layout_bytes)
     return {
         "model": f"{header.name} ({header.family})",
         "weights": f"{header.parameters:,} {_precision(header)}",
         "layouts": ", ".join(f"{name} ({_size(size)})" for name, size in layouts),
-        "layers": f"{header.layers} of width {header.hidden}",
+        "layers": layers,
         "attention": f"{header.heads} heads of {header.head_dim}, {header.kv_heads} for KV",
         "FFN": f"{ffn} ({header.activation})",
         "vocabulary": f"{header.vocabulary:,}",
-        "context": f"up to {header.context_limit:,} tokens, at {_size(header.kv_bytes)} each",
+        "context": context,
         "chat template": "yes" if header.has_chat_template else "no",
         "always in RAM": _size(header.fixed_bytes),
         "clusters": f"{_size(header.cluster_bytes)} in {header.clusters:,} of up to "

@@ -5,8 +5,14 @@
 
 mod ffn;
 mod layer;
+mod layer_embeddings;
+mod mixer;
 mod model;
 
-pub(crate) use self::ffn::{Expert, Ffn, Router, ShippedPredictor};
+pub(crate) use self::ffn::{Expert, Ffn, Router, Shared, ShippedPredictor};
 pub(crate) use self::layer::{Layer, LayerEncodings, LayerScalings};
-pub(crate) use self::model::{Blueprint, OuterEncodings};
+pub(crate) use self::layer_embeddings::{EmbeddingGate, LayerEmbeddings};
+pub(crate) use self::mixer::{
+    Attention, Convolution, Latent, LongRope, Mixer, Rope, Scan, ScanShape,
+};
+pub(crate) use self::model::{Blueprint, OuterEncodings, Tables};

@@ -1,9 +1,11 @@
 //! A whole model: its layers, and the tables and the head around them.
 
-use engine::format::{Architecture, Header, Provenance, Text};
+use engine::format::{Architecture, Header, KvSource, Provenance, Text};
 use kernels::Encoding;
 
 use super::layer::Layer;
+use super::layer_embeddings::LayerEmbeddings;
+use super::mixer::Mixer;
 use crate::Result;
 use crate::sections::Writer;
 use crate::view::{Affine, View};
@@ -15,11 +17,20 @@ pub(crate) struct Blueprint {
     /// `None` if the head serves as the embedding table.
     pub embedding: Option<View>,
     pub positions: Option<View>,
+    pub layer_embeddings: Option<LayerEmbeddings>,
     pub layers: Vec<Layer>,
     pub head_norm: Affine,
     pub head: Affine,
     /// A shipped predictor picks the neurons whose score exceeds this.
     pub predictor_threshold: f32,
+    /// What the names start with of tensors that this model does not use.
+    pub unused: Vec<String>,
+}
+
+/// The embedding table and the head, as [`Blueprint`] has them.
+pub(crate) struct Tables {
+    pub embedding: Option<View>,
+    pub head: Affine,
 }
 
 /// What the matrices outside the layers are rounded to, unless they keep the checkpoint's blocks.
@@ -31,9 +42,38 @@ pub(crate) struct OuterEncodings {
 }
 
 impl Blueprint {
+    /// A model with no optional part. Its rope table is a stand-in.
+    pub fn new(
+        architecture: Architecture,
+        Tables { embedding, head }: Tables,
+        layers: Vec<Layer>,
+        head_norm: Affine,
+    ) -> Self {
+        Self {
+            rope: vec![1.0; architecture.head_dim / 2],
+            architecture,
+            embedding,
+            positions: None,
+            layer_embeddings: None,
+            layers,
+            head_norm,
+            head,
+            predictor_threshold: 0.0,
+            unused: Vec::new(),
+        }
+    }
+
+    /// Whether the residual stream is all that a layer needs of those before it. Calibration takes
+    /// the layers one at a time, and keeps nothing else.
+    pub fn has_separable_layers(&self) -> bool {
+        let borrows_keys = |layer: &Layer| matches!(&layer.mixer, Mixer::Attention(own) if matches!(own.options.source, KvSource::Layer(_)));
+        self.layer_embeddings.is_none() && !self.layers.iter().any(borrows_keys)
+    }
+
     /// The views that belong to no layer.
     pub fn outer_views(&self) -> impl Iterator<Item = &View> {
         let tables = self.embedding.iter().chain(&self.positions);
+        let tables = tables.chain(self.layer_embeddings.iter().flat_map(LayerEmbeddings::views));
         tables.chain(self.head_norm.views()).chain(self.head.views())
     }
 
@@ -60,16 +100,23 @@ impl Blueprint {
             text,
             sampling: Default::default(),
             max_tokens: None,
-            positions: self.positions.as_ref().map(|view| writer.table(view)).transpose()?,
+            positions: self
+                .positions
+                .as_ref()
+                .map(|view| writer.plain_matrix(view, Encoding::Q8))
+                .transpose()?,
             rope: writer.floats(&self.rope)?,
             embedding: self
                 .embedding
                 .as_ref()
                 .map(|view| writer.embedding(view, embedding))
                 .transpose()?,
+            layer_embeddings: (self.layer_embeddings.as_ref())
+                .map(|own| own.write(writer, embedding))
+                .transpose()?,
             layers: Vec::new(),
             head_norm: writer.norm(&self.head_norm)?,
-            head: writer.projection([&self.head], [head], None)?,
+            head: writer.linear(&self.head, head, None)?,
             miss_rates: Vec::new(),
         })
     }

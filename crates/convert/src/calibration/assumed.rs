@@ -7,11 +7,11 @@ use engine::format::{ClusterFormats, Profile};
 use kernels::{MAX_ROWS, padded};
 
 use crate::Result;
-use crate::blueprint::{Ffn, Layer, LayerScalings};
+use crate::blueprint::{Expert, Ffn, Layer, LayerScalings};
 use crate::checkpoint::Checkpoint;
 use crate::columns::Columns;
 use crate::pieces::ranges;
-use crate::sections::{Activity, ExpertActivity, Layout, QuantizedPredictor};
+use crate::sections::{Activity, Bundling, ExpertActivity, Layout, QuantizedPredictor};
 use crate::view::Affine;
 
 /// A tenth of the neurons fire, and predictors pick twice as many.
@@ -23,44 +23,59 @@ pub(crate) fn scalings_from_gains(checkpoint: &Checkpoint, layer: &Layer) -> Res
     let guess = |norm: &Affine| -> Result<_> {
         Ok(Columns::guessed(&checkpoint.vectors([&norm.weights])?).scaling())
     };
-    let (qkv, ffn) = (guess(&layer.attention_norm)?, guess(&layer.ffn_norm)?);
-    Ok(LayerScalings { qkv: Some(qkv), output: None, ffn })
+    let ffn_norm = layer.ffn_norm.as_ref().unwrap_or(&layer.mixer_norm);
+    let shared_norm = layer.ffn.shared.as_ref().and_then(|shared| shared.norm.as_ref());
+    Ok(LayerScalings {
+        input: Some(guess(&layer.mixer_norm)?),
+        output: None,
+        ffn: guess(ffn_norm)?,
+        shared: guess(shared_norm.unwrap_or(ffn_norm))?,
+    })
 }
 
 pub(crate) struct AssumedActivity {
+    bundling: Bundling,
+    /// The number of experts that are not shared.
+    routed: usize,
+    /// The share of tokens that choose each of those.
     usage: f32,
-    /// Shared by all the experts.
-    layout: Layout,
-    /// `None` unless the FFN is sparse.
+    /// For all of those, and for a shared expert.
+    layouts: [Layout; 2],
+    /// `None` unless there are predictors.
     predictor_rank: Option<usize>,
 }
 
 impl AssumedActivity {
-    /// Every neuron is in a dense cluster, in the checkpoint's order.
-    pub fn dense(ffn: &Ffn, active_experts: usize) -> Self {
+    /// Neurons are in the checkpoint's order. An expert that `bundling` covers has only bundles.
+    /// Any predictors have no weights, so they can only be counted.
+    pub fn new(ffn: &Ffn, active_experts: usize, bundling: Bundling) -> Self {
+        let routed = ffn.routed().len();
+        let layouts = [0, routed].map(|index| {
+            let neurons = ffn.experts.get(index).map_or(0, |own| padded(own.gate.rows.len()));
+            let mut layout = Layout::dense(neurons);
+            if bundling.covers(index, routed) {
+                layout.hot = 0;
+                for (rates, density) in layout.rates.chunks_mut(MAX_ROWS).zip(densities(neurons)) {
+                    rates.fill(density * SPARSE.firing_rate / SPARSE.density);
+                }
+            }
+            layout
+        });
+        // As in the predictors that TurboSparse ships.
+        let rank =
+            |first: &Expert| padded(padded(first.gate.columns()).min(layouts[0].order.len()) / 4);
         Self {
-            usage: active_experts.min(ffn.experts.len()) as f32 / ffn.experts.len() as f32,
-            layout: Layout::dense(padded(ffn.experts[0].gate.rows.len())),
-            predictor_rank: None,
+            bundling,
+            routed,
+            usage: active_experts.min(routed) as f32 / routed.max(1) as f32,
+            predictor_rank: ffn.experts.first().filter(|_| bundling.is_predicted).map(rank),
+            layouts,
         }
     }
 
     /// No neuron is written at all.
     pub fn without_neurons() -> Self {
-        Self { usage: 0.0, layout: Layout::dense(0), predictor_rank: None }
-    }
-
-    /// Every neuron is a bundle. The predictors have no weights, so they can only be counted.
-    pub fn sparse(ffn: &Ffn, active_experts: usize) -> Self {
-        let Self { usage, mut layout, .. } = Self::dense(ffn, active_experts);
-        let neurons = layout.order.len();
-        layout.hot = 0;
-        for (rates, density) in layout.rates.chunks_mut(MAX_ROWS).zip(densities(neurons)) {
-            rates.fill(density * SPARSE.firing_rate / SPARSE.density);
-        }
-        // As in the predictors that TurboSparse ships.
-        let rank = padded(padded(ffn.experts[0].gate.columns()).min(neurons) / 4);
-        Self { usage, layout, predictor_rank: Some(rank) }
+        Self::new(&Ffn::default(), 0, Bundling::default())
     }
 }
 
@@ -74,12 +89,14 @@ fn densities(neurons: usize) -> impl Iterator<Item = f32> {
 }
 
 impl Activity for AssumedActivity {
-    fn is_sparse(&self) -> bool {
-        self.predictor_rank.is_some()
+    fn bundling(&self) -> Bundling {
+        self.bundling
     }
 
-    fn expert(&self, _: usize) -> ExpertActivity<'_> {
-        let Self { usage, ref layout, .. } = *self;
+    fn expert(&self, index: usize) -> ExpertActivity<'_> {
+        let [routed, shared] = &self.layouts;
+        let (usage, layout) =
+            if index < self.routed { (self.usage, routed) } else { (1.0, shared) };
         ExpertActivity { usage, layout, down: None, lossy_thresholds: None }
     }
 
@@ -92,7 +109,7 @@ impl Activity for AssumedActivity {
         Ok(self.predictor_rank.map(|rank| QuantizedPredictor {
             shipped: true,
             rank,
-            densities: densities(self.layout.order.len()).collect(),
+            densities: densities(self.layouts[0].order.len()).collect(),
             ..Default::default()
         }))
     }

@@ -55,19 +55,20 @@ impl<'a, 'm> Calibrator<'a, 'm> {
 
         let mixer_emphasis = emphasis(engine.residual());
         let sketch = |width| InputSketch::new(workshop.pool, width, is_narrow);
-        let mut qkv_inputs = sketch(width);
+        let (mut mixer_inputs, mut shared_inputs) = (sketch(width), sketch(width));
         let mut output_inputs = sketch(padded(layer.output.weights.columns()));
         let mut input = Rows { values: Vec::with_capacity(tokens * width), width };
         let see = &mut |site, token: usize, values: &[f32]| match site {
-            Site::MixerInput => qkv_inputs.add(values, mixer_emphasis[token]),
+            Site::MixerInput => mixer_inputs.add(values, mixer_emphasis[token]),
             Site::MixerOutput => output_inputs.add(values, mixer_emphasis[token]),
             Site::FfnInput => input.values.extend(values),
+            Site::SharedInput => shared_inputs.add(values, mixer_emphasis[token]),
             Site::Gates | Site::Ups => unreachable!("no cluster has been computed"),
         };
         let stored = without_clusters(workshop, blueprint, layer)?;
         let mut open = engine.begin_layer(stored, see, &mut || workshop.meter.poll())?;
 
-        let qkv = qkv_inputs.into_columns(column_squares(workshop, &layer.qkv)?);
+        let mixer = mixer_inputs.into_columns(column_squares(workshop, &layer.input)?);
         let output = std::slice::from_ref(&layer.output);
         let output = output_inputs.into_columns(column_squares(workshop, output)?);
 
@@ -78,11 +79,17 @@ impl<'a, 'm> Calibrator<'a, 'm> {
         let mut feeder =
             ExpertFeeder { workshop, shape, visits, emphasis, is_narrow, weight_squares };
         let feed = |(index, expert)| feeder.feed(&mut open, index, expert);
-        let experts = layer.ffn.experts.iter().enumerate().map(feed).collect::<Result<_>>()?;
+        let mut experts: Vec<_> =
+            layer.ffn.routed().iter().enumerate().map(feed).collect::<Result<_>>()?;
+        let ffn = ffn_inputs
+            .into_columns(std::mem::replace(&mut feeder.weight_squares, Squares::zeros(width)));
+        let mut shared = None;
+        if let Some(expert) = layer.ffn.experts.get(experts.len()) {
+            experts.push(feeder.feed(&mut open, experts.len(), expert)?);
+            shared = Some(shared_inputs.into_columns(feeder.weight_squares));
+        }
         open.end()?;
-
-        let ffn = ffn_inputs.into_columns(feeder.weight_squares);
-        Ok(Observation { qkv, output, ffn, residual, input, experts })
+        Ok(Observation { mixer, output, ffn, shared, residual, input, experts })
     }
 }
 

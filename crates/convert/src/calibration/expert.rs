@@ -1,6 +1,6 @@
 //! Feeds one expert to the engine, a piece at a time, and notes how strongly each neuron fired.
 
-use engine::calibration::{Neurons, OpenLayer};
+use engine::calibration::{NeuronBiases, Neurons, OpenLayer};
 use engine::format::Architecture;
 use half::bf16;
 use kernels::{Encoding, Matrix, padded};
@@ -68,7 +68,8 @@ impl ExpertFeeder<'_, '_> {
         let (inputs, weights) = (Squares::zeros(0), Squares::zeros(0));
         let mut down_columns =
             Columns { inputs, weights, tokens: choices.len(), directions: Vec::new() };
-        let biases = workshop.checkpoint.vectors(&expert.biases)?;
+        let gate_biases = workshop.checkpoint.vectors(&expert.biases)?;
+        let up_biases = workshop.checkpoint.vectors(&expert.up_biases)?;
 
         for piece in ranges(neurons, padded(PIECE_WEIGHTS / 2 / width)) {
             let mut rows =
@@ -81,7 +82,8 @@ impl ExpertFeeder<'_, '_> {
                 gate: Matrix::new(Encoding::Q8, width, &gate),
                 up: Matrix::new(Encoding::Q8, width, &up),
                 down: Matrix::new(Encoding::Q8, piece.len(), &down),
-                biases: biases.get(piece.clone()).unwrap_or_default(),
+                biases: NeuronBiases { gates: &gate_biases, ups: &up_biases }
+                    .starting_at(piece.start),
             };
 
             let [mut sums, mut group] = [piece.len(); 2].map(NeuronSums::zeros);

@@ -5,12 +5,14 @@ use crate::columns::Columns;
 use crate::rows::Rows;
 
 pub(crate) struct Observation {
-    /// The columns of the query, key and value matrices.
-    pub qkv: Columns,
-    /// The columns of attention's output matrix.
+    /// The columns of the mixer's input matrices.
+    pub mixer: Columns,
+    /// The columns of the mixer's output matrix.
     pub output: Columns,
-    /// The columns of every expert's gate and up.
+    /// The columns of the gate and up of every expert but a shared one.
     pub ffn: Columns,
+    /// The columns of a shared expert's gate and up.
+    pub shared: Option<Columns>,
     /// Each token's residual stream before the FFN's norm.
     pub residual: Rows,
     /// Each token's residual stream after the FFN's norm.

@@ -8,14 +8,20 @@ use super::firing::Firings;
 use super::miss_curve::MissCurve;
 use super::observation::Observation;
 use crate::Result;
-use crate::blueprint::{Blueprint, Ffn, LayerScalings};
+use crate::blueprint::{Blueprint, Expert, Ffn, LayerScalings};
+use crate::columns::{Columns, Scaling};
 use crate::pieces::ranges;
 use crate::predictor::{Picks, Predictor, Subject};
-use crate::sections::{Activity, ExpertActivity, Layout, QuantizedPredictor, Workshop};
+use crate::sections::{Activity, Bundling, ExpertActivity, Layout, QuantizedPredictor, Workshop};
 
 pub(crate) fn observed_scalings(observation: &Observation) -> LayerScalings {
-    let Observation { qkv, output, ffn, .. } = observation;
-    LayerScalings { qkv: Some(qkv.scaling()), output: Some(output.scaling()), ffn: ffn.scaling() }
+    let Observation { mixer, output, ffn, shared, .. } = observation;
+    LayerScalings {
+        input: Some(mixer.scaling()),
+        output: Some(output.scaling()),
+        ffn: ffn.scaling(),
+        shared: shared.as_ref().map_or(Scaling::neutral(0), Columns::scaling),
+    }
 }
 
 pub(crate) struct ObservedActivity<'a, 'm> {
@@ -23,7 +29,7 @@ pub(crate) struct ObservedActivity<'a, 'm> {
     blueprint: &'a Blueprint,
     ffn: &'a Ffn,
     observation: Observation,
-    is_sparse: bool,
+    bundling: Bundling,
     /// One for each expert.
     layouts: Vec<Layout>,
     /// Gains each expert's neurons when the expert is given its predictor.
@@ -41,25 +47,26 @@ impl<'a, 'm> ObservedActivity<'a, 'm> {
         ffn: &'a Ffn,
         mut observation: Observation,
         sparsity: Option<f32>,
+        bundling: Bundling,
         miss_curve: &'a mut MissCurve,
     ) -> Self {
         sparsity.inspect(|&share| Firings::silence(&mut observation.experts, share));
-        let is_sparse =
-            blueprint.architecture.activation.threshold().is_some() || sparsity.is_some();
-        let neurons = ffn.experts[0].gate.rows.len();
-        let layout = |firings: &Firings| match is_sparse {
+        let layout = |(index, (firings, expert)): (usize, (&Firings, &Expert))| match bundling
+            .covers(index, ffn.routed().len())
+        {
             true => firings.layout(),
-            false => Layout::dense(padded(neurons)),
+            false => Layout::dense(padded(expert.gate.rows.len())),
         };
-        let layouts: Vec<_> = observation.experts.iter().map(layout).collect();
+        let layouts: Vec<_> =
+            observation.experts.iter().zip(&ffn.experts).enumerate().map(layout).collect();
         let (profile, recall) =
-            (firing_profile(&observation, &layouts, neurons), Recall::default());
+            (firing_profile(&observation, ffn, bundling, &layouts), Recall::default());
         Self {
             workshop,
             blueprint,
             ffn,
             observation,
-            is_sparse,
+            bundling,
             layouts,
             miss_curve,
             profile,
@@ -73,8 +80,8 @@ impl<'a, 'm> ObservedActivity<'a, 'm> {
 }
 
 impl Activity for ObservedActivity<'_, '_> {
-    fn is_sparse(&self) -> bool {
-        self.is_sparse
+    fn bundling(&self) -> Bundling {
+        self.bundling
     }
 
     fn expert(&self, index: usize) -> ExpertActivity<'_> {
@@ -108,7 +115,10 @@ impl Activity for ObservedActivity<'_, '_> {
             profile: self.profile,
             shipped_cut: self.blueprint.predictor_threshold,
         };
-        let predictor = subject.predictor(&mut || self.workshop.meter.poll())?;
+        let predictor = match self.bundling.is_predicted {
+            true => subject.predictor(&mut || self.workshop.meter.poll())?,
+            false => None,
+        };
 
         let (picks, visits) = (predictor.as_ref().map(|made| &made.picks), firings.visits.len());
         tally_misses(self.miss_curve, firings, layout, picks, tokens);
@@ -176,21 +186,28 @@ fn unpredicted(firings: &Firings) -> Recall {
     Recall { picked: neurons, neurons, caught: fired, fired }
 }
 
-/// A layer's firing rate and skew, where each expert has `neurons` besides its padding.
-fn firing_profile(observation: &Observation, layouts: &[Layout], neurons: usize) -> Profile {
-    let visits = observation.experts.iter().map(|firings| firings.visits.len() as f32);
-    let counts = layouts
-        .iter()
-        .zip(visits.clone())
-        .flat_map(|(layout, visits)| layout.rates.iter().map(move |rate| rate * visits));
+/// The firing rate and skew of those of a layer's experts that have bundles.
+fn firing_profile(
+    observation: &Observation,
+    ffn: &Ffn,
+    bundling: Bundling,
+    layouts: &[Layout],
+) -> Profile {
+    let bundled = (0..layouts.len()).filter(|&index| bundling.covers(index, ffn.routed().len()));
+    let visits = |index: usize| observation.experts[index].visits.len() as f32;
+    let neurons = |index: usize| ffn.experts[index].gate.rows.len() as f32;
+    let counts = bundled
+        .clone()
+        .flat_map(|index| layouts[index].rates.iter().map(move |rate| rate * visits(index)));
     let mut counts: Vec<_> = counts.collect();
     counts.sort_by(|a, b| b.total_cmp(a));
     let total: f32 = counts.iter().sum();
     let before = counts.iter().scan(0.0, |sum, count| Some(std::mem::replace(sum, *sum + count)));
     let busiest = before.take_while(|&sum| sum < 0.8 * total);
-    let skew = busiest.count() as f32 / (layouts.len() * neurons) as f32;
+    let skew = busiest.count() as f32 / bundled.clone().map(neurons).sum::<f32>();
     Profile {
-        firing_rate: (total / (visits.sum::<f32>() * neurons as f32)).min(1.0),
+        firing_rate: (total / bundled.map(|index| visits(index) * neurons(index)).sum::<f32>())
+            .min(1.0),
         skew: skew.min(1.0),
         recall: 1.0,
         density: 1.0,

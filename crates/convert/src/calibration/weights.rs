@@ -49,8 +49,8 @@ pub(super) fn without_clusters(
     let (architecture, mut memory) = (blueprint.architecture, SectionsInMemory::default());
     let sink = Sink::Storing { workshop, storage: &mut memory };
     let writer = &mut Writer { sink, architecture, weights: Weights::Q8 };
-    let scalings =
-        LayerScalings { qkv: None, output: None, ffn: Scaling::neutral(architecture.width()) };
+    let neutral = || Scaling::neutral(architecture.width());
+    let scalings = LayerScalings { input: None, output: None, ffn: neutral(), shared: neutral() };
     let layer = layer.write(
         writer,
         LayerEncodings::Q8,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::source::{Shard, SourceEncoding, StoredTensor};
+use crate::source::{BlockSize, ScalesPlace, Shard, SourceEncoding, StoredTensor, mxfp4};
 use crate::view::View;
 use crate::{RangedFile, Result};
 
@@ -28,6 +28,8 @@ pub(crate) struct Blocks<'a> {
     pub(super) view: &'a View,
     pub(super) stored: StoredTensor,
     pub(super) shard: Arc<Shard>,
+    /// `None` unless the blocks' scales are a tensor of their own.
+    pub(super) scales: Option<ScalesPlace>,
 }
 
 impl Blocks<'_> {
@@ -46,7 +48,7 @@ impl Blocks<'_> {
             return self.view.row(index);
         }
         let matrix = self.view.rows.start / self.line_length();
-        matrix * self.view.columns() + index
+        matrix * self.view.all_columns() + self.view.column_range().start + index
     }
 
     /// The bytes of the weights `span` of each of `lines`, one line after another. `span` must be
@@ -57,12 +59,33 @@ impl Blocks<'_> {
         span: Range<usize>,
         buffer: &'b mut Vec<u32>,
     ) -> Result<&'b [u8]> {
-        let block = self.encoding().block();
+        let (block, own) = (self.encoding().block(), (&*self.shard, self.stored.offset));
+        let bytes = |block: BlockSize| lines.len() * block.bytes_of(span.len());
+        buffer.resize(bytes(block).div_ceil(4), 0);
+        let raw = &mut bytemuck::cast_slice_mut(buffer)[..bytes(block)];
+        let Some(ScalesPlace { shard, offset }) = &self.scales else {
+            return self.read_tensor(own, block, lines, &span, raw).map(|()| &*raw);
+        };
+        let [mut codes, mut scales] =
+            [mxfp4::CODES, mxfp4::SCALES].map(|part| vec![0; bytes(part)]);
+        self.read_tensor(own, mxfp4::CODES, lines, &span, &mut codes)?;
+        self.read_tensor((shard, *offset), mxfp4::SCALES, lines, &span, &mut scales)?;
+        mxfp4::join(&codes, &scales, raw);
+        Ok(raw)
+    }
+
+    /// [`Self::read`] from the tensor of such `block`s that lies at `start` in `shard`.
+    fn read_tensor(
+        &self,
+        (shard, start): (&Shard, u64),
+        block: BlockSize,
+        lines: &[usize],
+        span: &Range<usize>,
+        raw: &mut [u8],
+    ) -> Result<()> {
         let (line_bytes, span_bytes) =
             (block.bytes_of(self.line_length()), block.bytes_of(span.len()));
-        buffer.resize((lines.len() * span_bytes).div_ceil(4), 0);
-        let raw = &mut bytemuck::cast_slice_mut(buffer)[..lines.len() * span_bytes];
-        let first_offset = self.stored.offset + block.bytes_of(span.start) as u64;
+        let first_offset = start + block.bytes_of(span.start) as u64;
         let offset = |line: WantedLine| first_offset + line.stored as u64 * line_bytes as u64;
 
         let wanted = |(place, &line)| WantedLine { stored: self.stored_line(line), place };
@@ -77,18 +100,18 @@ impl Blocks<'_> {
             if neighbours.windows(2).all(adjoin) {
                 let start = neighbours[0].place * span_bytes;
                 let to = &mut raw[start..][..neighbours.len() * span_bytes];
-                self.shard.read_at(offset(neighbours[0]), to)?;
+                shard.read_at(offset(neighbours[0]), to)?;
                 continue;
             }
             for lines in neighbours.chunks(STRETCH_BYTES.div_ceil(line_bytes)) {
                 stretch.resize((lines.len() - 1) * line_bytes + span_bytes, 0);
-                self.shard.read_at(offset(lines[0]), &mut stretch)?;
+                shard.read_at(offset(lines[0]), &mut stretch)?;
                 for (line, from) in lines.iter().zip(stretch.chunks(line_bytes)) {
                     raw[line.place * span_bytes..][..span_bytes]
                         .copy_from_slice(&from[..span_bytes]);
                 }
             }
         }
-        Ok(raw)
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use kernels::padded;
 
 use super::Checkpoint;
 use super::blocks::Blocks;
-use crate::view::View;
+use crate::view::{Values, View};
 use crate::{Error, Result};
 
 /// The weights that are held at a time while picking a few columns from them.
@@ -75,6 +75,15 @@ impl Checkpoint<'_> {
             self.fill(&blocks, &columns, &rows, &mut values)?;
         } else {
             self.fill(&blocks, &rows, &columns, &mut values)?;
+        }
+        if view.values != Values::AsStored {
+            for place in rows
+                .places
+                .iter()
+                .flat_map(|row| columns.places.iter().map(move |column| row + column))
+            {
+                values[place] = view.values.of(values[place]);
+            }
         }
         // A larger weight would overflow a block's f16 scale.
         if !values.iter().fold(true, |sound, x| sound & (x.abs() <= f16::MAX.to_f32_const())) {

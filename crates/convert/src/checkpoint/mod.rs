@@ -33,16 +33,23 @@ impl Checkpoint<'_> {
 
     /// A view's weights as the checkpoint stores them. This fetches and checks as `check` does.
     pub fn blocks<'v>(&self, view: &'v View) -> Result<Blocks<'v>> {
-        let stored = self.source.describe(&view.tensor)?;
+        let mut stored = self.source.describe(&view.tensor)?;
         let shard = self.source.shards().get(&stored.shard)?;
-        let (name, shape, expected) = (&view.tensor, &stored.shape, view.stored_shape());
-        if *shape != expected || shape.contains(&0) {
+        let (name, shape) =
+            (&view.tensor, std::mem::replace(&mut stored.shape, view.stored_shape()));
+        let expected = view.stated_shape.as_ref().unwrap_or(&stored.shape);
+        // Writers differ in which dimensions of 1 they state.
+        let significant =
+            |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
+        let line_length = if let [_, .., length] = stored.shape[..] { length } else { 1 };
+        let has_whole_blocks = line_length.is_multiple_of(stored.encoding.block().weights);
+        if significant(&shape) != significant(expected) || shape.contains(&0) || !has_whole_blocks {
             let config =
                 if self.source.origin().is_gguf() { "its metadata" } else { "config.json" };
             let why = format!("has {name} as {shape:?}, but {config} implies {expected:?}");
             return Err(Error::checkpoint(&shard.path, why));
         }
-        Ok(Blocks { view, stored, shard })
+        Ok(Blocks { view, stored, shard, scales: self.source.scales(name)? })
     }
 
     /// Drops what has been read from the page cache.

@@ -4,14 +4,13 @@ use engine::format::{Architecture, Norm};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::blueprint::{Blueprint, Layer};
-use crate::mapping::decoder::{self, Tables};
+use crate::blueprint::{Blueprint, Layer, Tables};
+use crate::mapping::decoder;
 use crate::mapping::ffn::{self, FfnSize};
 use crate::mapping::{Family, GgufSpelling, Role, Scope, UnknownTensors, require, rope};
 use crate::settings::Settings;
 use crate::source::Source;
 use crate::source::gguf::Gguf;
-use crate::view::{Affine, View};
 
 pub(super) const FAMILY: Family = Family {
     gguf: Some(GgufSpelling {
@@ -77,31 +76,22 @@ fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
     let layer = |index| {
         let layer = &root.layer("transformer.h", index);
         let fused = layer.module(QKV, &[groups * (queries + 2 * keys), hidden], biased);
-        let [attention_norm, ffn_norm] = norms.map(|role| layer.module(role, &[hidden], true));
+        let [mixer_norm, ffn_norm] = norms.map(|role| layer.module(role, &[hidden], true));
         Layer {
-            attention_norm,
-            qkv: parts.each_ref().map(|rows| {
-                let own = |view: &View| view.of_each(groups, rows.clone());
-                Affine { weights: own(&fused.weights), biases: fused.biases.as_ref().map(own) }
-            }),
+            mixer_norm,
+            input: parts.iter().map(|rows| fused.of_each(groups, rows.clone())).collect(),
             rope: true,
             output: layer.module(OUTPUT, &[hidden, heads * head_dim], biased),
-            ffn_norm,
+            ffn_norm: Some(ffn_norm),
             ffn: ffn::plain(layer, FFN, hidden, neurons, biased),
             parallel,
             ..Layer::default()
         }
     };
-    let tied = config.or("tie_word_embeddings", true)?;
-    let Tables { embedding, head } = Tables::new(root, root, EMBEDDING, &shape, tied);
-    Ok(Blueprint {
-        rope: rope::frequencies(config, &mut shape)?,
-        architecture: shape,
-        embedding,
-        positions: None,
-        layers: (0..layers).map(layer).collect(),
-        head_norm: root.module(HEAD_NORM, &[hidden], true),
-        head,
-        predictor_threshold: 0.0,
-    })
+    let tables =
+        Tables::new(root, root, EMBEDDING, &shape, config.or("tie_word_embeddings", true)?);
+    let (layers, head_norm) =
+        ((0..layers).map(layer).collect(), root.module(HEAD_NORM, &[hidden], true));
+    let rope = rope::frequencies(config, &mut shape)?;
+    Ok(Blueprint { rope, ..Blueprint::new(shape, tables, layers, head_norm) })
 }

@@ -3,15 +3,26 @@
 
 mod bamboo;
 mod falcon;
+mod gemma4;
+mod glm4_moe_lite;
+mod gpt_oss;
+mod granite;
 mod granitemoe;
+mod lfm2;
 mod llama;
 mod mistral;
 mod mixtral;
+mod nemotron_h;
+mod olmoe;
 mod opt;
+mod phi3;
 mod qwen2;
+mod qwen2_moe;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
 mod smallthinker;
+mod smollm3;
 mod turbosparsemixtral;
 
 use crate::mapping::Family;
@@ -31,6 +42,21 @@ pub(crate) static FAMILIES: &[Family] = &[
     bamboo::FAMILY,
     turbosparsemixtral::FAMILY,
     smallthinker::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5::MOE_FAMILY,
+    gemma4::FAMILY,
+    gemma4::UNIFIED_FAMILY,
+    gpt_oss::FAMILY,
+    lfm2::FAMILY,
+    lfm2::MOE_FAMILY,
+    nemotron_h::FAMILY,
+    nemotron_h::MOE_FAMILY,
+    glm4_moe_lite::FAMILY,
+    granite::FAMILY,
+    smollm3::FAMILY,
+    phi3::FAMILY,
+    olmoe::FAMILY,
+    qwen2_moe::FAMILY,
 ];
 
 #[cfg(test)]

@@ -3,8 +3,8 @@
 use engine::format::{Architecture, Norm};
 use serde_json::{Value, json};
 
-use crate::blueprint::{Blueprint, Layer};
-use crate::mapping::decoder::{self, Tables};
+use crate::blueprint::{Blueprint, Layer, Tables};
+use crate::mapping::decoder;
 use crate::mapping::ffn::{self, FfnSize};
 use crate::mapping::{Family, GgufSpelling, Role, Scope, UnknownTensors, require};
 use crate::settings::Settings;
@@ -66,11 +66,11 @@ fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
     let layer = |index| {
         let layer = &model.layer("layers", index);
         Layer {
-            attention_norm: layer.module(ATTENTION_NORM, &[hidden], true),
-            qkv: decoder::qkv(layer, &shape, biased),
+            mixer_norm: layer.module(ATTENTION_NORM, &[hidden], true),
+            input: decoder::qkv(layer, hidden, shape.attention_heads(), biased),
             rope: false,
             output: layer.module(OUTPUT, &[hidden, hidden], biased),
-            ffn_norm: layer.module(FFN_NORM, &[hidden], true),
+            ffn_norm: Some(layer.module(FFN_NORM, &[hidden], true)),
             ffn: ffn::plain(layer, ["fc1", "fc2"], hidden, neurons, biased),
             ..Layer::default()
         }
@@ -78,15 +78,8 @@ fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
     let rows = UNUSED_POSITIONS + shape.context_limit;
     let positions = model.weights(POSITIONS, &[rows, hidden]).of_each(1, UNUSED_POSITIONS..rows);
     let tied = config.or("tie_word_embeddings", true)?;
-    let Tables { embedding, head } = Tables::new(root, model, EMBEDDING, &shape, tied);
-    Ok(Blueprint {
-        architecture: shape,
-        rope: vec![1.0; shape.head_dim / 2],
-        embedding,
-        positions: Some(positions),
-        layers: (0..layers).map(layer).collect(),
-        head_norm: model.module(HEAD_NORM, &[hidden], true),
-        head,
-        predictor_threshold: 0.0,
-    })
+    let tables = Tables::new(root, model, EMBEDDING, &shape, tied);
+    let (layers, head_norm) =
+        ((0..layers).map(layer).collect(), model.module(HEAD_NORM, &[hidden], true));
+    Ok(Blueprint { positions: Some(positions), ..Blueprint::new(shape, tables, layers, head_norm) })
 }

@@ -15,7 +15,7 @@ fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
     let shape = decoder::architecture(config, decoder::activation(config)?)?;
     let mut blueprint = decoder::dense(config, root, shape)?;
     for (layer, scope) in decoder::layers(&mut blueprint, root) {
-        layer.qkv = decoder::qkv(&scope, &shape, true);
+        layer.input = decoder::qkv(&scope, shape.hidden, shape.attention_heads(), true);
     }
     set_late_windows(&mut blueprint, config)?;
     Ok(blueprint)

@@ -3,7 +3,7 @@
 use engine::format::{Architecture, Mixing};
 use serde_json::{Value, json};
 
-use super::{qwen2, qwen3};
+use super::qwen2;
 use crate::Result;
 use crate::blueprint::Blueprint;
 use crate::mapping::ffn::{self, FfnSize, Mixture, MixtureNames};
@@ -25,22 +25,36 @@ fn own_keys(gguf: &Gguf, config: &Settings) -> Result<Value> {
 }
 
 fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
-    let shape = Architecture {
-        active_experts: config.or("num_experts_per_tok", 8)?,
-        ..decoder::architecture(config, decoder::activation(config)?)?
-    };
+    let defaults =
+        json!({"num_experts_per_tok": 8, "num_local_experts": 128, "intermediate_size": 6144});
+    let mut blueprint = with_mixtures(&config.with_defaults(defaults), root)?;
+    decoder::add_head_norms(&mut blueprint, root);
+    windows::set_everywhere(&mut blueprint, qwen2::window(config)?);
+    Ok(blueprint)
+}
+
+/// The mixture that a config describes under Qwen's keys.
+pub(super) fn mixture(config: &Settings) -> Result<Mixture> {
     let size = FfnSize {
-        experts: config.or("num_experts", config.or("num_local_experts", 128)?)?,
+        experts: config.find("num_experts")?.map_or_else(|| config.get("num_local_experts"), Ok)?,
         neurons: config.get("moe_intermediate_size")?,
     };
     let normalizes = config.or("norm_topk_prob", false)?;
     let mixing = if normalizes { Mixing::Softmax } else { Mixing::SoftmaxOfAll };
-    let mixture = Mixture { names: MixtureNames::USUAL, size, early: false, mixing };
+    Ok(Mixture { names: MixtureNames::USUAL, size, early: false, mixing })
+}
 
+/// A decoder with that mixture in the layers that the config does not keep dense.
+pub(super) fn with_mixtures(config: &Settings, root: &Scope) -> Result<Blueprint> {
+    let shape = Architecture {
+        active_experts: config.get("num_experts_per_tok")?,
+        ..decoder::architecture(config, decoder::activation(config)?)?
+    };
+    let mixture = mixture(config)?;
     let step: usize = config.or("decoder_sparse_step", 1)?;
     let dense_layers: Vec<usize> = config.or("mlp_only_layers", Vec::new())?;
-    let dense_neurons = config.or("intermediate_size", 6144)?;
-    decoder::layer_count(config, &shape, FfnSize { neurons: dense_neurons, ..size })?;
+    let dense_neurons = config.get("intermediate_size")?;
+    decoder::layer_count(config, &shape, FfnSize { neurons: dense_neurons, ..mixture.size })?;
     let ffn = |index: usize, layer: &Scope| {
         if dense_layers.contains(&index) || !(index + 1).is_multiple_of(step) {
             ffn::gated(layer, shape.hidden, dense_neurons)
@@ -48,8 +62,5 @@ fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
             mixture.ffn(layer, shape.hidden)
         }
     };
-    let mut blueprint = decoder::with_ffn(config, root, shape, size, ffn)?;
-    qwen3::add_head_norms(&mut blueprint, root);
-    windows::set_everywhere(&mut blueprint, qwen2::window(config)?);
-    Ok(blueprint)
+    decoder::with_ffn(config, root, shape, mixture.size, ffn)
 }

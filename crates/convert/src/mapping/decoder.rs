@@ -1,12 +1,12 @@
 //! The decoder that most families share, under Llama's config keys and tensor names.
 
-use engine::format::{ActivationFunction, Architecture, Norm};
+use engine::format::{ActivationFunction, Architecture, Heads, Norm};
 
 use super::ffn::{self, FfnSize, Mixture};
 use super::{Role, Scope, require, rope};
-use crate::blueprint::{Blueprint, Ffn, Layer};
+use crate::blueprint::{Blueprint, Ffn, Layer, Tables};
 use crate::settings::Settings;
-use crate::view::{Affine, View};
+use crate::view::Affine;
 use crate::{Error, Result};
 
 const EMBEDDING: Role = Role::new("model.embed_tokens", "token_embd");
@@ -16,14 +16,20 @@ const QKV: [Role; 3] = [
     Role::new("self_attn.k_proj", "attn_k"),
     Role::new("self_attn.v_proj", "attn_v"),
 ];
-const OUTPUT: Role = Role::new("self_attn.o_proj", "attn_output");
+const FUSED_QKV: Role = Role::new("self_attn.qkv_proj", "attn_qkv");
+pub(crate) const OUTPUT: Role = Role::new("self_attn.o_proj", "attn_output");
 const FFN_NORM: Role = Role::new("post_attention_layernorm", "ffn_norm");
+pub(crate) const HEAD_NORMS: [Role; 2] =
+    [Role::new("self_attn.q_norm", "attn_q_norm"), Role::new("self_attn.k_norm", "attn_k_norm")];
+/// The norm before the FFN, in the families whose GGUF files name it as transformers does.
+pub(crate) const POST_ATTENTION_NORM: Role =
+    Role::new("post_attention_layernorm", "post_attention_norm");
 const HEAD_NORM: Role = Role::new("model.norm", "output_norm");
 const HEAD: Role = Role::new("lm_head", "output");
 
 /// All the experts of all the layers, each of which has its own entry in the header.
 const MAX_EXPERTS: usize = 1 << 17;
-const MAX_NEURONS: usize = 1 << 17;
+pub(crate) const MAX_NEURONS: usize = 1 << 17;
 
 /// The activation of a gated FFN.
 pub(crate) fn activation(config: &Settings) -> Result<ActivationFunction> {
@@ -73,6 +79,7 @@ pub(crate) fn architecture(
         attention_scale: (head_dim as f32).sqrt().recip(),
         residual_scale: 1.0,
         logit_scale: 1.0,
+        logit_cap: None,
     })
 }
 
@@ -90,12 +97,6 @@ pub(crate) fn layer_count(
         return Err(impossible(format!("it may have {limits}")));
     }
     Ok(layers)
-}
-
-/// The embedding table and the head, as [`Blueprint`] has them.
-pub(crate) struct Tables {
-    pub embedding: Option<View>,
-    pub head: Affine,
 }
 
 impl Tables {
@@ -118,30 +119,45 @@ impl Tables {
     }
 }
 
-/// A layer's query, key and value projections. A GGUF file may have their weights one below
-/// another in one tensor, and their biases too.
-pub(crate) fn qkv(layer: &Scope, shape: &Architecture, biased: bool) -> [Affine; 3] {
-    let heights = [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| heads * shape.head_dim);
-    let (total, hidden) = (heights.iter().sum(), shape.hidden);
+/// A layer's query, key and value projections.
+pub(crate) fn qkv(layer: &Scope, hidden: usize, heads: Heads, biased: bool) -> Vec<Affine> {
+    let heights = [heads.query_values(), heads.key_values(), heads.key_values()];
+    projections(layer, hidden, heights, biased).into()
+}
+
+/// The query, key and value projections of these `heights`. A checkpoint may have their weights one
+/// below another in one tensor, and their biases too.
+pub(crate) fn projections(
+    layer: &Scope,
+    hidden: usize,
+    heights: [usize; 3],
+    biased: bool,
+) -> [Affine; 3] {
+    let is_there = |part: &str| layer.has(&format!("{}.{part}", layer.name(FUSED_QKV)));
+    let fused = layer.module(FUSED_QKV, &[heights.iter().sum(), hidden], biased).split(heights);
     std::array::from_fn(|index| {
-        let start: usize = heights[..index].iter().sum();
-        let fused = |name, shape: &[usize]| {
-            let rows = start..start + heights[index];
-            (layer.is_gguf() && layer.has(name)).then(|| layer.view(name, shape).of_each(1, rows))
-        };
         let apart = layer.module(QKV[index], &[heights[index], hidden], biased);
+        let Affine { weights, biases } = fused[index].clone();
         Affine {
-            weights: fused("attn_qkv.weight", &[total, hidden]).unwrap_or(apart.weights),
-            biases: apart.biases.map(|apart| fused("attn_qkv.bias", &[total]).unwrap_or(apart)),
+            weights: if is_there("weight") { weights } else { apart.weights },
+            biases: if is_there("bias") { biases } else { apart.biases },
         }
     })
+}
+
+/// Gives every layer an RMS norm of each head of its queries and of its keys.
+pub(crate) fn add_head_norms(blueprint: &mut Blueprint, root: &Scope) {
+    let shape = [blueprint.architecture.head_dim];
+    for (layer, scope) in layers(blueprint, root) {
+        layer.head_norms = HEAD_NORMS.map(|role| scope.weights(role, &shape)).into();
+    }
 }
 
 /// For the families whose rope llama.cpp applies to neighbouring dimensions. Their GGUF files have
 /// the rows of each query and key head reordered to match.
 pub(crate) fn interleave_gguf_heads(blueprint: &mut Blueprint, root: &Scope) {
     let head = root.is_gguf().then_some(blueprint.architecture.head_dim);
-    for module in blueprint.layers.iter_mut().flat_map(|layer| &mut layer.qkv[..2]) {
+    for module in blueprint.layers.iter_mut().flat_map(|layer| &mut layer.input[..2]) {
         module.weights.interleaved_head = head;
         module.biases.iter_mut().for_each(|biases| biases.interleaved_head = head);
     }
@@ -155,7 +171,7 @@ pub(crate) fn layers<'b, 's>(
     blueprint.layers.iter_mut().enumerate().map(|(index, layer)| (layer, layer_scope(root, index)))
 }
 
-fn layer_scope<'s>(root: &Scope<'s>, index: usize) -> Scope<'s> {
+pub(crate) fn layer_scope<'s>(root: &Scope<'s>, index: usize) -> Scope<'s> {
     root.layer("model.layers", index)
 }
 
@@ -180,36 +196,41 @@ pub(crate) fn mixture(
 pub(crate) fn with_ffn(
     config: &Settings,
     root: &Scope,
-    mut architecture: Architecture,
+    shape: Architecture,
+    size: FfnSize,
+    ffn: impl Fn(usize, &Scope) -> Ffn,
+) -> Result<Blueprint> {
+    let mut blueprint = without_rope(config, root, shape, size, ffn)?;
+    blueprint.rope = rope::frequencies(config, &mut blueprint.architecture)?;
+    Ok(blueprint)
+}
+
+/// [`with_ffn`] for a family that gives each layer a rope of its own.
+pub(crate) fn without_rope(
+    config: &Settings,
+    root: &Scope,
+    shape: Architecture,
     size: FfnSize,
     ffn: impl Fn(usize, &Scope) -> Ffn,
 ) -> Result<Blueprint> {
     require(config, &[("mlp_bias", false)])?;
-    let layers = layer_count(config, &architecture, size)?;
+    let layers = layer_count(config, &shape, size)?;
     let biased = config.or("attention_bias", false)?;
-    let shape @ Architecture { hidden, heads, head_dim, .. } = architecture;
+    let (hidden, heads) = (shape.hidden, shape.attention_heads());
     let layer = |index| {
         let layer = &layer_scope(root, index);
         Layer {
-            attention_norm: layer.module(ATTENTION_NORM, &[hidden], false),
-            qkv: qkv(layer, &shape, biased),
+            mixer_norm: layer.module(ATTENTION_NORM, &[hidden], false),
+            input: qkv(layer, hidden, heads, biased),
             rope: true,
-            output: layer.module(OUTPUT, &[hidden, heads * head_dim], biased),
-            ffn_norm: layer.module(FFN_NORM, &[hidden], false),
+            output: layer.module(OUTPUT, &[hidden, heads.query_values()], biased),
+            ffn_norm: Some(layer.module(FFN_NORM, &[hidden], false)),
             ffn: ffn(index, layer),
             ..Layer::default()
         }
     };
-    let tied = config.or("tie_word_embeddings", false)?;
-    let Tables { embedding, head } = Tables::new(root, root, EMBEDDING, &shape, tied);
-    Ok(Blueprint {
-        rope: rope::frequencies(config, &mut architecture)?,
-        architecture,
-        embedding,
-        positions: None,
-        layers: (0..layers).map(layer).collect(),
-        head_norm: root.module(HEAD_NORM, &[hidden], false),
-        head,
-        predictor_threshold: 0.0,
-    })
+    let tables =
+        Tables::new(root, root, EMBEDDING, &shape, config.or("tie_word_embeddings", false)?);
+    let head_norm = root.module(HEAD_NORM, &[hidden], false);
+    Ok(Blueprint::new(shape, tables, (0..layers).map(layer).collect(), head_norm))
 }

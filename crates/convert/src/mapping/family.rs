@@ -42,6 +42,10 @@ pub(crate) struct GgufSpelling {
     pub own_keys: fn(&Gguf, &Settings) -> Result<Value>,
     /// The pre-tokenizer of a file that is older than the key which names one.
     pub unnamed_pre_tokenizer: &'static str,
+    /// Whether a usual key may have a value for each layer. The config then gets the largest.
+    pub varies_by_layer: bool,
+    /// Whether rope may turn only a part of each head. The config then gets a `rotary_dim`.
+    pub rotates_part: bool,
 }
 
 impl GgufSpelling {
@@ -52,6 +56,8 @@ impl GgufSpelling {
             marker: None,
             own_keys: |_, _| Ok(json!({})),
             unnamed_pre_tokenizer: "default",
+            varies_by_layer: false,
+            rotates_part: false,
         }
     }
 }
@@ -68,9 +74,11 @@ impl Family {
     }
 
     /// Publishers differ in their capitals, as in `LLaMAForCausalLM`. A class that ends in `Model`
-    /// is the same network without its head.
+    /// is the same network without its head, and one for conditional generation has other inputs too.
     pub fn has_class(&self, class: &str) -> bool {
-        let stem = class.strip_suffix("ForCausalLM").or(class.strip_suffix("Model"));
+        let stem = ["ForCausalLM", "ForConditionalGeneration", "TextModel", "Model"]
+            .into_iter()
+            .find_map(|end| class.strip_suffix(end));
         stem.is_some_and(|stem| stem.eq_ignore_ascii_case(self.class))
     }
 }

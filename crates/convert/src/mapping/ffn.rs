@@ -25,16 +25,39 @@ impl FfnSize {
 
 /// Llama's FFN, with gate, up and down matrices.
 pub(crate) fn gated(layer: &Scope, hidden: usize, neurons: usize) -> Ffn {
-    // llama.cpp may put gate above up in one tensor, and even keep the name of up for that.
+    // Gate may be above up in one tensor. llama.cpp may even keep the name of up for that.
     let is_fused =
         |name: &&str| layer.gguf_shape(name).is_some_and(|shape| shape[0] == 2 * neurons);
-    let [gate, up] = match ["ffn_gate_up.weight", "ffn_up.weight"].into_iter().find(is_fused) {
+    let fused = ["ffn_gate_up.weight", "ffn_up.weight"].into_iter().find(is_fused);
+    let [gate, up] = match fused.or(Some("mlp.gate_up_proj.weight").filter(|name| layer.has(name)))
+    {
         Some(name) => halves(&layer.view(name, &[2 * neurons, hidden])),
         None => [GATE, UP].map(|role| layer.weights(role, &[neurons, hidden])),
     };
-    let (down, predictor) = (down(layer, DOWN, [hidden, neurons]), dense_predictor(layer));
-    let experts = vec![Expert { gate, up: Some(up), down, biases: None, predictor }];
-    Ffn { router: None, experts, output_biases: None }
+    let expert = Expert::gated([gate, up, down(layer, DOWN, [hidden, neurons])]);
+    Ffn { experts: vec![Expert { predictor: dense_predictor(layer), ..expert }], ..Ffn::default() }
+}
+
+/// An expert whose gate, up and down have these `roles`.
+pub(crate) fn gated_expert(
+    scope: &Scope,
+    roles: [Role; 3],
+    hidden: usize,
+    neurons: usize,
+) -> Expert {
+    let [gate, up, down] = roles;
+    let [gate, up] = [gate, up].map(|role| scope.weights(role, &[neurons, hidden]));
+    Expert::gated([gate, up, scope.weights(down, &[hidden, neurons])])
+}
+
+/// The shared expert of a layer, which transformers has in `module`.
+pub(crate) fn shared_expert(layer: &Scope, module: &str, hidden: usize, neurons: usize) -> Expert {
+    const ROLES: [Role; 3] = [
+        Role::new("gate_proj", "ffn_gate_shexp"),
+        Role::new("up_proj", "ffn_up_shexp"),
+        Role::new("down_proj", "ffn_down_shexp"),
+    ];
+    gated_expert(&layer.within(module), ROLES, hidden, neurons)
 }
 
 /// An FFN with no up matrix. `modules` are transformers' names for its first and second matrix.
@@ -53,12 +76,12 @@ pub(crate) fn plain(
     };
     let expert = Expert {
         gate: first.weights,
-        up: None,
         down: down(layer, second, [hidden, neurons]),
         biases: first.biases,
         predictor: dense_predictor(layer),
+        ..Expert::default()
     };
-    Ffn { router: None, experts: vec![expert], output_biases }
+    Ffn { experts: vec![expert], output_biases, ..Ffn::default() }
 }
 
 /// PowerInfer's GGUF files have a dense FFN's down matrix transposed, under a name of its own.
@@ -70,8 +93,8 @@ fn down(layer: &Scope, role: Role, shape: [usize; 2]) -> View {
 }
 
 /// What the names of a dense FFN's predictor start with. In GGUF, that is just the layer's prefix.
-fn dense_predictor(layer: &Scope) -> String {
-    layer.within("mlp.predictor").path("").trim_end_matches('.').into()
+fn dense_predictor(layer: &Scope) -> Option<String> {
+    Some(layer.within("mlp.predictor").path("").trim_end_matches('.').into())
 }
 
 /// The gate and the up matrix, from a view that has the first above the second.
@@ -102,7 +125,7 @@ impl MixtureNames {
         router: "gate",
         experts: ExpertNames::Separate { gate: "gate_proj", up: "up_proj", down: "down_proj" },
     };
-    const STACKED: Self = Self {
+    pub const STACKED: Self = Self {
         experts: ExpertNames::Stacked {
             gate_up: "experts.gate_up_proj",
             down: "experts.down_proj",
@@ -126,27 +149,30 @@ impl Mixture {
         let names = match () {
             () if layer.has("mlp.experts.gate_up_proj") => MixtureNames::STACKED,
             () if layer.has("mlp.gate.weight") => MixtureNames::USUAL,
+            () if layer.within(self.names.block).has("experts.gate_up_proj") => {
+                MixtureNames { experts: MixtureNames::STACKED.experts, ..self.names }
+            }
             () => self.names,
         };
         let (block, count) = (&layer.within(names.block), self.size.experts);
         let expert = |index| {
-            let [gate, up, down] = match block.is_gguf() {
+            let matrices = match block.is_gguf() {
                 true => self.gguf_matrices(block, hidden, index),
                 false => self.transformers_matrices(block, names.experts, hidden, index),
             };
-            let predictor = block.path(&format!("experts.{index}.predictor"));
-            Expert { gate, up: Some(up), down, biases: None, predictor }
+            let predictor = Some(block.path(&format!("experts.{index}.predictor")));
+            Expert { predictor, ..Expert::gated(matrices) }
         };
         let weights = block.weights(Role::new(names.router, "ffn_gate_inp"), &[count, hidden]);
         Ffn {
-            router: Some(Router { weights, early: self.early, mixing: self.mixing }),
+            router: Some(Router { early: self.early, ..Router::new(weights, self.mixing) }),
             experts: (0..count).map(expert).collect(),
-            output_biases: None,
+            ..Ffn::default()
         }
     }
 
     /// One expert's matrix, of this `shape`, in a tensor that has one for each expert.
-    fn unstack(
+    pub fn unstack(
         &self,
         scope: &Scope,
         name: &str,
@@ -186,7 +212,7 @@ impl Mixture {
     }
 
     /// An expert's gate, up and down.
-    fn gguf_matrices(&self, layer: &Scope, hidden: usize, index: usize) -> [View; 3] {
+    pub fn gguf_matrices(&self, layer: &Scope, hidden: usize, index: usize) -> [View; 3] {
         let neurons = self.size.neurons;
         // Early files of Mixtral have a tensor for each expert.
         let matrix = |role: Role, shape: [usize; 2]| match format!("{}.{index}.weight", role.gguf) {

@@ -2,10 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
+use super::GgufSpelling;
 use crate::Result;
 use crate::settings::Settings;
 use crate::source::Source;
-use crate::source::gguf::{Gguf, Metadata};
+use crate::source::gguf::{Gguf, Metadata, Number};
 
 /// transformers' key, and GGUF's key without the architecture before it.
 type Key = (&'static str, &'static str);
@@ -31,6 +32,10 @@ const REALS: [Key; 2] = [
 ];
 /// Llama 3's rope scaling: what to divide each frequency by.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// LongRoPE's divisors, for short contexts and for long ones.
+const LONG_ROPE_DIVISORS: [&str; 2] = ["rope_factors_short.weight", "rope_factors_long.weight"];
+/// A count of layers that is beyond belief is refused later.
+const MOST_LAYERS: usize = 4096;
 
 /// The keys of a file's own architecture, such as `llama.block_count`. Zero counts as absent.
 pub(crate) struct Keys<'a> {
@@ -51,6 +56,16 @@ impl<'a> Keys<'a> {
         Ok(self.metadata.integer(&self.full(key))?.filter(|&integer| integer != 0))
     }
 
+    /// A key's value for each of the first `layers`, whether the file has one for all or a list.
+    pub fn by_layer(&self, key: &str, layers: usize) -> Result<Option<Vec<i64>>> {
+        let key = &self.full(key);
+        let Ok(Some(numbers)) = self.metadata.numbers(key) else {
+            return Ok(self.metadata.integer(key)?.map(|for_all| vec![for_all; layers]));
+        };
+        let list: Option<Vec<_>> = numbers.take(layers).map(Number::integer).collect();
+        list.filter(|list| list.len() == layers).map(Some).ok_or_else(|| self.metadata.wrong(key))
+    }
+
     pub fn real(&self, key: &str) -> Result<Option<f64>> {
         Ok(self.metadata.real(&self.full(key))?.filter(|&real| real != 0.0))
     }
@@ -61,11 +76,22 @@ pub(crate) fn architecture(metadata: &Metadata) -> Result<&str> {
 }
 
 /// The config that a file's metadata and its tensors' shapes imply.
-pub(crate) fn config(gguf: &mut Gguf) -> Result<Settings> {
+pub(crate) fn config(gguf: &mut Gguf, spelling: &GgufSpelling) -> Result<Settings> {
     let divisors = gguf.take_setting(ROPE_DIVISORS)?;
+    let [short, long] = LONG_ROPE_DIVISORS.map(|name| gguf.take_setting(name));
     let (keys, metadata, mut values) = (Keys::of(gguf)?, &gguf.metadata, Map::new());
+    let guessing_layers = keys.integer("nextn_predict_layers")?;
+    let layers =
+        keys.integer("block_count")?.map(|all| all.saturating_sub(guessing_layers.unwrap_or(0)));
     for (key, own) in REQUIRED_INTEGERS.into_iter().chain(INTEGERS) {
-        values.insert(key.into(), keys.integer(own)?.into());
+        let value = match spelling.varies_by_layer {
+            true => {
+                let count = layers.unwrap_or(1).clamp(1, MOST_LAYERS as i64) as usize;
+                keys.by_layer(own, count)?.into_iter().flatten().max().filter(|&most| most != 0)
+            }
+            false => keys.integer(own)?,
+        };
+        values.insert(key.into(), value.into());
     }
     for (key, own) in REALS {
         values.insert(key.into(), keys.real(own)?.into());
@@ -80,7 +106,7 @@ pub(crate) fn config(gguf: &mut Gguf) -> Result<Settings> {
     let divided = size("hidden_size").zip(size("num_attention_heads"));
     let head_dim = size("head_dim").or(divided.and_then(|(all, heads)| all.checked_div(heads)));
     let rotated = metadata.integer(&keys.full("rope.dimension_count"))?;
-    if rotated.is_some() && rotated != head_dim {
+    if rotated.is_some() && rotated != head_dim && !spelling.rotates_part {
         return Err(metadata.unsupported("rotates only a part of each head"));
     }
     if metadata.keys().any(|key| key.starts_with("prism.hadamard.")) {
@@ -90,16 +116,32 @@ pub(crate) fn config(gguf: &mut Gguf) -> Result<Settings> {
     let mut config = Settings::new(gguf.origin().path, values.into());
     config.extend(json!({
         "is_causal": metadata.integer(&keys.full("attention.causal"))? != Some(0),
+        "num_hidden_layers": layers,
+        "num_nextn_predict_layers": guessing_layers,
         "head_dim": head_dim,
+        "rotary_dim": rotated,
         "vocab_size": table[0],
         "tie_word_embeddings": !gguf.has("output.weight"),
         "hidden_act": gguf.has_powerinfer_magic.then_some("relu"),
         "attention_bias": gguf.has("blk.0.attn_output.bias"),
         "rope_theta": keys.real("rope.freq_base")?.unwrap_or(10_000.0),
-        "rope_scaling": rope_scaling(&keys, divisors)?,
+        "rope_scaling": match short?.zip(long?) {
+            Some((short, long)) => long_rope(&keys, short, long)?,
+            None => rope_scaling(&keys, divisors)?,
+        },
         "sparse_threshold": metadata.real("powerinfer.sparse_threshold")?,
     }));
     Ok(config)
+}
+
+fn long_rope(keys: &Keys, short: Vec<f32>, long: Vec<f32>) -> Result<Value> {
+    Ok(json!({
+        "rope_type": "longrope",
+        "short_factor": short,
+        "long_factor": long,
+        "attention_factor": keys.real("rope.scaling.attn_factor")?.unwrap_or(1.0),
+        "original_max_position_embeddings": keys.integer("rope.scaling.original_context_length")?,
+    }))
 }
 
 fn rope_scaling(keys: &Keys, divisors: Option<Vec<f32>>) -> Result<Value> {
@@ -121,11 +163,21 @@ fn rope_scaling(keys: &Keys, divisors: Option<Vec<f32>>) -> Result<Value> {
             "original_max_position_embeddings": keys.real("rope.scaling.original_context_length")?,
             "beta_fast": keys.real("rope.scaling.yarn_beta_fast")?,
             "beta_slow": keys.real("rope.scaling.yarn_beta_slow")?,
+            "truncate": keys.metadata.integer(&keys.full("rope.scaling.yarn_truncate"))?.map(|flag| flag != 0),
         }),
     })
 }
 
-/// The indices of a config's layers. A count that is beyond belief is refused later.
+/// The indices of a config's layers.
 pub(crate) fn layer_indices(config: &Settings) -> Result<std::ops::Range<usize>> {
-    Ok(0..config.get::<usize>("num_hidden_layers")?.min(4096))
+    Ok(0..config.get::<usize>("num_hidden_layers")?.min(MOST_LAYERS))
+}
+
+/// All the keys of several JSON objects.
+pub(crate) fn merged(objects: impl IntoIterator<Item = Value>) -> Value {
+    let entries = objects.into_iter().flat_map(|object| match object {
+        Value::Object(entries) => entries,
+        _ => Map::new(),
+    });
+    Value::Object(entries.collect())
 }

@@ -24,11 +24,20 @@ pub(crate) struct Scope<'a> {
     source: Option<&'a dyn Source>,
     /// Empty, or ends in a dot.
     prefix: String,
+    /// What the checkpoint has in place of `model.` at the start of a name.
+    trunk: &'static str,
 }
+
+/// Where else checkpoints keep the text model: beside a vision tower, or under an older name.
+const OTHER_TRUNKS: [&str; 2] = ["model.language_model.", "backbone."];
 
 impl<'a> Scope<'a> {
     pub fn root(source: Option<&'a dyn Source>) -> Self {
-        Self { source, prefix: String::new() }
+        let is_used = |trunk: &&str| {
+            source.is_some_and(|own| own.names().any(|name| name.starts_with(trunk)))
+        };
+        let trunk = OTHER_TRUNKS.into_iter().find(is_used).unwrap_or("model.");
+        Self { source, prefix: String::new(), trunk }
     }
 
     /// The GGUF file, if the checkpoint is one.
@@ -42,7 +51,7 @@ impl<'a> Scope<'a> {
 
     /// The scope of a submodule in transformers. GGUF's names are flat, so there it is this scope.
     pub fn within(&self, module: &str) -> Self {
-        if self.is_gguf() { self.clone() } else { self.nested(module) }
+        if self.is_gguf() || module.is_empty() { self.clone() } else { self.nested(module) }
     }
 
     /// The scope of a layer. `list` is transformers' name for the layers, such as `model.layers`.
@@ -51,12 +60,13 @@ impl<'a> Scope<'a> {
     }
 
     fn nested(&self, module: &str) -> Self {
-        Self { source: self.source, prefix: format!("{}{module}.", self.prefix) }
+        Self { prefix: format!("{}{module}.", self.prefix), ..*self }
     }
 
     /// The full name of something in this scope.
     pub fn path(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
+        let path = format!("{}{name}", self.prefix);
+        path.strip_prefix("model.").map(|rest| format!("{}{rest}", self.trunk)).unwrap_or(path)
     }
 
     /// Whether the checkpoint has a tensor with this name in this scope.
@@ -75,10 +85,19 @@ impl<'a> Scope<'a> {
         View::whole(self.path(name), shape)
     }
 
+    /// A tensor that is no module's weights. Its `role` has whole names.
+    pub fn tensor(&self, role: Role, shape: &[usize]) -> View {
+        self.view(self.name(role), shape)
+    }
+
+    /// What the checkpoint's format calls `role`.
+    pub fn name(&self, role: Role) -> &'static str {
+        if self.is_gguf() { role.gguf } else { role.transformers }
+    }
+
     /// A module's weights, and its biases if it is `biased`.
     pub fn module(&self, role: Role, shape: &[usize], biased: bool) -> Affine {
-        let name = if self.is_gguf() { role.gguf } else { role.transformers };
-        Affine::module(&self.path(name), shape, biased)
+        Affine::module(&self.path(self.name(role)), shape, biased)
     }
 
     pub fn weights(&self, role: Role, shape: &[usize]) -> View {

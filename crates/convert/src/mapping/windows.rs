@@ -11,8 +11,8 @@ use crate::settings::Settings;
 /// The window that transformers gives a config which has no `sliding_window`, not even `null`.
 const DEFAULT_WINDOW: usize = 4096;
 
-#[derive(Clone, Deserialize, PartialEq)]
-enum LayerType {
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+pub(crate) enum LayerType {
     #[serde(rename = "full_attention")]
     Full,
     #[serde(rename = "sliding_attention")]
@@ -46,4 +46,24 @@ pub(crate) fn set_by_layer_type(
         layer.window = window.filter(|_| layer_type == LayerType::Sliding);
     }
     Ok(())
+}
+
+/// The config's `layer_types`, or else a full layer at the end of every `period` layers.
+pub(crate) fn layer_types(
+    config: &Settings,
+    layers: usize,
+    period: usize,
+) -> Result<Vec<LayerType>> {
+    let usual = |index: usize| {
+        if (index + 1).is_multiple_of(period) { LayerType::Full } else { LayerType::Sliding }
+    };
+    config.list("layer_types", (0..layers).map(usual).collect())
+}
+
+/// `layer_types` from a GGUF file's flags for the layers that have a window.
+pub(crate) fn layer_type_names(is_windowed: &[i64]) -> Vec<&'static str> {
+    is_windowed
+        .iter()
+        .map(|&flag| if flag == 0 { "full_attention" } else { "sliding_attention" })
+        .collect()
 }

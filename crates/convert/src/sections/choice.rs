@@ -4,7 +4,7 @@ use kernels::Encoding;
 
 use crate::job::Weights;
 use crate::quantize::{even_table, flat_4};
-use crate::source::Source;
+use crate::source::{Source, mxfp4};
 use crate::view::View;
 
 /// How a matrix will be stored.
@@ -36,7 +36,9 @@ pub(super) fn choose<'v>(
     wanted: Encoding,
     arrangement: Arrangement,
 ) -> EncodingChoice {
-    let stored = |view: &View| source?.quantized_encoding(&view.tensor);
+    let stored = |view: &View| {
+        mxfp4::encoding_of(&view.tensor).or_else(|| source?.quantized_encoding(&view.tensor))
+    };
     let mut exact = views.clone().map(|view| {
         let runs_alike = view.is_transposed == (arrangement == Arrangement::BundledColumns);
         stored(view)?.exact_encoding().filter(|_| runs_alike)

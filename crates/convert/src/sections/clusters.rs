@@ -65,7 +65,17 @@ impl Writer<'_, '_> {
         let bytes = |size| formats.bytes(size, self.architecture.width()).iter().sum::<usize>();
         let suits = |&size: &usize| !is_sparse && bytes(size) <= 512 << 10 && 12 * size <= active;
         let neurons = [1024, 512, 256].into_iter().find(suits).unwrap_or(MAX_ROWS);
-        let mut style = ClusterStyle { formats, scaling, neurons, gate, up, down };
+        let is_proportional_to_up = self.architecture.activation.is_proportional_to_up();
+        let mut style = ClusterStyle {
+            formats,
+            scaling,
+            neurons,
+            is_sparse,
+            is_proportional_to_up,
+            gate,
+            up,
+            down,
+        };
         if style.keeps_rows() {
             style.scaling = style.scaling.unscaled();
         }
@@ -78,18 +88,20 @@ impl Writer<'_, '_> {
     }
 
     /// Each expert's dense clusters and then its clusters of bundles, expert after expert.
+    /// `first` is the first one's index in its FFN.
     pub fn clusters(
         &mut self,
         experts: &[NeuronMatrices],
+        first: usize,
         style: &ClusterStyle,
         activity: &dyn Activity,
     ) -> Result<Vec<WrittenExpert>> {
         let width = self.architecture.width();
         let step = (PIECE_WEIGHTS / width).next_multiple_of(style.neurons);
         let runs_in_slab = (SLAB_BYTES / style.down.encoding.bytes(width, step)).max(1);
-        let (has_slabs, mut runs) = (style.down.keeps_blocks && !activity.is_sparse(), Vec::new());
+        let (has_slabs, mut runs) = (style.down.keeps_blocks && !style.is_sparse, Vec::new());
         for (expert, &matrices) in experts.iter().enumerate() {
-            let activity = activity.expert(expert);
+            let activity = activity.expert(first + expert);
             let (hot, cold) = activity.layout.order.split_at(activity.layout.hot);
             for (neurons, bundled) in [(hot, false), (cold, true)] {
                 for group in neurons.chunks(runs_in_slab * step) {

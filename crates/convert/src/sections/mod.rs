@@ -10,7 +10,7 @@ mod run;
 mod sink;
 mod writer;
 
-pub(crate) use self::activity::{Activity, ExpertActivity, Layout, QuantizedPredictor};
-pub(crate) use self::run::NeuronMatrices;
+pub(crate) use self::activity::{Activity, Bundling, ExpertActivity, Layout, QuantizedPredictor};
+pub(crate) use self::run::{ClusterStyle, NeuronMatrices};
 pub(crate) use self::sink::{Sink, Storage, Workshop};
 pub(crate) use self::writer::Writer;

@@ -32,12 +32,30 @@ pub(crate) struct ClusterStyle {
     pub scaling: Scaling,
     /// The neurons in a full cluster.
     pub(super) neurons: usize,
+    /// Whether some neurons may be bundles.
+    pub(super) is_sparse: bool,
+    pub(super) is_proportional_to_up: bool,
     pub(super) gate: EncodingChoice,
     pub(super) up: Option<EncodingChoice>,
     pub(super) down: EncodingChoice,
 }
 
 impl ClusterStyle {
+    /// This style, with clusters that fit the pages of `other`'s if they can. Every page has the
+    /// largest cluster's size, and a smaller cluster has to be copied when the cache admits it.
+    pub fn no_larger_than(mut self, other: &Self, width: usize) -> Self {
+        while self.neurons > BLOCK && self.cluster_bytes(width) > other.cluster_bytes(width) {
+            self.neurons /= 2;
+        }
+        self
+    }
+
+    fn cluster_bytes(&self, width: usize) -> usize {
+        match self.is_sparse {
+            true => self.neurons * self.formats.bundle(width).bytes(),
+            false => self.formats.bytes(self.neurons, width).iter().sum(),
+        }
+    }
     /// Whether gate or up keeps its blocks. Their columns then have no scales.
     pub(super) fn keeps_rows(&self) -> bool {
         self.gate.keeps_blocks || self.up.is_some_and(|up| up.keeps_blocks)
@@ -45,7 +63,9 @@ impl ClusterStyle {
 
     /// Whether the columns of down may be scaled. Their scales are carried by the up rows.
     fn scales_down(&self) -> bool {
-        !self.down.keeps_blocks && self.up.is_some_and(|up| !up.keeps_blocks)
+        self.is_proportional_to_up
+            && !self.down.keeps_blocks
+            && self.up.is_some_and(|up| !up.keeps_blocks)
     }
 }
 

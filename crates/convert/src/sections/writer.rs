@@ -47,6 +47,11 @@ impl Writer<'_, '_> {
         (count > 0).then(|| self.sink.values(count, read)).transpose()
     }
 
+    /// [`Self::unpadded_vectors`] of at least one view.
+    pub fn joined_vectors(&mut self, views: &[&View]) -> Result<Extent> {
+        Ok(self.unpadded_vectors(views.iter().copied())?.expect("there is a vector"))
+    }
+
     /// f32: a norm's gains, and then any biases.
     pub fn norm(&mut self, norm: &Affine) -> Result<Extent> {
         Ok(self.vectors(norm.views())?.expect("a norm has gains"))
@@ -61,9 +66,9 @@ impl Writer<'_, '_> {
         })
     }
 
-    /// A table whose rows are looked up, in 8 bits unless it keeps its blocks.
-    pub fn table(&mut self, view: &View) -> Result<Tensor> {
-        self.matrix(view, self.choose_encoding(view, Encoding::Q8), None, |_| {})
+    /// A matrix with no column scales, in its `wanted` encoding unless it keeps its blocks.
+    pub fn plain_matrix(&mut self, view: &View, wanted: Encoding) -> Result<Tensor> {
+        self.matrix(view, self.choose_encoding(view, wanted), None, |_| {})
     }
 
     /// A table with a checksum for each panel, so that it can stay on flash.
@@ -76,16 +81,28 @@ impl Writer<'_, '_> {
         Ok(Embedding { table, panel_crcs })
     }
 
-    /// Matrices that share an input, each in its `wanted` encoding unless it keeps its blocks.
-    pub fn projection<const N: usize>(
+    /// A projection with one matrix.
+    pub fn linear(
         &mut self,
-        modules: [&Affine; N],
-        wanted: [Encoding; N],
+        module: &Affine,
+        wanted: Encoding,
         scaling: Option<Scaling>,
-    ) -> Result<Projection<N>> {
-        let choices: [_; N] = std::array::from_fn(|index| {
-            self.choose_encoding(&modules[index].weights, wanted[index])
-        });
+    ) -> Result<Projection> {
+        self.projection(std::slice::from_ref(module), &[wanted], scaling)
+            .map(Projection::into_array)
+    }
+
+    /// Matrices that share an input, each in its `wanted` encoding unless it keeps its blocks. If
+    /// one has biases, all must.
+    pub fn projection(
+        &mut self,
+        modules: &[Affine],
+        wanted: &[Encoding],
+        scaling: Option<Scaling>,
+    ) -> Result<Projection<Vec<Tensor>>> {
+        let choice =
+            |(module, &wanted): (&Affine, _)| self.choose_encoding(&module.weights, wanted);
+        let choices = Vec::from_iter(modules.iter().zip(wanted).map(choice));
         let keeps_any = choices.iter().any(|choice| choice.keeps_blocks);
         let scaling = scaling.map(|scaling| if keeps_any { scaling.unscaled() } else { scaling });
         let scaled = scaling.as_ref().filter(|_| !keeps_any);
@@ -96,7 +113,7 @@ impl Writer<'_, '_> {
         }
         Ok(Projection {
             column_scales,
-            matrices: std::array::from_fn(|index| matrices[index]),
+            matrices,
             biases: self.vectors(modules.iter().flat_map(|module| &module.biases))?,
         })
     }

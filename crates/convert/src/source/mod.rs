@@ -5,6 +5,7 @@
 
 mod encoding;
 pub(crate) mod gguf;
+pub(crate) mod mxfp4;
 mod quantized;
 pub(crate) mod safetensors;
 mod shards;
@@ -25,6 +26,12 @@ pub(crate) struct StoredTensor {
     pub encoding: SourceEncoding,
 }
 
+/// Where the scales of an [`mxfp4`] tensor start.
+pub(crate) struct ScalesPlace {
+    pub shard: std::sync::Arc<Shard>,
+    pub offset: u64,
+}
+
 /// A folder of safetensors, or a GGUF file. Tensors go by the names that the files give them.
 pub(crate) trait Source: Sync {
     /// The files that hold the tensors.
@@ -42,6 +49,11 @@ pub(crate) trait Source: Sync {
     /// A tensor's encoding, unless it is missing or in floats. This fetches no shard.
     fn quantized_encoding(&self, _tensor: &str) -> Option<&SourceEncoding> {
         None
+    }
+
+    /// Where a shard has the scales of a tensor whose blocks lack them. This may fetch that shard.
+    fn scales(&self, _tensor: &str) -> Result<Option<ScalesPlace>> {
+        Ok(None)
     }
 
     fn has(&self, tensor: &str) -> bool {

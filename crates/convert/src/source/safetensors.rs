@@ -8,7 +8,7 @@ use ::safetensors::Dtype;
 use ::safetensors::tensor::Metadata;
 use platform::lock;
 
-use super::{Shard, Shards, Source, SourceEncoding, StoredTensor};
+use super::{ScalesPlace, Shard, Shards, Source, SourceEncoding, StoredTensor, mxfp4};
 use crate::settings::Settings;
 use crate::{Error, Origin, RangedFile, Result};
 
@@ -23,6 +23,14 @@ pub(crate) struct Safetensors<'a> {
     places: BTreeMap<String, String>,
     /// The headers of the shards that have been fetched so far.
     headers: Mutex<BTreeMap<String, Arc<ShardHeader>>>,
+}
+
+/// A tensor as its shard's header has it.
+struct Located<'a> {
+    shard: &'a str,
+    offset: u64,
+    dtype: Dtype,
+    shape: Vec<usize>,
 }
 
 struct ShardHeader {
@@ -49,6 +57,14 @@ impl<'a> Safetensors<'a> {
         Ok(this)
     }
 
+    fn locate(&self, tensor: &str) -> Result<Located<'_>> {
+        let shard = self.shard_of(tensor).ok_or_else(|| self.lacks(tensor))?;
+        let header = self.header(shard)?;
+        let info = header.tensors.info(tensor).ok_or_else(|| self.lacks(tensor))?;
+        let offset = header.data_start + info.data_offsets.0 as u64;
+        Ok(Located { shard, offset, dtype: info.dtype, shape: info.shape.clone() })
+    }
+
     fn header(&self, shard: &str) -> Result<Arc<ShardHeader>> {
         if let Some(header) = lock(&self.headers).get(shard) {
             return Ok(Arc::clone(header));
@@ -73,20 +89,38 @@ impl Source for Safetensors<'_> {
     }
 
     fn describe(&self, tensor: &str) -> Result<StoredTensor> {
-        let shard = self.shard_of(tensor).ok_or_else(|| self.lacks(tensor))?;
-        let header = self.header(shard)?;
-        let info = header.tensors.info(tensor).ok_or_else(|| self.lacks(tensor))?;
-        let encoding = match info.dtype {
-            Dtype::F32 => SourceEncoding::F32,
-            Dtype::F16 => SourceEncoding::F16,
-            Dtype::BF16 => SourceEncoding::BF16,
-            other => {
-                let why = format!("{tensor} is {other}; use a checkpoint in BF16, F16 or F32");
+        let Located { shard, offset, dtype, mut shape } = self.locate(tensor)?;
+        let encoding = match (dtype, mxfp4::encoding_of(tensor), &shape[..]) {
+            (Dtype::F32, None, _) => SourceEncoding::F32,
+            (Dtype::F16, None, _) => SourceEncoding::F16,
+            (Dtype::BF16, None, _) => SourceEncoding::BF16,
+            (Dtype::U8, Some(encoding), &[ref outer @ .., blocks, bytes])
+                if bytes == mxfp4::CODES.bytes =>
+            {
+                shape = [outer, &[blocks.saturating_mul(mxfp4::CODES.weights)]].concat();
+                encoding.clone()
+            }
+            _ => {
+                let why = format!("{tensor} is {dtype}; use a checkpoint in BF16, F16 or F32");
                 return Err(Error::Unsupported(why));
             }
         };
-        let offset = header.data_start + info.data_offsets.0 as u64;
-        Ok(StoredTensor { shard: shard.into(), offset, shape: info.shape.clone(), encoding })
+        Ok(StoredTensor { shard: shard.into(), offset, shape, encoding })
+    }
+
+    fn scales(&self, tensor: &str) -> Result<Option<ScalesPlace>> {
+        let Some(name) = mxfp4::scales_of(tensor) else { return Ok(None) };
+        let (codes, scales) = (self.locate(tensor)?, self.locate(&name)?);
+        let shard = self.shards.get(scales.shard)?;
+        if scales.dtype != Dtype::U8
+            || codes.shape.split_last().map(|(_, outer)| outer) != Some(&scales.shape)
+        {
+            return Err(Error::checkpoint(
+                &shard.path,
+                format_args!("has a {name} that does not suit {tensor}"),
+            ));
+        }
+        Ok(Some(ScalesPlace { shard, offset: scales.offset }))
     }
 }
 

@@ -190,15 +190,19 @@ impl Trial {
 #[test]
 fn every_answer_is_what_it_would_be_alone() {
     let [dense, mixture, sparse] = &Tiny::all();
+    let [hybrid, windowed] = &Tiny::with_checkpoints();
     let cases = [
         (dense, Mode::Auto, 0),
         (mixture, Mode::Auto, 900_000),
         (sparse, Mode::Exact, 300_000),
         (sparse, Mode::Auto, 300_000),
+        (hybrid, Mode::Auto, 0),
+        (hybrid, Mode::Auto, 700_000),
+        (windowed, Mode::Auto, 0),
     ];
     for (seed, (tiny, mode, spare)) in (1..).zip(cases) {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let prompt_cache = PromptCacheOptions { folder: folder.path().into(), most_bytes: 1 << 20 };
+        let prompt_cache = PromptCacheOptions { folder: folder.path().into(), most_bytes: 2 << 20 };
         let whole = LoadOptions { mode, context: Some(CONTEXT), ..LoadOptions::default() };
         let fresh = Model::load(tiny.open(), &whole, &mut || Ok(())).unwrap();
         let fixed_length = fresh.budget().predicts.then_some(140);

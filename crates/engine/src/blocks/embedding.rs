@@ -19,11 +19,31 @@ pub(crate) struct Embedding {
 
 enum Table {
     Memory(HeldMatrix),
-    /// Each panel of 16 rows has a checksum, so that it can be read alone.
-    Flash {
-        tensor: Tensor,
-        panel_crcs: Vec<u32>,
-    },
+    Flash(FlashTable),
+}
+
+/// Each panel of 16 rows has a checksum, so that it can be read alone.
+pub(super) struct FlashTable {
+    pub tensor: Tensor,
+    pub panel_crcs: Vec<u32>,
+}
+
+impl FlashTable {
+    pub fn read_row(
+        &self,
+        token: usize,
+        row: &mut [f32],
+        reader: &mut PanelReader,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        let Tensor { format, data } = self.tensor;
+        let (index, bytes) = (token / LANES, format.0.bytes(LANES, row.len()));
+        let offset = data.offset + (index * bytes) as u64;
+        let panel =
+            reader.read(Extent { offset, bytes, crc: self.panel_crcs[index] }, interrupt)?;
+        Matrix::new(format.0, row.len(), panel).dequantize_row(token % LANES, row);
+        Ok(())
+    }
 }
 
 impl Embedding {
@@ -34,7 +54,7 @@ impl Embedding {
                 Some(embedding) => fixed.values(embedding.panel_crcs).to_vec(),
                 None => gpu.expect("a head that is not in memory is on the GPU").head_crcs.clone(),
             };
-            Table::Flash { tensor, panel_crcs }
+            Table::Flash(FlashTable { tensor, panel_crcs })
         };
         let column_scales = header.head.column_scales.filter(|_| header.embedding.is_none());
         Self {
@@ -45,7 +65,7 @@ impl Embedding {
     }
 
     pub fn is_on_flash(&self) -> bool {
-        matches!(self.table, Table::Flash { .. })
+        matches!(self.table, Table::Flash(_))
     }
 
     /// Starts the residual stream of each row of the batch. A table on flash needs a `reader`.
@@ -62,13 +82,9 @@ impl Embedding {
             let token = token as usize;
             match &self.table {
                 Table::Memory(table) => table.view().dequantize_row(token, row),
-                Table::Flash { tensor: Tensor { format, data }, panel_crcs } => {
-                    let (index, bytes) = (token / LANES, format.0.bytes(LANES, row.len()));
-                    let offset = data.offset + (index * bytes) as u64;
+                Table::Flash(table) => {
                     let reader = reader.as_deref_mut().expect("the table is on flash");
-                    let panel =
-                        reader.read(Extent { offset, bytes, crc: panel_crcs[index] }, interrupt)?;
-                    Matrix::new(format.0, row.len(), panel).dequantize_row(token % LANES, row);
+                    table.read_row(token, row, reader, interrupt)?;
                 }
             }
             row.iter_mut().zip(&*self.column_scales).for_each(|(value, scale)| *value *= scale);
@@ -105,7 +121,11 @@ impl PanelReader {
         }
         let room = panel.bytes + 2 * file.flash.alignment();
         let allocate = || file.arena(room).map(|mut arena| arena.take(room));
-        reader.start(0, panel.span(), buffer.take().map_or_else(allocate, Ok)?);
+        reader.start(
+            0,
+            panel.span(),
+            buffer.take().filter(|own| own.len() >= room).map_or_else(allocate, Ok)?,
+        );
         let Completion { buffer: filled, result, .. } = file.wait(reader, interrupt)?;
         let bytes = buffer.insert(filled).filled();
         result.map_err(|error| file.unreadable(error))?;

@@ -14,6 +14,9 @@ use crate::ops::{Batch, FixedSegment, Linear, Norm, Output, Pass, Stream};
 /// Takes a member's index in the batch, a position in its sequence, and that position's logits.
 pub(crate) type LogitSink<'a> = dyn FnMut(usize, usize, &[f32]) + 'a;
 
+/// The logits that one task caps.
+const CAP_STRIPE: usize = 8192;
+
 pub(crate) struct Head {
     norm: Norm,
     linear: Linear,
@@ -61,6 +64,15 @@ impl Head {
                 |_, (), _| {},
             );
             self.linear.apply(team, sweep, &stream.input, logits, output)?;
+            if let Some(cap) = pass.shape.logit_cap {
+                team.share(logits.stripes(logits.width(), CAP_STRIPE), |mut stripe, _| {
+                    for row in 0..sweep.rows {
+                        // tanh(x) = 2 sigmoid(2x) - 1
+                        pass.kernels.sigmoid(stripe.row(row), 2.0 / cap);
+                        stripe.row(row).iter_mut().for_each(|x| *x = cap * (2.0 * *x - 1.0));
+                    }
+                });
+            }
             for (row, (member, position)) in (0..sweep.rows).zip(&mut owners) {
                 sink(member, position, &logits.row(row)[..pass.shape.vocabulary]);
             }

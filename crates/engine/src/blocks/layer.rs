@@ -1,112 +1,143 @@
 //! A layer: a mixer, through which tokens see each other, and an FFN, wired to the residual stream.
 
-use std::sync::Arc;
-
 use platform::Team;
 
-use super::attention::{Attention, AttentionScratch};
+use super::assembly::Assembly;
 use super::ffn::{self, Ffn, FfnScratch};
+use super::layer_embeddings::EmbeddingGate;
+use super::mixer::{Mixer, MixerScratch};
 use crate::error::{Interrupt, Result};
-use crate::format::{self, Architecture};
-use crate::offload::Gpu;
-use crate::ops::{Batch, FixedSegment, Pass, Stream};
+use crate::format::{self, KvSource};
+use crate::ops::{Batch, Pass, Stream, Values};
 use crate::pipeline::{ClusterPipeline, FfnStore};
-use crate::state::KvPool;
+use crate::state::StatePool;
 
 pub(crate) struct Layer {
-    mixer: Attention,
-    ffn: Ffn,
+    pub mixer: Mixer,
+    pub ffn: Option<Ffn>,
     /// Whether the FFN reads the layer's input, without what the mixer adds.
     is_parallel: bool,
+    embedding_gate: Option<EmbeddingGate>,
+    /// Multiplies the residual stream at the end, if there is one.
+    output_scale: Values<f32>,
+    /// Whether no later layer writes to a sequence's state.
+    is_last_to_remember: bool,
 }
 
 /// All that a layer writes to. The layers of a pass use it in turn.
 pub(crate) struct Workspace<'a> {
     pub batch: &'a mut Batch,
     pub stream: &'a mut Stream,
-    pub attention: &'a mut AttentionScratch,
+    pub mixer: &'a mut MixerScratch,
     pub ffn: &'a mut FfnScratch,
-    pub kv: &'a mut KvPool,
+    pub pool: &'a mut StatePool,
 }
 
 impl Layer {
-    /// The `index`-th of a model's `layers`.
-    pub fn new(
-        shape: &Architecture,
-        layers: &[format::Layer],
-        index: usize,
-        fixed: &FixedSegment,
-        gpu: Option<&Arc<Gpu>>,
-    ) -> Self {
+    /// The `index`-th of a model's layers.
+    pub fn new(assembly: Assembly, index: usize) -> Self {
+        let layer = &assembly.layers[index];
+        let remembers = |layer: &format::Layer| match &layer.mixer {
+            format::Mixer::Attention(own) => !matches!(own.source, KvSource::Layer(_)),
+            _ => true,
+        };
+        let embedding_gate = layer.embedding_gate.as_ref();
         Self {
-            mixer: Attention::new(&layers[index], index, shape, fixed, gpu),
-            ffn: Ffn::new(shape, layers, index, fixed, gpu),
-            is_parallel: layers[index].parallel,
+            mixer: Mixer::new(assembly, index),
+            ffn: Ffn::new(assembly, index),
+            is_parallel: layer.parallel,
+            embedding_gate: embedding_gate.map(|gate| EmbeddingGate::new(gate, assembly, index)),
+            output_scale: assembly.fixed.values(layer.output_scale),
+            is_last_to_remember: assembly.layers.iter().rposition(remembers) == Some(index),
         }
-    }
-
-    pub fn ffn(&self) -> &Ffn {
-        &self.ffn
     }
 
     /// Takes the batch through the layer, with the clusters of `store`.
     pub fn forward(
         &self,
-        next: Option<&Self>,
+        later_layers: &[Self],
         team: &Team,
         pass: Pass,
         workspace: &mut Workspace,
         store: &FfnStore,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
-        self.begin(next, team, pass, workspace, Some(&store.clusters))?;
-        let Workspace { batch, stream, ffn: scratch, .. } = workspace;
+        let next_ffn = later_layers.iter().find_map(|layer| layer.ffn.as_ref());
+        self.begin(next_ffn, team, pass, workspace, Some(&store.clusters))?;
+        let Workspace { batch, stream, mixer, ffn: scratch, .. } = workspace;
         let pass = Pass { rows: batch.rows(), ..pass };
-        ffn::add_clusters(&self.ffn, team, pass, stream, scratch, store, interrupt)?;
-        self.end(team, pass, stream)
+        if let Some(ffn) = &self.ffn {
+            ffn::add_clusters(ffn, team, pass, stream, scratch, store, interrupt)?;
+        }
+        self.end(team, pass, stream, scratch)?;
+        if let Some(gate) = &self.embedding_gate {
+            gate.add(team, pass, stream, &mut mixer.projected)?;
+        }
+        self.scale(pass, stream);
+        Ok(())
     }
 
     /// All that comes before the FFN's clusters: the mixer, and the FFN's norm and router. It asks
     /// `pipeline` for the clusters as soon as it knows which. Calibration has no pipeline.
     ///
-    /// Without a `next` layer, it drops the rows that get no logits as soon as the mixer has
-    /// remembered them: nothing would read the rest of their work.
+    /// The last layer to remember the rows then drops those that get no logits: nothing would read
+    /// the rest of their work.
     pub fn begin(
         &self,
-        next: Option<&Self>,
+        next_ffn: Option<&Ffn>,
         team: &Team,
-        mut pass: Pass,
-        Workspace { batch, stream, attention, ffn: scratch, kv }: &mut Workspace,
+        pass: Pass,
+        Workspace { batch, stream, mixer: mixer_scratch, ffn: scratch, pool }: &mut Workspace,
         pipeline: Option<&ClusterPipeline>,
     ) -> Result<()> {
-        let Self { mixer, ffn, is_parallel } = self;
-        let drops_rows = next.is_none()
+        let Self { mixer, ffn, is_parallel, .. } = self;
+        let mut pass = Pass { rows: batch.rows(), ..pass };
+        let drops_rows = self.is_last_to_remember
             && batch.members().iter().any(|member| member.scored_rows < member.rows.len());
-        if !drops_rows {
+        if let Some(ffn) = ffn.as_ref().filter(|_| !drops_rows) {
             ffn::route_early(ffn, team, pass, stream, scratch, pipeline);
         }
         let span = pass.span("attention", 0);
-        mixer.remember(team, pass, batch, stream, attention, kv)?;
+        mixer.remember(team, pass, batch, stream, mixer_scratch, pool)?;
         if drops_rows {
             batch.keep_scored_rows(|from, to| {
-                stream.residual.copy_row(from, to);
-                attention.move_row(from, to);
+                stream.move_row(from, to);
+                mixer_scratch.move_row(from, to);
             });
+            mixer_scratch.angles.forget();
             pass.rows = batch.rows();
-            ffn::route_early(ffn, team, pass, stream, scratch, pipeline);
+            if let Some(ffn) = ffn {
+                ffn::route_early(ffn, team, pass, stream, scratch, pipeline);
+            }
         }
         pipeline.inspect(|pipeline| pipeline.pump());
-        mixer.attend(team, pass, batch, attention, kv, &mut stream.mixed);
+        mixer.gather(team, pass, batch, mixer_scratch, pool, &mut stream.mixed)?;
         if !is_parallel {
             mixer.add_output(team, pass, stream)?;
         }
         drop(span);
-        ffn::read_input(ffn, next.map(|next| &next.ffn), team, pass, stream, scratch, pipeline)
+        let Some(ffn) = ffn else { return Ok(()) };
+        ffn::read_input(ffn, next_ffn, team, pass, stream, scratch, pipeline)
     }
 
-    /// All that comes after the FFN's clusters have been added to the residual stream.
-    pub fn end(&self, team: &Team, pass: Pass, stream: &mut Stream) -> Result<()> {
-        ffn::add_biases(&self.ffn, pass, &mut stream.residual);
+    /// Finishes the FFN and the mixer, once the FFN's clusters have been added up.
+    pub fn end(
+        &self,
+        team: &Team,
+        pass: Pass,
+        stream: &mut Stream,
+        scratch: &FfnScratch,
+    ) -> Result<()> {
+        if let Some(ffn) = &self.ffn {
+            ffn::finish(ffn, team, pass, stream, scratch);
+        }
         if self.is_parallel { self.mixer.add_output(team, pass, stream) } else { Ok(()) }
+    }
+
+    /// The layer's last step.
+    pub fn scale(&self, pass: Pass, stream: &mut Stream) {
+        if let [scale] = self.output_scale[..] {
+            stream.residual.rows_mut(0..pass.rows).flatten().for_each(|value| *value *= scale);
+        }
     }
 }

@@ -4,7 +4,8 @@ use kernels::{Kernels, padded};
 use serde::{Deserialize, Serialize};
 
 use super::activation::ActivationFunction;
-use super::bounds::{Checked, check_range};
+use super::attention::Heads;
+use super::bounds::{Checked, check_positive, check_range};
 
 /// The shapes and constants of the one forward pass. Widths are given without padding.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -39,6 +40,9 @@ pub struct Architecture {
     pub residual_scale: f32,
     /// Multiplies logits.
     pub logit_scale: f32,
+    /// Logits become `cap * tanh(logit / cap)`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logit_cap: Option<f32>,
 }
 
 /// A kind of normalization.
@@ -74,9 +78,9 @@ impl Architecture {
         padded(self.hidden)
     }
 
-    /// The stored heights of the query, key and value matrices.
-    pub fn qkv_heights(&self) -> [usize; 3] {
-        [self.heads, self.kv_heads, self.kv_heads].map(|heads| padded(heads * self.head_dim))
+    /// The heads of attention, in the layers that have none of their own.
+    pub fn attention_heads(&self) -> Heads {
+        Heads { queries: self.heads, keys: self.kv_heads, dim: self.head_dim }
     }
 
     /// Checks the shapes against the format's limits, for a model that has so many `layers`, of
@@ -86,17 +90,10 @@ impl Architecture {
         check_range("the number of experts", experts, 1..=4096)?;
         check_range("the number of active experts", self.active_experts, 1..=experts)?;
         check_range("the hidden size", self.hidden, 1..=65_536)?;
-        check_range("the number of heads", self.heads, 1..=1024)?;
-        check_range("the number of KV heads", self.kv_heads, 1..=self.heads)?;
-        check_range("the head size", self.head_dim, 2..=1024)?;
+        self.attention_heads().validate()?;
         check_range("the vocabulary size", self.vocabulary, 1..=1 << 22)?;
         check_range("the context limit", self.context_limit, 1..=1 << 24)?;
-        if !self.heads.is_multiple_of(self.kv_heads) || !self.head_dim.is_multiple_of(2) {
-            return Err("KV heads must divide the heads, and the head size must be even".into());
-        }
-        if self.activation.threshold().is_some_and(|value| !value.is_finite() || value < 0.0) {
-            return Err("the activation's threshold is negative or infinite".into());
-        }
+        self.activation.check_numbers()?;
         let constants = [
             self.norm_epsilon,
             self.embedding_scale,
@@ -104,7 +101,6 @@ impl Architecture {
             self.residual_scale,
             self.logit_scale,
         ];
-        let sound = constants.iter().all(|value| value.is_finite() && *value > 0.0);
-        sound.then_some(()).ok_or_else(|| "an epsilon or a multiplier is not positive".into())
+        check_positive(constants.into_iter().chain(self.logit_cap))
     }
 }

@@ -1,76 +1,179 @@
-//! The attention block: its fields in the header, and the table of its tensors.
-//!
-//! The header has attention's fields directly in each layer, so [`Layer`] is defined here. Shapes
-//! are `[rows, columns]`, and `width` is the padded hidden size.
+//! Grouped-query attention: what a layer's has beyond the architecture's, and its tensors.
 
 use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
-use super::bounds::{Checked, check_range};
-use super::ffn::Ffn;
-use super::sections::{Part, SectionTable};
-use super::tensor::{Extent, Projection};
+use super::bounds::{Checked, check_positive, check_range};
+use super::layer::{Layer, Mixer};
+use super::sections::SectionTable;
+use super::tensor::{Extent, is_default};
 
-/// One decoder layer: attention, and the FFN that goes with it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// The input matrices are the queries, then any keys, any values, and any gates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Layer {
-    /// The values of the [`Norm`](super::Norm) before attention.
-    pub attention_norm: Extent,
-    /// The query, key and value matrices, each `[its heads * head_dim, width]`.
-    pub qkv: Projection<3>,
-    /// f32 `[2, head_dim]`: the gains of an RMS norm of each query head, and of each key head.
-    #[serde(default)]
-    pub head_norms: Option<Extent>,
-    /// Whether queries and keys are rotated by position (RoPE).
-    pub rope: bool,
-    /// The sliding window: how many positions a token sees, itself included. `None` if it sees all.
-    pub window: Option<usize>,
-    /// `[width, heads * head_dim]`: attention's output matrix.
-    pub output: Projection<1>,
-    /// The values of the [`Norm`](super::Norm) before the FFN.
-    pub ffn_norm: Extent,
-    /// The feed-forward network.
-    pub ffn: Ffn,
-    /// Whether the FFN reads the layer's input, without what attention adds.
-    #[serde(default)]
-    pub parallel: bool,
+pub struct Attention {
+    /// `None` for the architecture's heads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heads: Option<Heads>,
+    /// `None` for the header's frequencies, which turn the whole of a head.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rope: Option<Rope>,
+    /// Where the keys and values come from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: KvSource,
+    /// Whether the layer's `head_norms` take all the queries as one head, and all the keys as one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub norms_span_heads: bool,
+    /// Whether each value head has an RMS norm without gains.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub normalizes_values: bool,
+    /// Queries, keys and values are clamped to this magnitude, after their norms.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clamp: Option<f32>,
+    /// f32 `[heads]`: a score that joins each head's softmax, and has no value.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sinks: Option<Extent>,
+    /// Whether each output of a head is multiplied by the sigmoid of a gate.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gated: bool,
 }
 
-impl Layer {
-    /// The table of the tensors of layer number `layer`, but for those inside its `ffn`.
-    pub(super) fn sections(&self, layer: usize, architecture: &Architecture) -> SectionTable {
-        // The pattern has no `..`, so a new field does not compile until it is listed.
-        let Self {
-            attention_norm,
-            qkv,
-            head_norms,
-            rope: _,
-            window: _,
-            output,
-            ffn_norm,
-            ffn: _,
-            parallel: _,
-        } = self;
-        let (width, heights @ [query_height, ..]) =
-            (architecture.width(), architecture.qkv_heights());
-        let mut table = SectionTable::default();
-        table.floats("an attention norm", *attention_norm, architecture.norm_values());
-        table.projection(
-            "a query, key or value matrix",
-            qkv,
-            heights,
-            width,
-            Part::Attention(layer),
-        );
-        table.floats("a norm of heads", *head_norms, 2 * architecture.head_dim);
-        table.projection("an output matrix", output, [width], query_height, Part::Attention(layer));
-        table.floats("an FFN norm", *ffn_norm, architecture.norm_values());
-        table
+/// The heads of one layer's attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Heads {
+    /// The number of query heads.
+    pub queries: usize,
+    /// The number of key heads, and of value heads.
+    pub keys: usize,
+    /// The width of a head.
+    pub dim: usize,
+}
+
+/// Where a layer's keys and values come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KvSource {
+    /// A matrix each.
+    #[default]
+    Matrices,
+    /// One matrix. The values are the keys before their norm.
+    KeyMatrix,
+    /// The KV cache of the earlier layer with this index.
+    Layer(usize),
+}
+
+/// A layer's own rotation. It turns the first `2 * pairs` dimensions of each head.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rope {
+    /// The number of pairs.
+    pub pairs: usize,
+    /// f32 `[pairs]`: radians per position.
+    pub frequencies: Extent,
+    /// Multiplies the dimensions that turn, in both queries and keys.
+    pub gain: f32,
+    /// LongRoPE's other frequencies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub long: Option<LongRope>,
+}
+
+/// Frequencies that apply at every position if the model is loaded with a long context.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LongRope {
+    /// A context is long if it has more tokens than this.
+    pub beyond: usize,
+    /// f32 `[pairs]`: radians per position.
+    pub frequencies: Extent,
+}
+
+impl Heads {
+    /// The values in all the query heads together.
+    pub fn query_values(self) -> usize {
+        self.queries * self.dim
     }
 
-    /// Checks attention's fields that are not tensors.
-    pub(super) fn check_numbers(&self) -> Checked {
-        check_range("an attention window", self.window.unwrap_or(1), 1..=usize::MAX)
+    /// The values in all the key heads together.
+    pub fn key_values(self) -> usize {
+        self.keys * self.dim
+    }
+
+    /// Checks the counts against the format's limits.
+    pub fn validate(self) -> Checked {
+        check_range("the number of heads", self.queries, 1..=1024)?;
+        check_range("the number of KV heads", self.keys, 1..=self.queries)?;
+        check_range("the head size", self.dim, 2..=1024)?;
+        if !self.queries.is_multiple_of(self.keys) || !self.dim.is_multiple_of(2) {
+            return Err("KV heads must divide the heads, and the head size must be even".into());
+        }
+        Ok(())
+    }
+}
+
+impl Attention {
+    /// The layer's heads.
+    pub fn heads(&self, architecture: &Architecture) -> Heads {
+        self.heads.unwrap_or(architecture.attention_heads())
+    }
+
+    /// The number of gains in the norm of the queries, and in the norm of the keys.
+    pub fn norm_widths(&self, architecture: &Architecture) -> [usize; 2] {
+        let heads = self.heads(architecture);
+        match self.source {
+            KvSource::Layer(_) => [heads.dim, 0],
+            _ if self.norms_span_heads => [heads.query_values(), heads.key_values()],
+            _ => [heads.dim; 2],
+        }
+    }
+
+    pub(super) fn input_heights(&self, architecture: &Architecture) -> Vec<usize> {
+        let heads = self.heads(architecture);
+        let kv_matrices = match self.source {
+            KvSource::Matrices => 2,
+            KvSource::KeyMatrix => 1,
+            KvSource::Layer(_) => 0,
+        };
+        let mut heights = vec![heads.query_values()];
+        heights.extend(std::iter::repeat_n(heads.key_values(), kv_matrices));
+        heights.extend(self.gated.then_some(heads.query_values()));
+        heights
+    }
+
+    pub(super) fn list(
+        &self,
+        head_norms: Option<Extent>,
+        architecture: &Architecture,
+        table: &mut SectionTable,
+    ) {
+        table.floats("a norm of heads", head_norms, self.norm_widths(architecture).iter().sum());
+        table.floats("a vector of sinks", self.sinks, self.heads(architecture).queries);
+        if let Some(Rope { pairs, frequencies, gain: _, long }) = self.rope {
+            table.floats("a rope table", frequencies, pairs);
+            table.floats("a rope table", long.map(|long| long.frequencies), pairs);
+        }
+    }
+
+    /// `layer` has this attention, and `earlier` are the layers before it.
+    pub(super) fn check_numbers(
+        &self,
+        layer: &Layer,
+        architecture: &Architecture,
+        earlier: &[Layer],
+    ) -> Checked {
+        let heads = self.heads(architecture);
+        heads.validate()?;
+        check_positive(self.clamp.into_iter().chain(self.rope.map(|rope| rope.gain)))?;
+        let pairs = self.rope.map_or(architecture.head_dim / 2, |rope| rope.pairs);
+        check_range("the number of pairs that rope turns", pairs, 1..=heads.dim / 2)?;
+        let is_sound = match self.source {
+            KvSource::Matrices => true,
+            KvSource::KeyMatrix => !self.gated,
+            KvSource::Layer(index) => earlier.get(index).is_some_and(|other| {
+                let Mixer::Attention(theirs) = &other.mixer else { return false };
+                !self.gated && theirs.heads(architecture) == heads && other.window == layer.window
+            }),
+        };
+        is_sound.then_some(()).ok_or_else(|| "a layer's keys and values do not suit it".into())
     }
 }

@@ -33,3 +33,9 @@ pub(super) fn check_shares(values: impl IntoIterator<Item = f32>) -> Checked {
     let sound = values.into_iter().all(|share| (0.0..=1.0).contains(&share));
     sound.then_some(()).ok_or_else(|| "a rate, a usage or a density is not a share".into())
 }
+
+/// Checks that every value is finite and above 0.
+pub(super) fn check_positive(values: impl IntoIterator<Item = f32>) -> Checked {
+    let sound = values.into_iter().all(|value| value.is_finite() && value > 0.0);
+    sound.then_some(()).ok_or_else(|| "an epsilon or a multiplier is not positive".into())
+}

@@ -4,17 +4,17 @@
 //! neurons are stored as bundles, and may have a predictor. Shapes are `[rows, columns]`, and
 //! `width` is the padded hidden size.
 
-use kernels::{MAX_ROWS, f16};
+use kernels::{Encoding, MAX_ROWS, f16};
 use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
 use super::bounds::{Checked, check_blocks, check_range, check_shares};
 use super::cluster_layout::ClusterFormats;
-use super::mixing::Mixing;
+use super::router::Router;
 use super::sections::{Home, Part, SectionTable};
-use super::tensor::{Extent, Tensor};
+use super::tensor::{Extent, Format, Tensor};
 
-/// A feed-forward network. A dense one is a mixture of one expert.
+/// A feed-forward network. A dense one has one expert, and a layer without an FFN has none.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Ffn {
@@ -24,8 +24,14 @@ pub struct Ffn {
     pub column_scales: Option<Extent>,
     /// How each cluster stores its matrices.
     pub formats: ClusterFormats,
-    /// The routed experts, or the one of a dense FFN.
+    /// The routed experts and then any shared one, or the one of a dense FFN.
     pub experts: Vec<Expert>,
+    /// `None` unless the last expert is a shared one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared: Option<Shared>,
+    /// The values of a norm of the FFN's output, before that is added to the residual stream.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub post_norm: Option<Extent>,
     /// f32 `[width]`: added to the FFN's output.
     #[serde(default)]
     pub output_biases: Option<Extent>,
@@ -33,17 +39,20 @@ pub struct Ffn {
     pub profile: Option<Profile>,
 }
 
-/// Scores the experts of an MoE layer for each token.
+/// What the shared expert of an MoE layer has of its own. Every token goes through that expert.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Router {
-    /// f16 `[experts, width]`.
-    pub weights: Extent,
-    /// Whether the router reads the layer's raw input, before attention. If not, it reads the
-    /// FFN's normalized input, without column scales.
-    pub early: bool,
-    /// How the chosen experts are weighted.
-    pub mixing: Mixing,
+pub struct Shared {
+    /// The values of a norm that it reads through, in place of the FFN's.
+    pub norm: Option<Extent>,
+    /// f32 `[width]`: takes the place of the FFN's column scales.
+    pub column_scales: Option<Extent>,
+    /// How each of its clusters stores its matrices.
+    pub formats: ClusterFormats,
+    /// f16 `[width]`: its weight is the sigmoid of this times the FFN's normalized input, or else 1.
+    pub gate: Option<Extent>,
+    /// The values of two norms: of the routed experts' sum, and of the shared expert's output.
+    pub post_norms: Option<[Extent; 2]>,
 }
 
 /// A layer's sparsity on the calibration text, among the neurons of the experts that were chosen.
@@ -76,6 +85,12 @@ pub struct Expert {
     /// f32 `[neurons]`: added to the input of each gate, in the stored order.
     #[serde(default)]
     pub biases: Option<Extent>,
+    /// f32 `[neurons]`: added to the output of each up row. The expert then has no bundles.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub up_biases: Option<Extent>,
+    /// f32 `[width]`: added to the expert's output, before the router's weight applies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_biases: Option<Extent>,
 }
 
 impl Expert {
@@ -89,7 +104,7 @@ impl Expert {
         self.cold.as_ref()?.predictor.as_ref()
     }
 
-    fn check_numbers(&self) -> Checked {
+    fn check_numbers(&self, formats: ClusterFormats) -> Checked {
         check_range("the number of clusters in an expert", self.all_clusters().count(), 1..=4096)?;
         check_shares([self.usage])?;
         check_shares(self.all_clusters().flat_map(|cluster| [cluster.density, cluster.firing]))?;
@@ -97,6 +112,9 @@ impl Expert {
             check_blocks("the size of a cluster", cluster.neurons, 4096)?;
         }
         let Some(cold) = &self.cold else { return Ok(()) };
+        if self.up_biases.is_some() || !formats.encodings().iter().all(|own| own.suits_rows()) {
+            return Err("an FFN has bundles in a format that bundles cannot have".into());
+        }
         check_range("the number of clusters of bundles", cold.clusters.len(), 1..=4096)?;
         for cluster in &cold.clusters {
             check_blocks("the number of bundles in a cluster", cluster.neurons, MAX_ROWS)?;
@@ -162,19 +180,70 @@ pub struct Predictor {
 }
 
 impl Ffn {
+    /// What a layer without an FFN has in its place.
+    pub fn absent(architecture: &Architecture) -> Self {
+        let unused = Format(Encoding::Q8);
+        let up = architecture.activation.has_up().then_some(unused);
+        Self {
+            router: None,
+            column_scales: None,
+            formats: ClusterFormats { gate: unused, up, down: unused },
+            experts: Vec::new(),
+            shared: None,
+            post_norm: None,
+            output_biases: None,
+            profile: None,
+        }
+    }
+
+    /// The number of experts that are not shared.
+    pub fn routed(&self) -> usize {
+        self.experts.len().saturating_sub(self.shared.is_some().into())
+    }
+
+    /// The number of experts that one token goes through, a shared one included.
+    pub fn experts_per_token(&self, architecture: &Architecture) -> usize {
+        architecture.active_experts.min(self.routed()) + usize::from(self.shared.is_some())
+    }
+
+    /// How the clusters of the expert with this index store their matrices.
+    pub fn formats_of(&self, expert: usize) -> ClusterFormats {
+        self.shared.filter(|_| expert == self.routed()).map_or(self.formats, |own| own.formats)
+    }
+
     /// The table of the tensors of the FFN of layer number `layer`.
     pub(super) fn sections(&self, layer: usize, architecture: &Architecture) -> SectionTable {
         // No pattern here has `..`, so a new field does not compile until it is listed.
-        let Self { router, column_scales, formats, experts, output_biases, profile: _ } = self;
+        let Self {
+            router,
+            column_scales,
+            formats: _,
+            experts,
+            shared,
+            post_norm,
+            output_biases,
+            profile: _,
+        } = self;
         let (width, mut table) = (architecture.width(), SectionTable::default());
-        if let Some(Router { weights, early: _, mixing: _ }) = *router {
-            table.add("a router", weights, experts.len() * width * size_of::<f16>(), Home::Fixed);
-        }
+        router.inspect(|router| router.list(self.routed(), architecture, &mut table));
         table.floats("a vector of column scales", *column_scales, width);
         table.floats("a vector of output biases", *output_biases, width);
-        for expert @ Expert { usage: _, clusters, cold, biases } in experts {
-            let neurons = expert.all_clusters().map(|cluster| cluster.neurons).sum();
+        table.floats("a norm", *post_norm, architecture.norm_values());
+        if let Some(Shared { norm, column_scales, formats: _, gate, post_norms }) = *shared {
+            for norm in post_norms.into_iter().flatten().chain(norm) {
+                table.floats("a norm", norm, architecture.norm_values());
+            }
+            table.floats("a vector of column scales", column_scales, width);
+            let bytes = width * size_of::<f16>();
+            gate.inspect(|&gate| table.add("a shared expert's gate", gate, bytes, Home::Fixed));
+        }
+        for (index, expert) in experts.iter().enumerate() {
+            let Expert { usage: _, clusters, cold, biases, up_biases, output_biases } = expert;
+            let (formats, neurons) =
+                (self.formats_of(index), expert.all_clusters().map(|own| own.neurons).sum());
             table.floats("a vector of gate biases", *biases, neurons);
+            table.floats("a vector of up biases", *up_biases, neurons);
+            table.floats("a vector of output biases", *output_biases, width);
             for cluster in clusters {
                 let bytes = formats.bytes(cluster.neurons, width).iter().sum();
                 table.add("a cluster", cluster.data, bytes, Home::Flash);
@@ -206,18 +275,30 @@ impl Ffn {
 
     /// Checks the counts and shares. Once they have passed, no size in the table can overflow.
     pub(super) fn check_numbers(&self, architecture: &Architecture) -> Checked {
-        if self.formats.up.is_some() != architecture.activation.has_up() {
+        let all_formats = [self.formats, self.formats_of(self.routed())];
+        if all_formats.iter().any(|own| own.up.is_some() != architecture.activation.has_up()) {
             return Err("an FFN's matrices do not suit its activation".into());
         }
-        let has_bundles = self.experts.iter().any(|expert| expert.cold.is_some());
-        if has_bundles && !self.formats.encodings().iter().all(|encoding| encoding.suits_rows()) {
-            return Err("an FFN has bundles in a format that bundles cannot have".into());
+        let counts = match (self.router, self.shared) {
+            (Some(_), _) => 1..=usize::MAX,
+            (None, None) => 0..=1,
+            (None, Some(_)) => return Err("a dense FFN has a shared expert".into()),
+        };
+        check_range("the number of experts in a layer", self.routed(), counts)?;
+        if let Some(shared) = self.shared {
+            let has_bundles = self.experts.iter().any(|expert| expert.cold.is_some());
+            let has_post_norms = shared.post_norms.is_some();
+            if self.experts.iter().any(|expert| expert.predictor().is_some())
+                || self.router.is_some_and(|router| router.early)
+                || has_post_norms && (has_bundles || self.post_norm.is_none())
+            {
+                return Err("a shared expert does not suit the rest of its FFN".into());
+            }
         }
-        let most = if self.router.is_some() { usize::MAX } else { 1 };
-        check_range("the number of experts in a layer", self.experts.len(), 1..=most)?;
         if let Some(Profile { firing_rate, skew, recall, density, persistence }) = self.profile {
             check_shares([firing_rate, skew, recall, density, persistence])?;
         }
-        self.experts.iter().try_for_each(Expert::check_numbers)
+        let mut experts = self.experts.iter().enumerate();
+        experts.try_for_each(|(index, expert)| expert.check_numbers(self.formats_of(index)))
     }
 }

@@ -10,9 +10,10 @@ use kernels::{LANES, padded};
 use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
-use super::attention::Layer;
 use super::bounds::{Checked, MAX_TOKENIZER_BYTES, check_range, check_shares};
 use super::ffn::{Cluster, Expert};
+use super::layer::{Layer, Mixer};
+use super::layer_embeddings::LayerEmbeddings;
 use super::sections::{Home, Part, Section, SectionTable, check_sections};
 use super::tensor::{Extent, Projection, Tensor};
 use crate::sampling::Sampling;
@@ -39,12 +40,15 @@ pub struct Header {
     /// `[context_limit, width]`: learned positions, which are added to the token embeddings.
     #[serde(default)]
     pub positions: Option<Tensor>,
+    /// Embeddings for each layer, which the layers' `embedding_gate`s read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer_embeddings: Option<LayerEmbeddings>,
     /// The decoder layers.
     pub layers: Vec<Layer>,
     /// The values of the [`Norm`](super::Norm) before the head.
     pub head_norm: Extent,
     /// `[vocabulary, width]`: turns the last hidden state into logits.
-    pub head: Projection<1>,
+    pub head: Projection,
     /// The miss rate in decoding of a cache of the most used FFN weights, at evenly spaced cache
     /// sizes from none to all. Empty if the model was not profiled.
     pub miss_rates: Vec<f32>,
@@ -92,10 +96,21 @@ pub struct Text {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Embedding {
-    /// `[vocabulary, width]`.
+    /// A row for each token.
     pub table: Tensor,
     /// u32: the CRC-32 of each panel of [`LANES`] rows.
     pub panel_crcs: Extent,
+}
+
+impl Embedding {
+    /// Lists a table whose rows have `width` weights.
+    pub(super) fn list(&self, architecture: &Architecture, width: usize, table: &mut SectionTable) {
+        let Self { table: Tensor { format, data }, panel_crcs } = *self;
+        let tokens = padded(architecture.vocabulary);
+        table.add("an embedding table", data, format.0.bytes(tokens, width), Home::Flash);
+        let bytes = tokens / LANES * size_of::<u32>();
+        table.add("a list of checksums", panel_crcs, bytes, Home::Fixed);
+    }
 }
 
 impl Header {
@@ -111,7 +126,8 @@ impl Header {
             rope,
             embedding,
             positions,
-            layers: _,
+            layer_embeddings,
+            layers,
             head_norm,
             head,
             miss_rates: _,
@@ -120,17 +136,14 @@ impl Header {
         let mut table = SectionTable::default();
         table.add("the tokenizer", text.tokenizer, text.tokenizer.bytes, Home::Flash);
         table.floats("the rope table", *rope, architecture.head_dim / 2);
-        if let Some(Embedding { table: Tensor { format, data }, panel_crcs }) = *embedding {
-            table.add("the embedding table", data, format.0.bytes(tokens, width), Home::Flash);
-            let bytes = tokens / LANES * size_of::<u32>();
-            table.add("a list of checksums", panel_crcs, bytes, Home::Fixed);
-        }
+        embedding.iter().for_each(|embedding| embedding.list(architecture, width, &mut table));
+        layer_embeddings.iter().for_each(|own| own.list(layers.len(), architecture, &mut table));
         if let Some(Tensor { format, data }) = *positions {
             let bytes = format.0.bytes(padded(architecture.context_limit), width);
             table.add("the table of positions", data, bytes, Home::Fixed);
         }
         table.floats("the head's norm", *head_norm, architecture.norm_values());
-        table.projection("the head", head, [tokens], width, Part::Head);
+        table.projection("the head", head, &[tokens], width, Part::Head);
         table
     }
 
@@ -151,8 +164,7 @@ impl Header {
     /// rest of the engine then trusts its shapes and sizes.
     pub fn validate(&self, end: u64) -> Checked {
         let architecture = &self.architecture;
-        let experts = self.layers.iter().map(|layer| layer.ffn.experts.len()).max();
-        architecture.validate(self.layers.len(), experts.unwrap_or(0))?;
+        self.check_shapes()?;
         self.sampling.validate().map_err(|error| error.to_string())?;
         for &id in self.text.bos.iter().chain(&self.text.eos) {
             check_range("a special token's id", id as usize, 0..=architecture.vocabulary - 1)?;
@@ -160,11 +172,25 @@ impl Header {
         check_range("the tokenizer's size", self.text.tokenizer.bytes, 1..=MAX_TOKENIZER_BYTES)?;
         check_range("the number of miss rates", self.miss_rates.len(), 0..=1024)?;
         check_shares(self.miss_rates.iter().copied())?;
-        for layer in &self.layers {
-            layer.check_numbers()?;
-            layer.ffn.check_numbers(architecture)?;
-        }
         check_sections(self.rows(), end)
+    }
+
+    /// Checks the shapes of the model and of each layer against the format's limits.
+    pub fn check_shapes(&self) -> Checked {
+        let architecture = &self.architecture;
+        let experts = self.layers.iter().map(|layer| layer.ffn.routed()).max();
+        architecture.validate(self.layers.len(), experts.unwrap_or(0))?;
+        let embedding_dim = self.layer_embeddings.as_ref().map(|own| own.dim);
+        let most_dim = 65_536 / self.layers.len();
+        check_range("the size of a layer's embedding", embedding_dim.unwrap_or(1), 1..=most_dim)?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            layer.check_numbers(architecture, &self.layers[..index])?;
+            layer.ffn.check_numbers(architecture)?;
+            if layer.embedding_gate.as_ref().map(|gate| gate.dim) != embedding_dim {
+                return Err("a layer's gate does not suit the layer embeddings".into());
+            }
+        }
+        Ok(())
     }
 
     /// Every section, in the order of the file.
@@ -176,7 +202,7 @@ impl Header {
     /// them if the part is `held`.
     pub fn fixed_sections(&self, held: impl Fn(Part) -> bool) -> Vec<Extent> {
         self.sections_where(|home| match home {
-            Home::Fixed => true,
+            Home::Fixed | Home::Held(_) => true,
             Home::Planned { part, .. } => held(part),
             Home::Flash => false,
         })
@@ -203,10 +229,22 @@ impl Header {
         };
         match wanted {
             Part::Head => self.outer_sections().rows.into_iter().filter_map(matrix).collect(),
-            Part::Attention(layer) | Part::Predictors(layer) => {
-                self.layer_rows(layer).filter_map(matrix).collect()
+            Part::Attention(layer) => {
+                let table = self.layers[layer].sections(layer, &self.architecture);
+                table.rows.into_iter().filter_map(matrix).collect()
             }
+            Part::Predictors(layer) => self.layer_rows(layer).filter_map(matrix).collect(),
         }
+    }
+
+    /// The matrices that every token needs and that belong to no part, and so stay on the CPU.
+    pub fn held_matrices(&self) -> impl Iterator<Item = Tensor> {
+        let of_layer = |(index, layer): (usize, &Layer)| layer.sections(index, &self.architecture);
+        let tables = self.layers.iter().enumerate().map(of_layer).chain([self.outer_sections()]);
+        tables.flat_map(|table| table.rows).filter_map(|section| match section.home {
+            Home::Held(format) => Some(Tensor { format, data: section.extent }),
+            _ => None,
+        })
     }
 
     /// Identifies the converted model: the header has the checksum of every weight. Where those came
@@ -219,7 +257,15 @@ impl Header {
 
     /// Whether any layer has more experts than a token uses.
     pub fn is_mixture(&self) -> bool {
-        self.layers.iter().any(|layer| layer.ffn.experts.len() > self.architecture.active_experts)
+        self.layers.iter().any(|layer| layer.ffn.routed() > self.architecture.active_experts)
+    }
+
+    /// Whether a model that is loaded for `context` tokens turns by LongRoPE's other frequencies.
+    pub fn has_long_rope(&self, context: usize) -> bool {
+        self.layers.iter().any(|layer| {
+            let Mixer::Attention(attention) = &layer.mixer else { return false };
+            attention.rope.and_then(|rope| rope.long).is_some_and(|long| context > long.beyond)
+        })
     }
 
     /// Whether calibration has measured the experts' `usage`. If not, they all have an equal share.

@@ -12,6 +12,8 @@ pub enum Mixing {
     Sigmoid,
     /// A softmax over the scores of all experts, not renormalized after the choice.
     SoftmaxOfAll,
+    /// The sigmoid of each chosen score, not renormalized.
+    SigmoidOfEach,
 }
 
 /// An expert, and the router's score for it on one token.
@@ -23,26 +25,33 @@ pub struct ExpertScore {
     pub score: f32,
 }
 
+/// The logistic function.
+pub fn sigmoid(score: f32) -> f32 {
+    (1.0 + (-score).exp()).recip()
+}
+
 /// Fills `ranked` with every expert and its score, the best first. A tie goes to the lower index.
-pub fn rank_experts(scores: &[f32], ranked: &mut Vec<ExpertScore>) {
+pub fn rank_experts(scores: impl Iterator<Item = f32>, ranked: &mut Vec<ExpertScore>) {
     ranked.clear();
-    ranked.extend(scores.iter().enumerate().map(|(expert, &score)| ExpertScore { expert, score }));
+    ranked.extend(scores.enumerate().map(|(expert, score)| ExpertScore { expert, score }));
     ranked.sort_unstable_by(|a, b| b.score.total_cmp(&a.score).then(a.expert.cmp(&b.expert)));
 }
 
 impl Mixing {
     /// Keeps the first `count` (top-k) of the `ranked` experts, and turns their scores into weights.
-    /// The first expert must have the best score.
     pub fn weigh(self, ranked: &mut Vec<ExpertScore>, count: usize) {
-        match self {
-            Self::Softmax | Self::Sigmoid => ranked.truncate(count),
-            Self::SoftmaxOfAll => {}
-        }
-        let logarithm = |score: f32| match self {
-            Self::Softmax | Self::SoftmaxOfAll => score,
-            Self::Sigmoid => score.min(0.0) - (-score.abs()).exp().ln_1p(),
+        let logarithm = match self {
+            Self::Softmax | Self::SoftmaxOfAll => |score: f32| score,
+            Self::Sigmoid => |score: f32| score.min(0.0) - (-score.abs()).exp().ln_1p(),
+            Self::SigmoidOfEach => {
+                ranked.truncate(count);
+                return ranked.iter_mut().for_each(|choice| choice.score = sigmoid(choice.score));
+            }
         };
-        let best = logarithm(ranked[0].score);
+        if !matches!(self, Self::SoftmaxOfAll) {
+            ranked.truncate(count);
+        }
+        let best = logarithm(ranked.iter().map(|choice| choice.score).fold(f32::MIN, f32::max));
         ranked.iter_mut().for_each(|choice| choice.score = (logarithm(choice.score) - best).exp());
         let total: f32 = ranked.iter().map(|choice| choice.score).sum();
         ranked.truncate(count);

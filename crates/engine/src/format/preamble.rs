@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::bounds::MAX_HEADER_BYTES;
 use super::tensor::Extent;
 
-/// The format version that this build writes. It added layouts to version 1, and changed nothing.
+/// The format version that this build writes. It added to version 1, and changed nothing.
 pub const VERSION: u32 = 2;
 
 /// The high bit and the line ending expose a copy made in text mode.

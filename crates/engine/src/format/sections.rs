@@ -9,7 +9,7 @@ use super::tensor::{Extent, Format, Projection, Tensor};
 pub enum Part {
     /// The matrix that gives the logits.
     Head,
-    /// The query, key, value and output matrices of the layer with this index.
+    /// The input and output matrices of the mixer of the layer with this index.
     Attention(usize),
     /// The matrices of all the predictors of the layer with this index.
     Predictors(usize),
@@ -20,6 +20,8 @@ pub enum Part {
 pub(super) enum Home {
     /// The fixed segment, which never leaves memory.
     Fixed,
+    /// The fixed segment, for a matrix that no plan puts on the GPU.
+    Held(Format),
     /// With the other matrices of `part`: in the fixed segment, on the GPU, or nowhere if unused.
     Planned { part: Part, format: Format },
     /// On flash. Whatever needs the section reads it, and may cache it.
@@ -54,30 +56,31 @@ impl SectionTable {
         }
     }
 
-    /// Adds a `[rows, columns]` matrix to `part`.
+    /// Adds a `[rows, columns]` matrix to `part`. With no part, it stays on the CPU.
     pub fn matrix(
         &mut self,
         name: &'static str,
         tensor: Tensor,
         rows: usize,
         columns: usize,
-        part: Part,
+        part: impl Into<Option<Part>>,
     ) {
         let Tensor { format, data } = tensor;
-        self.add(name, data, format.0.bytes(rows, columns), Home::Planned { part, format });
+        let home = part.into().map_or(Home::Held(format), |part| Home::Planned { part, format });
+        self.add(name, data, format.0.bytes(rows, columns), home);
     }
 
     /// Adds a projection's matrices to `part`, and its vectors to the fixed segment.
-    pub fn projection<const N: usize>(
+    pub fn projection(
         &mut self,
         name: &'static str,
-        Projection { column_scales, matrices, biases }: &Projection<N>,
-        heights: [usize; N],
+        Projection { column_scales, matrices, biases }: &Projection<impl AsRef<[Tensor]>>,
+        heights: &[usize],
         columns: usize,
-        part: Part,
+        part: impl Into<Option<Part>> + Copy,
     ) {
         self.floats("a vector of column scales", *column_scales, columns);
-        for (&matrix, rows) in matrices.iter().zip(heights) {
+        for (&matrix, &rows) in matrices.as_ref().iter().zip(heights) {
             self.matrix(name, matrix, rows, columns, part);
         }
         self.floats("a vector of biases", *biases, heights.iter().sum());

@@ -5,7 +5,7 @@ use platform::flash::Span;
 use serde::{Deserialize, Serialize};
 
 /// A checksummed run of bytes in the file.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Extent {
     /// The first byte, counted from the start of the file.
@@ -90,14 +90,26 @@ pub struct Tensor {
 /// Matrices that take the same input, which is quantized once for all of them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[serde(bound = "[Tensor; N]: Serialize + serde::de::DeserializeOwned")]
-pub struct Projection<const N: usize> {
+pub struct Projection<Matrices = [Tensor; 1]> {
     /// f32 `[columns]`: multiplies the input before it is quantized. The stored columns were
     /// divided by the same scales.
     pub column_scales: Option<Extent>,
     /// The matrices, whose outputs are concatenated in this order.
-    pub matrices: [Tensor; N],
+    pub matrices: Matrices,
     /// f32, one for each row of every matrix: added to the outputs.
     #[serde(default)]
     pub biases: Option<Extent>,
+}
+
+/// Whether a field is at its default, and so is left out of the header.
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Projection<Vec<Tensor>> {
+    /// The same projection, whose number of matrices is known to be `N`.
+    pub fn into_array<const N: usize>(self) -> Projection<[Tensor; N]> {
+        let Self { column_scales, matrices, biases } = self;
+        Projection { column_scales, matrices: std::array::from_fn(|index| matrices[index]), biases }
+    }
 }

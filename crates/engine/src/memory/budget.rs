@@ -72,7 +72,7 @@ pub struct MemoryLayout {
     pub draft: usize,
     /// The activations of a pass.
     pub scratch: usize,
-    /// The sequence's keys and values.
+    /// The sequence's keys and values, and its recurrences.
     pub kv_cache: usize,
     /// Pages that only the KV cache can use, as sequences grow or multiply.
     pub kv_room: usize,
@@ -146,7 +146,7 @@ impl Budget {
             ceiling,
             claimed_bytes: needs.whole(context, chunk),
             context,
-            chunk: chunk.min(context),
+            chunk: needs.pass_rows(context, chunk),
             page_bytes: needs.page_bytes,
             shared_bytes: needs.cluster_bytes + needs.kv_pages(context) * needs.page_bytes,
             staging_pages: 0,

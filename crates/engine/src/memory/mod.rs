@@ -10,6 +10,6 @@ mod outline;
 mod schedule;
 
 pub use budget::{Budget, Ceiling, MemoryLayout, automatic_ceiling};
-pub use needs::{ContextRange, MemoryNeeds, NeedsOptions, kv_bytes_per_token};
+pub use needs::{ContextRange, MemoryNeeds, NeedsOptions, StateSize};
 pub use outline::ModelOutline;
 pub use schedule::{BUNDLE_REQUESTS, CHUNKS, MAX_THREADS, Schedule, ThreadPlacement};

@@ -13,8 +13,8 @@ use crate::format::{Header, Part};
 use crate::offload::{Offload, Split};
 use crate::ops::FixedSegment;
 use crate::pipeline::{ClusterSizes, ColdShape, MIN_COLD, MIN_STAGING};
-use crate::scratch::Scratch;
-use crate::state::KvShape;
+use crate::scratch::ScratchSizes;
+use crate::state::{FrameKind, StateShape};
 use crate::trace::Trace;
 
 const MIB: usize = 1 << 20;
@@ -32,9 +32,27 @@ pub(super) const REQUEST_BYTES: usize = 15 * MIB;
 /// What the copies of a prompt's text and ids take besides, for each token of the context.
 const BYTES_PER_PROMPT_TOKEN: usize = 640;
 
-/// What each token adds to a sequence's KV cache.
-pub fn kv_bytes_per_token(header: &Header) -> usize {
-    KvShape::of(header).bytes(TILE_POSITIONS) / TILE_POSITIONS
+/// A page is a whole number of cells if those are this large. Else much of it could go unused.
+const LARGE_CELL_BYTES: usize = 128 << 10;
+
+/// The size of one sequence's state, in bytes.
+#[derive(Clone, Copy)]
+pub struct StateSize {
+    /// What each token adds to the KV cache, once any sliding windows are full.
+    pub per_token: usize,
+    /// The most that sliding windows and recurrences take besides.
+    pub fixed: usize,
+}
+
+impl StateSize {
+    /// For a sequence as long as the model allows.
+    pub fn of(header: &Header) -> Self {
+        let context = header.architecture.context_limit;
+        let shape = StateShape::of(header, context);
+        let frame_bytes = shape.frame_cells(FrameKind::Lasting) * shape.cell_bytes;
+        let fixed = shape.bytes(context) - context.div_ceil(TILE_POSITIONS) * frame_bytes;
+        Self { per_token: frame_bytes / TILE_POSITIONS, fixed }
+    }
 }
 
 /// The arguments of a load that change the size of a model's parts.
@@ -66,6 +84,7 @@ pub struct MemoryNeeds {
     header: Arc<Header>,
     threads: usize,
     alignment: usize,
+    scratch: ScratchSizes,
     /// `None` unless predictors are used.
     pub(crate) cold: Option<ColdShape>,
     /// What is on the GPU.
@@ -103,8 +122,12 @@ impl MemoryNeeds {
         let fixed = header.fixed_sections(|part| offload.leaves(part, cold.is_some()));
         // A page of the cold segment must hold every bundle of a cluster.
         let cold_page = cold.map_or(0, |cold| cold.slot_bytes * MAX_ROWS);
-        let least_page = KvShape::of(header).tile_bytes().max(cold_page);
-        let sizes = ClusterSizes::new(header, alignment, least_page);
+        let cell_bytes = StateShape::of(header, 1).cell_bytes;
+        let mut sizes = ClusterSizes::new(header, alignment, cell_bytes.max(cold_page));
+        if cell_bytes >= LARGE_CELL_BYTES {
+            sizes =
+                ClusterSizes::new(header, alignment, sizes.page_bytes.next_multiple_of(cell_bytes));
+        }
         let all_held: usize = header.clusters().map(|cluster| sizes.held_bytes(cluster)).sum();
         let on_gpu = || split.clusters().map(|entry| sizes.held_bytes(&entry.cluster));
         let bookkeeping = RUNTIME_BYTES
@@ -125,6 +148,7 @@ impl MemoryNeeds {
             header: Arc::clone(header),
             threads,
             alignment,
+            scratch: ScratchSizes::of(header),
             cold,
             page_bytes: sizes.page_bytes,
             clusters: clusters - on_gpu().count(),
@@ -174,9 +198,14 @@ impl MemoryNeeds {
         self.base_runtime + context * BYTES_PER_PROMPT_TOKEN
     }
 
+    /// The most rows in a pass, if a schedule asks for `chunk`.
+    pub(super) fn pass_rows(&self, context: usize, chunk: usize) -> usize {
+        chunk.min(context).min(StateShape::of(&self.header, context).most_rows())
+    }
+
     pub(super) fn scratch(&self, context: usize, chunk: usize) -> usize {
-        let chunk = chunk.min(context);
-        Scratch::bytes(&self.header, chunk, self.threads) + self.split.host_bytes(chunk)
+        let chunk = self.pass_rows(context, chunk);
+        self.scratch.bytes(chunk, self.threads) + self.split.host_bytes(chunk)
     }
 
     /// All but pages and clusters: fixed weights, the runtime, the draft and scratch.
@@ -199,14 +228,14 @@ impl MemoryNeeds {
         if self.predicts() { MIN_COLD..=(self.clusters / 2).max(MIN_COLD) } else { 0..=0 }
     }
 
-    /// The KV cache of one sequence of `positions`.
+    /// The state of one sequence of `positions`: its KV cache, and any recurrences.
     pub fn kv_bytes(&self, positions: usize) -> usize {
-        KvShape::of(&self.header).bytes(positions)
+        StateShape::of(&self.header, positions).bytes(positions)
     }
 
     /// The pages that hold one sequence of `positions`.
     pub fn kv_pages(&self, positions: usize) -> usize {
-        KvShape::of(&self.header).pages(positions, self.page_bytes)
+        StateShape::of(&self.header, positions).pages(positions, self.page_bytes)
     }
 
     /// The pages without which nothing could be read.

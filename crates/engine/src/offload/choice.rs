@@ -1,6 +1,7 @@
 //! The planner's choice of what goes to the GPU.
 
-use crate::format::{Header, Part};
+use super::split::shader_gate;
+use crate::format::{Architecture, Ffn, Header, Part};
 use crate::pipeline::ClusterInfo;
 use crate::usage::ExpertUsage;
 
@@ -19,9 +20,20 @@ pub struct Offload {
     pub parts: Vec<Part>,
 }
 
-/// The indices of a layer's `entries`, in falling order of how many of their neurons fire.
-pub(crate) fn ranking(usage: &[f32], entries: &[ClusterInfo]) -> Vec<usize> {
-    let mut indices: Vec<_> = (0..entries.len()).collect();
+/// The indices of those of an FFN's `entries` that have a shader, in falling order of how many of
+/// their neurons fire. A shared expert has none, because it reads an input of its own.
+pub(crate) fn ranking(
+    architecture: &Architecture,
+    ffn: &Ffn,
+    usage: &[f32],
+    entries: &[ClusterInfo],
+) -> Vec<usize> {
+    let has_shader = |&index: &usize| {
+        let expert = entries[index].expert;
+        let is_plain = expert < ffn.routed() && ffn.experts[expert].up_biases.is_none();
+        is_plain && shader_gate(architecture.activation).is_some()
+    };
+    let mut indices: Vec<_> = (0..entries.len()).filter(has_shader).collect();
     indices.sort_by(|&a, &b| entries[b].firings(usage).total_cmp(&entries[a].firings(usage)));
     indices
 }
@@ -62,7 +74,8 @@ impl Offload {
         if let Some(&count @ 1..) = self.clusters.get(layer) {
             let stored = ExpertUsage::stored_in(ffn);
             let usage = self.expert_usage.get(layer).unwrap_or(&stored);
-            ranking(usage, &entries).into_iter().take(count).for_each(|i| entries[i].on_gpu = true);
+            let ranked = ranking(&header.architecture, ffn, usage, &entries);
+            ranked.into_iter().take(count).for_each(|i| entries[i].on_gpu = true);
         }
         entries
     }

@@ -42,7 +42,7 @@ impl Gpu {
         let device = Adapter::find()?.open(&split.layout, split.room(), split.in_flight(chunk))?;
         let mut upload = Upload { file, scanner: Scanner::new(file), device, interrupt };
         for (index, (on_gpu, layer)) in split.layers.iter().zip(&header.layers).enumerate() {
-            let matrices = on_gpu.qkv.iter().chain(&on_gpu.output);
+            let matrices = on_gpu.input.iter().chain(&on_gpu.output);
             for (matrix, tensor) in matrices.zip(header.matrices(Part::Attention(index))) {
                 upload.matrix(matrix, tensor, |_| {})?;
             }

@@ -31,7 +31,9 @@ pub(crate) struct GpuPredictor {
 /// What the GPU has of one layer. Any of the lists can be empty.
 #[derive(Default)]
 pub(crate) struct LayerOnGpu {
-    pub qkv: Vec<Matrix>,
+    /// The mixer's input matrices.
+    pub input: Vec<Matrix>,
+    /// The mixer's output matrix.
     pub output: Vec<Matrix>,
     pub predictors: Vec<GpuPredictor>,
     /// The most scores that one of the predictors gives.
@@ -52,16 +54,24 @@ pub(crate) struct Split {
     single: Room,
 }
 
-/// A cluster as the shaders see it.
+/// The shaders' name for an activation function. `None` if they lack it.
+pub(super) fn shader_gate(activation: ActivationFunction) -> Option<Gate> {
+    match activation {
+        ActivationFunction::Swiglu => Some(Gate::Silu),
+        ActivationFunction::Gelu => Some(Gate::Gelu),
+        ActivationFunction::Reglu(threshold) => Some(Gate::Above(threshold)),
+        ActivationFunction::Drelu | ActivationFunction::Relu => Some(Gate::Above(0.0)),
+        ActivationFunction::SquaredRelu
+        | ActivationFunction::Geglu
+        | ActivationFunction::ClampedSwiglu { .. } => None,
+    }
+}
+
+/// A cluster from [`ranking`](super::ranking), as the shaders see it.
 pub(crate) fn cluster_shape(architecture: &Architecture, entry: &ClusterInfo) -> Shape {
     let (activation, width, formats) =
         (architecture.activation, architecture.width(), entry.formats);
-    let gate = match activation {
-        ActivationFunction::Swiglu => Gate::Silu,
-        ActivationFunction::Gelu => Gate::Gelu,
-        ActivationFunction::Reglu(threshold) => Gate::Above(threshold),
-        ActivationFunction::Drelu | ActivationFunction::Relu => Gate::Above(0.0),
-    };
+    let gate = shader_gate(activation).expect("only clusters with a shader are ranked");
     Shape {
         form: if entry.first_bundle.is_some() { Form::Bundles } else { Form::Dense },
         function: Function { gate, rectifies_up: activation.rectifies_up() },
@@ -121,10 +131,11 @@ impl Split {
         for (index, layer) in header.layers.iter().enumerate() {
             let mut on_gpu = LayerOnGpu::default();
             if offload.has(Part::Attention(index)) {
-                let (heights, mut room) = (shape.qkv_heights(), Room::default());
-                on_gpu.qkv = this.projection(&layer.qkv.matrices, &heights, width, &mut room);
+                let (heights, mut room) = (layer.mixer.input_heights(shape), Room::default());
+                let mixed_width = layer.mixer.mixed_width(shape);
+                on_gpu.input = this.projection(&layer.input.matrices, &heights, width, &mut room);
                 on_gpu.output =
-                    this.projection(&layer.output.matrices, &[width], heights[0], &mut room);
+                    this.projection(&layer.output.matrices, &[width], mixed_width, &mut room);
                 this.batched = this.batched.or(room.times(SUBMISSION_TOKENS));
             }
             if predicts && offload.has(Part::Predictors(index)) {

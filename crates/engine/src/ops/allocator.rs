@@ -24,6 +24,15 @@ impl ScratchAllocator {
         Grid::new(if self.is_real { rows } else { 0 }, width)
     }
 
+    /// A grid that takes no memory if it has no columns, for scratch that few models need.
+    pub fn optional_grid<T: Copy + Default + Send>(
+        &mut self,
+        rows: usize,
+        width: usize,
+    ) -> Grid<T> {
+        self.grid(if width == 0 { 0 } else { rows }, width)
+    }
+
     pub fn vec<T: Copy + Default>(&mut self, length: usize) -> Vec<T> {
         self.bytes += length * size_of::<T>();
         vec![T::default(); if self.is_real { length } else { 0 }]

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::limits::MAX_RUNNING_SEQUENCES;
-use crate::state::{FRAME_POSITIONS, FrameId, State};
+use crate::state::{Checkpoint, FRAME_POSITIONS, FrameId, FrameKind, MAX_CHECKPOINTS, State};
 
 /// One sequence's part of a batch.
 #[derive(Clone)]
@@ -16,8 +16,8 @@ pub(crate) struct Member {
     pub start: usize,
     /// How many of the last rows get logits.
     pub scored_rows: usize,
-    /// Where the sequence's frames are in the batch's list.
-    frames: Range<usize>,
+    /// Where the sequence's frames start in the batch's two lists.
+    first_frame: usize,
 }
 
 impl Member {
@@ -27,41 +27,78 @@ impl Member {
     }
 }
 
+/// Consecutive rows of one member, which take its recurrences from one snapshot to the next.
+#[derive(Clone)]
+pub(crate) struct Segment {
+    pub rows: Range<usize>,
+    /// `None` at the start of a sequence.
+    pub source: Option<FrameId>,
+    pub target: FrameId,
+}
+
 /// A batch copies what it needs of the states, so that one batch can be refilled for every pass.
 pub(crate) struct Batch {
     tokens: Vec<u32>,
     members: Vec<Member>,
-    frames: Vec<FrameId>,
+    lasting_frames: Vec<FrameId>,
+    /// A frame that the ring has dropped has a stand-in, which no window reaches.
+    ring_frames: Vec<FrameId>,
+    segments: Vec<Segment>,
+    /// Whether the batch is one token and guesses after it, some of which may not be committed.
+    pub has_guesses: bool,
 }
 
 impl Batch {
     /// An empty batch, for up to `most_rows` from sequences of up to `context` tokens.
     pub fn new(most_rows: usize, context: usize) -> Self {
+        let frames = MAX_RUNNING_SEQUENCES * context.div_ceil(FRAME_POSITIONS);
         Self {
             tokens: Vec::with_capacity(most_rows),
             members: Vec::with_capacity(MAX_RUNNING_SEQUENCES),
-            frames: Vec::with_capacity(MAX_RUNNING_SEQUENCES * context.div_ceil(FRAME_POSITIONS)),
+            lasting_frames: Vec::with_capacity(frames),
+            ring_frames: Vec::with_capacity(frames),
+            segments: Vec::with_capacity(MAX_RUNNING_SEQUENCES * (MAX_CHECKPOINTS + 1)),
+            has_guesses: false,
         }
     }
 
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.members.clear();
-        self.frames.clear();
+        self.lasting_frames.clear();
+        self.ring_frames.clear();
+        self.segments.clear();
+        self.has_guesses = false;
     }
 
     /// Adds the `tokens` that `state` has been prepared for. The last `scored_rows` get logits.
     pub fn push(&mut self, state: &State, tokens: &[u32], scored_rows: usize) {
         assert!(!tokens.is_empty() && scored_rows <= tokens.len());
-        let (first_row, first_frame) = (self.tokens.len(), self.frames.len());
+        let (first_row, first_frame) = (self.tokens.len(), self.lasting_frames.len());
         self.tokens.extend(tokens);
-        self.frames.extend(state.frames());
+        self.lasting_frames.extend(state.frames());
+        if !state.ring_frames().is_empty() {
+            self.ring_frames.resize(first_frame, FrameId::default());
+            self.ring_frames.extend(state.ring_frames().iter().map(|own| own.unwrap_or_default()));
+        }
         self.members.push(Member {
             rows: first_row..self.tokens.len(),
             start: state.length(),
             scored_rows,
-            frames: first_frame..self.frames.len(),
+            first_frame,
         });
+        let (mut source, mut first) = (state.snapshot(), first_row);
+        for &Checkpoint { length, snapshot } in state.stops() {
+            let Some(target) = snapshot else { break };
+            let end = first_row + length - state.length();
+            self.segments.push(Segment { rows: first..end, source, target });
+            (source, first) = (Some(target), end);
+        }
+    }
+
+    /// The segments of all the members. A model without a recurrence has none.
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
     }
 
     /// The token of each row.
@@ -82,9 +119,10 @@ impl Batch {
         self.members.iter().flat_map(|member| member.start..member.start + member.rows.len())
     }
 
-    /// The frames of a member's sequence, from its position 0.
-    pub fn frames(&self, member: &Member) -> &[FrameId] {
-        &self.frames[member.frames.clone()]
+    /// A member's frames of the KV cache, of one kind, from its position 0.
+    pub fn frames(&self, member: &Member, kind: FrameKind) -> &[FrameId] {
+        let all = if kind == FrameKind::Ring { &self.ring_frames } else { &self.lasting_frames };
+        &all[member.first_frame..]
     }
 
     /// Drops the rows that get no logits. `move_row(from, to)` is called for each that moves up.

@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use kernels::{Activation, Grid, LANES};
+use kernels::{Activation, BLOCK, Grid, LANES};
 use platform::Team;
 
 use super::matmul::{add_weighted, multiply, stripe_width};
 use super::pass::Pass;
 use super::tensors::{FixedSegment, HeldMatrix, Values};
 use crate::error::Result;
-use crate::format::Projection;
+use crate::format::{Projection, Tensor};
 use crate::offload::{Gpu, SUBMISSION_TOKENS, Split};
 
 /// Matrices that read the same input, and whose outputs follow one another.
@@ -18,6 +18,10 @@ pub(crate) struct Linear {
     /// Multiplies the input before it is quantized.
     pub column_scales: Values<f32>,
     biases: Values<f32>,
+    /// The width of an input.
+    pub columns: usize,
+    /// The width of an output.
+    pub height: usize,
     residence: Residence,
 }
 
@@ -55,29 +59,42 @@ pub(crate) fn submissions(rows: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 impl Linear {
+    /// For matrices that no plan puts on the GPU.
+    pub fn in_memory(
+        projection: &Projection<impl AsRef<[Tensor]>>,
+        columns: usize,
+        fixed: &FixedSegment,
+    ) -> Self {
+        Self::new(projection, columns, fixed, None, |_| &[])
+    }
+
     /// `on_gpu` finds the matrices in the GPU's share of the model. It has none if they are not there.
-    pub fn new<const N: usize>(
-        projection: &Projection<N>,
+    pub fn new(
+        projection: &Projection<impl AsRef<[Tensor]>>,
         columns: usize,
         fixed: &FixedSegment,
         gpu: Option<&Arc<Gpu>>,
         on_gpu: impl Fn(&Split) -> &[gpu::Matrix],
     ) -> Self {
+        let tensors = projection.matrices.as_ref();
+        let panels = |own: &Tensor| own.data.bytes / own.format.0.bytes(LANES, columns);
         let held = |&tensor| fixed.matrix(tensor, columns).expect("it is not on the GPU");
         let residence = match gpu.filter(|gpu| !on_gpu(&gpu.split).is_empty()) {
             Some(gpu) => {
                 Residence::Gpu { gpu: Arc::clone(gpu), matrices: on_gpu(&gpu.split).into() }
             }
-            None => Residence::Memory(projection.matrices.iter().map(held).collect()),
+            None => Residence::Memory(tensors.iter().map(held).collect()),
         };
         Self {
             column_scales: fixed.values(projection.column_scales),
             biases: fixed.values(projection.biases),
+            columns,
+            height: LANES * tensors.iter().map(panels).sum::<usize>(),
             residence,
         }
     }
 
-    /// Maps the pass's rows of `inputs` to the same rows of `outputs`.
+    /// Maps the pass's rows of `inputs` to the same rows of `outputs`. Either grid may be wider.
     pub fn apply(
         &self,
         team: &Team,
@@ -86,7 +103,8 @@ impl Linear {
         outputs: &mut Grid<f32>,
         output: Output,
     ) -> Result<()> {
-        let (biases, width) = (&*self.biases, outputs.width());
+        let (biases, width) = (&*self.biases, self.height);
+        let input = |row: usize| &inputs.row(row)[..self.columns / BLOCK];
         let biases_from = |column: usize| biases.get(column..).unwrap_or_default();
         match &self.residence {
             Residence::Memory(matrices) => {
@@ -103,7 +121,7 @@ impl Linear {
                                 pass.kernels,
                                 matrix.rows(from - top..to - top),
                                 pass.rows,
-                                |row| inputs.row(row),
+                                input,
                                 #[inline(always)]
                                 |row, column, products| {
                                     let outputs = &mut stripe.row(row)[offset + column..];
@@ -117,7 +135,7 @@ impl Linear {
             }
             Residence::Gpu { gpu, matrices } => {
                 gpu.start(submissions(pass.rows), |program, rows| {
-                    program.begin(rows.clone().map(|row| inputs.row(row)), rows.len(), width);
+                    program.begin(rows.clone().map(input), rows.len(), width);
                     matrices.iter().fold(0, |column, matrix| {
                         program.multiply(matrix, column);
                         column + matrix.height()

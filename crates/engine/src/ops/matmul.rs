@@ -1,6 +1,6 @@
 //! The steps of a matrix product that one thread takes.
 
-use kernels::{Activation, Kernels, LANES, MAX_INPUTS, Matrix};
+use kernels::{Activation, BLOCK, Kernels, LANES, MAX_INPUTS, Matrix};
 
 /// How many of a matrix's `height` rows one task multiplies by `inputs` vectors. There are enough
 /// tasks to even out unequal cores, and each is a long sequential read.
@@ -33,7 +33,8 @@ pub(crate) fn multiply<'a>(
     }
 }
 
-/// Multiplies `values` by a matrix's column scales, if it has any, and rounds them to int8.
+/// Multiplies `values` by a matrix's column scales, if it has any, and rounds them into the
+/// first of `blocks`.
 pub(crate) fn quantize_input(
     kernels: Kernels,
     values: &mut [f32],
@@ -41,7 +42,7 @@ pub(crate) fn quantize_input(
     blocks: &mut [Activation],
 ) {
     values.iter_mut().zip(column_scales).for_each(|(value, scale)| *value *= scale);
-    kernels.quantize(values, blocks);
+    kernels.quantize(values, &mut blocks[..values.len() / BLOCK]);
 }
 
 /// `sums += weight * values`. Prefill and decode both add through this, so that they round alike.

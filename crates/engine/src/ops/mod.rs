@@ -14,7 +14,7 @@ mod stream;
 mod tensors;
 
 pub(crate) use self::allocator::ScratchAllocator;
-pub(crate) use self::batch::{Batch, Member};
+pub(crate) use self::batch::{Batch, Member, Segment};
 pub(crate) use self::linear::{Linear, Output, submissions};
 pub(crate) use self::matmul::{add_weighted, multiply, quantize_input, stripe_width};
 pub(crate) use self::norm::Norm;
@@ -23,6 +23,6 @@ pub use self::observer::Site;
 pub(crate) use self::pass::{Pass, Predictors, Shortcuts, Worker};
 pub(crate) use self::recall::Audit;
 pub use self::recall::Recall;
-pub(crate) use self::rope::Rope;
-pub(crate) use self::stream::Stream;
+pub(crate) use self::rope::{Angles, Rope};
+pub(crate) use self::stream::{Stream, StreamSizes};
 pub(crate) use self::tensors::{FixedSegment, HeldMatrix, Values};

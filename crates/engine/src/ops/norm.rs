@@ -1,8 +1,8 @@
-//! The norm through which a block reads the residual stream.
+//! The norm through which a block reads the residual stream, or adds to it.
 
 use platform::Team;
 
-use super::matmul::quantize_input;
+use super::matmul::{add_weighted, quantize_input};
 use super::pass::Pass;
 use super::stream::Stream;
 use super::tensors::{FixedSegment, Values};
@@ -21,6 +21,20 @@ impl Norm {
 
     pub fn apply(&self, pass: Pass, row: &[f32], normalized: &mut [f32]) {
         pass.shape.normalize(pass.kernels, row, &self.values, normalized);
+    }
+
+    /// Normalizes each of the pass's rows of `stream.branch`, and adds it to the residual.
+    pub fn add_branch(
+        &self,
+        team: &Team,
+        pass: Pass,
+        Stream { residual, branch, .. }: &mut Stream,
+    ) {
+        team.share(residual.rows_mut(0..pass.rows).enumerate(), |(row, sums), worker| {
+            let normalized = &mut pass.worker(worker).floats[..sums.len()];
+            self.apply(pass, branch.row(row), normalized);
+            add_weighted(sums, 1.0, normalized);
+        });
     }
 
     /// Fills the pass's rows of `stream.input` from the residual's `rows`, which each come with an

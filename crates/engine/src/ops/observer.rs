@@ -14,6 +14,8 @@ pub enum Site {
     MixerOutput,
     /// The normalized residual, which the FFN's gate and up rows read.
     FfnInput,
+    /// The normalized residual, which a shared expert's gate and up rows read.
+    SharedInput,
     /// The outputs of a cluster's gates, after the activation function. A row is one route.
     Gates,
     /// The outputs of a cluster's up rows. A row is one route.

@@ -70,6 +70,26 @@ pub(crate) struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
+    /// A pass that takes no shortcut and records nothing.
+    pub fn exact(
+        kernels: Kernels,
+        shape: &'a Architecture,
+        workers: &'a [Mutex<Worker>],
+        rows: usize,
+    ) -> Self {
+        let shortcuts = Shortcuts::default();
+        Self {
+            kernels,
+            shape,
+            rows,
+            shortcuts,
+            workers,
+            trace: None,
+            choices: None,
+            observer: None,
+        }
+    }
+
     /// Whether predictors choose the cold neurons.
     pub fn predicts(self) -> bool {
         matches!(self.shortcuts.predictors, Predictors::Obeyed)

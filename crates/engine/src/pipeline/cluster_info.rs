@@ -32,7 +32,7 @@ impl ClusterInfo {
                     cluster,
                     expert,
                     index,
-                    formats: ffn.formats,
+                    formats: ffn.formats_of(expert),
                     first_neuron: neurons,
                     first_bundle,
                     predicted: predicts && first_bundle.and(stored.predictor()).is_some(),

@@ -6,7 +6,7 @@
 
 use super::odds::ReturnOdds;
 use crate::format::{Header, Part};
-use crate::state::{FRAME_POSITIONS, KvPool, State};
+use crate::state::{FRAME_POSITIONS, State, StatePool};
 
 /// The most idle states.
 const CAPACITY: usize = 64;
@@ -83,28 +83,32 @@ impl Conversations {
     }
 
     /// Takes over `state`, and leaves an empty one in its place.
-    pub fn keep(&mut self, state: &mut State, mut idleness: Idleness, kv: &mut KvPool) {
-        state.rewind(state.length(), kv);
+    pub fn keep(&mut self, state: &mut State, mut idleness: Idleness, pool: &mut StatePool) {
+        state.rewind(state.length(), pool);
         if state.length() == 0 {
             return;
         }
-        // Of two states of which one begins the other, the longer serves for both.
+        // Of two states of which one begins the other, the longer serves for both if it can go back.
         for index in (0..self.idle.len()).rev() {
             let other = &mut self.idle[index];
-            let common = other.state.common_prefix(state.tokens(kv), kv);
-            if common == state.length().min(other.state.length()) {
+            let common = other.state.common_prefix(state.tokens(pool), pool);
+            let serves_both = |own: &State| own.landing(common, pool) == common;
+            if common == state.length().min(other.state.length())
+                && serves_both(state)
+                && serves_both(&other.state)
+            {
                 if other.state.length() > state.length() {
                     std::mem::swap(state, &mut other.state);
                 }
                 idleness =
                     if other.idleness == Idleness::Paused { other.idleness } else { idleness };
-                self.evict(index, kv);
+                self.evict(index, pool);
             }
         }
         if self.spare.is_empty()
-            && let Some(index) = self.least_worthy()
+            && let Some(index) = self.least_worthy(pool)
         {
-            self.evict(index, kv);
+            self.evict(index, pool);
         }
         self.idle.iter_mut().for_each(|idle| idle.age = idle.age.saturating_add(1));
         let empty = self.spare.pop().expect("there is room");
@@ -116,64 +120,76 @@ impl Conversations {
         });
     }
 
-    pub fn find(&self, tokens: &[u32], kv: &KvPool) -> Option<Match> {
-        let shared = |(index, idle): (usize, &Idle)| Match {
-            index,
-            length: idle.state.common_prefix(tokens.iter().copied(), kv),
-        };
-        self.idle.iter().enumerate().map(shared).max_by_key(|found| found.length)
+    pub fn states(&self) -> impl Iterator<Item = &State> {
+        self.idle.iter().map(|idle| &idle.state)
     }
 
-    /// Starts `state` from what was `found`. An idle state that it covers whole is not kept beside it.
-    pub fn resume(&mut self, found: Match, state: &mut State, kv: &mut KvPool) {
-        state.fork_from(&self.idle[found.index].state, kv);
-        if found.length == state.length() {
-            self.evict(found.index, kv);
+    /// The state of which a prompt can `reach` the most tokens.
+    pub fn find(&self, reach: impl Fn(&State) -> usize) -> Option<Match> {
+        let reached = |(index, state)| Match { index, length: reach(state) };
+        self.states().enumerate().map(reached).max_by_key(|found| found.length)
+    }
+
+    /// Starts `state` from what was `found` for `tokens`. An idle state that those cover whole is not
+    /// kept beside it.
+    pub fn resume(
+        &mut self,
+        found: Match,
+        tokens: &[u32],
+        state: &mut State,
+        pool: &mut StatePool,
+    ) {
+        state.fork_from(&self.idle[found.index].state, pool);
+        if state.common_prefix(tokens.iter().copied(), pool) == state.length() {
+            self.evict(found.index, pool);
         }
-        state.rewind(found.length, kv);
+        state.rewind(found.length, pool);
     }
 
-    /// Drops the last frame of the state that is worth least. Returns false if none is idle.
-    pub fn shrink(&mut self, kv: &mut KvPool) -> bool {
-        let Some(index) = self.least_worthy() else { return false };
+    /// Takes the state that is worth least back by a frame, or to a checkpoint. Returns false if none
+    /// is idle.
+    pub fn shrink(&mut self, pool: &mut StatePool) -> bool {
+        let Some(index) = self.least_worthy(pool) else { return false };
         let state = &mut self.idle[index].state;
-        state.rewind((state.length() - 1) / FRAME_POSITIONS * FRAME_POSITIONS, kv);
+        let whole_frames = (state.length() - 1) / FRAME_POSITIONS * FRAME_POSITIONS;
+        let checkpoint = state.checkpoints().rfind(|&length| length < state.length());
+        state.rewind(whole_frames.max(checkpoint.unwrap_or(0)), pool);
         if state.length() == 0 {
-            self.evict(index, kv);
+            self.evict(index, pool);
         }
         true
     }
 
     /// Charges for a pass in which one more page of weights would have been used `uses` times.
-    pub fn charge_rent(&mut self, uses: f32, kv: &mut KvPool) {
+    pub fn charge_rent(&mut self, uses: f32, pool: &mut StatePool) {
         for index in (0..self.idle.len()).rev() {
             let idle = &mut self.idle[index];
             idle.rent += uses;
             let worth = idle.chance(&self.odds) * self.token_worth * idle.state.length() as f32;
-            if idle.rent * kv.shape.bytes(idle.state.length()) as f32 > worth {
-                self.evict(index, kv);
+            if idle.rent * (idle.state.cells(pool) * pool.shape.cell_bytes) as f32 > worth {
+                self.evict(index, pool);
             }
         }
     }
 
-    pub fn clear(&mut self, kv: &mut KvPool) {
-        (0..self.idle.len()).rev().for_each(|index| self.evict(index, kv));
+    pub fn clear(&mut self, pool: &mut StatePool) {
+        (0..self.idle.len()).rev().for_each(|index| self.evict(index, pool));
     }
 
-    /// The state that is likely to save the fewest tokens for each of its frames. A few tokens take
+    /// The state that is likely to save the fewest tokens for each of its cells. A few tokens take
     /// a whole frame, and a state's chance is taken to fall with its age.
-    fn least_worthy(&self) -> Option<usize> {
+    fn least_worthy(&self, pool: &StatePool) -> Option<usize> {
         let worth = |index: usize| {
             let idle @ Idle { state, age, .. } = &self.idle[index];
-            let tokens_per_frame = state.length() as f32 / state.frames().len() as f32;
-            idle.chance(&self.odds).max(LEAST_CHANCE) * tokens_per_frame / (*age as f32 + 1.0)
+            let tokens_per_cell = state.length() as f32 / state.cells(pool) as f32;
+            idle.chance(&self.odds).max(LEAST_CHANCE) * tokens_per_cell / (*age as f32 + 1.0)
         };
         (0..self.idle.len()).min_by(|&a, &b| worth(a).total_cmp(&worth(b)))
     }
 
-    fn evict(&mut self, index: usize, kv: &mut KvPool) {
+    fn evict(&mut self, index: usize, pool: &mut StatePool) {
         let mut state = self.idle.remove(index).state;
-        state.clear(kv);
+        state.clear(pool);
         self.spare.push(state);
     }
 }

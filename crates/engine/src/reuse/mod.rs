@@ -1,8 +1,8 @@
 //! Keeping what has been computed for later requests: in memory, and on disk if the user asks.
 
 mod conversations;
-mod frame_files;
 mod odds;
+mod piece_files;
 mod prompt_cache;
 
 pub(crate) use self::conversations::{Conversations, Idleness};

@@ -1,8 +1,9 @@
-//! Prompts' frames on disk, for later processes.
+//! The states of prompts on disk, for later processes.
 //!
-//! A frame's key covers the model, the engine and every token up to the frame's end. So prompts that
-//! begin alike share files, and nothing is written twice. The cache only ever saves time: a frame
-//! that is missing or damaged is computed, and a folder that cannot be written is left alone.
+//! A state is saved in pieces: its lasting frames, and any checkpoints. A piece's key covers the
+//! model, the engine and every token up to the piece's end. So prompts that begin alike share files,
+//! and nothing is written twice. The cache only ever saves time: a piece that is missing or damaged
+//! is computed, and a folder that cannot be written is left alone.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -11,12 +12,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use hmac_sha256::Hash;
+use sha2::{Digest, Sha256};
 
-use super::frame_files::{FrameFiles, Key};
+use super::piece_files::{Entry, Key, PieceFiles};
 use crate::error::{Error, Interrupt, Result};
 use crate::format::Header;
-use crate::state::{FRAME_POSITIONS, KvPool, KvShape, State};
+use crate::state::{FRAME_POSITIONS, Piece, State, StatePool};
 use crate::waiting::patiently;
 
 /// Changes with the files' layout, and with any change to the bits that a pass computes.
@@ -26,8 +27,8 @@ const LEAST_PROMPT_TOKENS: usize = 2 * FRAME_POSITIONS;
 /// A process writes at most this much in a day, or the cache's size if that is more.
 const DAILY_WRITE_BYTES: u64 = 8 << 30;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-/// A file is read and written in pieces of about this size, none of which stays in the page cache.
-const PIECE_BYTES: usize = 2 << 20;
+/// A file is read and written in runs of about this size, none of which stays in the page cache.
+const RUN_BYTES: usize = 2 << 20;
 
 /// Where to keep computed prompts.
 #[derive(Clone, Debug)]
@@ -39,11 +40,11 @@ pub struct PromptCacheOptions {
 }
 
 pub(crate) struct PromptCache {
-    files: FrameFiles,
+    files: PieceFiles,
     most_bytes: u64,
     /// The key that the first frame's is derived from.
     model_key: Key,
-    tile_bytes: usize,
+
     day_start: Instant,
     written_today: u64,
     is_writable: bool,
@@ -52,29 +53,26 @@ pub(crate) struct PromptCache {
 }
 
 impl PromptCache {
-    /// `device` describes anything besides the weights that the rounding depends on.
+    /// `conditions` describe anything besides the weights that a state's bytes depend on.
     pub fn open(
         options: &PromptCacheOptions,
         header: &Header,
-        device: &str,
+        conditions: &str,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
         use std::env::consts::{ARCH, OS};
-        let mut hash = Hash::new();
-        hash.update(format!("{REVISION} {} {ARCH} {OS} {device}", env!("CARGO_PKG_VERSION")));
+        let mut hash = Sha256::new();
+        hash.update(format!("{REVISION} {} {ARCH} {OS} {conditions}", env!("CARGO_PKG_VERSION")));
         // The header has the architecture, and the checksum of every weight.
         hash.update(serde_json::to_vec(header).expect("a header is JSON"));
-        let shape = KvShape::of(header);
-        let file_bytes = size_of::<Key>() + shape.bytes(FRAME_POSITIONS) + size_of::<u32>();
         let cache = Self {
-            files: FrameFiles {
+            files: PieceFiles {
                 folder: options.folder.clone(),
-                file_bytes: file_bytes as u64,
+
                 writer: RandomState::new().hash_one(()),
             },
             most_bytes: options.most_bytes,
-            model_key: hash.finalize(),
-            tile_bytes: shape.tile_bytes(),
+            model_key: hash.finalize().into(),
             day_start: Instant::now(),
             written_today: 0,
             is_writable: true,
@@ -92,53 +90,62 @@ impl PromptCache {
     /// The key of each whole frame of `tokens`.
     pub fn keys(&self, tokens: &[u32]) -> Vec<Key> {
         let next = |key: &mut Key, frame: &[u32]| {
-            let mut hash = Hash::new();
-            hash.update(*key);
-            hash.update(bytemuck::cast_slice(frame));
-            *key = hash.finalize();
+            *key = derive(key, bytemuck::cast_slice(frame));
             Some(*key)
         };
         tokens.chunks_exact(FRAME_POSITIONS).scan(self.model_key, next).collect()
     }
 
-    /// The file of the frame with this key, if there is one.
-    pub fn find(&self, key: Key, interrupt: &mut Interrupt) -> Result<Option<File>> {
-        Ok(self.blocking(interrupt, move |files| Ok(files.open(&key)))?.unwrap_or_default())
+    /// Whether there is a file for a `piece` of the prompt whose frames have these `keys`.
+    pub fn has(
+        &self,
+        keys: &[Key],
+        piece: Piece,
+        pool: &StatePool,
+        interrupt: &mut Interrupt,
+    ) -> Result<bool> {
+        Ok(self.open_file(entry(keys, piece, pool), interrupt)?.is_some())
     }
 
-    /// Reads `file` into the frame that `state` has been prepared for, and says whether it was
+    fn open_file(&self, entry: Entry, interrupt: &mut Interrupt) -> Result<Option<File>> {
+        Ok(self.blocking(interrupt, move |files| Ok(files.open(&entry)))?.unwrap_or_default())
+    }
+
+    /// Reads a `piece` into the frames that `state` has been prepared with, and says whether it was
     /// sound. A damaged file is removed, so that it is written again.
     pub fn load(
         &self,
-        key: Key,
-        file: File,
+        keys: &[Key],
+        piece: Piece,
         state: &State,
-        kv: &mut KvPool,
+        pool: &mut StatePool,
         interrupt: &mut Interrupt,
     ) -> Result<bool> {
-        let (file, mut left) = (Arc::new(file), kv.shape.bytes(FRAME_POSITIONS));
+        let entry @ Entry { key, file_bytes } = entry(keys, piece, pool);
+        let Some(file) = self.open_file(entry, interrupt)?.map(Arc::new) else { return Ok(false) };
         let read = |bytes: usize, interrupt: &mut Interrupt| {
             let file = Arc::clone(&file);
-            let piece = self.blocking(interrupt, move |files| {
-                let mut piece = vec![0; bytes];
-                (&*file).read_exact(&mut piece)?;
-                platform::page_cache::evict(&file, 0..files.file_bytes);
-                Ok(piece)
+            let run = self.blocking(interrupt, move |_| {
+                let mut run = vec![0; bytes];
+                (&*file).read_exact(&mut run)?;
+                platform::page_cache::evict(&file, 0..file_bytes);
+                Ok(run)
             });
-            // A piece that cannot be read is empty, and so fails the checksum.
-            piece.map(io::Result::unwrap_or_default)
+            // A run that cannot be read is empty, and so fails the checksum.
+            run.map(io::Result::unwrap_or_default)
         };
-        let (mut tiles, mut checksum) = (state.load(kv), crc32fast::Hasher::new());
+        let (cell_bytes, mut checksum) = (pool.shape.cell_bytes, crc32fast::Hasher::new());
         let has_key = read(key.len(), interrupt)? == key;
         checksum.update(&key);
-        while has_key && left > 0 {
-            let bytes = left.min(self.piece_bytes());
-            let piece = read(bytes, interrupt)?;
-            checksum.update(&piece);
-            for (stored, tile) in piece.chunks_exact(self.tile_bytes).zip(&mut tiles) {
-                tile.copy_from_slice(stored);
+        for frame in state.frames_of(piece, pool).into_iter().filter(|_| has_key) {
+            let mut cells = Vec::from_iter(pool.cells_mut(frame, 0));
+            for cells in cells.chunks_mut(RUN_BYTES.div_ceil(cell_bytes)) {
+                let run = read(cells.len() * cell_bytes, interrupt)?;
+                checksum.update(&run);
+                for (stored, cell) in run.chunks_exact(cell_bytes).zip(cells) {
+                    cell.copy_from_slice(stored);
+                }
             }
-            left -= bytes;
         }
         let is_sound = has_key && read(4, interrupt)? == checksum.finalize().to_le_bytes();
         if !is_sound {
@@ -147,22 +154,30 @@ impl PromptCache {
         Ok(is_sound)
     }
 
-    /// Writes the whole frames of `prompt` that `state` has and the folder lacks.
+    /// Writes the pieces of `prompt` that `state` has and the folder lacks: whole frames, and the
+    /// checkpoints that lie between two frames.
     pub fn save(
         &mut self,
         prompt: &[u32],
         state: &State,
-        kv: &KvPool,
+        pool: &StatePool,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         if !self.is_writable || prompt.len() < LEAST_PROMPT_TOKENS {
             return Ok(());
         }
+        let keys = self.keys(&prompt[..prompt.len().min(state.exact_length())]);
+        let pieces = (0..keys.len()).flat_map(|frame| {
+            let checkpoint = state.checkpoints().find(|&at| at == (frame + 1) * FRAME_POSITIONS);
+            [Piece::Frame(frame)].into_iter().chain(checkpoint.map(Piece::Checkpoint))
+        });
         // A prompt that is larger than the cache keeps its beginning.
-        let fitting = (self.most_bytes / self.files.file_bytes) as usize;
-        let length = prompt.len().min(state.exact_length());
-        let keys = self.keys(&prompt[..length.min(fitting.saturating_mul(FRAME_POSITIONS))]);
-        if let Err(error) = self.write_missing(keys.into(), state, kv, interrupt)? {
+        let (mut room, with_entry) = (self.most_bytes, |piece| (piece, entry(&keys, piece, pool)));
+        let fits = |(_, entry): &(Piece, Entry)| {
+            room.checked_sub(entry.file_bytes).inspect(|&left| room = left).is_some()
+        };
+        let (pieces, entries): (Vec<_>, Vec<_>) = pieces.map(with_entry).take_while(fits).unzip();
+        if let Err(error) = self.write_missing(&pieces, entries.into(), state, pool, interrupt)? {
             let folder = self.files.folder.display();
             self.notice = Some(format!("no more prompts are saved in {folder}, because {error}"));
             self.is_writable = false;
@@ -172,21 +187,23 @@ impl PromptCache {
 
     fn write_missing(
         &mut self,
-        keys: Arc<[Key]>,
+        pieces: &[Piece],
+        entries: Arc<[Entry]>,
         state: &State,
-        kv: &KvPool,
+        pool: &StatePool,
         interrupt: &mut Interrupt,
     ) -> Result<io::Result<()>> {
-        // A frame is of no use without those before it, so a prompt's last frames must age first.
+        // A piece is of no use without those before it, so a prompt's last pieces must age first.
         let now = SystemTime::now();
         let used = move |index: usize| now - Duration::from_micros(index as u64);
-        let (all_keys, most_bytes) = (Arc::clone(&keys), self.most_bytes);
+        let (all, most_bytes) = (Arc::clone(&entries), self.most_bytes);
         let missing = self.blocking(interrupt, move |files| {
-            let is_missing = |&index: &usize| !files.touch(&all_keys[index], used(index));
-            let missing = Vec::from_iter((0..all_keys.len()).filter(is_missing));
+            let is_missing = |&index: &usize| !files.touch(&all[index], used(index));
+            let missing = Vec::from_iter((0..all.len()).filter(is_missing));
             if !missing.is_empty() {
+                let added: u64 = missing.iter().map(|&index| all[index].file_bytes).sum();
                 files.create_folder()?;
-                files.trim(most_bytes - missing.len() as u64 * files.file_bytes, &all_keys)?;
+                files.trim(most_bytes - added, &all)?;
             }
             Ok(missing)
         })?;
@@ -195,22 +212,24 @@ impl PromptCache {
             Err(error) => return Ok(Err(error)),
         };
         for index in missing {
-            if !self.may_write_a_frame() {
+            let entry = entries[index];
+            if !self.may_write(entry.file_bytes) {
                 break;
             }
-            let (key, tiles) = (keys[index], state.save(index, kv));
-            if let Err(error) = self.write(key, tiles, used(index), interrupt)? {
-                drop(self.blocking(interrupt, move |files| files.abandon(&key))?);
+            let frames = state.frames_of(pieces[index], pool);
+            let cells = Vec::from_iter(frames.into_iter().flat_map(|frame| pool.contents(frame)));
+            if let Err(error) = self.write(entry, &cells, used(index), interrupt)? {
+                drop(self.blocking(interrupt, move |files| files.abandon(&entry.key))?);
                 return Ok(Err(error));
             }
         }
         Ok(Ok(()))
     }
 
-    fn write<'a>(
+    fn write(
         &self,
-        key: Key,
-        tiles: impl Iterator<Item = &'a [u8]>,
+        Entry { key, file_bytes }: Entry,
+        cells: &[&[u8]],
         used: SystemTime,
         interrupt: &mut Interrupt,
     ) -> Result<io::Result<()>> {
@@ -218,23 +237,26 @@ impl PromptCache {
             Ok(file) => Arc::new(file),
             Err(error) => return Ok(Err(error)),
         };
-        let (mut tiles, mut checksum) = (tiles.peekable(), crc32fast::Hasher::new());
-        let mut piece = Vec::from(key);
+        let cells_per_run = RUN_BYTES.div_ceil(cells.first().map_or(1, |cell| cell.len()));
+        let (mut runs, mut checksum) = (cells.chunks(cells_per_run), crc32fast::Hasher::new());
+        let mut run = Vec::from(key);
         loop {
-            piece.reserve_exact(self.piece_bytes() + size_of::<u32>());
-            let count = self.piece_bytes() / self.tile_bytes;
-            tiles.by_ref().take(count).for_each(|tile| piece.extend(tile));
-            checksum.update(&piece);
-            let is_last = tiles.peek().is_none();
+            let cells = runs.next().unwrap_or_default();
+            run.reserve_exact(
+                cells.iter().map(|cell| cell.len()).sum::<usize>() + size_of::<u32>(),
+            );
+            cells.iter().for_each(|cell| run.extend_from_slice(cell));
+            checksum.update(&run);
+            let is_last = runs.len() == 0;
             if is_last {
-                piece.extend(checksum.clone().finalize().to_le_bytes());
+                run.extend(checksum.clone().finalize().to_le_bytes());
             }
-            let (file, piece) = (Arc::clone(&file), std::mem::take(&mut piece));
+            let (file, run) = (Arc::clone(&file), std::mem::take(&mut run));
             let written = self.blocking(interrupt, move |files| {
-                (&*file).write_all(&piece)?;
+                (&*file).write_all(&run)?;
                 // Pages that are not yet on disk count against a memory limit, and cannot be dropped.
                 file.sync_data()?;
-                platform::page_cache::evict(&file, 0..files.file_bytes);
+                platform::page_cache::evict(&file, 0..file_bytes);
                 if is_last {
                     file.set_modified(used).and_then(|()| files.publish(&key))
                 } else {
@@ -247,25 +269,20 @@ impl PromptCache {
         }
     }
 
-    /// Counts one more frame against the day's writes, unless they are used up.
-    fn may_write_a_frame(&mut self) -> bool {
+    /// Counts one more file against the day's writes, unless they are used up.
+    fn may_write(&mut self, file_bytes: u64) -> bool {
         if self.day_start.elapsed() > DAY {
             (self.day_start, self.written_today) = (Instant::now(), 0);
         }
-        self.written_today += self.files.file_bytes;
+        self.written_today += file_bytes;
         self.written_today <= DAILY_WRITE_BYTES.max(self.most_bytes)
-    }
-
-    /// The bytes of the whole tiles in one piece.
-    fn piece_bytes(&self) -> usize {
-        (PIECE_BYTES / self.tile_bytes).max(1) * self.tile_bytes
     }
 
     /// Runs `work` where Ctrl-C can leave it. The inner error is the folder's, and is not fatal.
     fn blocking<T: Send + 'static>(
         &self,
         interrupt: &mut Interrupt,
-        work: impl FnOnce(&FrameFiles) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&PieceFiles) -> io::Result<T> + Send + 'static,
     ) -> Result<io::Result<T>> {
         let files = self.files.clone();
         match patiently(&self.files.folder, interrupt, move || Ok(work(&files))) {
@@ -273,4 +290,17 @@ impl PromptCache {
             outcome => outcome,
         }
     }
+}
+
+fn derive(key: &Key, more: &[u8]) -> Key {
+    Sha256::new().chain_update(key).chain_update(more).finalize().into()
+}
+
+/// The file of a `piece` of the prompt whose frames have these `keys`.
+fn entry(keys: &[Key], piece: Piece, pool: &StatePool) -> Entry {
+    let key = match piece {
+        Piece::Frame(index) => keys[index],
+        Piece::Checkpoint(length) => derive(&keys[length / FRAME_POSITIONS - 1], b"checkpoint"),
+    };
+    Entry { key, file_bytes: (size_of::<Key>() + piece.bytes(pool) + size_of::<u32>()) as u64 }
 }

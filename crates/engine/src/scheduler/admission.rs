@@ -6,13 +6,13 @@ use std::collections::VecDeque;
 use super::sequence::Sequence;
 use crate::limits::MAX_RUNNING_SEQUENCES;
 use crate::reuse::{Conversations, Idleness};
-use crate::state::{FRAME_POSITIONS, KvPool};
+use crate::state::{FRAME_POSITIONS, FrameKind, State, StatePool};
 
 /// Most answers end long before their limit, so a sequence may start if there is room for this many
 /// more tokens in each. If they outgrow the room, the youngest waits again.
 const LIKELY_GROWTH: usize = 64;
 /// A sequence waits for another request to compute a prefix that they share, if it is this long.
-const PREFIX_WORTH_A_WAIT: usize = 16;
+pub(super) const PREFIX_WORTH_A_WAIT: usize = 16;
 
 pub(crate) struct Queue {
     /// The oldest comes first.
@@ -20,19 +20,19 @@ pub(crate) struct Queue {
     pub(super) waiting: VecDeque<Sequence>,
     pub(super) conversations: Conversations,
     most_running: usize,
-    /// Idle conversations give way before the KV cache grows beyond this many frames.
-    comfortable_frames: usize,
+    /// Idle conversations give way before the states grow beyond this many cells.
+    comfortable_cells: usize,
 }
 
 impl Queue {
-    /// For passes of up to `most_rows`. With more than `comfortable_frames`, reads would slow down.
-    pub fn new(conversations: Conversations, most_rows: usize, comfortable_frames: usize) -> Self {
+    /// For passes of up to `most_rows`. With more than `comfortable_cells`, reads would slow down.
+    pub fn new(conversations: Conversations, most_rows: usize, comfortable_cells: usize) -> Self {
         Self {
             running: Vec::with_capacity(MAX_RUNNING_SEQUENCES),
             waiting: VecDeque::new(),
             conversations,
             most_running: MAX_RUNNING_SEQUENCES.min(most_rows),
-            comfortable_frames,
+            comfortable_cells,
         }
     }
 
@@ -43,59 +43,64 @@ impl Queue {
     }
 
     /// Drops the sequences that are over, and sends back those whose reader is behind.
-    pub fn retire(&mut self, kv: &mut KvPool) {
+    pub fn retire(&mut self, pool: &mut StatePool) {
         self.waiting.retain(|sequence| !sequence.is_over());
         for index in (0..self.running.len()).rev() {
             if self.running[index].is_over() {
                 let state = &mut self.running.remove(index).state;
-                self.conversations.keep(state, Idleness::Finished, kv);
+                self.conversations.keep(state, Idleness::Finished, pool);
             } else if self.running[index].origin.outbox.is_paused() {
-                self.pause(index, kv);
+                self.pause(index, pool);
             }
         }
     }
 
     /// Starts waiting sequences for as long as there is room.
-    pub(super) fn admit(&mut self, kv: &mut KvPool) {
+    pub(super) fn admit(&mut self, pool: &mut StatePool) {
         while self.running.len() < self.most_running
             && let Some(index) = self.next_in_line()
             && let Some(mut sequence) = self.waiting.remove(index)
         {
-            if !(self.running.is_empty() || self.has_room_for(&sequence, kv)) {
+            if !(self.running.is_empty() || self.has_room_for(&sequence, pool)) {
                 // The room that is being cleared for this sequence must not go to an earlier one.
                 return self.waiting.push_front(sequence);
             }
-            self.resume(&mut sequence, kv);
+            self.resume(&mut sequence, pool);
             self.running.push(sequence);
         }
     }
 
-    /// Frees frames until `wanted(self, kv)` of them can be taken, at the cost of idle conversations.
+    /// Frees cells until `wanted(self, pool)` of them can be taken, at the cost of idle conversations.
     /// Returns whether that was enough.
-    pub(super) fn free_frames(
+    pub(super) fn free_cells(
         &mut self,
-        kv: &mut KvPool,
-        wanted: impl Fn(&[Sequence], &KvPool) -> usize,
+        pool: &mut StatePool,
+        wanted: impl Fn(&[Sequence], &StatePool) -> usize,
     ) -> bool {
         loop {
             // Dropping an idle state can also spare a copy of a frame that it shared.
-            let wanted = wanted(&self.running, kv);
+            let wanted = wanted(&self.running, pool);
             let is_comfortable =
-                wanted == 0 || kv.used_frames() + wanted <= self.comfortable_frames;
-            if is_comfortable || !self.conversations.shrink(kv) {
-                return wanted <= kv.free_frames();
+                wanted == 0 || pool.used_cells() + wanted <= self.comfortable_cells;
+            if is_comfortable || !self.conversations.shrink(pool) {
+                return wanted <= pool.free_cells();
             }
         }
     }
 
-    /// Sends the youngest running sequence back to wait. Returns false if none is running.
-    pub(super) fn pause_youngest(&mut self, kv: &mut KvPool) -> bool {
-        self.running.len().checked_sub(1).map(|index| self.pause(index, kv)).is_some()
+    /// Gives up a checkpoint of the youngest running sequence that has one. Returns false if none has.
+    pub(super) fn forget_checkpoint(&mut self, pool: &mut StatePool) -> bool {
+        self.running.iter_mut().rev().any(|sequence| sequence.state.forget_checkpoint(pool))
     }
 
-    fn pause(&mut self, index: usize, kv: &mut KvPool) {
+    /// Sends the youngest running sequence back to wait. Returns false if none is running.
+    pub(super) fn pause_youngest(&mut self, pool: &mut StatePool) -> bool {
+        self.running.len().checked_sub(1).map(|index| self.pause(index, pool)).is_some()
+    }
+
+    fn pause(&mut self, index: usize, pool: &mut StatePool) {
         let mut sequence = self.running.remove(index);
-        self.conversations.keep(&mut sequence.state, Idleness::Paused, kv);
+        self.conversations.keep(&mut sequence.state, Idleness::Paused, pool);
         self.waiting.push_front(sequence);
     }
 
@@ -126,12 +131,12 @@ impl Queue {
     }
 
     /// Whether the pool could hold the running sequences and `newcomer`, once each has grown a little.
-    fn has_room_for(&self, newcomer: &Sequence, kv: &KvPool) -> bool {
+    fn has_room_for(&self, newcomer: &Sequence, pool: &StatePool) -> bool {
         let sequences = self.running.iter().chain([newcomer]);
-        let unshared_frames = |(index, sequence): (usize, &Sequence)| {
+        let unshared_cells = |(index, sequence): (usize, &Sequence)| {
             let shared_with = |older: &Sequence| match sequence.state.frames() {
                 [] => {
-                    older.state.common_prefix(sequence.inputs().iter().copied(), kv)
+                    older.state.common_prefix(sequence.inputs().iter().copied(), pool)
                         / FRAME_POSITIONS
                 }
                 frames => {
@@ -141,25 +146,29 @@ impl Queue {
             };
             let shared = self.running[..index].iter().map(shared_with).max().unwrap_or(0);
             let likely_length = (sequence.tokens.len() + LIKELY_GROWTH).min(sequence.limit - 1);
-            likely_length.div_ceil(FRAME_POSITIONS).saturating_sub(shared)
+            let shared_cells = shared * pool.shape.frame_cells(FrameKind::Lasting);
+            pool.shape.cells(likely_length).saturating_sub(shared_cells)
         };
-        let needed: usize = sequences.enumerate().map(unshared_frames).sum();
-        needed <= kv.used_frames() + kv.free_frames()
+        let needed: usize = sequences.enumerate().map(unshared_cells).sum();
+        needed <= pool.used_cells() + pool.free_cells()
     }
 
     /// Gives `sequence` the longest prefix that any state has of it, idle or running.
-    fn resume(&mut self, sequence: &mut Sequence, kv: &mut KvPool) {
+    fn resume(&mut self, sequence: &mut Sequence, pool: &mut StatePool) {
         let usable = &sequence.tokens[..sequence.next_scored()];
-        let shared = |other: &Sequence| other.state.common_prefix(usable.iter().copied(), kv);
-        let running = self.running.iter().map(|other| (other, shared(other)));
-        let running = running.max_by_key(|&(_, length)| length);
-        let idle = self.conversations.find(usable, kv);
+        let common = |state: &State| state.common_prefix(usable.iter().copied(), pool);
+        let reach = |state: &State| state.landing(common(state), pool);
+        let running = self.running.iter().map(|other| &other.state);
+        let states = running.clone().chain(self.conversations.states());
+        sequence.known_length = states.map(common).max().unwrap_or(0);
+        let running = running.map(|state| (state, reach(state))).max_by_key(|&(_, length)| length);
+        let idle = self.conversations.find(reach);
         let idle = idle.filter(|found| running.is_none_or(|(_, length)| found.length >= length));
         if let Some(found) = idle {
-            self.conversations.resume(found, &mut sequence.state, kv);
+            self.conversations.resume(found, &sequence.tokens, &mut sequence.state, pool);
         } else if let Some((other, length)) = running {
-            sequence.state.fork_from(&other.state, kv);
-            sequence.state.rewind(length, kv);
+            sequence.state.fork_from(other, pool);
+            sequence.state.rewind(length, pool);
         }
         if sequence.origin.is_first && !sequence.has_started {
             self.conversations.observe(&sequence.tokens[..sequence.prompt_length]);

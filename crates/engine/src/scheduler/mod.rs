@@ -5,8 +5,10 @@
 
 mod admission;
 mod answer;
+mod checkpoints;
 mod outbox;
 mod pass_plan;
+mod restoring;
 mod sequence;
 mod stats;
 mod step;

@@ -52,6 +52,9 @@ pub(crate) struct Sequence {
     pub(super) goal: Goal,
     /// Empty unless the sequence is running.
     pub(super) state: State,
+    /// How many of its first tokens another state had when it last started to run. Its own state
+    /// has fewer if the other could not go back to there.
+    pub(super) known_length: usize,
     pub(super) has_ended: bool,
     /// Whether it has ever been running.
     pub(super) has_started: bool,
@@ -90,6 +93,7 @@ impl Sequence {
             limit,
             goal,
             state: State::new(context),
+            known_length: 0,
             has_ended: false,
             has_started: false,
             has_restored: false,

@@ -15,7 +15,7 @@ use crate::pipeline::Traffic;
 use crate::reuse::PromptCache;
 use crate::sampling::Sampler;
 use crate::speculation::{Outcome, Speculator};
-use crate::state::{FRAME_POSITIONS, State};
+use crate::state::State;
 use crate::text::Tokenizer;
 use crate::threads::Threads;
 use crate::transformer::Transformer;
@@ -31,6 +31,8 @@ pub(crate) struct Scheduler {
     /// What a pass over drawn tokens may skip.
     pub shortcuts: Shortcuts<'static>,
     pub tokenizer: Arc<Tokenizer>,
+    /// The tokens that end a turn of a conversation.
+    pub turn_ends: Vec<u32>,
     pub file: ModelFile,
     pub plan: PassPlan,
     /// The number of passes so far.
@@ -55,8 +57,8 @@ impl Scheduler {
     /// that caused it. After any error it can be called again.
     pub fn step(&mut self, interrupt: &mut Interrupt) -> Result<()> {
         let (began, traffic_before) = (Instant::now(), self.transformer.traffic());
-        self.queue.retire(&mut self.transformer.kv);
-        self.queue.admit(&mut self.transformer.kv);
+        self.queue.retire(&mut self.transformer.pool);
+        self.queue.admit(&mut self.transformer.pool);
         self.restore_prompts(interrupt)?;
         self.plan.fill(&self.queue.running);
         if self.plan.parts.is_empty() {
@@ -91,7 +93,7 @@ impl Scheduler {
 
         self.charge_rent();
         self.save_prompts(interrupt)?;
-        self.queue.retire(&mut self.transformer.kv);
+        self.queue.retire(&mut self.transformer.pool);
         Ok(())
     }
 
@@ -106,69 +108,23 @@ impl Scheduler {
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         let Self { transformer, threads, queue, .. } = self;
-        let frames = tokens.len().div_ceil(FRAME_POSITIONS);
-        queue.retire(&mut transformer.kv);
-        while !queue.free_frames(&mut transformer.kv, |_, _| frames) {
-            assert!(queue.pause_youngest(&mut transformer.kv), "the pool holds a context");
+        let cells = transformer.pool.shape.cells(tokens.len());
+        queue.retire(&mut transformer.pool);
+        while !queue.free_cells(&mut transformer.pool, |_, _| cells) {
+            assert!(queue.pause_youngest(&mut transformer.pool), "the pool holds a context");
         }
         let mut state = State::new(tokens.len());
         let outcome = tokens.chunks(rows).try_for_each(|chunk| {
             transformer.extend(threads, &mut state, chunk, chunk.len(), shortcuts, sink, interrupt)
         });
-        state.clear(&mut transformer.kv);
+        state.clear(&mut transformer.pool);
         outcome
     }
 
     /// Forgets every state in memory. An answer in progress computes its own again.
     pub fn reset(&mut self) {
-        while self.queue.pause_youngest(&mut self.transformer.kv) {}
-        self.queue.conversations.clear(&mut self.transformer.kv);
-    }
-
-    /// Extends the states that have just been admitted from the prompt cache, and notes how much of
-    /// each new prompt is not to be computed.
-    fn restore_prompts(&mut self, interrupt: &mut Interrupt) -> Result<()> {
-        for index in 0..self.queue.running.len() {
-            if !self.queue.running[index].has_restored {
-                self.restore(index, interrupt)?;
-                let sequence = &mut self.queue.running[index];
-                sequence.has_restored = true;
-                if sequence.origin.is_first && sequence.last_pass == 0 {
-                    let stats =
-                        &mut sequence.origin.outbox.results().stats[sequence.origin.request];
-                    stats.reused_tokens = sequence.state.length();
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn restore(&mut self, index: usize, interrupt: &mut Interrupt) -> Result<()> {
-        let Self { prompt_cache: Some(cache), transformer, queue, .. } = self else {
-            return Ok(());
-        };
-        let Sequence { tokens, prompt_length, state, origin, .. } = &queue.running[index];
-        if state.exact_length() < state.length() || state.length() + 1 >= *prompt_length {
-            return Ok(());
-        }
-        let (keys, outbox) = (cache.keys(&tokens[..prompt_length - 1]), Arc::clone(&origin.outbox));
-        for (frame, &key) in keys.iter().enumerate().skip(state.length() / FRAME_POSITIONS) {
-            let file = cache.find(key, interrupt)?.filter(|_| !outbox.is_dropped());
-            let Some(file) = file else { break };
-            let start = frame * FRAME_POSITIONS;
-            queue.running[index].state.rewind(start, &mut transformer.kv);
-            let has_landed = queue.running[index].state.length() == start;
-            if !(has_landed && queue.free_frames(&mut transformer.kv, |_, _| 1)) {
-                break;
-            }
-            let Sequence { tokens, state, .. } = &mut queue.running[index];
-            transformer.prepare(state, &tokens[start..][..FRAME_POSITIONS], interrupt)?;
-            if !cache.load(key, file, state, &mut transformer.kv, interrupt)? {
-                break;
-            }
-            state.commit(FRAME_POSITIONS, true, &mut transformer.kv);
-        }
-        Ok(())
+        while self.queue.pause_youngest(&mut self.transformer.pool) {}
+        self.queue.conversations.clear(&mut self.transformer.pool);
     }
 
     /// Widens the pass of an answer that runs alone by guesses at its next tokens. Beside other
@@ -195,17 +151,20 @@ impl Scheduler {
         guessed.map(|()| Some(guesses))
     }
 
-    /// Frees the frames that the planned pass needs. If idle conversations have too few, younger
-    /// sequences wait. The oldest always fits, because the pool holds a whole context.
+    /// Frees the cells that the planned pass needs. If idle conversations and checkpoints have too
+    /// few, younger sequences wait. The oldest always fits, because the pool holds a whole context.
     fn make_room(&mut self) {
-        let Self { transformer: Transformer { kv, .. }, queue, plan, .. } = self;
-        while !queue.free_frames(kv, |running, kv| {
+        let Self { transformer: Transformer { pool, .. }, queue, plan, .. } = self;
+        while !queue.free_cells(pool, |running, pool| {
             let wanted =
-                |part: &PassPart| running[part.sequence].state.frames_wanted(part.rows, kv);
+                |part: &PassPart| running[part.sequence].state.cells_wanted(part.rows, pool);
             plan.parts.iter().map(wanted).sum()
         }) {
+            if queue.forget_checkpoint(pool) {
+                continue;
+            }
             assert!(queue.running.len() > 1, "the pool holds a context");
-            queue.pause_youngest(kv);
+            queue.pause_youngest(pool);
             plan.fill(&queue.running);
         }
     }
@@ -220,6 +179,7 @@ impl Scheduler {
         let Self { transformer, threads, queue: Queue { running, waiting, .. }, plan, .. } = self;
         self.passes += 1;
         transformer.batch.clear();
+        transformer.batch.has_guesses = guesses.is_some_and(|guesses| guesses.count > 0);
         let mut outboxes = [const { None }; MAX_RUNNING_SEQUENCES];
         for (part, outbox) in plan.parts.iter().zip(&mut outboxes) {
             let sequence = &mut running[part.sequence];
@@ -273,10 +233,13 @@ impl Scheduler {
             outcome => outcome?,
         }
 
+        if transformer.batch.has_guesses {
+            transformer.drop_guesses(threads, accepted + 1);
+        }
         for part in &plan.parts {
             let sequence = &mut running[part.sequence];
             let valid_rows = if guesses.is_some() { accepted + 1 } else { part.rows };
-            sequence.state.commit(valid_rows, shortcuts.is_exact(), &mut transformer.kv);
+            sequence.state.commit(valid_rows, shortcuts.is_exact(), &mut transformer.pool);
             sequence.is_suspect = false;
         }
         Ok(Some(accepted))
@@ -316,23 +279,10 @@ impl Scheduler {
 
     /// Has the idle conversations pay for the reads that their pages would have saved this pass.
     fn charge_rent(&mut self) {
-        let Self { transformer: Transformer { store, kv, .. }, queue, plan, .. } = self;
+        let Self { transformer: Transformer { store, pool, .. }, queue, plan, .. } = self;
         if store.clusters.streams() && !queue.conversations.is_empty() {
             let uses = (store.marginal_use() * plan.rows() as f32).min(1.0);
-            queue.conversations.charge_rent(uses, kv);
+            queue.conversations.charge_rent(uses, pool);
         }
-    }
-
-    /// Saves the frames of prompts as they are computed, so that the writes are spread out.
-    fn save_prompts(&mut self, interrupt: &mut Interrupt) -> Result<()> {
-        let Some(cache) = &mut self.prompt_cache else { return Ok(()) };
-        for part in &self.plan.parts {
-            let Sequence { tokens, prompt_length, state, origin, .. } =
-                &self.queue.running[part.sequence];
-            if origin.is_first && state.length().saturating_sub(part.rows) < *prompt_length {
-                cache.save(&tokens[..*prompt_length], state, &self.transformer.kv, interrupt)?;
-            }
-        }
-        Ok(())
     }
 }

@@ -41,10 +41,12 @@ impl Draft {
         Self { transformer, state: State::new(context), context, chunk }
     }
 
-    /// The token that the draft draws after `tokens`. `None` if it cannot take them.
+    /// The token that the draft draws after `tokens`, of which the first `certain` are no guesses.
+    /// `None` if it cannot take them.
     pub(super) fn guess(
         &mut self,
         tokens: &[u32],
+        certain: usize,
         draw: &Draw,
         threads: &mut Threads,
         sampler: &mut Sampler,
@@ -52,8 +54,9 @@ impl Draft {
     ) -> Result<Option<DraftGuess>> {
         let Self { transformer, state, .. } = self;
         let known =
-            state.common_prefix(tokens[..tokens.len() - 1].iter().copied(), &transformer.kv);
-        state.rewind(known, &mut transformer.kv);
+            state.common_prefix(tokens[..tokens.len() - 1].iter().copied(), &transformer.pool);
+        state.rewind(known, &mut transformer.pool);
+        state.await_checkpoint(certain, &mut transformer.pool);
         let (new, vocabulary) = (&tokens[state.length()..], transformer.weights.shape.vocabulary);
         if tokens.len() > self.context || new.iter().any(|&id| id as usize >= vocabulary) {
             return Ok(None);

@@ -51,6 +51,7 @@ impl Speculator {
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         let Self { draft, policy, guesses } = self;
+        let certain = tokens.len();
         guesses.clear();
         // The chance that all the guesses so far are right.
         let mut reach = 1.0;
@@ -60,7 +61,8 @@ impl Speculator {
             if let Some(draft) = draft
                 && policy.should_draft(reach, guess.map(|guess| guess.kind))
                 && let began = Instant::now()
-                && let Some(drafted) = draft.guess(tokens, draw, threads, sampler, interrupt)?
+                && let Some(drafted) =
+                    draft.guess(tokens, certain, draw, threads, sampler, interrupt)?
             {
                 let DraftGuess { token, confidence, computed } = drafted;
                 guess = Some(Guess { kind: GuessKind::draft(confidence), token });

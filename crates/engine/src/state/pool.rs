@@ -1,174 +1,305 @@
-//! The frames of the KV cache, over pages that are borrowed only while a frame lies in them.
+//! The frames of all states, over pages that are borrowed only while a cell in them is in use.
 //!
 //! Reserving a whole context up front would starve the weights of memory that most conversations
-//! never use. So every frame has a fixed place in a row of page slots, and a slot is empty until a
-//! frame there is taken.
+//! never use. So every cell has a fixed place in a row of page slots, and a slot is empty until a
+//! cell there is taken. A frame takes the first cells that are free, so its own are in rising order.
 
+use std::array::from_fn;
 use std::ops::Range;
+use std::slice::{ChunksExactMut, IterMut};
 
 use kernels::f16;
 use platform::Buffer;
 
-use super::shape::{FRAME_POSITIONS, KvShape};
+use super::shape::{FRAME_POSITIONS, FrameKind, StateShape, Tiles};
 use crate::error::Result;
+use crate::format::Scan;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct FrameId(u32);
+pub(crate) struct FrameId {
+    kind: FrameKind,
+    index: u32,
+}
 
-#[derive(Clone)]
-struct Frame {
-    /// How many states hold the frame. It is free at 0, and may be written only at 1.
-    holders: u32,
-    /// The token at each position.
-    tokens: [u32; FRAME_POSITIONS],
+/// The frames of one kind.
+struct FrameTable {
+    /// How many states hold each frame. A frame is free at 0, and may be written only at 1.
+    holders: Vec<u32>,
+    /// The cells of one frame after another.
+    cells: Vec<u32>,
 }
 
 #[derive(Default)]
 struct PageSlot {
     page: Option<Buffer>,
-    /// How many frames in use lie in this page, wholly or in part.
-    frames: u32,
+    used_cells: usize,
 }
 
-pub(crate) struct KvPool {
-    pub shape: KvShape,
+pub(crate) struct StatePool {
+    pub shape: StateShape,
     /// Whether a key or a value has ever been too large for an f16, and was clamped.
     pub has_clamped: bool,
-    tiles_per_page: usize,
-    frames: Vec<Frame>,
+    cells_per_page: usize,
+    /// One for each [`FrameKind`].
+    tables: [FrameTable; 3],
+    /// The token at each position of each lasting frame.
+    tokens: Vec<[u32; FRAME_POSITIONS]>,
+    is_used: Vec<bool>,
+    used_cells: usize,
     slots: Vec<PageSlot>,
-    used_frames: usize,
-    /// Whether some slot may hold a page that no frame lies in.
+    /// Whether some slot may hold a page that has no cell in use.
     has_unused_pages: bool,
 }
 
-impl KvPool {
+impl StatePool {
     /// An empty pool that will borrow up to `most_pages`.
-    pub fn new(shape: KvShape, most_pages: usize, page_bytes: usize) -> Self {
-        let free = Frame { holders: 0, tokens: [0; FRAME_POSITIONS] };
+    pub fn new(shape: StateShape, most_pages: usize, page_bytes: usize) -> Self {
+        let cells = shape.cells_in(most_pages, page_bytes);
+        let tables = shape.frame_cells.map(|frame_cells| {
+            let frames = cells.checked_div(frame_cells).unwrap_or(0);
+            FrameTable { holders: vec![0; frames], cells: vec![0; frames * frame_cells] }
+        });
         Self {
-            shape,
             has_clamped: false,
-            tiles_per_page: page_bytes / shape.tile_bytes(),
-            frames: vec![free; shape.frames_in(most_pages, page_bytes)],
+            cells_per_page: shape.cells_in(1, page_bytes),
+            tokens: vec![[0; FRAME_POSITIONS]; tables[FrameKind::Lasting as usize].holders.len()],
+            tables,
+            is_used: vec![false; cells],
+            used_cells: 0,
             slots: (0..most_pages).map(|_| PageSlot::default()).collect(),
-            used_frames: 0,
             has_unused_pages: false,
+            shape,
         }
     }
 
-    pub fn used_frames(&self) -> usize {
-        self.used_frames
+    pub fn used_cells(&self) -> usize {
+        self.used_cells
     }
 
-    pub fn free_frames(&self) -> usize {
-        self.frames.len() - self.used_frames
+    pub fn free_cells(&self) -> usize {
+        self.is_used.len() - self.used_cells
     }
 
-    /// Passes `give_back` every page that no frame lies in any more.
+    /// Passes `give_back` every page that has no cell in use any more.
     pub fn return_unused_pages(&mut self, give_back: impl FnMut(Buffer)) {
         if std::mem::take(&mut self.has_unused_pages) {
-            let unused = self.slots.iter_mut().rev().filter(|slot| slot.frames == 0);
+            let unused = self.slots.iter_mut().rev().filter(|slot| slot.used_cells == 0);
             unused.filter_map(|slot| slot.page.take()).for_each(give_back);
         }
     }
 
-    /// One tile of a frame. A block's tiles start at the index that it was given when it was loaded.
-    pub fn tile(&self, frame: FrameId, tile: usize) -> &[f16] {
-        let (slot, bytes) = self.locate(self.shape.tiles_of(frame.index()).start + tile);
-        bytemuck::cast_slice(&self.slots[slot].page.as_ref().expect("the frame is in use")[bytes])
+    /// The `index`-th of a layer's `tiles` in a frame of the KV cache.
+    pub fn tile(&self, frame: FrameId, tiles: Tiles, index: usize) -> &[f16] {
+        let per_cell = self.shape.cell_bytes / tiles.bytes;
+        let cell = self.cell(self.cells_of(frame)[tiles.first_cell + index / per_cell]);
+        bytemuck::cast_slice(&cell[index % per_cell * tiles.bytes..][..tiles.bytes])
     }
 
-    /// Some consecutive tiles of a frame.
+    /// All of a layer's `tiles` in a frame of the KV cache.
     pub fn tiles_mut(
         &mut self,
         frame: FrameId,
-        tiles: Range<usize>,
+        tiles: Tiles,
     ) -> impl ExactSizeIterator<Item = &mut [f16]> {
-        let first = self.shape.tiles_of(frame.index()).start + tiles.start;
-        let tile_bytes = self.shape.tile_bytes();
-        let slots = self.slots[first / self.tiles_per_page..].iter_mut();
-        let pages = slots.map_while(|slot| slot.page.as_mut());
-        let mut onwards = pages
-            .flat_map(move |page| page.chunks_exact_mut(tile_bytes))
-            .skip(first % self.tiles_per_page);
-        tiles.map(move |_| bytemuck::cast_slice_mut(onwards.next().expect("the frame is in use")))
+        let cells = self.cells_mut(frame, tiles.first_cell);
+        let mut onwards = cells.flat_map(move |cell| cell.chunks_exact_mut(tiles.bytes));
+        (0..tiles.count).map(move |_| bytemuck::cast_slice_mut(onwards.next().expect("a tile")))
     }
 
-    /// Takes the first free frame, which keeps the frames in use close together. One must be free.
-    pub(super) fn take(&mut self, borrow: &mut dyn FnMut() -> Result<Buffer>) -> Result<FrameId> {
-        let index = self.frames.iter().position(|frame| frame.holders == 0).expect("a free frame");
-        let slots = self.slots_of(index);
-        for slot in self.slots[slots.clone()].iter_mut().filter(|slot| slot.page.is_none()) {
-            // If a later page cannot be borrowed, this one has to find its way back.
-            self.has_unused_pages = true;
-            slot.page = Some(borrow()?);
+    /// A layer's `tiles` in the snapshot `target`, each with the one in `source` that it goes on from.
+    pub fn carry(
+        &mut self,
+        source: Option<FrameId>,
+        target: FrameId,
+        tiles: Tiles,
+    ) -> impl ExactSizeIterator<Item = CarriedTile<'_>> {
+        let Self { shape, tables, slots, cells_per_page, .. } = self;
+        let count = tiles.count.div_ceil(shape.cell_bytes / tiles.bytes);
+        let cells_of = |frame: FrameId| {
+            &tables[frame.kind as usize].cells[frame.cells(shape)][tiles.first_cell..][..count]
+        };
+        // Both lists of cells rise, so one walk through the pages meets the cells of both.
+        let wanted = [source.map_or(&[][..], cells_of), cells_of(target)];
+        let mut found: [[Option<&mut [u8]>; Scan::MAX_HEADS]; 2] = from_fn(|_| from_fn(|_| None));
+        let (mut walk, mut done) =
+            (CellWalk::new(slots, *cells_per_page, shape.cell_bytes), [0; 2]);
+        let next = |done: [usize; 2]| {
+            (0..2).filter_map(|list| Some((*wanted[list].get(done[list])?, list))).min()
+        };
+        while let Some((cell, list)) = next(done) {
+            found[list][done[list]] = Some(walk.advance_to(cell));
+            done[list] += 1;
         }
-        self.slots[slots].iter_mut().for_each(|slot| slot.frames += 1);
-        self.frames[index].holders = 1;
-        self.used_frames += 1;
-        Ok(FrameId(index as u32))
+        let [mut sources, mut targets] = found.map(|cells| {
+            cells.into_iter().flatten().flat_map(move |cell| cell.chunks_exact_mut(tiles.bytes))
+        });
+        (0..tiles.count).map(move |_| CarriedTile {
+            source: sources.next().map(|tile| &*tile),
+            target: targets.next().expect("a tile"),
+        })
     }
 
-    pub(super) fn share(&mut self, frame: FrameId) {
-        self.frames[frame.index()].holders += 1;
+    /// The contents of a frame, cell by cell.
+    pub fn contents(&self, frame: FrameId) -> impl Iterator<Item = &[u8]> {
+        self.cells_of(frame).iter().map(|&cell| self.cell(cell))
+    }
+
+    /// The cells of a frame, from its `first` on.
+    pub fn cells_mut(&mut self, frame: FrameId, first: usize) -> impl Iterator<Item = &mut [u8]> {
+        let Self { shape, tables, slots, cells_per_page, .. } = self;
+        let cells = &tables[frame.kind as usize].cells[frame.cells(shape)][first..];
+        let mut walk = CellWalk::new(slots, *cells_per_page, shape.cell_bytes);
+        cells.iter().map(move |&cell| walk.advance_to(cell))
+    }
+
+    /// Takes a frame, for which enough cells must be free.
+    pub(super) fn take(
+        &mut self,
+        kind: FrameKind,
+        borrow: &mut dyn FnMut() -> Result<Buffer>,
+    ) -> Result<FrameId> {
+        let Self { shape, tables, is_used, slots, cells_per_page, .. } = self;
+        let FrameTable { holders, cells } = &mut tables[kind as usize];
+        let index = holders.iter().position(|&holders| holders == 0).expect("a free frame");
+        let frame = FrameId { kind, index: index as u32 };
+        let cells = &mut cells[frame.cells(shape)];
+        let mut free = (0..).zip(&*is_used).filter(|(_, is_used)| !**is_used);
+        for cell in &mut *cells {
+            *cell = free.next().expect("a free cell").0;
+            let slot = &mut slots[*cell as usize / *cells_per_page];
+            if slot.page.is_none() {
+                // If a later page cannot be borrowed, this one has to find its way back.
+                self.has_unused_pages = true;
+                slot.page = Some(borrow()?);
+            }
+        }
+        for &cell in &*cells {
+            is_used[cell as usize] = true;
+            slots[cell as usize / *cells_per_page].used_cells += 1;
+        }
+        holders[index] = 1;
+        self.used_cells += cells.len();
+        Ok(frame)
+    }
+
+    /// Counts one more holder of `frame`, and returns it.
+    pub(super) fn share(&mut self, frame: FrameId) -> FrameId {
+        self.tables[frame.kind as usize].holders[frame.index as usize] += 1;
+        frame
     }
 
     pub(super) fn release(&mut self, frame: FrameId) {
-        self.frames[frame.index()].holders -= 1;
-        if self.frames[frame.index()].holders == 0 {
-            let slots = self.slots_of(frame.index());
-            self.slots[slots].iter_mut().for_each(|slot| slot.frames -= 1);
-            self.used_frames -= 1;
+        let FrameTable { holders, cells } = &mut self.tables[frame.kind as usize];
+        holders[frame.index as usize] -= 1;
+        if holders[frame.index as usize] == 0 {
+            for &cell in &cells[frame.cells(&self.shape)] {
+                self.is_used[cell as usize] = false;
+                self.slots[cell as usize / self.cells_per_page].used_cells -= 1;
+                self.used_cells -= 1;
+            }
             self.has_unused_pages = true;
         }
     }
 
     pub(super) fn is_shared(&self, frame: FrameId) -> bool {
-        self.frames[frame.index()].holders > 1
+        self.tables[frame.kind as usize].holders[frame.index as usize] > 1
     }
 
+    /// Replaces `frame` by a copy if another state holds it too.
+    pub(super) fn unshare(
+        &mut self,
+        frame: &mut FrameId,
+        borrow: &mut dyn FnMut() -> Result<Buffer>,
+    ) -> Result<()> {
+        if !self.is_shared(*frame) {
+            return Ok(());
+        }
+        let (copy, cell_bytes) = (self.take(frame.kind, borrow)?, self.shape.cell_bytes);
+        if frame.kind == FrameKind::Lasting {
+            *self.tokens_mut(copy) = *self.tokens(*frame);
+        }
+        for index in 0..self.shape.frame_cells(frame.kind) {
+            let [from, to] = [*frame, copy].map(|own| self.cells_of(own)[index]);
+            let mut walk = CellWalk::new(&mut self.slots, self.cells_per_page, cell_bytes);
+            let [first, second] = [from.min(to), from.max(to)].map(|cell| walk.advance_to(cell));
+            if from < to { second.copy_from_slice(first) } else { first.copy_from_slice(second) }
+        }
+        self.release(std::mem::replace(frame, copy));
+        Ok(())
+    }
+
+    /// The tokens of a lasting frame.
     pub(super) fn tokens(&self, frame: FrameId) -> &[u32; FRAME_POSITIONS] {
-        &self.frames[frame.index()].tokens
+        &self.tokens[frame.index as usize]
     }
 
     pub(super) fn tokens_mut(&mut self, frame: FrameId) -> &mut [u32; FRAME_POSITIONS] {
-        &mut self.frames[frame.index()].tokens
+        &mut self.tokens[frame.index as usize]
     }
 
-    /// Overwrites the tokens and the tiles of `target` with those of `source`.
-    pub(super) fn copy(&mut self, source: FrameId, target: FrameId) {
-        self.frames[target.index()].tokens = self.frames[source.index()].tokens;
-        let shape = self.shape;
-        for (from, to) in shape.tiles_of(source.index()).zip(shape.tiles_of(target.index())) {
-            let ((from_slot, from), (to_slot, to)) = (self.locate(from), self.locate(to));
-            match self.slots.get_disjoint_mut([from_slot, to_slot]) {
-                Ok([source, target]) => target.bytes()[to].copy_from_slice(&source.bytes()[from]),
-                Err(_) => self.slots[to_slot].bytes().copy_within(from, to.start),
-            }
-        }
+    fn cells_of(&self, frame: FrameId) -> &[u32] {
+        &self.tables[frame.kind as usize].cells[frame.cells(&self.shape)]
     }
 
-    /// The slot of the pool's `tile`-th tile, and the tile's bytes within that slot's page.
-    fn locate(&self, tile: usize) -> (usize, Range<usize>) {
-        let start = tile % self.tiles_per_page * self.shape.tile_bytes();
-        (tile / self.tiles_per_page, start..start + self.shape.tile_bytes())
-    }
-
-    fn slots_of(&self, frame: usize) -> Range<usize> {
-        let tiles = self.shape.tiles_of(frame);
-        tiles.start / self.tiles_per_page..tiles.end.div_ceil(self.tiles_per_page)
+    fn cell(&self, cell: u32) -> &[u8] {
+        let (cell, bytes) = (cell as usize, self.shape.cell_bytes);
+        let page = self.slots[cell / self.cells_per_page].page.as_ref().expect("it is in use");
+        &page[cell % self.cells_per_page * bytes..][..bytes]
     }
 }
 
 impl FrameId {
-    fn index(self) -> usize {
-        self.0 as usize
+    /// Where the frame's cells are in its kind's table.
+    fn cells(self, shape: &StateShape) -> Range<usize> {
+        let (index, count) = (self.index as usize, shape.frame_cells(self.kind));
+        index * count..(index + 1) * count
     }
 }
 
-impl PageSlot {
-    fn bytes(&mut self) -> &mut [u8] {
-        self.page.as_mut().expect("the frame is in use")
+/// A tile of a snapshot that a pass writes, and the same tile of the one that it goes on from.
+pub(crate) struct CarriedTile<'a> {
+    /// `None` at the start of a sequence.
+    source: Option<&'a [u8]>,
+    target: &'a mut [u8],
+}
+
+impl<'a> CarriedTile<'a> {
+    /// The tile to update, which starts as a copy of the earlier one, or as zeros.
+    pub fn open(self) -> &'a mut [f32] {
+        match self.source {
+            Some(source) => self.target.copy_from_slice(source),
+            None => self.target.fill(0),
+        }
+        bytemuck::cast_slice_mut(self.target)
+    }
+}
+
+/// Lends out cells in rising order, which proves that no two of them are the same.
+struct CellWalk<'a> {
+    later_slots: IterMut<'a, PageSlot>,
+    /// The cells of the last page that was entered, from `next_cell` on.
+    rest_of_page: ChunksExactMut<'a, u8>,
+    next_cell: usize,
+    cells_per_page: usize,
+    cell_bytes: usize,
+}
+
+impl<'a> CellWalk<'a> {
+    fn new(slots: &'a mut [PageSlot], cells_per_page: usize, cell_bytes: usize) -> Self {
+        let (later_slots, rest_of_page) = (slots.iter_mut(), [].chunks_exact_mut(1));
+        Self { later_slots, rest_of_page, next_cell: 0, cells_per_page, cell_bytes }
+    }
+
+    fn advance_to(&mut self, cell: u32) -> &'a mut [u8] {
+        let cell = cell as usize;
+        let (page, next_page) =
+            (cell / self.cells_per_page, self.next_cell.div_ceil(self.cells_per_page));
+        if page >= next_page {
+            let slot = self.later_slots.nth(page - next_page).and_then(|slot| slot.page.as_mut());
+            self.rest_of_page = slot.expect("it is in use").chunks_exact_mut(self.cell_bytes);
+            self.next_cell = page * self.cells_per_page;
+        }
+        let skipped = cell - std::mem::replace(&mut self.next_cell, cell + 1);
+        self.rest_of_page.nth(skipped).expect("the page has the cell")
     }
 }

@@ -1,55 +1,173 @@
-//! The sizes of the KV cache.
+//! The sizes of a sequence's state.
 //!
-//! A *tile* holds one head's keys and values, in one layer, for 64 positions. A *frame* holds the
-//! tiles of every layer and head for those positions, and is what sequences take, share and save.
+//! A *tile* is what one task works on, such as one head's keys and values in one layer for 64
+//! positions. A *frame* holds the tiles of every layer of one kind, and is what sequences take, share
+//! and save. Frames are made of equal *cells*, each the size of the largest tile.
 
-use std::ops::Range;
+use kernels::{KvTile, LANES, TILE_POSITIONS, f16, padded};
 
-use kernels::{KvTile, TILE_POSITIONS, f16};
-
-use crate::format::{Architecture, Header};
+use crate::format::{Architecture, Convolution, Header, KvSource, Layer, Mamba, Mixer};
 
 /// The positions in one frame.
 pub(crate) const FRAME_POSITIONS: usize = TILE_POSITIONS;
+/// The channels in one tile of a convolution's history.
+pub(crate) const CONVOLUTION_STRIP: usize = 256;
+/// The most rows in a pass of a model with a ring, which has to hold them beside a whole window.
+const RING_PASS_ROWS: usize = 512;
+/// A recurrence needs the snapshot that a pass reads, the one that it writes, and one checkpoint.
+const WORKING_SNAPSHOTS: usize = 3;
 
-#[derive(Clone, Copy)]
-pub(crate) struct KvShape {
-    pub tile: KvTile,
-    pub tiles_per_frame: usize,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum FrameKind {
+    /// The tokens at 64 positions, and their KV cache in the layers that keep every position.
+    #[default]
+    Lasting,
+    /// The KV cache of 64 positions in the layers with a window. It goes once the window has passed.
+    Ring,
+    /// The recurrences after some number of tokens. It never changes once it has been committed.
+    Snapshot,
 }
 
-impl KvShape {
-    pub fn of(header: &Header) -> Self {
-        Self::new(&header.architecture, header.layers.len())
+/// Where some tiles of one size are in each frame of a kind. They start at the start of a cell.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tiles {
+    pub kind: FrameKind,
+    pub first_cell: usize,
+    pub count: usize,
+    /// The size of each tile.
+    pub bytes: usize,
+}
+
+/// One layer's part of the state.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LayerTiles {
+    /// One for each KV head, or for each head of a scan.
+    pub heads: Tiles,
+    /// The last inputs of a convolution, with one tile for each strip of channels.
+    pub history: Tiles,
+}
+
+#[derive(Clone)]
+pub(crate) struct StateShape {
+    pub cell_bytes: usize,
+    /// The cells in a frame of each [`FrameKind`].
+    pub(super) frame_cells: [usize; 3],
+    /// The longest window among the layers that use the ring. `None` if none does.
+    pub window: Option<usize>,
+    pub layers: Vec<LayerTiles>,
+}
+
+impl LayerTiles {
+    /// The counts and sizes of a layer's own tiles, which have no place yet.
+    fn of(layer: &Layer, architecture: &Architecture) -> Self {
+        let cache = |count, halves: usize| Self {
+            heads: Tiles { count, bytes: halves * size_of::<f16>(), ..Tiles::default() },
+            ..Self::default()
+        };
+        let recurrent = |count, floats: usize| Tiles {
+            kind: FrameKind::Snapshot,
+            first_cell: 0,
+            count,
+            bytes: floats * size_of::<f32>(),
+        };
+        let history = |Convolution { taps, .. }, channels| {
+            recurrent(padded(channels).div_ceil(CONVOLUTION_STRIP), (taps - 1) * CONVOLUTION_STRIP)
+        };
+        match &layer.mixer {
+            Mixer::Attention(attention) => {
+                let heads = attention.heads(architecture);
+                cache(heads.keys, KvTile { head_dim: heads.dim }.halves())
+            }
+            Mixer::Latent(latent) => cache(1, latent.tile(architecture).halves()),
+            &Mixer::Convolution(convolution) => {
+                Self { history: history(convolution, architecture.hidden), ..Self::default() }
+            }
+            Mixer::DeltaNet(scan) | Mixer::Mamba(Mamba { scan, .. }) => Self {
+                heads: recurrent(scan.heads, scan.key_dim * scan.value_dim.next_multiple_of(LANES)),
+                history: history(scan.convolution, scan.channels()),
+            },
+        }
+    }
+}
+
+impl StateShape {
+    /// The shape for sequences of up to `context` tokens.
+    pub fn of(header: &Header, context: usize) -> Self {
+        Self::new(&header.architecture, &header.layers, context)
     }
 
-    /// The shape for `layers` attention blocks, each of which has a tile for each KV head.
-    pub fn new(shape: &Architecture, layers: usize) -> Self {
-        Self { tile: KvTile { head_dim: shape.head_dim }, tiles_per_frame: layers * shape.kv_heads }
+    /// Windows get a ring only if that saves memory, because a ring limits rewinding.
+    pub fn new(architecture: &Architecture, layers: &[Layer], context: usize) -> Self {
+        let [plain, ringed] = [false, true].map(|ring| Self::place(architecture, layers, ring));
+        if ringed.cells(context) < plain.cells(context) { ringed } else { plain }
     }
 
-    pub fn tile_bytes(self) -> usize {
-        self.tile.halves() * size_of::<f16>()
+    fn place(architecture: &Architecture, layers: &[Layer], has_ring: bool) -> Self {
+        let mut tiles = Vec::from_iter(layers.iter().map(|own| LayerTiles::of(own, architecture)));
+        let sizes = tiles.iter().map(|own| own.heads.bytes.max(own.history.bytes));
+        let (cell_bytes, mut frame_cells) = (sizes.max().unwrap_or(1), [0; 3]);
+        for (index, layer) in layers.iter().enumerate() {
+            if let Mixer::Attention(attention) = &layer.mixer
+                && let KvSource::Layer(source) = attention.source
+            {
+                tiles[index] = tiles[source];
+                continue;
+            }
+            let LayerTiles { heads, history } = &mut tiles[index];
+            if has_ring && layer.window.is_some() {
+                heads.kind = FrameKind::Ring;
+            }
+            for own in [heads, history].into_iter().filter(|own| own.count > 0) {
+                own.first_cell = frame_cells[own.kind as usize];
+                frame_cells[own.kind as usize] += own.count.div_ceil(cell_bytes / own.bytes);
+            }
+        }
+        // Even with no tiles a lasting frame takes a cell, so that counting cells bounds the frames.
+        frame_cells[FrameKind::Lasting as usize] = frame_cells[FrameKind::Lasting as usize].max(1);
+        let window = layers.iter().filter_map(|layer| layer.window).max().filter(|_| has_ring);
+        Self { cell_bytes, frame_cells, window, layers: tiles }
     }
 
-    /// The bytes of the frames that hold `positions`.
-    pub fn bytes(self, positions: usize) -> usize {
-        positions.div_ceil(FRAME_POSITIONS) * self.tiles_per_frame * self.tile_bytes()
+    pub fn frame_cells(&self, kind: FrameKind) -> usize {
+        self.frame_cells[kind as usize]
     }
 
-    /// The pages that hold `positions`. Frames are packed, so a page can serve two or more.
-    pub fn pages(self, positions: usize, page_bytes: usize) -> usize {
-        let tiles = positions.div_ceil(FRAME_POSITIONS) * self.tiles_per_frame;
-        tiles.div_ceil(page_bytes / self.tile_bytes())
+    pub fn is_recurrent(&self) -> bool {
+        self.frame_cells(FrameKind::Snapshot) > 0
     }
 
-    /// The whole frames that fit in `pages`.
-    pub fn frames_in(self, pages: usize, page_bytes: usize) -> usize {
-        pages * (page_bytes / self.tile_bytes()) / self.tiles_per_frame
+    /// Whether a state can go back to any position. If not, it needs checkpoints.
+    pub fn rewinds_freely(&self) -> bool {
+        !self.is_recurrent() && self.window.is_none()
     }
 
-    /// The tiles of the `index`-th frame, counted from the start of the pool.
-    pub(super) fn tiles_of(self, index: usize) -> Range<usize> {
-        index * self.tiles_per_frame..(index + 1) * self.tiles_per_frame
+    /// The most rows that one sequence may have in a pass.
+    pub fn most_rows(&self) -> usize {
+        self.window.map_or(usize::MAX, |_| RING_PASS_ROWS)
+    }
+
+    /// The cells that a sequence needs in order to grow to `positions`.
+    pub fn cells(&self, positions: usize) -> usize {
+        let frames = positions.div_ceil(FRAME_POSITIONS);
+        let ring_positions = self.window.unwrap_or(0).min(positions) + RING_PASS_ROWS;
+        let ring_frames = frames.min(ring_positions.div_ceil(FRAME_POSITIONS) + 1);
+        frames * self.frame_cells(FrameKind::Lasting)
+            + ring_frames * self.frame_cells(FrameKind::Ring)
+            + WORKING_SNAPSHOTS * self.frame_cells(FrameKind::Snapshot)
+    }
+
+    /// The size of those cells.
+    pub fn bytes(&self, positions: usize) -> usize {
+        self.cells(positions) * self.cell_bytes
+    }
+
+    /// The pages that hold those cells.
+    pub fn pages(&self, positions: usize, page_bytes: usize) -> usize {
+        self.cells(positions).div_ceil(self.cells_in(1, page_bytes))
+    }
+
+    /// The cells that fit in `pages`.
+    pub fn cells_in(&self, pages: usize, page_bytes: usize) -> usize {
+        pages * (page_bytes / self.cell_bytes)
     }
 }

@@ -25,7 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub(super) struct UsageFile {
     path: PathBuf,
     model_checksum: u32,
-    /// The number of experts in each layer.
+    /// The number of routed experts in each layer.
     pub experts: Vec<usize>,
     top_k: usize,
 }
@@ -33,7 +33,7 @@ pub(super) struct UsageFile {
 impl UsageFile {
     /// `None` for a model in which every token uses every expert, as in a dense one.
     pub fn of(header: &Header, path: &Path) -> Option<Self> {
-        let experts = Vec::from_iter(header.layers.iter().map(|layer| layer.ffn.experts.len()));
+        let experts = Vec::from_iter(header.layers.iter().map(|layer| layer.ffn.routed()));
         let top_k = header.architecture.active_experts;
         header.is_mixture().then(|| Self {
             path: path.into(),

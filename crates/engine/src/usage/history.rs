@@ -46,7 +46,7 @@ impl History {
 
 /// The number of tokens that made one layer's `counts`.
 fn tokens_behind(counts: &[f32], top_k: usize) -> f32 {
-    counts.iter().sum::<f32>() / top_k.min(counts.len()) as f32
+    counts.iter().sum::<f32>() / top_k.min(counts.len()).max(1) as f32
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ pub struct GpuCandidates {
 
 /// The pieces of one layer.
 pub struct LayerCandidates {
-    /// The four matrices of attention.
+    /// The mixer's input and output matrices.
     pub attention: MatrixCandidate,
     /// The predictors of every expert.
     pub predictors: MatrixCandidate,
@@ -68,10 +68,11 @@ impl GpuCandidates {
                 predictors.used_bytes += f64::from(share) * bytes as f64;
             }
             let entries = ClusterInfo::of_layer(ffn, predicts);
-            let sizes = entries.iter().map(|entry| cluster_shape(shape, entry).bytes());
+            let ranked = ranking(shape, ffn, usage, &entries);
+            let sizes = ranked.iter().map(|&rank| cluster_shape(shape, &entries[rank]).bytes());
             let candidate = |rank: usize| {
                 let (entry, mut work) = (&entries[rank], Workload::default());
-                work.add_cluster(ffn, usage, entry, shape.width());
+                work.add_cluster(usage, entry, shape.width());
                 ClusterCandidate {
                     neurons: entry.cluster.neurons,
                     firings: entry.firings(usage),
@@ -83,7 +84,7 @@ impl GpuCandidates {
                 attention: whole(Part::Attention(index)),
                 predictors,
                 cluster_bytes: sizes.max().unwrap_or(0),
-                clusters: ranking(usage, &entries).into_iter().map(candidate).collect(),
+                clusters: ranked.into_iter().map(candidate).collect(),
             }
         };
         let everything = Split::new(header, &Offload::everything(header), predicts);

@@ -5,10 +5,12 @@
 mod gpu_candidates;
 mod mass;
 mod miss_curve;
+mod state_work;
 mod workload;
 
 pub use gpu_candidates::{ClusterCandidate, GpuCandidates, LayerCandidates, MatrixCandidate};
 pub use mass::Mass;
 pub use workload::{Foresight, Side, Workload};
 
+pub use self::state_work::{StateCost, StateWork};
 pub use crate::pipeline::{IDLE_DEPTH, MAX_MERGED_BUNDLES, longest_merged_gap};

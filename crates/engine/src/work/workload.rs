@@ -2,6 +2,7 @@
 
 use super::mass::Mass;
 use super::miss_curve::{ClusterNeed, miss_rates};
+use super::state_work::StateWork;
 use crate::format::{Ffn, Header, Part};
 use crate::offload::Offload;
 use crate::pipeline::ClusterInfo;
@@ -41,10 +42,10 @@ pub struct Workload {
     pub attention_layers: usize,
     /// The number of layers whose predictors this side has.
     pub predictor_layers: usize,
-    /// Attention's matrices.
+    /// The mixers' matrices.
     pub projections: Mass,
-    /// The multiply-adds for each position that is attended to.
-    pub attention: f64,
+    /// What the mixers do with a sequence's state.
+    pub state: StateWork,
     /// The head's matrix.
     pub head: Mass,
     /// The half of the predictors that runs before any read can start.
@@ -100,12 +101,16 @@ impl Workload {
         let mut this = Self {
             layers,
             foresight,
-            attention: (2 * layers * shape.heads * shape.head_dim) as f64,
-            expert_share: (layers * shape.active_experts) as f64 / header.experts().count() as f64,
+            state: StateWork::of(header),
+            expert_share: ffns().map(|ffn| ffn.experts_per_token(shape)).sum::<usize>() as f64
+                / header.experts().count() as f64,
             ..Self::default()
         };
         let has = |part| offload.has(part) == (side == Side::Gpu);
         this.head.add_tensor(&header.head.matrices[0], has(Part::Head).into());
+        for matrix in header.held_matrices().filter(|_| side == Side::Cpu) {
+            this.projections.add_tensor(&matrix, 1.0);
+        }
         let mut needs = Vec::new();
         for (layer, ffn) in ffns().enumerate() {
             let shares = usage.of_layer(layer);
@@ -153,19 +158,13 @@ impl Workload {
         (self.gate_bytes, self.bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         self.persistence += ffn.profile.map_or(0.0, |profile| profile.persistence.into());
         let before = self.dense.bytes + self.row_bytes();
-        entries.iter().for_each(|entry| self.add_cluster(ffn, usage, entry, width));
+        entries.iter().for_each(|entry| self.add_cluster(usage, entry, width));
         self.layer_bytes.push(self.dense.bytes + self.row_bytes() - before);
     }
 
-    pub(super) fn add_cluster(
-        &mut self,
-        ffn: &Ffn,
-        usage: &[f32],
-        entry: &ClusterInfo,
-        width: usize,
-    ) {
+    pub(super) fn add_cluster(&mut self, usage: &[f32], entry: &ClusterInfo, width: usize) {
         let (encodings @ [gate, _, down], bundle) =
-            (ffn.formats.encodings(), ffn.formats.bundle(width));
+            (entry.formats.encodings(), entry.formats.bundle(width));
         let (gate_bytes, bundle_bytes) = (bundle.gate.len(), bundle.bytes());
         let share = f64::from(usage[entry.expert]);
         let (bytes, neurons) = (entry.cluster.data.bytes as f64, entry.cluster.neurons as f64);
@@ -174,7 +173,7 @@ impl Workload {
         self.needed_bytes += picked * bytes;
         self.output_bytes += share * (4 * width) as f64;
         if entry.first_bundle.is_none() {
-            let sizes = ffn.formats.bytes(entry.cluster.neurons, width);
+            let sizes = entry.formats.bytes(entry.cluster.neurons, width);
             // An absent up has no bytes.
             for (encoding, bytes) in
                 encodings.into_iter().zip(sizes).filter(|&(_, bytes)| bytes > 0)

@@ -125,11 +125,11 @@ fn place(
             presolve::solve(&[&ffns[..], &others].concat(), capacity, packer)?
         };
         // The chosen clusters can be wider on average than their nominal size.
-        let taken: usize = counts.iter().zip(&real_bytes).map(|(count, bytes)| count * bytes).sum();
-        if taken <= room {
+        let used: usize = counts.iter().zip(&real_bytes).map(|(count, bytes)| count * bytes).sum();
+        if used <= room {
             break counts;
         }
-        capacity = capacity.saturating_sub((taken - room).div_ceil(unit));
+        capacity = (capacity as u128 * room as u128 / used as u128) as usize;
     };
 
     let clusters = &counts[..layers.len()];

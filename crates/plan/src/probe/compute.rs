@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use kernels::{
-    Activation, BLOCK, Encoding, Interleaved, Kernels, KvTile, MAX_INPUTS, MAX_ROWS, Matrix, SPAN,
-    TILE_POSITIONS, f16,
+    Activation, BLOCK, Encoding, Interleaved, Kernels, KvTile, MAX_INPUTS, MAX_ROWS, Matrix,
+    Queries, SPAN, TILE_POSITIONS, f16,
 };
 use platform::Team;
 
@@ -115,10 +115,8 @@ impl<'a> Bench<'a> {
         rate(|| {
             self.kernels.attend(
                 layout,
-                &queries,
-                &[positions; 2],
-                positions,
-                |_| &tile,
+                Queries::plain(&queries, &[positions; 2]),
+                &|_| &tile,
                 &mut outputs,
             );
             2 * black_box(&outputs).len() * positions

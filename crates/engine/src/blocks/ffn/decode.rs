@@ -79,7 +79,7 @@ pub(super) fn add_partials(team: &Team, scratch: &FfnScratch, sums: &mut Grid<f3
             let Partial { values, route, is_filled, .. } =
                 &*partial.read().unwrap_or_else(PoisonError::into_inner);
             if *is_filled {
-                add_weighted(stripe.row(route.row), route.weight, &values[start..]);
+                add_weighted(stripe.row(route.sum_row()), route.weight, &values[start..]);
             }
         }
     });
@@ -155,13 +155,14 @@ impl<'a> Decode<'a> {
         let (gates, ups) =
             floats[..2 * routes.len() * neurons].split_at_mut(routes.len() * neurons);
         for (weights, outputs) in [(gate, &mut *gates), (up, &mut *ups)] {
-            let input = |visit: usize| self.input.row(routes[visit].row);
+            let input = |visit: usize| self.input.row(routes[visit].input_row());
             multiply(kernels, weights, routes.len(), input, |visit, neuron, sums| {
                 outputs[visit * neurons + neuron..][..LANES].copy_from_slice(sums);
             });
         }
-        let biases = self.ffn.gate_biases(&info);
-        gates.chunks_mut(neurons).for_each(|gates| add_weighted(gates, 1.0, biases));
+        let biases = self.ffn.biases(&info);
+        gates.chunks_mut(neurons).for_each(|gates| add_weighted(gates, 1.0, biases.gates));
+        ups.chunks_mut(neurons).for_each(|ups| add_weighted(ups, 1.0, biases.ups));
         activation.open(kernels, gates);
         activation.combine(gates, ups);
         kernels.quantize(gates, &mut blocks[..gates.len() / BLOCK]);
@@ -254,7 +255,7 @@ impl<'a> Decode<'a> {
     }
 
     fn open_gates<'b>(&self, neurons: &Neurons<impl Fn(usize) -> &'b [u8]>, partial: &mut Partial) {
-        let input = self.scratch.interleaved.row(partial.route.row);
+        let input = self.scratch.interleaved.row(partial.route.input_row());
         neurons.gates(partial.picked, &[input], std::slice::from_mut(&mut partial.gates));
     }
 
@@ -264,7 +265,7 @@ impl<'a> Decode<'a> {
         neurons: &Neurons<impl Fn(usize) -> &'b [u8]>,
         partial: &mut Partial,
     ) -> Mask {
-        let input = self.scratch.interleaved.row(partial.route.row);
+        let input = self.scratch.interleaved.row(partial.route.input_row());
         let fired = neurons.finish(partial.gates, input, &mut partial.values);
         partial.is_filled = fired != 0;
         fired

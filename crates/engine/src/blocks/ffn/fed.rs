@@ -6,8 +6,8 @@ use platform::Team;
 use super::prefill::{DenseCluster, Prefill};
 use super::routing::Route;
 use super::scratch::{FfnScratch, WaveActivations};
-use super::weights::Ffn;
-use crate::ops::{Pass, add_weighted};
+use super::weights::{Ffn, NeuronBiases};
+use crate::ops::{Pass, Stream, add_weighted};
 use crate::pipeline::ClusterMatrices;
 
 /// One expert's work on one batch. Its clusters' outputs are summed before they are weighted.
@@ -29,7 +29,7 @@ impl FedExpert {
         self.routes.iter().map(|route| (route.row, route.share))
     }
 
-    /// Computes one more cluster, of any size. `biases` are for its gates, and may be empty.
+    /// Computes one more cluster, of any size.
     pub fn add_cluster(
         &mut self,
         ffn: &Ffn,
@@ -37,7 +37,7 @@ impl FedExpert {
         pass: Pass,
         input: &Grid<Activation>,
         matrices: ClusterMatrices,
-        biases: &[f32],
+        biases: NeuronBiases,
     ) {
         let (prefill, visits) = (Prefill { ffn, team, pass, input }, self.routes.len());
         if visits == 0 {
@@ -48,16 +48,16 @@ impl FedExpert {
             WaveActivations { grid: Grid::new(visits, blocks_per_cluster), blocks_per_cluster };
         let cluster = |routes| [Some(DenseCluster { matrices, biases, routes })];
         prefill.activate(&cluster(&self.routes), &mut activations);
-        let to_own_row = |row| Route { row, weight: 1.0, ..Route::default() };
-        let to_own_rows: Vec<_> = (0..visits).map(to_own_row).collect();
+        let to_own_rows: Vec<_> = (0..visits).map(Route::to_row).collect();
         prefill.project_down(&cluster(&to_own_rows), &activations, &mut self.outputs);
     }
 
-    /// Adds the expert's outputs to the batch's `residual`.
-    pub fn add_to(self, residual: &mut Grid<f32>) {
-        for (visit, &Route { row, weight, .. }) in self.routes.iter().enumerate() {
-            for sums in residual.rows_mut(row..row + 1) {
-                add_weighted(sums, weight, self.outputs.row(visit));
+    /// Adds the expert's outputs to those of the other experts of `ffn`.
+    pub fn add_to(self, ffn: &Ffn, Stream { residual, branch, .. }: &mut Stream) {
+        let sums = ffn.sums(residual, branch);
+        for (visit, route) in self.routes.iter().enumerate() {
+            for sums in sums.rows_mut(route.sum_row()..route.sum_row() + 1) {
+                add_weighted(sums, route.weight, self.outputs.row(visit));
             }
         }
     }

@@ -45,7 +45,7 @@ impl<'a> GpuWork<'a> {
                     if !(pass.predicts() && info.predicted) {
                         return all_of(info);
                     }
-                    let picked = prediction.picks.row(routes[visit].index)[info.index];
+                    let picked = prediction.picks.row(routes[visit].index())[info.index];
                     hits += picked.count_ones();
                     picked
                 });

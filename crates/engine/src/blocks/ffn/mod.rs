@@ -11,6 +11,7 @@ mod hybrid;
 mod neurons;
 mod predictor;
 mod prefill;
+mod router;
 mod routing;
 mod scratch;
 mod stages;
@@ -18,5 +19,6 @@ mod weights;
 
 pub(crate) use self::fed::FedExpert;
 pub(crate) use self::scratch::{FfnScratch, FfnSizes};
-pub(super) use self::stages::{add_biases, add_clusters, read_input, route_early};
+pub(super) use self::stages::{add_clusters, finish, read_input, route_early};
 pub(super) use self::weights::Ffn;
+pub use self::weights::NeuronBiases;

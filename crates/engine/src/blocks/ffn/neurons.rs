@@ -48,7 +48,7 @@ impl<'a, 'b, F: Fn(usize) -> &'b [u8]> Neurons<'a, F> {
     pub fn gates(&self, mask: Mask, inputs: &[&[Interleaved]], outputs: &mut [PerBundle]) {
         outputs.as_flattened_mut().fill(0.0);
         self.dot(self.info.formats.gate.0, &self.layout.gate, mask, inputs, outputs);
-        let biases = self.ffn.gate_biases(&self.info);
+        let biases = self.ffn.biases(&self.info).gates;
         for gates in outputs.iter_mut().filter(|_| !biases.is_empty()) {
             members(mask).for_each(|bundle| gates[bundle] += biases[bundle]);
         }

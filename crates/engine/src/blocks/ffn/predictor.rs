@@ -51,9 +51,9 @@ pub(super) fn pick(
     route: Route,
 ) -> Mask {
     if prediction.has_all_picks {
-        return prediction.picks.row(route.index)[info.index];
+        return prediction.picks.row(route.index())[info.index];
     }
-    widen(ffn, pass, info, prediction.middles.row(route.index))
+    widen(ffn, pass, info, prediction.middles.row(route.index()))
 }
 
 /// Fills `prediction.middles` with the middle layer of the predictor at the end of each route.
@@ -83,7 +83,7 @@ fn narrow(
             });
         });
         for (visit, route) in routes.iter().enumerate() {
-            for blocks in middles.rows_mut(route.index..route.index + 1) {
+            for blocks in middles.rows_mut(route.index()..route.index() + 1) {
                 kernels.quantize(&middle.row(visit)[..rank], &mut blocks[..rank / BLOCK]);
             }
         }
@@ -121,8 +121,8 @@ fn pick_for_gpu(
         let columns = stripe.columns();
         for info in clusters.clone().filter(|info| columns.contains(&info.index)) {
             for route in routes.to(info.expert) {
-                let picked = widen(ffn, pass, info, middles.row(route.index));
-                stripe.row(route.index)[info.index - columns.start] = picked;
+                let picked = widen(ffn, pass, info, middles.row(route.index()));
+                stripe.row(route.index())[info.index - columns.start] = picked;
             }
         }
     });
@@ -149,7 +149,7 @@ fn pick_on_gpu(
             let routes = routes.to(expert);
             let visit = |visit: usize| Visit {
                 input: 2 * routes[visit].row + usize::from(predictor.is_shipped),
-                output: routes[visit].index,
+                output: routes[visit].index(),
                 weight: 1.0,
             };
             program.visit(slab, routes.len(), visit, |_, _| 0);
@@ -159,10 +159,10 @@ fn pick_on_gpu(
         for (index, predictor, _) in predictors {
             let expert = &ffn.experts[index];
             for route in routes.to(index) {
-                let scores = all_scores[route.index * share.scores..].iter();
+                let scores = all_scores[route.index() * share.scores..].iter();
                 let mut verdicts =
                     scores.zip(&*predictor.thresholds).map(|(score, bar)| score > bar);
-                let masks = picks.rows_mut(route.index..route.index + 1).flatten();
+                let masks = picks.rows_mut(route.index()..route.index() + 1).flatten();
                 for (mask, &count) in masks.skip(expert.dense_clusters).zip(&expert.bundle_counts) {
                     let bits = verdicts.by_ref().take(count).map(Mask::from).enumerate();
                     *mask = bits.fold(0, |mask, (bundle, bit)| mask | bit << bundle);

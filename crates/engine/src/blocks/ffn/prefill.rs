@@ -7,7 +7,7 @@ use platform::Team;
 use super::neurons::{Neurons, all_of, count_nonzero};
 use super::routing::{Route, Routes};
 use super::scratch::{FfnScratch, WAVE, WaveActivations};
-use super::weights::Ffn;
+use super::weights::{Ffn, NeuronBiases};
 use crate::error::{Interrupt, Result};
 use crate::ops::{Pass, Site, add_weighted, multiply, stripe_width};
 use crate::pipeline::{ClusterMatrices, ClusterPipeline, Lease};
@@ -15,8 +15,7 @@ use crate::pipeline::{ClusterMatrices, ClusterPipeline, Lease};
 /// A dense cluster in memory, and the rows that go through it.
 pub(super) struct DenseCluster<'a> {
     pub matrices: ClusterMatrices<'a>,
-    /// The gate biases, from the cluster's first neuron. Empty if the model has none.
-    pub biases: &'a [f32],
+    pub biases: NeuronBiases<'a>,
     pub routes: &'a [Route],
 }
 
@@ -65,7 +64,7 @@ impl Prefill<'_> {
 
     fn dense<'a>(&'a self, lease: &'a Lease, routes: &'a Routes) -> DenseCluster<'a> {
         let info = lease.entry();
-        let (biases, routes) = (self.ffn.gate_biases(&info), routes.to(info.expert));
+        let (biases, routes) = (self.ffn.biases(&info), routes.to(info.expert));
         DenseCluster { matrices: lease.matrices(), biases, routes }
     }
 
@@ -81,19 +80,20 @@ impl Prefill<'_> {
             if first >= down.columns() {
                 return;
             }
-            let biases = cluster.biases.get(first..).unwrap_or_default();
+            let biases = cluster.biases.starting_at(first);
             let matrices = 1 + usize::from(shape.activation.has_up());
             let mut outputs = [[[0.0; BLOCK]; MAX_INPUTS]; 2];
             for (tile, routes) in cluster.routes.chunks(MAX_INPUTS).enumerate() {
                 for (weights, outputs) in [gate, up].into_iter().zip(&mut outputs[..matrices]) {
-                    let input = |visit: usize| input.row(routes[visit].row);
+                    let input = |visit: usize| input.row(routes[visit].input_row());
                     let weights = weights.rows(first..first + BLOCK);
                     multiply(kernels, weights, routes.len(), input, |visit, neuron, sums| {
                         outputs[visit][neuron..][..LANES].copy_from_slice(sums);
                     });
                 }
                 let [gates, ups] = outputs.each_mut().map(|outputs| &mut outputs[..routes.len()]);
-                gates.iter_mut().for_each(|gates| add_weighted(gates, 1.0, biases));
+                gates.iter_mut().for_each(|gates| add_weighted(gates, 1.0, biases.gates));
+                ups.iter_mut().for_each(|ups| add_weighted(ups, 1.0, biases.ups));
                 shape.activation.open(kernels, gates.as_flattened_mut());
                 for ((gates, ups), visit) in gates.iter().zip(&*ups).zip(tile * MAX_INPUTS..) {
                     pass.observe(Site::Gates, visit, first, gates);
@@ -128,7 +128,7 @@ impl Prefill<'_> {
                     #[inline(always)]
                     |visit, column, &outputs| {
                         // `outputs` is a copy, which cannot alias the stripe, so this vectorizes.
-                        let Route { row, weight, .. } = routes[visit];
+                        let (row, weight) = (routes[visit].sum_row(), routes[visit].weight);
                         add_weighted(&mut stripe.row(row)[column..][..LANES], weight, &outputs);
                     },
                 );
@@ -157,7 +157,7 @@ impl Prefill<'_> {
                 let neurons = Neurons::new(ffn, pass, info, lease.bundles());
                 for routes in routes.within(info.expert, band.rows()).chunks(TILE) {
                     let inputs: [_; TILE] = std::array::from_fn(|visit| {
-                        interleaved.row(routes[visit % routes.len()].row)
+                        interleaved.row(routes[visit % routes.len()].input_row())
                     });
                     let gates = &mut [[0.0; MAX_ROWS]; TILE][..routes.len()];
                     neurons.gates(all_of(&info), &inputs[..routes.len()], gates);

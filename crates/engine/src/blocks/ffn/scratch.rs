@@ -6,7 +6,7 @@ use kernels::{Activation, BLOCK, Grid, Interleaved, MAX_ROWS, SPAN};
 
 use super::neurons::PerBundle;
 use super::routing::{Route, Routes};
-use crate::format::{Architecture, Expert, Header};
+use crate::format::{Architecture, Expert, Ffn, Header};
 use crate::limits::MAX_DECODE_ROWS;
 use crate::ops::ScratchAllocator;
 use crate::pipeline::{Mask, NeededClusters};
@@ -28,6 +28,7 @@ pub(crate) struct FfnSizes {
     spans: usize,
     /// The floats in one cluster's output. A bundle's is padded to whole spans.
     output_width: usize,
+    has_shared_expert: bool,
 }
 
 impl FfnSizes {
@@ -38,10 +39,10 @@ impl FfnSizes {
         let shape = &header.architecture;
         let layers = || header.layers.iter().map(|layer| &layer.ffn.experts);
         let clusters = |expert: &Expert| expert.all_clusters().count();
-        let in_largest_experts = |experts: &Vec<Expert>| {
-            let mut counts: Vec<_> = experts.iter().map(clusters).collect();
+        let for_row = |ffn: &Ffn| {
+            let mut counts: Vec<_> = ffn.experts.iter().map(clusters).collect();
             counts.sort_unstable();
-            counts.iter().rev().take(shape.active_experts).sum()
+            counts.iter().rev().take(ffn.experts_per_token(shape)).sum()
         };
         let has_bundles = header.experts().any(|expert| expert.cold.is_some());
         let spans = if has_bundles { shape.width().div_ceil(SPAN) } else { 0 };
@@ -50,10 +51,11 @@ impl FfnSizes {
             cluster_neurons: largest(header.clusters().map(|cluster| cluster.neurons)),
             clusters_in_layer: largest(layers().map(|experts| experts.iter().map(clusters).sum())),
             clusters_in_expert: largest(header.experts().map(clusters)),
-            clusters_for_row: largest(layers().map(in_largest_experts)),
+            clusters_for_row: largest(header.layers.iter().map(|layer| for_row(&layer.ffn))),
             predictor_rank: largest(header.experts().filter_map(Expert::predictor).map(|p| p.rank)),
             spans,
             output_width: shape.width().max(spans * SPAN),
+            has_shared_expert: header.layers.iter().any(|layer| layer.ffn.shared.is_some()),
         }
     }
 
@@ -62,9 +64,11 @@ impl FfnSizes {
         Self { experts, ..Self::default() }
     }
 
-    /// The floats that a worker needs: for a cluster's output, or for its gates and ups in decode.
+    /// The floats that a worker needs: for a cluster's output, for one beside a shared expert's, or
+    /// for a cluster's gates and ups in decode.
     pub fn worker_floats(self) -> usize {
-        self.output_width.max(2 * MAX_DECODE_ROWS * self.cluster_neurons)
+        (self.output_width * (1 + usize::from(self.has_shared_expert)))
+            .max(2 * MAX_DECODE_ROWS * self.cluster_neurons)
     }
 
     /// The blocks that a worker needs, for a cluster's activations in decode.
@@ -155,7 +159,8 @@ impl FfnScratch {
                 whole: memory.vec(clusters_in_layer),
                 scattered: memory.vec(clusters_in_layer),
             },
-            interleaved: memory.grid(rows, sizes.spans),
+            interleaved: memory
+                .grid(rows * (1 + usize::from(sizes.has_shared_expert)), sizes.spans),
             prediction: Prediction {
                 raw_input: memory.grid(MAX_DECODE_ROWS, shape.width() / BLOCK),
                 middle: memory.grid(MAX_DECODE_ROWS, predictor_rank),

@@ -5,11 +5,11 @@ use platform::Team;
 
 use super::hybrid::GpuWork;
 use super::scratch::FfnScratch;
-use super::weights::Ffn;
+use super::weights::{Ffn, Shared};
 use super::{decode, predictor, prefill};
 use crate::error::{Interrupt, Result};
 use crate::limits::MAX_DECODE_ROWS;
-use crate::ops::{Pass, Predictors, Site, Stream, add_weighted};
+use crate::ops::{Pass, Predictors, Site, Stream, add_weighted, quantize_input};
 use crate::pipeline::{ClusterPipeline, FfnStore, LayerDemand};
 
 /// If the router reads the layer's input, starts the experts' reads before the mixer runs.
@@ -23,7 +23,7 @@ pub(crate) fn route_early(
 ) {
     let Some(router) = ffn.router.as_ref().filter(|router| router.is_early) else { return };
     team.share(scratch.expert_scores.rows_mut(0..pass.rows).enumerate(), |(row, scores), _| {
-        router.score(pass.kernels, stream.residual.row(row), scores);
+        router.score(pass, stream.residual.row(row), scores);
     });
     route(ffn, pass, scratch, pipeline);
 }
@@ -42,13 +42,33 @@ pub(crate) fn read_input(
     let rows = scratch.expert_scores.rows_mut(0..pass.rows).enumerate();
     ffn.norm.fill_input(team, pass, stream, rows, &ffn.column_scales, |row, scores, normalized| {
         pass.observe(Site::FfnInput, row, 0, normalized);
-        late_router.inspect(|router| router.score(pass.kernels, normalized, scores));
+        if let Some(router) = late_router.filter(|router| router.norm.is_none()) {
+            router.score(pass, normalized, scores);
+        }
+        if let Some(shared) = ffn.shared.as_ref().filter(|shared| !shared.gate.is_empty()) {
+            scores[ffn.routed()] = pass.kernels.dot_f16(&shared.gate, normalized);
+        }
     });
+    if let Some(router) = late_router
+        && let Some(norm) = &router.norm
+    {
+        let rows = scratch.expert_scores.rows_mut(0..pass.rows).enumerate();
+        team.share(rows, |(row, scores), worker| {
+            let normalized = &mut pass.worker(worker).floats[..stream.residual.width()];
+            norm.apply(pass, stream.residual.row(row), normalized);
+            router.score(pass, normalized, scores);
+        });
+    }
     if ffn.router.is_none() || late_router.is_some() {
         route(ffn, pass, scratch, pipeline);
     }
+    ffn.shared.iter().for_each(|shared| fill_shared_input(ffn, shared, team, pass, stream));
+    let input_rows = if ffn.shared.is_some() { 2 * pass.rows } else { pass.rows };
+    if ffn.post_norm.is_some() {
+        stream.branch.rows_mut(0..input_rows).for_each(|row| row.fill(0.0));
+    }
     if ffn.has_bundles {
-        team.share(scratch.interleaved.rows_mut(0..pass.rows).enumerate(), |(row, spans), _| {
+        team.share(scratch.interleaved.rows_mut(0..input_rows).enumerate(), |(row, spans), _| {
             interleave(stream.input.row(row), spans);
         });
     }
@@ -66,16 +86,29 @@ pub(crate) fn read_input(
     Ok(())
 }
 
-/// Computes the clusters that the rows were routed to, and adds their outputs to the residual.
+/// Fills the rows of the stream's input that follow the batch's.
+fn fill_shared_input(ffn: &Ffn, shared: &Shared, team: &Team, pass: Pass, stream: &mut Stream) {
+    let Stream { residual, input, .. } = stream;
+    let norm = shared.norm.as_ref().unwrap_or(&ffn.norm);
+    team.share(input.rows_mut(pass.rows..2 * pass.rows).enumerate(), |(row, blocks), worker| {
+        let normalized = &mut pass.worker(worker).floats[..residual.width()];
+        norm.apply(pass, residual.row(row), normalized);
+        pass.observe(Site::SharedInput, row, 0, normalized);
+        quantize_input(pass.kernels, normalized, &shared.column_scales, blocks);
+    });
+}
+
+/// Computes the clusters that the rows were routed to, and adds up their outputs.
 pub(crate) fn add_clusters(
     ffn: &Ffn,
     team: &Team,
     pass: Pass,
-    Stream { input, residual: sums, .. }: &mut Stream,
+    Stream { input, residual, branch, .. }: &mut Stream,
     scratch: &mut FfnScratch,
     store: &FfnStore,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
+    let sums = ffn.sums(residual, branch);
     let on_gpu = GpuWork::start(ffn, pass, input, scratch, &store.clusters)?;
     if pass.rows <= MAX_DECODE_ROWS {
         decode::compute_partials(ffn, team, pass, input, scratch, store, interrupt)?;
@@ -89,10 +122,41 @@ pub(crate) fn add_clusters(
     Ok(())
 }
 
-pub(crate) fn add_biases(ffn: &Ffn, pass: Pass, residual: &mut Grid<f32>) {
-    for row in residual.rows_mut(0..pass.rows) {
+/// Adds the biases to the clusters' sum, and takes that through any norms into the residual stream.
+pub(crate) fn finish(
+    ffn: &Ffn,
+    team: &Team,
+    pass: Pass,
+    stream: &mut Stream,
+    scratch: &FfnScratch,
+) {
+    let sums = ffn.sums(&mut stream.residual, &mut stream.branch);
+    for row in sums.rows_mut(0..pass.rows) {
         add_weighted(row, pass.shape.residual_scale, &ffn.output_biases);
     }
+    for (index, expert) in ffn.experts.iter().enumerate().filter(|_| ffn.has_expert_biases) {
+        for route in scratch.routes.to(index) {
+            for row in sums.rows_mut(route.sum_row()..route.sum_row() + 1) {
+                add_weighted(row, route.weight, &expert.output_biases);
+            }
+        }
+    }
+    let Some(post_norm) = &ffn.post_norm else { return };
+    let Some([routed_norm, shared_norm]) =
+        ffn.shared.as_ref().and_then(|own| own.post_norms.as_ref())
+    else {
+        return post_norm.add_branch(team, pass, stream);
+    };
+    let Stream { residual, branch, .. } = stream;
+    team.share(residual.rows_mut(0..pass.rows).enumerate(), |(row, residual), worker| {
+        let floats = &mut pass.worker(worker).floats[..2 * residual.len()];
+        let (both, other) = floats.split_at_mut(residual.len());
+        routed_norm.apply(pass, branch.row(row), both);
+        shared_norm.apply(pass, branch.row(pass.rows + row), other);
+        add_weighted(both, 1.0, other);
+        post_norm.apply(pass, both, other);
+        add_weighted(residual, 1.0, other);
+    });
 }
 
 /// Chooses the experts from `scratch.expert_scores`, and tells the pipeline what they need.
@@ -123,18 +187,18 @@ fn guess_experts(
     pipeline: &ClusterPipeline,
 ) {
     let Some(router) = &next.router else { return };
-    let (experts, top_k) = (next.experts.len(), pass.shape.active_experts);
+    let (experts, top_k) = (next.routed(), pass.shape.active_experts);
     let (scores, votes) = (&mut guessed_scores[..experts], &mut guess_votes[..experts]);
     votes.fill(0.0);
     for row in (0..pass.rows).map(|row| residual.row(row)) {
         if router.is_early {
-            router.score(pass.kernels, row, scores);
+            router.score(pass, row, scores);
         } else {
             let normalized = &mut pass.worker(0).floats[..row.len()];
-            next.norm.apply(pass, row, normalized);
-            router.score(pass.kernels, normalized, scores);
+            router.norm.as_ref().unwrap_or(&next.norm).apply(pass, row, normalized);
+            router.score(pass, normalized, scores);
         }
-        for (rank, expert) in routes.favourites(scores, top_k).enumerate() {
+        for (rank, expert) in routes.likeliest(router, scores, top_k).enumerate() {
             votes[expert] += (top_k - rank) as f32;
         }
     }

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use kernels::{Kernels, f16};
+use kernels::{Grid, f16};
 
-use crate::format::{self, Architecture, Mixing};
+use super::router::Router;
+use crate::blocks::Assembly;
+use crate::format;
 use crate::limits::MAX_DECODE_ROWS;
 use crate::offload::{Gpu, LayerOnGpu};
 use crate::ops::{FixedSegment, HeldMatrix, Norm, Pass, Values};
@@ -20,7 +22,13 @@ pub(crate) struct Ffn {
     pub column_scales: Values<f32>,
     pub output_biases: Values<f32>,
     pub(super) router: Option<Router>,
+    /// The routed experts, and then any shared one.
     pub(super) experts: Vec<Expert>,
+    pub(super) shared: Option<Shared>,
+    /// If there is one, the experts add to the stream's branch and not to its residual.
+    pub post_norm: Option<Norm>,
+    /// Whether any expert has output biases of its own.
+    pub has_expert_biases: bool,
     /// Whether any neurons are stored singly, as bundles.
     pub has_bundles: bool,
     /// Whether the model has a mixture in any layer.
@@ -30,17 +38,37 @@ pub(crate) struct Ffn {
     gpu: Option<Arc<Gpu>>,
 }
 
-pub(super) struct Router {
-    /// One row for each expert.
-    weights: Values<f16>,
-    /// Whether it reads the layer's raw input, before attention. If not, it reads the FFN's.
-    pub is_early: bool,
-    pub mixing: Mixing,
+/// [`format::Shared`] explains the fields.
+pub(super) struct Shared {
+    pub norm: Option<Norm>,
+    pub column_scales: Values<f32>,
+    pub gate: Values<f16>,
+    pub post_norms: Option<[Norm; 2]>,
+}
+
+/// What is added to the outputs of some neurons' rows, from the first neuron on. A list is empty if
+/// the model has no such biases.
+#[derive(Clone, Copy, Default)]
+pub struct NeuronBiases<'a> {
+    /// For the gate rows.
+    pub gates: &'a [f32],
+    /// For the up rows.
+    pub ups: &'a [f32],
+}
+
+impl NeuronBiases<'_> {
+    /// The biases from the `first` of these neurons on.
+    pub fn starting_at(self, first: usize) -> Self {
+        let [gates, ups] = [self.gates, self.ups].map(|all| all.get(first..).unwrap_or_default());
+        Self { gates, ups }
+    }
 }
 
 pub(super) struct Expert {
-    /// Added to each gate's input, in the stored order of the neurons.
-    biases: Values<f32>,
+    /// In the stored order of the neurons.
+    gate_biases: Values<f32>,
+    up_biases: Values<f32>,
+    pub output_biases: Values<f32>,
     /// For each bundle, the magnitude up to which its gate's output counts as 0. This is lossy.
     pub thresholds: Values<f32>,
     pub predictor: Option<Predictor>,
@@ -68,39 +96,53 @@ pub(super) struct PredictorMatrices {
 }
 
 impl Ffn {
-    /// The FFN of `layers[layer]`.
-    pub fn new(
-        shape: &Architecture,
-        layers: &[format::Layer],
-        layer: usize,
-        fixed: &FixedSegment,
-        gpu: Option<&Arc<Gpu>>,
-    ) -> Self {
+    /// The FFN of the layer with this index. `None` if it has none.
+    pub fn new(Assembly { shape, layers, fixed, gpu, .. }: Assembly, layer: usize) -> Option<Self> {
         let format::Layer { ffn, ffn_norm, .. } = &layers[layer];
-        let router = |router: format::Router| Router {
-            weights: fixed.values(router.weights),
-            is_early: router.early,
-            mixing: router.mixing,
+        let norm = |extent| Norm::new(extent, fixed);
+        let shared = |shared: format::Shared| Shared {
+            norm: shared.norm.map(norm),
+            column_scales: fixed.values(shared.column_scales),
+            gate: fixed.values(shared.gate),
+            post_norms: shared.post_norms.map(|both| both.map(norm)),
         };
         let expert = |expert| Expert::new(expert, shape.width(), fixed);
         let is_read_whole = |layer: &format::Layer| matches!(&layer.ffn.experts[..], [only] if only.predictor().is_none());
-        Self {
+        Some(Self {
             layer,
-            norm: Norm::new(*ffn_norm, fixed),
+            norm: norm((*ffn_norm)?),
             column_scales: fixed.values(ffn.column_scales),
             output_biases: fixed.values(ffn.output_biases),
-            router: ffn.router.map(router),
+            router: ffn.router.map(|router| Router::new(router, fixed)),
+            shared: ffn.shared.map(shared),
+            post_norm: ffn.post_norm.map(norm),
+            has_expert_biases: ffn.experts.iter().any(|expert| expert.output_biases.is_some()),
             experts: ffn.experts.iter().map(expert).collect(),
             has_bundles: ffn.experts.iter().any(|expert| expert.cold.is_some()),
             model_has_mixtures: layers.iter().any(|layer| layer.ffn.router.is_some()),
             next_is_read_whole: layers.get(layer + 1).is_some_and(is_read_whole),
             gpu: gpu.cloned(),
-        }
+        })
     }
 
-    /// The gate biases, starting at this cluster's first neuron. Empty if the model has none.
-    pub fn gate_biases(&self, cluster: &ClusterInfo) -> &[f32] {
-        self.experts[cluster.expert].biases.get(cluster.first_neuron..).unwrap_or_default()
+    /// The number of experts that are not shared, which is also the index of a shared one.
+    pub fn routed(&self) -> usize {
+        self.experts.len() - usize::from(self.shared.is_some())
+    }
+
+    /// The one of a stream's two grids that the experts add to.
+    pub fn sums<'a>(
+        &self,
+        residual: &'a mut Grid<f32>,
+        branch: &'a mut Grid<f32>,
+    ) -> &'a mut Grid<f32> {
+        if self.post_norm.is_some() { branch } else { residual }
+    }
+
+    /// The biases of a cluster's neurons.
+    pub fn biases(&self, cluster: &ClusterInfo) -> NeuronBiases<'_> {
+        let Expert { gate_biases, up_biases, .. } = &self.experts[cluster.expert];
+        NeuronBiases { gates: gate_biases, ups: up_biases }.starting_at(cluster.first_neuron)
     }
 
     /// What to read while this layer runs, given how many of its experts the `pass` uses.
@@ -132,14 +174,6 @@ impl Ffn {
     }
 }
 
-impl Router {
-    pub fn score(&self, kernels: Kernels, input: &[f32], scores: &mut [f32]) {
-        for (score, weights) in scores.iter_mut().zip(self.weights.chunks_exact(input.len())) {
-            *score = kernels.dot_f16(weights, input);
-        }
-    }
-}
-
 impl Expert {
     fn new(expert: &format::Expert, width: usize, fixed: &FixedSegment) -> Self {
         let predictor = |stored: &format::Predictor| Predictor {
@@ -152,7 +186,9 @@ impl Expert {
         };
         let bundled = expert.cold.iter().flat_map(|cold| &cold.clusters);
         Self {
-            biases: fixed.values(expert.biases),
+            gate_biases: fixed.values(expert.biases),
+            up_biases: fixed.values(expert.up_biases),
+            output_biases: fixed.values(expert.output_biases),
             thresholds: fixed.values(expert.cold.as_ref().and_then(|cold| cold.thresholds)),
             predictor: expert.predictor().map(predictor),
             dense_clusters: expert.clusters.len(),

@@ -1,6 +1,6 @@
-//! The prompt cache's folder, which has one file for each frame. Every call here blocks.
+//! The prompt cache's folder, which has one file for each piece of a state. Every call here blocks.
 //!
-//! A file is named by its key. It holds that key, the frame's tiles, and the CRC-32 of both.
+//! A file is named by its key. It holds that key, the piece's cells, and the CRC-32 of both.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io;
@@ -8,46 +8,52 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-/// A SHA-256 of everything that made a frame.
+/// A SHA-256 of everything that made a piece.
 pub(super) type Key = [u8; 32];
+
+/// What a piece's file is called, and how large it must be.
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub key: Key,
+    pub file_bytes: u64,
+}
 
 const EXTENSION: &str = "kv";
 /// The permission bits of the group and of others.
 const NOT_THE_OWNER: u32 = 0o077;
 
 #[derive(Clone)]
-pub(super) struct FrameFiles {
+pub(super) struct PieceFiles {
     pub folder: PathBuf,
-    /// The size of each of this model's files.
-    pub file_bytes: u64,
+
     /// A random number, which tells these unfinished files from those of other models and processes.
     pub writer: u64,
 }
 
-impl FrameFiles {
+impl PieceFiles {
     pub fn create_folder(&self) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)
     }
 
-    /// `None` unless the frame has a file that could be one of ours.
-    pub fn open(&self, key: &Key) -> Option<File> {
+    /// `None` unless the piece has a file that could be one of ours.
+    pub fn open(&self, Entry { key, file_bytes }: &Entry) -> Option<File> {
         let path = self.path(key);
         let found = fs::symlink_metadata(&path).ok()?;
         let is_private = found.is_file() && found.mode() & NOT_THE_OWNER == 0;
-        (is_private && found.len() == self.file_bytes).then(|| File::open(path).ok())?
+        (is_private && found.len() == *file_bytes).then(|| File::open(path).ok())?
     }
 
-    /// Sets the time by which a frame's file is evicted. Returns whether there is such a file.
-    pub fn touch(&self, key: &Key, used: SystemTime) -> bool {
-        self.open(key).inspect(|file| drop(file.set_modified(used))).is_some()
+    /// Sets the time by which a piece's file is evicted. Returns whether there is such a file.
+    pub fn touch(&self, entry: &Entry, used: SystemTime) -> bool {
+        self.open(entry).inspect(|file| drop(file.set_modified(used))).is_some()
     }
 
-    /// Deletes a frame's file. It fails if another process has deleted the file first.
+    /// Deletes a piece's file. It fails if another process has deleted the file first.
     pub fn remove(&self, key: &Key) -> io::Result<()> {
         fs::remove_file(self.path(key))
     }
 
-    /// Starts a frame's file, under another name until [`Self::publish`].
+    /// Starts a piece's file, under another name until [`Self::publish`].
     pub fn create(&self, key: &Key) -> io::Result<File> {
         self.create_folder()?;
         drop(self.abandon(key));
@@ -75,16 +81,16 @@ impl FrameFiles {
         fs::remove_file(self.unfinished_path(key))
     }
 
-    /// Removes the frames that were used longest ago, of any model, until the rest take at most
-    /// `most_bytes`. It spares `kept`, and every file that is not a frame's.
-    pub fn trim(&self, most_bytes: u64, kept: &[Key]) -> io::Result<()> {
-        let kept: Vec<_> = kept.iter().map(|key| self.path(key)).collect();
-        let frames = fs::read_dir(&self.folder)?.flatten().filter(|entry| is_frame(&entry.path()));
-        let mut frames =
-            Vec::from_iter(frames.filter_map(|e| Some((e.metadata().ok()?, e.path()))));
-        frames.sort_unstable_by_key(|(found, _)| found.modified().ok());
-        let mut total: u64 = frames.iter().map(|(found, _)| found.len()).sum();
-        for (found, path) in frames.iter().filter(|(_, path)| !kept.contains(path)) {
+    /// Removes the pieces that were used longest ago, of any model, until the rest take at most
+    /// `most_bytes`. It spares `kept`, and every file that is not a piece's.
+    pub fn trim(&self, most_bytes: u64, kept: &[Entry]) -> io::Result<()> {
+        let kept: Vec<_> = kept.iter().map(|entry| self.path(&entry.key)).collect();
+        let pieces = fs::read_dir(&self.folder)?.flatten().filter(|entry| is_piece(&entry.path()));
+        let mut pieces =
+            Vec::from_iter(pieces.filter_map(|e| Some((e.metadata().ok()?, e.path()))));
+        pieces.sort_unstable_by_key(|(found, _)| found.modified().ok());
+        let mut total: u64 = pieces.iter().map(|(found, _)| found.len()).sum();
+        for (found, path) in pieces.iter().filter(|(_, path)| !kept.contains(path)) {
             if total <= most_bytes {
                 break;
             }
@@ -106,8 +112,8 @@ impl FrameFiles {
     }
 }
 
-/// Whether `path` is named as a frame's file is, finished or not.
-fn is_frame(path: &Path) -> bool {
+/// Whether `path` is named as a piece's file is, finished or not.
+fn is_piece(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     let key = name.split('.').next().unwrap_or_default();
     let is_key = key.len() == 2 * size_of::<Key>() && key.bytes().all(|c| c.is_ascii_hexdigit());

@@ -1,0 +1,190 @@
+//! Multi-head latent attention (MLA), over a cache of latent vectors.
+//!
+//! Keys and values are never expanded. Each query is taken into the latent space instead, and what
+//! it attended to is taken out again.
+
+use kernels::{
+    Activation, BLOCK, Grid, LANES, LatentTile, MAX_INPUTS, MAX_QUERIES, Queries, normalize_heads,
+    padded, rotate,
+};
+use platform::Team;
+
+use super::scratch::MixerScratch;
+use super::sweeps::{Sweep, rows_by_frame, sweeps};
+use crate::blocks::Assembly;
+use crate::error::Result;
+use crate::format::{self, Heads, Tensor};
+use crate::ops::{
+    Batch, HeldMatrix, Linear, Output, Pass, Rope, Values, Worker, multiply, quantize_input,
+};
+use crate::state::{FRAME_POSITIONS, StatePool, Tiles};
+
+/// A projected row has the queries' latent vector, the cached one and the rotated key, each padded.
+pub(super) struct Latent {
+    layout: LatentTile,
+    query_rank: usize,
+    plain_dim: usize,
+    value_dim: usize,
+    /// The gains for the queries' latent vector, and then for the cached one.
+    norms: Values<f32>,
+    norm_epsilon: f32,
+    queries: Linear,
+    /// One for each head.
+    keys: Vec<HeldMatrix>,
+    /// One for each head.
+    values: Vec<HeldMatrix>,
+    rope: Rope,
+    tiles: Tiles,
+}
+
+impl Latent {
+    /// The attention of the `index`-th layer, which is `stored` so.
+    pub fn new(stored: &format::Latent, assembly: Assembly, index: usize) -> Self {
+        let Assembly { shape, state, rope, fixed, .. } = assembly;
+        let held = |tensors: &[Tensor], columns| {
+            let matrix =
+                |&tensor| fixed.matrix(tensor, padded(columns)).expect("it is always held");
+            tensors.iter().map(matrix).collect()
+        };
+        Self {
+            layout: stored.tile(shape),
+            query_rank: stored.query_rank,
+            plain_dim: stored.plain_dim,
+            value_dim: stored.value_dim,
+            norms: fixed.values(stored.norms),
+            norm_epsilon: stored.norm_epsilon,
+            queries: Linear::in_memory(&stored.queries, padded(stored.query_rank), fixed),
+            keys: held(&stored.keys, stored.plain_dim),
+            values: held(&stored.values, stored.rank),
+            rope: rope.clone(),
+            tiles: state.layers[index].heads,
+        }
+    }
+
+    /// Writes every row's latent vector and rotated key into its sequence's frames.
+    pub fn remember(
+        &self,
+        pass: Pass,
+        batch: &Batch,
+        MixerScratch { projected, angles, .. }: &mut MixerScratch,
+        pool: &mut StatePool,
+    ) {
+        let (layout @ LatentTile { rank, rotary_dim }, mut fits) = (self.layout, true);
+        angles.fill(&self.rope, batch);
+        let cached = &mut pass.worker(0).floats[..layout.row_width()];
+        cached.fill(0.0);
+        for member in batch.members() {
+            for (frame, rows) in rows_by_frame(member) {
+                let frame = batch.frames(member, self.tiles.kind)[frame];
+                let tile = pool.tiles_mut(frame, self.tiles).next().expect("there is one tile");
+                for row in rows {
+                    let (latent, key) = projected.row(row)[padded(self.query_rank)..]
+                        .split_at(layout.value_width());
+                    cached[..rank].copy_from_slice(&latent[..rank]);
+                    let gains = &self.norms[self.query_rank..];
+                    normalize_heads(&mut cached[..rank], gains, self.norm_epsilon);
+                    let rotated = &mut cached[layout.value_width()..];
+                    rotate(&key[..rotary_dim], angles.of(&self.rope, row), 1.0, rotated);
+                    fits &= layout.store(tile, member.position(row) % FRAME_POSITIONS, cached);
+                }
+            }
+        }
+        pool.has_clamped |= !fits;
+    }
+
+    /// Has every row attend to its sequence, up to its position. It overwrites `inputs`.
+    pub fn attend(
+        &self,
+        team: &Team,
+        pass: Pass,
+        batch: &Batch,
+        scratch: &mut MixerScratch,
+        pool: &StatePool,
+        inputs: &mut Grid<Activation>,
+    ) -> Result<()> {
+        let MixerScratch { projected, angles, attended, head_outputs, absorbed, .. } = scratch;
+        let Self { layout, plain_dim, query_rank, .. } = *self;
+        let (heads, width, dim) = (self.keys.len(), layout.value_width(), layout.rotary_dim);
+
+        team.share(
+            projected.rows_mut(0..pass.rows).zip(inputs.rows_mut(0..pass.rows)),
+            |(row, blocks), _| {
+                let (latent, padding) = row[..padded(query_rank)].split_at_mut(query_rank);
+                normalize_heads(latent, &self.norms[..query_rank], self.norm_epsilon);
+                padding.fill(0.0);
+                let scales = &self.queries.column_scales;
+                quantize_input(pass.kernels, &mut row[..padded(query_rank)], scales, blocks);
+            },
+        );
+        let queries = &mut *head_outputs;
+        let scaled = Output::Replace { scale: pass.shape.attention_scale };
+        self.queries.apply(team, pass, inputs, queries, scaled)?;
+        let plain = |row, head| &queries.row(row)[head * plain_dim..][..plain_dim];
+        multiply_heads(team, pass, &self.keys, plain, absorbed);
+
+        angles.fill(&self.rope, batch);
+        let tasks =
+            sweeps(Heads { queries: heads, keys: 1, dim }, batch, team.threads(), width, attended);
+        team.share(tasks, |Sweep { member, queries: numbers, outputs, .. }, worker| {
+            let rows = &mut pass.worker(worker).floats[..numbers.len() * layout.row_width()];
+            let visible = &mut [0; MAX_QUERIES][..numbers.len()];
+            let places = rows.chunks_exact_mut(layout.row_width()).zip(&mut *visible);
+            for (number, (query, visible)) in numbers.zip(places) {
+                let (row, head) = (number / heads, number % heads);
+                let (latent, rotated) = query.split_at_mut(width);
+                latent.copy_from_slice(&absorbed.row(row)[head * width..][..width]);
+                let rotary = &queries.row(row)[padded(heads * plain_dim) + head * dim..][..dim];
+                rotated.fill(0.0);
+                rotate(rotary, angles.of(&self.rope, row), 1.0, rotated);
+                *visible = member.position(row) + 1;
+            }
+            let frames = batch.frames(member, self.tiles.kind);
+            let tile = |frame: usize| pool.tile(frames[frame], self.tiles, 0);
+            pass.kernels.attend_latent(layout, Queries::plain(rows, visible), &tile, outputs);
+        });
+
+        let latent = |row: usize, head: usize| &attended[(row * heads + head) * width..][..width];
+        multiply_heads(team, pass, &self.values, latent, head_outputs);
+        Ok(())
+    }
+
+    /// Puts a row's heads side by side.
+    pub fn output(&self, row: usize, scratch: &MixerScratch, gathered: &mut [f32]) {
+        let heads = scratch.head_outputs.row(row).chunks(padded(self.value_dim));
+        for (values, head) in
+            gathered.chunks_exact_mut(self.value_dim).zip(heads.take(self.values.len()))
+        {
+            values.copy_from_slice(&head[..self.value_dim]);
+        }
+    }
+}
+
+/// Multiplies each head's matrix by `input(row, head)`, for every row. The heads' outputs lie side by
+/// side, with their padding.
+fn multiply_heads<'a>(
+    team: &Team,
+    pass: Pass,
+    matrices: &[HeldMatrix],
+    input: impl Fn(usize, usize) -> &'a [f32] + Sync,
+    outputs: &mut Grid<f32>,
+) {
+    let (height, columns) = (matrices[0].view().height(), matrices[0].view().columns());
+    let stripes = outputs.stripes(matrices.len() * height, height);
+    team.share(stripes.zip(matrices).enumerate(), |(head, (mut stripe, matrix)), worker| {
+        let Worker { floats, blocks } = &mut *pass.worker(worker);
+        let (padded_input, row_blocks) = (&mut floats[..columns], columns / BLOCK);
+        padded_input.fill(0.0);
+        for first in (0..pass.rows).step_by(MAX_INPUTS) {
+            let count = MAX_INPUTS.min(pass.rows - first);
+            for (row, blocks) in (first..first + count).zip(blocks.chunks_exact_mut(row_blocks)) {
+                let values = input(row, head);
+                padded_input[..values.len()].copy_from_slice(values);
+                pass.kernels.quantize(padded_input, blocks);
+            }
+            let rounded = |index: usize| &blocks[index * row_blocks..][..row_blocks];
+            multiply(pass.kernels, matrix.view(), count, rounded, |index, column, sums| {
+                stripe.row(first + index)[column..][..LANES].copy_from_slice(sums);
+            });
+        }
+    });
+}
