@@ -7,7 +7,7 @@ import argparse
 import contextlib
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cap
@@ -42,6 +42,7 @@ class Work:
     prompt_tokens: int = 128
     context: int = 512
     compares_logits: bool = False
+    kernels: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def compare(work: Work, sides: list[Side], rounds: int, threads: int) -> publish
     """Each ratio is the median over the pairs of bursts, and then their quartiles."""
     prompt, ids = models.prompt(sides[0].file, work.prompt_tokens)
     job = {"prompt": prompt, "ids": ids, "context": work.context}
-    job |= {"tokens": BURST_TOKENS, "threads": threads}
+    job |= {"tokens": BURST_TOKENS, "threads": threads, "loading": {"kernels": work.kernels}}
     pairs = [pair for number in range(rounds) for pair in paired_bursts(sides, work, job, number)]
 
     row = {"model": work.name, "cap": f"{work.cap_mib} MiB" if work.cap_mib else "none"}
@@ -114,6 +115,7 @@ def main(command_line: list[str] | None = None) -> None:
         "--bursts", type=int, default=6, help="for each side in a round; long has 1"
     )
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--kernels", default="auto", help="the instruction set of both sides")
     parser.add_argument(
         "--own-files", action="store_true", help="this installation runs its own last q4 files"
     )
@@ -130,7 +132,8 @@ def main(command_line: list[str] | None = None) -> None:
         if name == "moe":
             parts["long"] = Work(name, None, bursts=1, prompt_tokens=4000, context=8192)
         for work in (work for part, work in parts.items() if arguments.only in (None, part)):
-            rows.append(compare(work, sides, arguments.rounds, arguments.threads))
+            chosen = replace(work, kernels=arguments.kernels)
+            rows.append(compare(chosen, sides, arguments.rounds, arguments.threads))
             publish.print_last(rows)
 
 

@@ -188,6 +188,35 @@ pub(super) fn gemv<F: Format, const N: usize>(
     sums[0]
 }
 
+/// Adds a block's products with inputs to rows, which have other words for each side. The sides
+/// share no loads, so each in turn keeps its weights in registers while all the inputs pass.
+///
+/// # Safety
+/// The CPU must have AVX2 and FMA, and each input must have an operand at `index`.
+#[inline(always)]
+unsafe fn accumulate_by_side<F: Format, const N: usize>(
+    format: F,
+    block: &F::Block,
+    scales: &BlockScales<[__m256; 2]>,
+    inputs: &[&[Operand<N>]],
+    index: usize,
+    sums: &mut [Sums],
+) {
+    // SAFETY: the caller vouches for the features and for the index.
+    two!(|side| unsafe {
+        let load = |plane| load_side::<F>(block, plane, side);
+        let weights = eight!(|quad| unpack(format, load, quad));
+        let scales = scales.select(|both| Floats(both[side]));
+        for (input, sums) in inputs.iter().zip(&mut *sums) {
+            let input = input.get_unchecked(index);
+            let mut dots = PartialDots::<F>::new(input, side);
+            eight!(|quad| dots.add(quad, weights[quad], spread(&input.quads[quad], side)));
+            let sum = &mut sums.0.as_chunks_mut::<8>().0[side];
+            *sum = cast(scales.add(F::SCALES, dots.finish(input, side), Floats(cast(*sum))).0);
+        }
+    });
+}
+
 /// The inputs that GEMM takes past a block at a time. The sums of more would not fit the registers.
 const TILE: usize = 2;
 
@@ -201,8 +230,7 @@ pub(super) fn gemm<F: Format, const N: usize>(
     inputs: &[&[Operand<N>]],
     sums: &mut [Sums],
 ) {
-    let ((tiles, rest), (tile_sums, rest_sums)) =
-        (inputs.as_chunks::<TILE>(), sums.as_chunks_mut());
+    let (tiles, rest) = inputs.as_chunks::<TILE>();
     for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
         prefetch(units, panel.ahead);
         for (index, block) in (first..).zip(blocks) {
@@ -211,15 +239,20 @@ pub(super) fn gemm<F: Format, const N: usize>(
             // SAFETY: this function has AVX2 and FMA, `dispatch.rs` checked that each input is as
             // long as the panel, and the volatile loads are through references.
             unsafe {
+                if N > 1 {
+                    accumulate_by_side(format, block, &scales, inputs, index, sums);
+                    continue;
+                }
+                let (tile_sums, rest_sums) = sums.as_chunks_mut();
                 let unpacked = eight!(|quad| unpack_sides(format, block, quad));
                 // Volatile loads stay in their order. Left alone, the compiler gathers them and
                 // then spills the sums, which costs a few percent.
                 let weights = |quad: usize| two!(|side| read_volatile(&unpacked[quad][side]));
-                for (tile, sums) in tiles.iter().zip(&mut *tile_sums) {
+                for (tile, sums) in tiles.iter().zip(tile_sums) {
                     let tile = from_fn(|t| tile[t].get_unchecked(index));
                     accumulate::<F, N, TILE>(weights, &scales, tile, sums);
                 }
-                for (input, sums) in rest.iter().zip(&mut *rest_sums) {
+                for (input, sums) in rest.iter().zip(rest_sums) {
                     let input = [input.get_unchecked(index)];
                     accumulate::<F, N, 1>(weights, &scales, input, from_mut(sums));
                 }
