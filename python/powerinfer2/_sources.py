@@ -51,8 +51,9 @@ def convert(
         drop_shards: Download each shard only when it is needed, and delete it once it is converted.
             A GGUF file is converted as it downloads, and so needs none of this.
         skip_zeros: For a model with a squared ReLU, whether every expert skips the down columns of
-            its silent neurons. That is exact, and faster in RAM but slower from flash. By default
-            only shared experts do. `load` takes a file that was made with this by its path.
+            its silent neurons. The skipping changes no result, but such experts cannot keep a GGUF
+            file's blocks, and are rounded again. By default only shared experts skip, and none in
+            an import. `load` takes a file that was made with this by its path.
     """
     recipe = Recipe(
         weights=_arguments.choice("weights", weights, WEIGHTS),

@@ -28,6 +28,7 @@ impl ConversionJob {
         *, name, output, weights, sparsity=None, skip_zeros=None, calibration=None, reuse=false,
         memory=None
     ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         name: String,
         output: PathBuf,

@@ -11,7 +11,7 @@ use crate::quantize::{DIRECTIONS, Feedback, Guidance};
 /// A scale is at most this far from 1, so that a column which calibration missed is not lost.
 const REACH: f32 = 16.0;
 /// Each sum of squares is raised by this share of their mean, for the same reason.
-const FLOOR: f32 = 0.01;
+pub(crate) const FLOOR: f32 = 0.01;
 /// The share of the inputs' energy along their strongest directions that other text is trusted to
 /// have too. The rest counts as uncorrelated, which damps error feedback.
 const TRUST: f32 = 0.7;

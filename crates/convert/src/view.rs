@@ -161,6 +161,7 @@ impl Affine {
             self.of_each(1, end - height..end)
         })
     }
+
     /// The tensors of a PyTorch module.
     pub fn module(name: &str, shape: &[usize], biased: bool) -> Self {
         let biases = biased.then(|| View::whole(format!("{name}.bias"), &shape[..1]));

@@ -175,10 +175,15 @@ fn mixer_groups(layer: &Layer) -> (Vec<Group>, Group) {
     let widened = |weights: u64| {
         Allowance::new(4, if weights as f64 <= SMALL_SHARE * parameters { 8.5 } else { 4.5 })
     };
-    let values = layer.input.get(2).map_or(0, |module| module.weights.weights());
+    // Where there is no value matrix, the key matrix does its work too.
+    let value_index = layer.input.len().min(3) - 1;
+    let values = if value_index > 0 { layer.input[value_index].weights.weights() } else { 0 };
     let [query, key, value, of_output] = sensitivity::ATTENTION;
     let plain = Allowance::new(4, 4.5);
-    let roles = [(query, plain), (key, plain), (value, widened(values)), (query, plain)];
+    let mut roles = [(query, plain), (key, plain), (value, widened(values)), (query, plain)];
+    if value_index == 1 {
+        roles[1] = (key + value, widened(values));
+    }
     let inputs = inputs
         .zip(roles)
         .map(|(view, (sensitivity, allowance))| Group::of(view, sensitivity, allowance));

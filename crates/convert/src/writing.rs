@@ -43,7 +43,7 @@ pub(crate) struct Outline {
 ///
 /// A squared ReLU gets no predictors, which would not fit in memory for thousands of experts. Its
 /// bundles save only arithmetic then, and are larger than dense clusters. So by default they are for
-/// shared experts, which are never read from flash, and an import keeps its blocks instead.
+/// shared experts, which every token needs and the cache therefore keeps first, and an import keeps its blocks instead.
 pub(crate) fn bundling(
     blueprint: &Blueprint,
     weights: Weights,

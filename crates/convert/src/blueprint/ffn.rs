@@ -82,12 +82,13 @@ impl Ffn {
         blocks.chain(post_norm).chain(output_biases).chain(experts.iter().flat_map(Expert::views))
     }
 
-    /// The scalings are for the columns of gate and up: the routed experts', and a shared one's.
+    /// The scalings are for the columns of gate and up.
     pub fn write(
         &self,
         writer: &mut Writer,
         encodings: LayerEncodings,
-        [scaling, shared_scaling]: [Scaling; 2],
+        routed_scaling: Scaling,
+        shared_scaling: Scaling,
         activity: &mut dyn Activity,
     ) -> Result<format::Ffn> {
         if self.experts.is_empty() {
@@ -96,7 +97,7 @@ impl Ffn {
         let matrices: Vec<_> = self.experts.iter().map(Expert::matrices).collect();
         let (routed, shared_matrices) = matrices.split_at(self.routed().len());
         let bundling = activity.bundling();
-        let style = writer.cluster_style(routed, encodings.ffn, scaling, bundling.routed);
+        let style = writer.cluster_style(routed, encodings.ffn, routed_scaling, bundling.routed);
         let mut written = writer.clusters(routed, 0, &style, activity)?;
         let shared = self.shared.as_ref().map(|shared| {
             let own = writer.cluster_style(

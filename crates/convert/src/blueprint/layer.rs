@@ -112,7 +112,7 @@ impl Layer {
             output: writer.linear(&self.output, encodings.output, output)?,
             mixer_post_norm: writer.vectors(&self.mixer_post_norm)?,
             ffn_norm: self.ffn_norm.as_ref().map(|norm| writer.norm(norm)).transpose()?,
-            ffn: self.ffn.write(writer, encodings, [ffn, shared], activity)?,
+            ffn: self.ffn.write(writer, encodings, ffn, shared, activity)?,
             parallel: self.parallel,
             embedding_gate: embedding_gate
                 .map(|gate| gate.write(writer, encodings.other))

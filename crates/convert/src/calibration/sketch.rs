@@ -2,7 +2,7 @@
 
 use ndarray::{Array1, Array2, ArrayView2};
 
-use crate::columns::{Columns, Squares};
+use crate::columns::{Columns, FLOOR, Squares};
 use crate::linear_algebra::{orthonormalize, product};
 use crate::quantize::DIRECTIONS;
 
@@ -56,7 +56,7 @@ impl<'a> InputSketch<'a> {
         };
         let all = ArrayView2::from_shape((rows.len() / width, width), rows).expect("whole rows");
         // Column scales take care of large columns, so what counts is correlation and not size.
-        let sizes = Array1::from_vec(self.squares.relative(0.01).0);
+        let sizes = Array1::from_vec(self.squares.relative(FLOOR).0);
         let mut directions = all.slice_axis(ndarray::Axis(0), (..DIRECTIONS).into()).to_owned();
         for _ in 0..ITERATIONS {
             let mut mixtures: Array2<f32> = product(pool, (directions / &sizes).view(), all.t());

@@ -57,16 +57,30 @@ impl Checkpoint<'_> {
         Ok(vectors.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// Vectors one after another, with no padding.
+    /// Vectors one after another, with no padding. They stay floats, so any finite value will do.
     pub fn unpadded_vectors<'v>(
         &self,
         views: impl IntoIterator<Item = &'v View>,
     ) -> Result<Vec<f32>> {
-        let vectors = views.into_iter().map(|view| self.read(view, 0..view.rows.len(), 0..1));
+        let read =
+            |view: &View| self.within(f32::MAX, view, &Vec::from_iter(0..view.rows.len()), &[0]);
+        let vectors = views.into_iter().map(read);
         Ok(vectors.collect::<Result<Vec<_>>>()?.concat())
     }
 
     fn gather(&self, view: &View, rows: &[usize], columns: &[usize]) -> Result<Vec<f32>> {
+        // A larger weight would overflow a block's f16 scale.
+        self.within(f16::MAX.to_f32(), view, rows, columns)
+    }
+
+    /// The chosen values of a view, none of which may be further than `limit` from zero.
+    fn within(
+        &self,
+        limit: f32,
+        view: &View,
+        rows: &[usize],
+        columns: &[usize],
+    ) -> Result<Vec<f32>> {
         let (blocks, mut values) = (self.blocks(view)?, vec![0.0; rows.len() * columns.len()]);
         let mut rows = Selection::new(rows, view.rows.len(), columns.len());
         let columns = Selection::new(columns, view.columns(), 1);
@@ -85,9 +99,8 @@ impl Checkpoint<'_> {
                 values[place] = view.values.of(values[place]);
             }
         }
-        // A larger weight would overflow a block's f16 scale.
-        if !values.iter().fold(true, |sound, x| sound & (x.abs() <= f16::MAX.to_f32_const())) {
-            let why = format!("has NaN or a value beyond 65504 in {}", view.tensor);
+        if !values.iter().fold(true, |sound, x| sound & (x.abs() <= limit)) {
+            let why = format!("has NaN or a value beyond {limit:?} in {}", view.tensor);
             return Err(Error::checkpoint(&blocks.shard.path, why));
         }
         Ok(values)

@@ -54,6 +54,7 @@ const NAMES: MixtureNames =
 
 /// How one layer's heads differ from the config's.
 #[derive(Clone, Copy, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
 struct HeadChanges {
     head_dim: Option<usize>,
     num_key_value_heads: Option<usize>,
@@ -133,7 +134,10 @@ fn blueprint(config: &Settings, root: &Scope) -> Result<Blueprint> {
     let size = match has_experts {
         true => FfnSize {
             experts: config.get("num_experts")?,
-            neurons: config.get("moe_intermediate_size")?,
+            neurons: match config.find("expert_intermediate_size")? {
+                Some(neurons) => neurons,
+                None => config.get("moe_intermediate_size")?,
+            },
         },
         false => FfnSize::dense(neurons),
     };
@@ -266,6 +270,7 @@ fn set_heads(
     layer.mixer = Mixer::Attention(Attention { options, rope: Some(rope), sinks: None });
     let spare_matrices = layer.input.drain(matrices..).map(|Affine { weights, .. }| weights);
     let spare = spare_matrices.chain(layer.head_norms.drain(norms..));
+    // A layer whose keys double as its values has no `v_proj`, and one that is found is an error.
     spare.filter(|_| source != KvSource::KeyMatrix).map(|view| view.tensor).collect()
 }
 

@@ -106,6 +106,7 @@ pub struct MemoryNeeds {
     /// An embedding table that can stay on flash: an untied one, or a head that is on the GPU.
     pub(super) embedding: usize,
     draft: Option<Box<Self>>,
+    is_draft: bool,
 }
 
 impl MemoryNeeds {
@@ -144,6 +145,7 @@ impl MemoryNeeds {
             offload: offload_of_draft,
             draft: None,
         };
+        let draft = draft.map(|draft| Self::new(draft, for_draft)).transpose()?;
         Ok(Self {
             header: Arc::clone(header),
             threads,
@@ -161,7 +163,8 @@ impl MemoryNeeds {
                 + if trace { Trace::BYTES } else { 0 },
             parsing_peak: bookkeeping + tokenizer.peak,
             embedding: if apart { header.embeddings().data.buffer_bytes(alignment) } else { 0 },
-            draft: draft.map(|draft| Self::new(draft, for_draft)).transpose()?.map(Box::new),
+            draft: draft.map(|draft| Box::new(Self { is_draft: true, ..draft })),
+            is_draft: false,
             gpu_ram: if offload.shares_ram { split.bytes() } else { 0 },
             split,
         })
@@ -233,9 +236,12 @@ impl MemoryNeeds {
         StateShape::of(&self.header, positions).bytes(positions)
     }
 
-    /// The pages that hold one sequence of `positions`.
+    /// The pages that hold one sequence of `positions`. A draft that cannot rewind freely also keeps
+    /// a fork from the start of the reply.
     pub fn kv_pages(&self, positions: usize) -> usize {
-        StateShape::of(&self.header, positions).pages(positions, self.page_bytes)
+        let shape = StateShape::of(&self.header, positions);
+        let fork = if self.is_draft && !shape.rewinds_freely() { shape.fork_cells() } else { 0 };
+        shape.pages(shape.cells(positions) + fork, self.page_bytes)
     }
 
     /// The pages without which nothing could be read.

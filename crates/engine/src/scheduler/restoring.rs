@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::checkpoints;
+use super::checkpoints::{self, ToSave};
 use super::sequence::Sequence;
 use super::step::Scheduler;
 use crate::error::{Interrupt, Result};
@@ -34,13 +34,13 @@ impl Scheduler {
     }
 
     /// Returns the lengths at which the prompt cache wants checkpoints of the `index`-th sequence.
-    fn restore(&mut self, index: usize, interrupt: &mut Interrupt) -> Result<[Option<usize>; 2]> {
+    fn restore(&mut self, index: usize, interrupt: &mut Interrupt) -> Result<ToSave> {
         let Sequence { prompt_length, state, .. } = &self.queue.running[index];
         let is_done = state.exact_length() < state.length() || state.length() + 1 >= *prompt_length;
         match () {
-            () if is_done => Ok([None; 2]),
+            () if is_done => Ok(ToSave::default()),
             () if self.transformer.pool.shape.rewinds_freely() => {
-                self.restore_frames(index, interrupt).map(|()| [None; 2])
+                self.restore_frames(index, interrupt).map(|()| ToSave::default())
             }
             () => self.restore_checkpoint(index, interrupt),
         }
@@ -75,13 +75,9 @@ impl Scheduler {
 
     /// Replaces the state by the last checkpoint that the cache has every frame for, if that is
     /// further on. Frames beyond it are of no use, but show where two prompts have parted.
-    fn restore_checkpoint(
-        &mut self,
-        index: usize,
-        interrupt: &mut Interrupt,
-    ) -> Result<[Option<usize>; 2]> {
+    fn restore_checkpoint(&mut self, index: usize, interrupt: &mut Interrupt) -> Result<ToSave> {
         let Self { prompt_cache: Some(cache), transformer, queue, .. } = self else {
-            return Ok([None; 2]);
+            return Ok(ToSave::default());
         };
         let Sequence { tokens, prompt_length, state, .. } = &queue.running[index];
         let (keys, pool) = (cache.keys(&tokens[..prompt_length - 1]), &transformer.pool);
@@ -93,8 +89,10 @@ impl Scheduler {
             }
         }
         // The next prompt may end in another question, so the last frame or two are left out.
-        let to_save = [keys.len().saturating_sub(1), frames.min(keys.len().saturating_sub(1))]
-            .map(|frames| Some(frames * FRAME_POSITIONS).filter(|&wanted| wanted > length));
+        let most_frames = keys.len().saturating_sub(1);
+        let unsaved = |frames| Some(frames * FRAME_POSITIONS).filter(|&wanted| wanted > length);
+        let to_save =
+            ToSave { end: unsaved(most_frames), parting: unsaved(frames.min(most_frames)) };
         if length <= state.length() {
             return Ok(to_save);
         }
@@ -120,7 +118,7 @@ impl Scheduler {
             _ => state.clear(&mut transformer.pool),
         }
         // A damaged piece has been removed, and is saved again as the prompt is computed.
-        outcome.map(|is_sound| if is_sound { to_save } else { [to_save[0], Some(length)] })
+        Ok(if outcome? { to_save } else { ToSave { parting: Some(length), ..to_save } })
     }
 
     /// Saves the pieces of prompts as they are computed, so that the writes are spread out.

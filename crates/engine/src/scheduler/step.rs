@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::admission::Queue;
+use super::checkpoints;
 use super::pass_plan::{PassPart, PassPlan};
 use super::sequence::{Drawing, Goal, Sequence};
 use crate::blocks::LogitSink;
@@ -14,7 +15,7 @@ use crate::ops::Shortcuts;
 use crate::pipeline::Traffic;
 use crate::reuse::PromptCache;
 use crate::sampling::Sampler;
-use crate::speculation::{Outcome, Speculator};
+use crate::speculation::{GuessLimits, Outcome, Speculator};
 use crate::state::State;
 use crate::text::Tokenizer;
 use crate::threads::Threads;
@@ -134,16 +135,17 @@ impl Scheduler {
             return Ok(None);
         };
         let [sequence] = &mut queue.running[..] else { return Ok(None) };
-        let is_due = sequence.is_decoding() && sequence.pending().len() == 1;
+        if !sequence.is_decoding() || sequence.pending().len() != 1 {
+            return Ok(None);
+        }
+        let reply_start = checkpoints::reply_start(sequence, &self.turn_ends);
         let Sequence { goal: Goal::Answer(answer), tokens, limit, .. } = sequence else {
             return Ok(None);
         };
-        if !is_due {
-            return Ok(None);
-        }
         let known = tokens.len();
         let most = (*limit - known).min(plan.most_decode_rows()) - 1;
-        let guessed = speculator.guess(tokens, most, &answer.draw, threads, sampler, interrupt);
+        let limits = GuessLimits { most, reply_start };
+        let guessed = speculator.guess(tokens, limits, &answer.draw, threads, sampler, interrupt);
         let mut guesses = Guesses { tokens: [0; MAX_DECODE_ROWS], count: tokens.len() - known };
         guesses.tokens[..=guesses.count].copy_from_slice(&tokens[known - 1..]);
         tokens.truncate(known);

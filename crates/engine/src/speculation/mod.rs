@@ -11,4 +11,4 @@ mod speculator;
 
 pub(crate) use self::draft::Draft;
 pub use self::draft::checked_draft;
-pub(crate) use self::speculator::{Outcome, Speculator};
+pub(crate) use self::speculator::{GuessLimits, Outcome, Speculator};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::draft::{Draft, DraftGuess};
+use super::draft::{Draft, DraftGuess, Marks};
 use super::lookup;
 use super::policy::{GuessKind, SpeculationPolicy, StepTiming};
 use crate::error::{Interrupt, Result};
@@ -14,6 +14,14 @@ use crate::threads::Threads;
 struct Guess {
     kind: GuessKind,
     token: u32,
+}
+
+/// What the scheduler knows about an answer beside its tokens.
+pub(crate) struct GuessLimits {
+    /// The most guesses that one pass can check.
+    pub most: usize,
+    /// The first tokens, of this number, are likely to start the next turn too.
+    pub reply_start: usize,
 }
 
 /// How a step with guesses went.
@@ -40,18 +48,18 @@ impl Speculator {
         Self { draft, policy: SpeculationPolicy::default(), guesses }
     }
 
-    /// Adds up to `most` guesses to `tokens`, for as long as the next is likely to repay its time.
+    /// Adds guesses to `tokens`, for as long as the next is likely to repay its time.
     pub fn guess(
         &mut self,
         tokens: &mut Vec<u32>,
-        most: usize,
+        GuessLimits { most, reply_start }: GuessLimits,
         draw: &Draw,
         threads: &mut Threads,
         sampler: &mut Sampler,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         let Self { draft, policy, guesses } = self;
-        let certain = tokens.len();
+        let marks = Marks { reply_start, certain: tokens.len() };
         guesses.clear();
         // The chance that all the guesses so far are right.
         let mut reach = 1.0;
@@ -62,7 +70,7 @@ impl Speculator {
                 && policy.should_draft(reach, guess.map(|guess| guess.kind))
                 && let began = Instant::now()
                 && let Some(drafted) =
-                    draft.guess(tokens, certain, draw, threads, sampler, interrupt)?
+                    draft.guess(tokens, marks, draw, threads, sampler, interrupt)?
             {
                 let DraftGuess { token, confidence, computed } = drafted;
                 guess = Some(Guess { kind: GuessKind::draft(confidence), token });

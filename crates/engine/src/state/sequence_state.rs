@@ -288,6 +288,7 @@ impl State {
     }
 
     /// Adds a checkpoint after the others. To make room, the one that saves the fewest tokens goes.
+    /// One from the same pass stays, because the prompt cache has not seen it yet.
     fn add_checkpoint(&mut self, checkpoint: Checkpoint, pool: &mut StatePool) {
         if self.checkpoints().next_back() == Some(checkpoint.length) {
             return;
@@ -296,7 +297,8 @@ impl State {
             let before =
                 |index: usize| self.checkpoints[..index].last().map_or(0, |own| own.length);
             let saving = |&index: &usize| self.checkpoints[index].length - before(index);
-            let least = (0..MAX_CHECKPOINTS).min_by_key(saving).unwrap_or(0);
+            let is_old = |&index: &usize| !self.awaited.contains(&self.checkpoints[index].length);
+            let least = (0..MAX_CHECKPOINTS).filter(is_old).min_by_key(saving).unwrap_or(0);
             release(self.checkpoints.remove(least).snapshot, pool);
         }
         checkpoint.snapshot.inspect(|&snapshot| _ = pool.share(snapshot));

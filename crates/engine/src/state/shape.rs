@@ -156,14 +156,22 @@ impl StateShape {
             + WORKING_SNAPSHOTS * self.frame_cells(FrameKind::Snapshot)
     }
 
-    /// The size of those cells.
+    /// The most cells that a fork adds, if it stays behind while its source goes on.
+    pub fn fork_cells(&self) -> usize {
+        let ring_frames = self.window.unwrap_or(0).div_ceil(FRAME_POSITIONS) + 1;
+        self.frame_cells(FrameKind::Lasting)
+            + ring_frames * self.frame_cells(FrameKind::Ring)
+            + self.frame_cells(FrameKind::Snapshot)
+    }
+
+    /// The size of the cells for `positions`.
     pub fn bytes(&self, positions: usize) -> usize {
         self.cells(positions) * self.cell_bytes
     }
 
-    /// The pages that hold those cells.
-    pub fn pages(&self, positions: usize, page_bytes: usize) -> usize {
-        self.cells(positions).div_ceil(self.cells_in(1, page_bytes))
+    /// The pages that hold `cells`.
+    pub fn pages(&self, cells: usize, page_bytes: usize) -> usize {
+        cells.div_ceil(self.cells_in(1, page_bytes))
     }
 
     /// The cells that fit in `pages`.

@@ -4,7 +4,9 @@ use kernels::f16;
 use platform::{Arena, Buffer};
 use proptest::prelude::*;
 
-use super::*;
+use super::{
+    FRAME_POSITIONS, FrameId, FrameKind, MAX_CHECKPOINTS, State, StatePool, StateShape, Tiles,
+};
 use crate::error::Error;
 
 const CELL_BYTES: usize = 256;
@@ -163,4 +165,21 @@ fn a_ring_stays_within_the_cells_that_the_budget_gives_it() {
         state.clear(pool);
         pool.return_unused_pages(|page| free.push(page));
     }
+}
+
+#[test]
+fn every_checkpoint_of_a_pass_outlasts_that_pass() {
+    let mut free = pages(&mut Arena::new(PAGES * PAGE_BYTES, 64).unwrap());
+    let pool = &mut StatePool::new(shape(false, true), PAGES, PAGE_BYTES);
+    let mut state = State::new(CONTEXT);
+    let mut pass = |awaited: &[usize], end: usize| {
+        awaited.iter().for_each(|&length| state.await_checkpoint(length, pool));
+        let tokens = vec![0; end - state.length()];
+        state.prepare(&tokens, pool, &mut || Ok(free.pop().unwrap())).unwrap();
+        state.commit(tokens.len(), true, pool);
+        Vec::from_iter(state.checkpoints())
+    };
+    assert_eq!(pass(&[50, 110, 180, 250], 250).len(), MAX_CHECKPOINTS);
+    // The checkpoint at 256 saves only six tokens over the one before it.
+    assert!(pass(&[256, 360], 368).ends_with(&[256, 360]));
 }

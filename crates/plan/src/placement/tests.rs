@@ -55,30 +55,46 @@ proptest! {
     }
 }
 
-#[test]
-fn a_layer_gets_none_or_enough_to_repay_a_synchronization() {
-    // The GPU saves as much on each firing as on one byte.
+/// The GPU saves as much on each firing as on one byte.
+fn layer(cluster_bytes: usize, firings: [f64; 4]) -> LayerCandidates {
     let cluster =
         |firings| ClusterCandidate { neurons: 100, firings, dense_bytes: firings, row_bytes: 0.0 };
-    let layer = |firings: [f64; 4]| LayerCandidates {
+    LayerCandidates {
         attention: MatrixCandidate::default(),
         predictors: MatrixCandidate::default(),
-        cluster_bytes: 10_000,
+        cluster_bytes,
         clusters: firings.map(cluster).into(),
-    };
-    let firings = [[90.0, 30.0, 20.0, 10.0], [80.0, 70.0, 5.0, 5.0], [60.0, 10.0, 10.0, 10.0]];
-    let (head, layers) = (MatrixCandidate::default(), firings.map(layer).into());
+    }
+}
+
+/// How many of each layer's clusters go to a card on which a synchronization costs `toll` firings.
+fn placed(layers: Vec<LayerCandidates>, memory: usize, toll: f64) -> Vec<usize> {
+    let head = MatrixCandidate::default();
     let candidates = GpuCandidates { working_bytes: 0, dense: Mass::default(), head, layers };
     let profile =
         include_str!("../../../../python/powerinfer2/_planning/devices/snapdragon-8-gen-3.json");
     let mut device = Device::from_json(profile).unwrap();
     let (name, kind) = ("made up".into(), Kind::Discrete);
     let card = Gpu { name, kind, stream: 4e11, rows: 2e11, gemm: 5e12, sync_seconds: 0.0 };
+    let sync_seconds = toll * Savings::of(&card, &device, &candidates.dense).dense;
+    device.gpu = Some(Gpu { sync_seconds, ..card });
+    place(&candidates, &device, memory, &mut NoPacker).unwrap().clusters
+}
+
+#[test]
+fn a_layer_gets_none_or_enough_to_repay_a_synchronization() {
+    let firings = [[90.0, 30.0, 20.0, 10.0], [80.0, 70.0, 5.0, 5.0], [60.0, 10.0, 10.0, 10.0]];
     for (toll, expected) in
         [(0.0, [1, 2, 1]), (100.0, [2, 2, 0]), (130.0, [0, 4, 0]), (170.0, [0, 0, 0])]
     {
-        let sync_seconds = toll * Savings::of(&card, &device, &candidates.dense).dense;
-        device.gpu = Some(Gpu { sync_seconds, ..card.clone() });
-        assert_eq!(place(&candidates, &device, 40_000, &mut NoPacker).unwrap().clusters, expected);
+        let layers = firings.map(|firings| layer(10_000, firings));
+        assert_eq!(placed(layers.into(), 40_000, toll), expected);
     }
+}
+
+#[test]
+fn clusters_far_wider_than_the_average_still_fill_the_gpu() {
+    let mut layers = vec![layer(80_000, [90.0, 80.0, 70.0, 60.0])];
+    layers.extend((0..7).map(|_| layer(10_000, [4.0, 3.0, 2.0, 1.0])));
+    assert_eq!(placed(layers, 170_000, 0.0)[0], 2);
 }

@@ -108,14 +108,22 @@ impl Metadata {
         }
     }
 
+    /// One number, which the file may repeat for each layer.
     fn number(&self, key: &str) -> Result<Option<Number>> {
+        let differs =
+            || self.unsupported(format_args!("has a `{key}` that differs between layers"));
         match self.values.get(key) {
             None => Ok(None),
             Some(Value::Number(number)) => Ok(Some(*number)),
-            Some(Value::Text(_)) => Err(self.wrong(key)),
-            Some(Value::Numbers(..) | Value::Strings(_)) => {
-                Err(self.unsupported(format_args!("has a `{key}` that differs between layers")))
+            Some(Value::Numbers(kind, raw)) => {
+                let mut numbers = raw.chunks_exact(kind.bytes());
+                let first = numbers.next().ok_or_else(|| self.wrong(key))?;
+                numbers
+                    .all(|own| own == first)
+                    .then(|| Some(kind.decode(first)))
+                    .ok_or_else(differs)
             }
+            Some(Value::Text(_) | Value::Strings(_)) => Err(self.wrong(key)),
         }
     }
 

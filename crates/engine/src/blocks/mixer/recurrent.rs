@@ -55,6 +55,7 @@ impl Recurrent {
         pool: &mut StatePool,
     ) {
         if batch.has_guesses {
+            // A pass with guesses has one sequence, so its rows are the batch's first.
             let logged = scratch.log.rows_mut(self.first_log_row..self.first_log_row + pass.rows);
             for (row, logged) in logged.enumerate() {
                 logged.copy_from_slice(&scratch.projected.row(row)[..logged.len()]);
