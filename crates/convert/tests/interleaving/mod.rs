@@ -70,9 +70,10 @@ impl Trial {
     }
 
     fn request(&mut self) -> Request {
+        let prompt = self.prompt();
         Request {
-            prompt: self.prompt(),
-            max_tokens: Some(1 + self.noise.below(30)),
+            max_tokens: Some((1 + self.noise.below(30)).min(CONTEXT - prompt.len())),
+            prompt,
             // Greedy answers repeat themselves, so guesses are made and often right.
             sampling: Sampling { temperature: self.noise.below(2) as f32, ..Sampling::default() },
             extra_samples: self.noise.below(5).saturating_sub(2),

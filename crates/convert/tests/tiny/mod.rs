@@ -104,11 +104,12 @@ impl Tiny {
             "linear_value_head_dim": 48,
             "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
         });
+        // With fewer neurons, all of them would fit in the pages that the long context leaves unused.
         let windowed =
-            json!({"model_type": "mistral", "intermediate_size": 1024, "sliding_window": 40});
+            json!({"model_type": "mistral", "intermediate_size": 2560, "sliding_window": 40});
         [
             Self::new(hybrid, hybrid_layer),
-            Self::new(windowed, |_| [&attention(64)[..], &ffn("mlp", 1024)].concat()),
+            Self::new(windowed, |_| [&attention(64)[..], &ffn("mlp", 2560)].concat()),
         ]
     }
 
