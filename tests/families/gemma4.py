@@ -193,7 +193,7 @@ FAMILIES = {
         build,
         awkward=_AWKWARD | {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 100},
         blocks=_BLOCKS | {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 256},
-        wide=_WIDE | {"num_experts": 16},
+        wide=_WIDE | {"num_experts": 10},
         tokenizer="spaces",
     ),
     "gemma4_dense": Family(

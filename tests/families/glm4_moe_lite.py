@@ -104,6 +104,6 @@ FAMILIES = {
             "intermediate_size": 512,
             "moe_intermediate_size": 256,
         },
-        wide=_FEW,
+        wide=_FEW | {"n_routed_experts": 6},
     )
 }

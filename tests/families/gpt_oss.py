@@ -114,9 +114,9 @@ _AWKWARD = {
     "num_local_experts": 7,
     "sliding_window": 27,
 }
-_WIDE = _layers(2) | {"num_local_experts": 8}
+_WIDE = _layers(2) | {"num_local_experts": 5}
 _BLOCKS = _WIDE | heads(4, 2) | {"hidden_size": 256, "intermediate_size": 256, "sliding_window": 48}
-_BLOCKS |= {"max_position_embeddings": 131072}
+_BLOCKS |= {"max_position_embeddings": 131072, "num_local_experts": 8}
 FAMILIES = {
     "gpt_oss": Family(
         GPT_OSS_20B,

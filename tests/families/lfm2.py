@@ -136,6 +136,6 @@ FAMILIES = {
             "intermediate_size": 512,
             "moe_intermediate_size": 256,
         },
-        wide=_FEW_EXPERTS,
+        wide=_FEW_EXPERTS | {"num_experts": 6},
     ),
 }

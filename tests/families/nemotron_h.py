@@ -132,6 +132,6 @@ FAMILIES = {
             "n_routed_experts": 8,
             "num_experts_per_tok": 3,
         },
-        wide=_layers("MEM*E") | {"n_routed_experts": 10},
+        wide=_layers("M*E") | {"n_routed_experts": 9},
     )
 }

@@ -56,6 +56,6 @@ FAMILIES = {
             "rope_theta": 500.0,
         },
         blocks=_FEW | heads(4, 4) | {"hidden_size": 256, "intermediate_size": 256},
-        wide={"num_hidden_layers": 2, "num_experts": 16},
+        wide={"num_hidden_layers": 2, "num_experts": 10},
     )
 }

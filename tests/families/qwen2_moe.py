@@ -59,6 +59,6 @@ FAMILIES = {
             "rope_theta": 500.0,
         },
         blocks=_FEW | heads(4, 2) | _widths(256, 256, 512),
-        wide=_FEW,
+        wide=_FEW | {"num_experts": 6},
     )
 }
