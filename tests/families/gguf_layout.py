@@ -193,15 +193,17 @@ def arranged(name, *, fuses=True):
     return {key: _stored(key, values) for key, values in arrays.items()}
 
 
-def write(path, name, arrays=None, *, without=()):
+def write(path, name, arrays=None, *, changes=None):
     """Writes a variant. A tensor may be a pair of blocks and their type.
 
-    `without` has model keys to leave out, less the architecture's prefix.
+    `changes` has new values for model keys, less the architecture's prefix. `None` removes one.
     """
     record, types = recorded()[name], gguf.GGUFValueType
     writer, keys = gguf.GGUFWriter(path, record["architecture"]), dict(record["keys"])
-    for key in without:
-        del keys[f"{record['architecture']}.{key}"]
+    for key, value in (changes or {}).items():
+        key = f"{record['architecture']}.{key}"
+        field = keys.pop(key)
+        keys |= {} if value is None else {key: field | {"value": value}}
     for key, field in keys.items():
         if isinstance(field["value"], list):
             writer.add_key_value(key, field["value"], types.ARRAY, types[field["type"]])

@@ -114,7 +114,8 @@ _AWKWARD = {
     "num_local_experts": 7,
     "sliding_window": 27,
 }
-_WIDE = _layers(2) | {"num_local_experts": 5}
+# llama.cpp rounds the ends of YaRN's ramp, whatever a file says.
+_WIDE = _layers(2) | _yarn(truncate=True) | {"num_local_experts": 5}
 _BLOCKS = _WIDE | heads(4, 2) | {"hidden_size": 256, "intermediate_size": 256, "sliding_window": 48}
 _BLOCKS |= {"max_position_embeddings": 131072, "num_local_experts": 8}
 FAMILIES = {
