@@ -182,7 +182,7 @@ def start_tables(*markers):
     page = publish.ROOT / publish.BENCHMARKS
     text = page.read_text(encoding="utf-8")
     for marker in markers:
-        text = text.replace(f"<!-- {marker} -->", "") + f"<!-- {marker} -->\n\n<!-- end -->\n"
+        text = f"<!-- {marker} -->\n\n<!-- end -->\n" + text.replace(f"<!-- {marker} -->", "")
     page.write_text(text, encoding="utf-8")
 
 

@@ -70,7 +70,7 @@ def tables(measured: list[Rows]) -> None:
 
 
 def _region(marker: str) -> re.Pattern[str]:
-    return re.compile(f"(?<=<!-- {marker} -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
+    return re.compile(f"(?<=<!-- {marker} -->\n)(?:(?!<!--).)*?(?=\n<!-- end -->)", re.DOTALL)
 
 
 def _replace(page: str, marker: str, lines: list[str]) -> None:
