@@ -191,7 +191,7 @@ pub(crate) fn load(
         prompt_cache,
         shortcuts,
         tokenizer: Arc::new(tokenizer),
-        turn_ends: header.text.eos.clone(),
+
         file,
         plan: PassPlan::new(budget.chunk, !shortcuts.is_exact()),
         passes: 0,

@@ -20,7 +20,7 @@ pub(crate) struct Rules {
 }
 
 pub(crate) struct Answer {
-    rules: Arc<Rules>,
+    pub(super) rules: Arc<Rules>,
     pub(super) draw: Draw,
     /// Made for the first token, so that an answer that waits takes none of its schema's room.
     constraint: Option<Constraint>,

@@ -23,15 +23,14 @@ pub(super) struct ToSave {
     pub parting: Option<usize>,
 }
 
-/// The length at which the next request is likely to part from this one. `turn_ends` are the tokens
-/// that end a turn.
+/// The length at which the next request is likely to part from this one.
 ///
 /// A template drops the reasoning from earlier replies, so a next turn parts from this prompt within
 /// the opening of its reply. Any other prompt may be asked again whole.
-pub(super) fn reply_start(sequence: &Sequence, turn_ends: &[u32]) -> usize {
+pub(super) fn reply_start(sequence: &Sequence) -> usize {
     let prompt = &sequence.tokens[..sequence.prompt_length - 1];
     let mut backwards = prompt.iter().rev().take(REPLY_OPENING);
-    prompt.len() - backwards.position(|id| turn_ends.contains(id)).unwrap_or(0)
+    prompt.len() - backwards.position(|id| sequence.turn_ends().contains(id)).unwrap_or(0)
 }
 
 /// The lengths at which `sequence`, which has just started to run, is to get checkpoints, the most
@@ -39,11 +38,10 @@ pub(super) fn reply_start(sequence: &Sequence, turn_ends: &[u32]) -> usize {
 pub(super) fn wanted(
     sequence: &Sequence,
     waiting: &VecDeque<Sequence>,
-    turn_ends: &[u32],
     to_save: ToSave,
 ) -> impl Iterator<Item = usize> + use<> {
     let (start, prompt) = (sequence.state.length(), &sequence.tokens[..sequence.prompt_length - 1]);
-    let reply_start = reply_start(sequence, turn_ends);
+    let (reply_start, turn_ends) = (reply_start(sequence), sequence.turn_ends());
 
     // A new conversation shares the system message, and an edited one all but its last turn.
     let earlier_turns = prompt[..reply_start].split_last().filter(|(id, _)| turn_ends.contains(id));

@@ -25,8 +25,7 @@ impl Scheduler {
                 stats.reused_tokens = sequence.state.length();
             }
             if !pool.shape.rewinds_freely() {
-                let wanted =
-                    checkpoints::wanted(sequence, &queue.waiting, &self.turn_ends, to_save);
+                let wanted = checkpoints::wanted(sequence, &queue.waiting, to_save);
                 wanted.for_each(|length| sequence.state.await_checkpoint(length, pool));
             }
         }

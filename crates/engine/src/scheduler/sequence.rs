@@ -120,6 +120,14 @@ impl Sequence {
         &self.tokens[..self.tokens.len() - usize::from(self.is_score())]
     }
 
+    /// The tokens that end a turn of its conversation. A score has no turns that others go on from.
+    pub(super) fn turn_ends(&self) -> &[u32] {
+        match &self.goal {
+            Goal::Answer(answer) => &answer.rules.end_tokens,
+            Goal::Score { .. } => &[],
+        }
+    }
+
     pub(super) fn is_score(&self) -> bool {
         matches!(self.goal, Goal::Score { .. })
     }

@@ -32,8 +32,7 @@ pub(crate) struct Scheduler {
     /// What a pass over drawn tokens may skip.
     pub shortcuts: Shortcuts<'static>,
     pub tokenizer: Arc<Tokenizer>,
-    /// The tokens that end a turn of a conversation.
-    pub turn_ends: Vec<u32>,
+
     pub file: ModelFile,
     pub plan: PassPlan,
     /// The number of passes so far.
@@ -138,7 +137,7 @@ impl Scheduler {
         if !sequence.is_decoding() || sequence.pending().len() != 1 {
             return Ok(None);
         }
-        let reply_start = checkpoints::reply_start(sequence, &self.turn_ends);
+        let reply_start = checkpoints::reply_start(sequence);
         let Sequence { goal: Goal::Answer(answer), tokens, limit, .. } = sequence else {
             return Ok(None);
         };

@@ -21,6 +21,10 @@ use crate::plan::GpuPlacement;
 const WEIGHT_BYTES: f64 = 9.0 / 16.0;
 /// Sizes are rounded up to a common unit, which adds at most one part in so many to a cluster.
 const ROUNDING_PARTS: usize = 16;
+/// If no cluster can go to the GPU, its memory is counted in this many units.
+const UNITS_FOR_MATRICES: usize = 4096;
+/// If no cluster can go to the GPU, a second that is saved counts as this many firings.
+const FIRINGS_PER_SECOND: f64 = 1e7;
 /// Gains are whole numbers of this part of a firing.
 const GRAIN: f64 = 1.0 / 64.0;
 /// No real gain is near this many grains. It keeps sums from overflowing with an absurd profile.
@@ -87,15 +91,15 @@ fn place(
     })?;
     let (layers, savings) = (&candidates.layers, Savings::of(gpu, device, &candidates.dense));
     let nominal_bytes = nominal_cluster_bytes(layers);
-    let unit = common_unit(&nominal_bytes);
     let room = memory.saturating_sub(candidates.working_bytes);
+    let unit = common_unit(&nominal_bytes).unwrap_or(room.div_ceil(UNITS_FOR_MATRICES).max(1));
     let everything = vec![usize::MAX; layers.len()];
     let firings = total(layers, &everything, |cluster| cluster.firings);
     let saved = total(layers, &everything, |cluster| savings.on(cluster));
-    let firings_per_second = if saved > 0.0 { firings / saved } else { 0.0 };
+    let firings_per_second = if saved > 0.0 { firings / saved } else { FIRINGS_PER_SECOND };
 
     // Among equals a layer's early clusters win, so that both sides have work in each layer.
-    let ranks = layers.iter().map(|layer| layer.clusters.len()).max().unwrap_or(1) as u64;
+    let ranks = layers.iter().map(|layer| layer.clusters.len()).fold(1, usize::max) as u64;
     let gain = |firings: f64, rank: usize| {
         ranks * ((firings / GRAIN).min(MOST_GRAINS).round_ties_even() as u64 + 1) - rank as u64
     };
@@ -182,12 +186,12 @@ fn nominal_cluster_bytes(layers: &[LayerCandidates]) -> Vec<usize> {
 }
 
 /// A unit of which each of the clusters' `sizes` is nearly a multiple. Nearly always every layer's
-/// clusters have one size, and then the unit is that size.
-fn common_unit(sizes: &[usize]) -> usize {
-    let smallest = sizes.iter().copied().min().unwrap_or(1).max(1);
+/// clusters have one size, and then the unit is that size. A layer with no cluster has the size 0.
+fn common_unit(sizes: &[usize]) -> Option<usize> {
+    let smallest = sizes.iter().copied().filter(|&size| size > 0).min()?;
     let mut units = (1..2 * ROUNDING_PARTS).map(|parts| smallest.div_ceil(parts));
     let wastes_little = |&unit: &usize| {
         sizes.iter().all(|size| (size.next_multiple_of(unit) - size) * ROUNDING_PARTS <= *size)
     };
-    units.find(wastes_little).unwrap_or(1)
+    Some(units.find(wastes_little).unwrap_or(1))
 }
