@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from . import _cache, _core
 from ._gguf import parts
-from ._hub.repository import Repository
+from ._hub.repository import Repository, folder_name
 from .errors import PowerInferError
 
 Weights = Literal["auto", "q3", "q4", "q8"]
@@ -21,14 +21,22 @@ def cached_path(origin: Path | Repository, weights: str, variant: str = "") -> P
     if isinstance(origin, Path):
         first = parts(origin.name)[0] if origin.suffix.lower() == ".gguf" else ""
         place = (origin.with_name(first) if first and origin.is_file() else origin).resolve()
-        name = f"{(first or place.name)[:48]}-{zlib.crc32(os.fsencode(place)):08x}"
-    else:
-        name = origin.id.replace("/", "--")
-        if origin.file:
-            first = parts(origin.file)[0]
-            name = f"{name[:96]}--{Path(first).stem[-64:]}-{zlib.crc32(first.encode()):08x}"
-        if origin.revision:
-            name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
+        checksum = f"{zlib.crc32(os.fsencode(place)):08x}"
+        path = _in_cache(f"{(first or place.name)[:48]}-{checksum}", weights, variant)
+        # Version 0.1.0 named a folder of the hub's cache after its commit. Such a file is kept.
+        if first or (model := folder_name(place)) == place.name or _is_begun(path):
+            return path
+        return _in_cache(f"{model.replace('/', '--')[:96]}-{checksum}", weights, variant)
+    name = origin.id.replace("/", "--")
+    if origin.file:
+        first = parts(origin.file)[0]
+        name = f"{name[:96]}--{Path(first).stem[-64:]}-{zlib.crc32(first.encode()):08x}"
+    if origin.revision:
+        name += f"@{origin.revision[:48]}-{zlib.crc32(origin.revision.encode()):08x}"
+    return _in_cache(name, weights, variant)
+
+
+def _in_cache(name: str, weights: str, variant: str) -> Path:
     safe = re.sub(r"[^\w.@-]", "_", name, flags=re.ASCII)
     return _cache.folder() / f"{safe}-{weights}{variant}.pi2"
 
@@ -56,6 +64,14 @@ def cached_weights(origin: Path | Repository, weights: str) -> str:
     if os.path.lexists(q4) and not (_is_gguf(origin) and _was_requantized_on_request(q4)):
         return "q4"
     return likely_weights(origin, weights)
+
+
+def existing_weights(origin: Path | Repository) -> str:
+    """The `weights` that need no conversion: `auto` if it can, or else the most precise."""
+    if os.path.lexists(cached_path(origin, cached_weights(origin, "auto"))):
+        return "auto"
+    existing = (name for name in ("q8", "q4", "q3") if os.path.lexists(cached_path(origin, name)))
+    return next(existing, "auto")
 
 
 def begun_weights(origin: Path | Repository, weights: str) -> str:

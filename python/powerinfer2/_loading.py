@@ -23,7 +23,7 @@ def load(
     context: int | None = None,
     threads: int | None = None,
     mode: Mode = "auto",
-    weights: Weights = "auto",
+    weights: Weights | None = "auto",
     draft: _sources.Source | None = None,
     speculate: bool = True,
     plan: Plan | _arguments.PathLike | None = None,
@@ -52,13 +52,14 @@ def load(
         mode: `"exact"` skips nothing that could change the result. `"auto"` may also use a
             model's activation predictors. `"fast"` also prefers experts that are in memory.
         weights: The precision to convert to. `"auto"` keeps the values of a source that is already
-            quantized, and gives any other `"q4"`. A `.pi2` file keeps its own.
+            quantized, and gives any other `"q4"`. `None` takes whichever conversion the cache
+            folder has, and is otherwise `"auto"`. A `.pi2` file keeps its own.
         draft: A small model with the same tokens, which guesses ahead. It comes out of `memory`.
         speculate: Whether to check guesses, from the draft or from the text so far, where that
             saves time. Outside fast mode, it never changes an answer.
         plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads`,
-            `gpu_memory` and `bundle_reads`, and `weights` if that is `"auto"`. By default, the
-            fastest within those is made once and remembered.
+            `gpu_memory` and `bundle_reads`, and `weights` if that is `"auto"` or `None`. By
+            default, the fastest within those is made once and remembered.
         gpu_memory: How much of the GPU's memory to fill with the neurons that fire most. It does
             not come out of `memory`. By default, no GPU is used.
         prompt_cache: A folder that keeps computed prompts for later processes. By default, none.
@@ -98,7 +99,7 @@ def load_within(
     source: _sources.Source,
     limits: Limits,
     *,
-    weights: str,
+    weights: str | None,
     revision: str | None,
     draft: _sources.Source | None,
     speculate: bool,
@@ -114,7 +115,7 @@ def load_within(
         raise ArgumentError("a `draft` is of no use with `speculate=False`; leave out one of them")
     ceiling = limits.memory if given is None else given.memory
     draft_weights = weights
-    if given is not None and weights == "auto":
+    if given is not None and weights in ("auto", None):
         weights, draft_weights = _weights_in(given.weights), _weights_in(given.draft or "")
     draft_file = converted_draft(draft, draft_weights, ceiling)
     file = _sources.converted(source, weights, revision, ceiling)

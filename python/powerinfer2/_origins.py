@@ -13,6 +13,7 @@ from typing import IO, Protocol
 from . import _gguf
 from ._arguments import spell_size
 from ._headroom import require_tokenizer_memory
+from ._hub.repository import folder_name
 from .errors import CheckpointError, PowerInferWarning, StorageError
 
 _TOOL_TEMPLATE = "tokenizer.chat_template.tool_use"
@@ -45,7 +46,7 @@ class Origin:
     drops_shards = False
 
     def __init__(self, path: Path, output: Path) -> None:
-        self.path, self.output, self.name = path, output, _as_text(path.resolve().name)
+        self.path, self.output, self.name = path, output, _as_text(folder_name(path))
 
     def has_weights(self) -> bool:
         """False for a download that can find them neither on the hub nor in the hub's cache."""

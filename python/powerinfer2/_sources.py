@@ -7,11 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import _arguments, _core, _library
-from ._cache_names import WEIGHTS, Weights, begun_weights, cached_path, cached_paths, cached_weights
+from ._cache_names import (
+    WEIGHTS,
+    Weights,
+    begun_weights,
+    cached_path,
+    cached_paths,
+    cached_weights,
+    existing_weights,
+)
 from ._conversion import Conversion, Recipe
-from ._hub.repository import Repository
-from ._model_file import ModelFile
+from ._hub.repository import Repository, folder_name
+from ._model_file import ModelFile, open_repairing
 from ._origins import Origin, open_file
+from ._progress import announce
 from ._tag_lookup import AskHub, with_file
 from ._text_files import read_text
 from .errors import (
@@ -75,20 +84,50 @@ def convert(
     return target
 
 
+def pull(
+    source: Source, weights: str | None, revision: str | None, *, drop_shards: bool
+) -> ModelFile:
+    """Converts `source` into the cache folder, unless that has a conversion of it as it is now."""
+    file = find(source, weights, revision, ask=AskHub.ALWAYS)
+    if file.conversion is None:
+        raise ArgumentError(
+            f"{source} is already converted; to update it, name the hub id, folder or GGUF file "
+            "that it comes from"
+        )
+    if isinstance(file.conversion.source, Repository):
+        recipe = replace(file.conversion.recipe, drop_shards=drop_shards)
+        file = _updated(file, replace(file.conversion, recipe=recipe))
+    else:
+        file = converted(source, weights, revision, None)
+    open_repairing([file], lambda: _core.read_header(file.path))
+    return file
+
+
+def name_of(source: str) -> str:
+    """What to call the model that the user names as `source`. A path gives only its last part."""
+    path = _arguments.path("model", source)
+    if os.path.isdir(path):  # noqa: PTH112 - `Path`'s raises on a name that is too long.
+        return folder_name(path)
+    # A link is not followed: in the hub's cache, it leads to a file that is named by its hash.
+    return path.name if os.path.lexists(path) else source
+
+
 def find(
     source: Source,
-    weights: str,
+    weights: str | None,
     revision: str | None,
     memory: int | None = None,
     ask: AskHub = AskHub.NEVER,
 ) -> ModelFile:
     """The file that `load` would use for `source`. Nothing is converted, so it may not exist."""
-    _arguments.choice("weights", weights, WEIGHTS)
+    if weights is not None:
+        _arguments.choice("weights", weights, WEIGHTS)
     origin = _locate(source, revision, ask)
     if isinstance(origin, Path) and _is_converted(origin):
         if origin == _arguments.path("source", source):
             return ModelFile(origin)
         return ModelFile(origin, True, _conversion_of_listed(origin, memory))
+    weights = weights or existing_weights(origin)
     path = cached_path(origin, cached_weights(origin, weights))
     return ModelFile(path, True, Conversion(origin, Recipe(weights, memory=memory)))
 
@@ -103,20 +142,32 @@ def find_begun(source: Source, weights: str | None, revision: str | None) -> lis
     return [cached_path(origin, begun_weights(origin, weights))]
 
 
-def converted(source: Source, weights: str, revision: str | None, memory: int | None) -> ModelFile:
+def converted(
+    source: Source, weights: str | None, revision: str | None, memory: int | None
+) -> ModelFile:
     """A source's `.pi2` file, converted if need be. A converted hub model needs no network."""
     file = find(source, weights, revision, memory, AskHub.UNLESS_CONVERTED)
-    if file.conversion is None or replace(file.conversion, chosen_output=file.path).is_done():
+    if (conversion := file.conversion) is None:
         return file
-    is_outdated = os.path.lexists(file.path)
+    is_reused = weights is None and conversion.recipe.weights != "auto"
+    if is_reused and conversion.chosen_output is None:
+        name = name_of(os.fspath(source))
+        announce(f"Using the {conversion.recipe.weights} conversion of {name}")
+    if replace(conversion, chosen_output=file.path).is_done():
+        return file
     try:
-        path = file.conversion.update().output
+        return _updated(file, conversion)
     except DownloadError as error:
         if (q4 := q4_in_place_of(file)) is None:
             raise
         notice = f"{q4.path.stem} is used in place of the source's own values: {error}"
         warnings.warn(notice, PowerInferWarning, stacklevel=2)
         return q4
+
+
+def _updated(file: ModelFile, conversion: Conversion) -> ModelFile:
+    is_outdated = isinstance(conversion.source, Path) and os.path.lexists(file.path)
+    path = conversion.update().output
     # A local source has changed, and its new conversion has another name than the one it replaces.
     if is_outdated and path != file.path:
         with contextlib.suppress(StorageError):
@@ -124,7 +175,7 @@ def converted(source: Source, weights: str, revision: str | None, memory: int | 
     return replace(file, path=path)
 
 
-def without_weights(source: Source, weights: str, revision: str | None) -> Origin | None:
+def without_weights(source: Source, weights: str | None, revision: str | None) -> Origin | None:
     """The model to estimate a plan from, if its weights are not on this device."""
     file = find(source, weights, revision, ask=AskHub.UNLESS_CONVERTED)
     if file.conversion is None:

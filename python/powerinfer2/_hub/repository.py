@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from urllib.parse import unquote
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
@@ -45,6 +46,19 @@ class Repository:
 
     def with_file(self, file: str) -> "Repository":
         return replace(self, file=file, tag="")
+
+
+def folder_name(folder: Path) -> str:
+    """What a checkpoint folder's model is called.
+
+    The hub's cache names a folder after its commit: `models--OWNER--NAME/snapshots/COMMIT`. The
+    model in such a folder is called `OWNER/NAME`.
+    """
+    folder = folder.resolve()
+    cached = re.fullmatch("models--(.+)", folder.parent.parent.name)
+    if cached and folder.parent.name == "snapshots":
+        return cached[1].replace("--", "/", 1)
+    return folder.name
 
 
 def is_gguf_name(path: str) -> bool:

@@ -24,7 +24,7 @@ def make_plan(
     min_speed: float | None = None,
     context: int | None = None,
     mode: Mode = "auto",
-    weights: Weights = "auto",
+    weights: Weights | None = "auto",
     draft: _sources.Source | None = None,
     gpu_memory: int | str | None = None,
     revision: str | None = None,
@@ -54,7 +54,7 @@ def make_plan(
 
 
 def converted_draft(
-    draft: _sources.Source | None, weights: str, memory: int | None
+    draft: _sources.Source | None, weights: str | None, memory: int | None
 ) -> ModelFile | None:
     """Converts the draft if need be. One that is no model is refused before the main one comes."""
     if draft is None:
@@ -75,7 +75,7 @@ class Prepared:
 
 def prepare(
     source: _sources.Source,
-    weights: str,
+    weights: str | None,
     revision: str | None,
     limits: Limits,
     device_file: _arguments.PathLike | None,
@@ -98,8 +98,9 @@ def prepare(
         facts = open_repairing([file, *drafts], lambda: usage.read_facts(file.path, draft_path()))
         path, download = file.path, None
     else:
+        wanted = weights or "auto"
         facts = open_repairing(
-            drafts, lambda: _core.ModelFacts.project(remote, remote.name, weights, draft_path())
+            drafts, lambda: _core.ModelFacts.project(remote, remote.name, wanted, draft_path())
         )
         download = facts.download_bytes
 

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from .. import PowerInferError, __version__
 from .._printing import GuardedStream
-from . import bench, convert, models, perplexity, plan, rm, run, serve, show, verify
+from . import bench, convert, models, perplexity, plan, pull, rm, run, serve, show, verify
 from .screen import notify
 
 _COMMANDS = {
     "run": run,
     "serve": serve,
+    "pull": pull,
     "convert": convert,
     "plan": plan,
     "show": show,
@@ -28,6 +29,17 @@ _COMMANDS = {
 }
 
 
+class _HelpWithDefaults(argparse.HelpFormatter):
+    """Adds a flag's default value to its help, unless the help speaks of the default itself."""
+
+    def _get_help_string(self, action: argparse.Action) -> str:
+        meaning = action.help or ""
+        has_value = action.nargs != 0 and action.default not in (None, [], argparse.SUPPRESS)
+        if has_value and "default" not in meaning:
+            return f"{meaning} (default: %(default)s)"
+        return meaning
+
+
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="powerinfer2", description="Runs language models larger than memory, from flash."
@@ -35,7 +47,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"powerinfer2 {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, formatter_class=_HelpWithDefaults
+        )
         module.add_arguments(command)
         command.set_defaults(main=module.main)
     if arguments and arguments[0] in _COMMANDS:

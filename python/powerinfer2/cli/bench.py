@@ -26,9 +26,11 @@ _TEXT = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_loading(parser)
-    parser.add_argument("--prompt-tokens", type=int, default=128, metavar="N")
+    parser.add_argument("--prompt-tokens", type=int, default=128, metavar="N", help="prompt length")
     parser.add_argument("--max-tokens", type=int, default=64, metavar="N", help="answer length")
-    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="the median counts")
+    parser.add_argument(
+        "--rounds", type=int, default=3, metavar="N", help="runs, of which the median is printed"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 

@@ -7,20 +7,25 @@ from . import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_source(parser)
-    parser.add_argument("-o", "--output", metavar="FILE", help="by default, in the cache folder")
+    flags.add_source(parser, default_weights="auto")
     parser.add_argument(
-        "--sparsity", type=float, metavar="S", help="share of gates to skip (lossy)"
+        "-o", "--output", metavar="FILE", help="a .pi2 file (default: in the cache folder)"
+    )
+    parser.add_argument(
+        "--sparsity", type=float, metavar="S", help="share of gates to skip; lossy (default: none)"
     )
     parser.add_argument(
         "--skip-zeros",
         action=argparse.BooleanOptionalAction,
-        help="with a squared ReLU, skip silent neurons in every expert: faster in RAM",
+        help="with a squared ReLU, skip silent neurons in every expert: faster in RAM "
+        "(default: only in shared experts)",
     )
-    parser.add_argument("--calibration", metavar="FILE", help="text to profile the model with")
     parser.add_argument(
-        "--drop-shards", action="store_true", help="delete each download once it is converted"
+        "--calibration",
+        metavar="FILE",
+        help="text to profile the model with (default: a built-in one)",
     )
+    flags.add_drop_shards(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

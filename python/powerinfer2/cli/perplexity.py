@@ -19,7 +19,9 @@ _PART_CHARACTERS = 8192
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_loading(parser)
     parser.add_argument("file", help="a text file, or - for a pipe")
-    parser.add_argument("--max-tokens", type=int, metavar="N", help="use only the first N tokens")
+    parser.add_argument(
+        "--max-tokens", type=int, metavar="N", help="use only the first N tokens (default: all)"
+    )
     parser.add_argument("--stepwise", action="store_true", help="go through the decode path")
     parser.epilog = f"A window has --context tokens, or {_WINDOW} if that is left out."
 

@@ -17,14 +17,20 @@ _BAR_WIDTH = 18
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_limits(parser)
-    parser.add_argument("--cores", metavar="N|IDS", help="a count, or ids such as 0-3,7")
-    parser.add_argument("--min-speed", type=float, metavar="TOK/S", help="least decode speed")
+    parser.add_argument(
+        "--cores", metavar="N|IDS", help="a count, or ids such as 0-3,7 (default: all)"
+    )
+    parser.add_argument(
+        "--min-speed", type=float, metavar="TOK/S", help="least decode speed (default: none)"
+    )
     parser.add_argument("-o", "--output", metavar="FILE", help="save the plan, for --plan")
     parser.add_argument("--json", action="store_true", help="print only the plan")
     parser.add_argument("--save-device", metavar="FILE", help="save the device's profile")
     device = parser.add_mutually_exclusive_group()
     device.add_argument(
-        "--device", metavar="FILE", help="another device's profile, or snapdragon-8-gen-3"
+        "--device",
+        metavar="FILE",
+        help="another device's profile, or snapdragon-8-gen-3 (default: this device)",
     )
     device.add_argument("--remeasure", action="store_true", help="measure this device again")
 

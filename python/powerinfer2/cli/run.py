@@ -2,24 +2,13 @@
 
 import argparse
 import sys
-from typing import cast
 
-from .. import ArgumentError, Message, Options, Stats
+from .. import ArgumentError, Message, Stats
 from .._text_files import read_text
 from . import flags, prompts
 from .chat import Chat
 from .screen import notify, say, write
 
-_OPTIONS = (
-    "max_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "seed",
-    "stop",
-)
 _UNREAD_INPUT = "the piped text is not read; add `--file -` to put it before the prompt"
 
 
@@ -36,24 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     framing = parser.add_mutually_exclusive_group()
     framing.add_argument("--system", metavar="TEXT", help="a system message")
     framing.add_argument("--raw", action="store_true", help="continue the text, with no template")
-    group = parser.add_argument_group("sampling", "The checkpoint gives the defaults.")
-    group.add_argument("--max-tokens", type=int, metavar="N", help="longest answer")
-    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
-    group.add_argument("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
-    group.add_argument("--top-p", type=float, metavar="P", help="keep this much probability")
-    group.add_argument("--min-p", type=float, metavar="P", help="least odds against the likeliest")
-    group.add_argument("--repetition-penalty", type=float, metavar="R", help="1 is none")
-    group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    group.add_argument(
-        "--stop", action="append", metavar="TEXT", help="ends the answer; repeatable"
-    )
-    group.add_argument(
+    flags.add_sampling(parser)
+    parser.add_argument(
         "--json-schema", metavar="JSON|FILE", help="a schema that answers must match"
     )
 
 
 def main(arguments: argparse.Namespace) -> None:
-    options = cast(Options, {name: getattr(arguments, name) for name in _OPTIONS})
+    options = flags.sampling_options(arguments)
     if (schema := arguments.json_schema) is not None:
         options["json_schema"] = schema if schema.lstrip().startswith("{") else read_text(schema)
     if arguments.prompt is None and not arguments.file and sys.stdin.isatty():

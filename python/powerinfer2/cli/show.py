@@ -54,6 +54,8 @@ def _sparsity(own: _core.LayerSparsity) -> str:
 
 
 def _size(count: int) -> str:
+    if count < 10 * 2**10:
+        return f"{count:,} B"
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.0f} KiB"
 
 

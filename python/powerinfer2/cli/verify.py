@@ -18,7 +18,7 @@ def main(arguments: argparse.Namespace) -> None:
     if not file.path.exists():
         how = (
             "with the default `weights`"
-            if arguments.weights == "auto"
+            if arguments.weights in ("auto", None)
             else f"to {arguments.weights}"
         )
         raise ArgumentError(f"{arguments.model} has not been converted {how}")
