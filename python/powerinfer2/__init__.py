@@ -15,7 +15,7 @@ from ._options import Options
 from ._planning.plan import GpuPlacement, Plan
 from ._planning.request import make_plan
 from ._prompts import Prompt
-from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats, Token
+from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Stats, Token, ToolCall
 from ._sources import convert
 from .errors import (
     ArgumentError,
@@ -67,6 +67,7 @@ __all__ = [
     "StorageError",
     "TemplateError",
     "Token",
+    "ToolCall",
     "UnsupportedModelError",
     "__version__",
     "convert",

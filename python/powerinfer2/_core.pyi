@@ -16,11 +16,13 @@ __all__ = [
     "Engine",
     "Floor",
     "Gpu",
+    "Guide",
     "Header",
     "Ladder",
     "LayerSparsity",
     "LinearExpression",
     "LoadOptions",
+    "Logprob",
     "Measurement",
     "MemoryLayout",
     "MemoryLimit",
@@ -106,9 +108,26 @@ class Request:
         top_p: float | None,
         min_p: float | None,
         repetition_penalty: float | None,
+        presence_penalty: float,
+        frequency_penalty: float,
+        logit_bias: dict[int, float],
         json_schema: str | None,
+        regex: str | None,
+        guide: Guide | None,
+        dividers: Sequence[int],
         logprobs: int | None,
     ) -> Self: ...
+
+@final
+class Guide:
+    def __new__(cls, *, lark: str, schemas: list[str], control_tokens: list[int]) -> Self: ...
+
+@final
+class Logprob:
+    @property
+    def logprob(self) -> float: ...
+    @property
+    def top(self) -> list[tuple[int, float]]: ...
 
 @final
 class Stats:
@@ -144,9 +163,9 @@ class Step:
     @property
     def token(self) -> int | None: ...
     @property
-    def logprob(self) -> float | None: ...
+    def likelihood(self) -> Logprob | None: ...
     @property
-    def top(self) -> list[tuple[int, float]]: ...
+    def stop_string(self) -> int | None: ...
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None: ...
     @property
@@ -214,6 +233,9 @@ class Engine:
         cancellation: Cancellation | None,
     ) -> list[float] | None: ...
     def logits(self, ids: Sequence[int], stepwise: bool) -> bytearray: ...
+    def likelihoods(
+        self, ids: Sequence[int], top: int, cancellation: Cancellation
+    ) -> list[Logprob] | None: ...
     def surprisal(self, ids: Sequence[int], stepwise: bool) -> float: ...
     def audit(self, ids: Sequence[int]) -> Recall: ...
     def take_trace(self) -> str | None: ...

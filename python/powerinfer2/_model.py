@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from . import _answers, _arguments, _core, _options
+from . import _answers, _arguments, _core, _options, _starting
 from ._answers import Chunks
 from ._calls import CallsInProgress
 from ._cancellation import Cancellation, flag_of
-from ._chat import Message
+from ._chat import Message, Rendering
 from ._model_file import ModelFile, marking_damage
 from ._options import CheckedOptions, Options
 from ._planning.loading import Planned
 from ._planning.plan import Plan
 from ._prompts import Prompt, PromptEncoder, PromptLike, is_conversation
-from ._results import Chunk, Generation, PredictorAudit, Runtime, Token
+from ._results import Chunk, Generation, Logprob, PredictorAudit, Runtime, Token
 from .errors import ArgumentError, CancelledError, PowerInferError, PowerInferWarning, StateError
 
 if TYPE_CHECKING:
@@ -70,6 +70,18 @@ class Model:
         )
         for notice in _notices(self.path, planned, info):
             warnings.warn(notice, PowerInferWarning, stacklevel=4)
+
+    @property
+    def tool_format(self) -> str | None:
+        """The dialect of its tool calls. `None` if it has none that is known."""
+        with self._encoder.workspace:
+            found = self._encoder.chat.tool_format
+        return found.dialect.name if found else None
+
+    @property
+    def can_think(self) -> bool:
+        """Whether its chat template has a place for reasoning."""
+        return self._encoder.chat.thinking is not None
 
     def generate(
         self, prompt: str | Sequence[int] | Prompt, **options: Unpack[Options]
@@ -122,7 +134,7 @@ class Model:
         Closing the stream, or dropping it, stops the work.
         """
         checked = _options.checked(options)
-        prompt = self._encoder.prompt(prompt_or_messages, checked.template_variables)
+        prompt = self._encoder.prompt(prompt_or_messages, checked.rendering())
         return self._start([prompt], _arguments.integer("n", n, 1), checked)
 
     def astream(
@@ -153,7 +165,7 @@ class Model:
         spans the boundary. Put the space between two words in the continuation: `" Paris"`.
         """
         flag = flag_of(_options.checked({"cancellation": cancellation}).cancellation)
-        prompt_ids = self._encoder.prompt(prompt, {}).ids
+        prompt_ids = self._encoder.prompt(prompt, Rendering()).ids
         continuation_ids = [
             self._encoder.continuation(f"continuations[{index}]", continuation)
             for index, continuation in enumerate(_items("continuations", continuations))
@@ -164,6 +176,22 @@ class Model:
             raise CancelledError("`score` was cancelled before it had finished")
         return scores
 
+    def prompt_logprobs(
+        self, prompt: PromptLike, *, top: int = 0, cancellation: Cancellation | None = None
+    ) -> list[Logprob]:
+        """One for each token of the prompt but the first, with the `top` likeliest in its place.
+
+        The prompt is computed from its start, and other calls wait meanwhile.
+        """
+        given = _options.checked({"cancellation": cancellation}).cancellation
+        flag, top = flag_of(given) or _core.Cancellation(), _arguments.integer("top", top)
+        ids = self._encoder.prompt(prompt, Rendering()).ids
+        with self._calls.counted(), marking_damage(self._files):
+            found = self._engine.likelihoods(ids, top, flag)
+        if found is None:
+            raise CancelledError("`prompt_logprobs` was cancelled before it had finished")
+        return [Logprob(id_, own.logprob, own.top) for id_, own in zip(ids[1:], found, strict=True)]
+
     def encode_prompt(
         self,
         prompt_or_messages: PromptLike,
@@ -171,21 +199,32 @@ class Model:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         opening: str = "",
+        think: bool | None = None,
+        continue_final_message: bool | None = None,
     ) -> Prompt:
         """The tokens that `stream` would compute. It raises `ContextError` if they do not fit.
+
+        For the reply to make calls, give `stream` the same `tools` beside the result.
 
         Args:
             opening: Text that the reply to the messages is taken to have begun with. It is not
                 part of the answer, and it may spell control tokens.
         """
-        checked = _options.checked({"tools": tools, "chat_template_kwargs": chat_template_kwargs})
-        opening = _arguments.text("opening", opening)
-        return self._encoder.prompt(prompt_or_messages, checked.template_variables, opening)
+        checked = _options.checked(
+            {
+                "tools": tools,
+                "chat_template_kwargs": chat_template_kwargs,
+                "think": think,
+                "continue_final_message": continue_final_message,
+            }
+        )
+        rendering = checked.rendering(_arguments.text("opening", opening))
+        return self._encoder.prompt(prompt_or_messages, rendering)
 
     def tokenize(self, text: str | Sequence[Message]) -> list[int]:
         """The ids that `generate` would use, BOS included, or those that `chat` would."""
         if isinstance(text, list | tuple):
-            return self._encoder.chat.encode(text, {}, None)
+            return self._encoder.chat.encode(text, Rendering(), None).ids
         return self._encoder.tokenizer.encode(_arguments.text("text", text), None, None)
 
     def detokenize(self, ids: Iterable[int]) -> str:
@@ -275,7 +314,7 @@ class Model:
     def _encode_each(self, batch: Sequence[object], options: CheckedOptions) -> Iterator[Prompt]:
         for index, given in enumerate(batch):
             try:
-                prompt = self._encoder.prompt(given, options.template_variables)
+                prompt = self._encoder.prompt(given, options.rendering())
                 if not prompt.ids:
                     raise ArgumentError("a prompt is empty; give each at least one token")
             except (PowerInferError, TypeError) as error:
@@ -289,7 +328,7 @@ class Model:
         try:
             return _answers.gather(chunks)
         except ArgumentError:
-            if options.json_schema is None or len(prompts) == 1:
+            if not (options.has_value or options.tools) or len(prompts) == 1:
                 raise
         halves = prompts[: len(prompts) // 2], prompts[len(prompts) // 2 :]
         return [answer for half in halves for answer in self._answer_group(half, options)]
@@ -297,11 +336,9 @@ class Model:
     def _start(self, prompts: Sequence[Prompt], n: int, options: CheckedOptions) -> Chunks:
         """Has the engine check `n` answers to each prompt. Reading the chunks computes them."""
         encoder = self._encoder
-        with encoder.workspace:  # For compiling a schema, and for finding the ends of a turn.
-            requests = [options.request(prompt, n, encoder.chat.turn_ends) for prompt in prompts]
-            answers = self._engine.start(requests, flag_of(options.cancellation))
-        lengths = [len(prompt.ids) for prompt in prompts for _ in range(n)]
-        return _answers.chunks_of(answers, lengths, self._files)
+        with encoder.workspace:  # For compiling a grammar, and for probing the template.
+            started = _starting.start(self._engine, encoder.chat, prompts, n, options)
+        return _answers.chunks_of(started.answers, started.expected, self._files)
 
 
 def _items(name: str, value: object) -> Iterable[object]:
@@ -312,7 +349,8 @@ def _items(name: str, value: object) -> Iterable[object]:
 
 
 def _groups(prompts: Iterable[Prompt], options: CheckedOptions) -> Iterator[list[Prompt]]:
-    option_bytes = sum(len(text.encode()) for text in (options.json_schema or "", *options.stop))
+    texts = (options.json_schema or "", options.regex or "", str(options.tools), *options.stop)
+    option_bytes = sum(len(text.encode()) for text in texts)
     group: list[Prompt] = []
     size = 0
     for prompt in prompts:

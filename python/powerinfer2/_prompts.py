@@ -4,12 +4,13 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 from . import _arguments, _core
-from ._chat import ChatFormat, Message
+from ._chat import ChatFormat, Message, Rendering
+from ._reply.layout import Opening
 from .errors import ArgumentError, ContextError, context_overflow
 
 _JUDGED_CHARACTERS = 1 << 19
@@ -25,6 +26,8 @@ class Prompt:
     is_reply: bool = False
     """Whether the answer starts a text, as a chat's reply does, and does not continue one. Such
     an answer loses the space that some tokenizers put before every text."""
+    opening: Opening | None = field(default=None, compare=False, repr=False)
+    """Where the template has left a reply, such as inside its reasoning."""
 
 
 PromptLike = str | Sequence[Message] | Sequence[int] | Prompt
@@ -52,18 +55,22 @@ class PromptEncoder:
         """The memory budget has room to render, encode or compile one thing at a time."""
         return self._locks[os.getpid()]
 
-    def prompt(self, prompt: object, variables: Mapping[str, Any], opening: str = "") -> Prompt:
+    def prompt(self, prompt: object, rendering: Rendering) -> Prompt:
         """The tokens of any kind of prompt, which must fit the context."""
         if is_conversation(prompt):
             with self.workspace:
-                ids = self.chat.encode(prompt, variables, self._context, opening)
-            return Prompt(ids, is_reply=True)
-        if variables:
+                encoded = self.chat.encode(prompt, rendering, self._context)
+            is_reply = not (rendering.continues and encoded.opening is Opening.CONTINUED)
+            return Prompt(encoded.ids, is_reply, encoded.opening)
+        is_from_messages = isinstance(prompt, Prompt) and (prompt.is_reply or prompt.opening)
+        if rendering.variables or (rendering.tools and not is_from_messages):
             raise ArgumentError("`tools` and `chat_template_kwargs` need messages, not a prompt")
-        if opening:
+        if rendering.opening:
             raise ArgumentError("`opening` needs messages; add it to the prompt instead")
+        if rendering.continues:
+            raise ArgumentError("`continue_final_message` needs messages, not a prompt")
         if isinstance(prompt, Prompt):
-            return Prompt(self._ids("prompt", prompt.ids), bool(prompt.is_reply))
+            return Prompt(self._ids("prompt", prompt.ids), bool(prompt.is_reply), prompt.opening)
         if isinstance(prompt, str):
             return Prompt(self._text(_arguments.text("prompt", prompt), adds_bos=True))
         return Prompt(self._ids("prompt", prompt))

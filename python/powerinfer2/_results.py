@@ -1,7 +1,7 @@
 """What a model hands back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -42,6 +42,21 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call of one of the `tools`, with arguments that keep to its schema."""
+
+    id: str = field(compare=False)
+    """Random. A tool's result names it as its `tool_call_id`."""
+    name: str
+    arguments: dict[str, Any]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The form that a message's `tool_calls` have."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """One token of an answer. The text is empty while a character or a stop string is undecided."""
 
@@ -55,6 +70,13 @@ class Chunk:
     """Which of several samples the token belongs to."""
     logprobs: list[Logprob]
     """One for each token, if they were asked for."""
+    reasoning: str = ""
+    """The reasoning that has become certain. It can lag behind `text`, and so can `content`."""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """The calls that this token completes."""
+    stop_string: str | None = None
+    """On the last chunk, the stop string that ended the answer, if one did."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +89,21 @@ class Generation:
     stats: Stats
     logprobs: list[Logprob]
     """One for each token, if they were asked for."""
+    reasoning: str = ""
+    """What a chat model thought before it answered."""
+    content: str = ""
+    """The answer without reasoning, calls or their markup. For a plain prompt it is `text`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None
+    """The stop string that ended the answer, if one did."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message, to add to the conversation."""
+        calls = [call.as_dict() for call in self.tool_calls]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        given = {key: part for key, part in parts.items() if part}
+        return {"role": "assistant", "content": self.content, **given}
 
     def __str__(self) -> str:
         return self.text

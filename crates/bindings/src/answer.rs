@@ -1,9 +1,10 @@
 //! Requests, and their answers in progress.
 
+use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
 use engine::format::Header;
-use engine::{FinishReason, Generation, Sampling};
+use engine::{Bias, FinishReason, Form, Generation, Likelihood, Nudges, Sampling, ValueForm};
 use pyo3::prelude::*;
 
 use crate::boundary::Failure;
@@ -31,6 +32,20 @@ impl Cancellation {
     }
 }
 
+/// See [`engine::Guide`].
+#[pyclass(frozen, from_py_object, module = "powerinfer2._core")]
+#[derive(Clone)]
+pub struct Guide(engine::Guide);
+
+#[pymethods]
+impl Guide {
+    #[new]
+    #[pyo3(signature = (*, lark, schemas, control_tokens))]
+    fn new(lark: String, schemas: Vec<String>, control_tokens: Vec<u32>) -> Self {
+        Self(engine::Guide { lark, schemas, control_tokens })
+    }
+}
+
 /// What to generate. The model has defaults for the options that are `None`.
 #[pyclass(frozen, from_py_object, module = "powerinfer2._core")]
 #[derive(Clone)]
@@ -49,7 +64,8 @@ impl Request {
     #[new]
     #[pyo3(signature = (
         *, prompt, starts_text, stop_tokens, n, seed, stop, max_tokens, temperature, top_k, top_p,
-        min_p, repetition_penalty, json_schema, logprobs,
+        min_p, repetition_penalty, presence_penalty, frequency_penalty, logit_bias, json_schema,
+        regex, guide, dividers, logprobs,
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -65,9 +81,17 @@ impl Request {
         top_p: Option<f32>,
         min_p: Option<f32>,
         repetition_penalty: Option<f32>,
+        presence_penalty: f32,
+        frequency_penalty: f32,
+        logit_bias: BTreeMap<u32, f32>,
         json_schema: Option<String>,
+        regex: Option<String>,
+        guide: Option<Guide>,
+        dividers: Vec<u32>,
         logprobs: Option<usize>,
     ) -> Self {
+        let biases = logit_bias.into_iter().map(|(token, amount)| Bias { token, amount }).collect();
+        let value = json_schema.map(ValueForm::Json).or(regex.map(ValueForm::Regex));
         let partial = engine::Request {
             prompt,
             starts_text,
@@ -77,7 +101,9 @@ impl Request {
             seed,
             stop,
             stop_tokens,
-            json_schema,
+            nudges: Nudges { presence_penalty, frequency_penalty, biases },
+            dividers,
+            form: Form { guide: guide.map(|guide| guide.0), value },
             logprobs,
         };
         Self { partial, temperature, top_k, top_p, min_p, repetition_penalty }
@@ -118,27 +144,42 @@ pub struct Stats {
     gpu_share: f64,
 }
 
+/// See [`Likelihood`].
+#[pyclass(frozen, get_all, module = "powerinfer2._core")]
+#[derive(Clone)]
+pub struct Logprob {
+    logprob: f32,
+    /// The likeliest tokens with their log-probabilities.
+    top: Vec<(u32, f32)>,
+}
+
+impl From<Likelihood> for Logprob {
+    fn from(likelihood: Likelihood) -> Self {
+        Self { logprob: likelihood.drawn, top: likelihood.best().into() }
+    }
+}
+
 /// See [`engine::Step`].
 #[pyclass(frozen, get_all, module = "powerinfer2._core")]
 pub struct Step {
     index: usize,
     text: String,
     token: Option<u32>,
-    logprob: Option<f32>,
-    /// The likeliest tokens with their log-probabilities.
-    top: Vec<(u32, f32)>,
+    likelihood: Option<Logprob>,
     finish_reason: Option<&'static str>,
+    stop_string: Option<usize>,
     stats: Stats,
 }
 
 impl From<engine::Step<'_>> for Step {
-    fn from(engine::Step { index, text, token, likelihood, finish, stats }: engine::Step) -> Self {
+    fn from(step: engine::Step) -> Self {
+        let engine::Step { index, text, token, likelihood, finish, stop_string, stats } = step;
         Self {
             index,
             text: text.into(),
             token,
-            logprob: likelihood.map(|likelihood| likelihood.drawn),
-            top: likelihood.map(|likelihood| likelihood.best().into()).unwrap_or_default(),
+            likelihood: likelihood.map(Logprob::from),
+            stop_string,
             finish_reason: finish.map(|reason| match reason {
                 FinishReason::Stop => "stop",
                 FinishReason::Length => "length",

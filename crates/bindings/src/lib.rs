@@ -31,7 +31,7 @@ mod _core {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::answer::{Answers, Cancellation, Request, Stats, Step};
+    use crate::answer::{Answers, Cancellation, Guide, Logprob, Request, Stats, Step};
     use crate::boundary::detached;
     #[pymodule_export]
     use crate::conversion::{ConversionJob, dequantize, resolve_weights};

@@ -8,7 +8,7 @@ use engine::{Generation, Model};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use crate::answer::{Answers, Cancellation, Request};
+use crate::answer::{Answers, Cancellation, Logprob, Request};
 use crate::boundary::detached;
 use crate::handle::ModelHandle;
 use crate::load_options::LoadOptions;
@@ -121,6 +121,25 @@ impl Engine {
     /// The negative log-likelihood of all but the first token.
     fn surprisal(&self, py: Python, ids: Vec<u32>, stepwise: bool) -> PyResult<f64> {
         self.model.run(py, |model, interrupt| Ok(model.surprisal(&ids, stepwise, interrupt)?))
+    }
+
+    /// `None` if it was cancelled.
+    fn likelihoods(
+        &self,
+        py: Python,
+        ids: Vec<u32>,
+        top: usize,
+        cancellation: Cancellation,
+    ) -> PyResult<Option<Vec<Logprob>>> {
+        self.model.run(py, |model, interrupt| {
+            let is_cancelled = || cancellation.0.is_cancelled();
+            let poll =
+                &mut || if is_cancelled() { Err(engine::Error::Interrupted) } else { interrupt() };
+            match model.likelihoods(&ids, top, poll) {
+                _ if is_cancelled() => Ok(None),
+                found => Ok(Some(found?.into_iter().map(Logprob::from).collect())),
+            }
+        })
     }
 
     fn audit(&self, py: Python, ids: Vec<u32>) -> PyResult<Recall> {

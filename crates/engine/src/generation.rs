@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::error::{Error, Interrupt, Result};
+use crate::error::{Interrupt, Result};
 use crate::limits::within;
 use crate::model::{Job, Model};
+use crate::nudges::Nudges;
 use crate::sampling::{Draw, MAX_ALTERNATIVES, Sampling};
 use crate::scheduler::{Answer, Cancellation, Goal, Origin, Outbox, Rules, Sequence, Step};
+use crate::text::Form;
 
 /// The most answers to one request.
 const MAX_SAMPLES: usize = 128;
@@ -24,6 +26,8 @@ pub struct Request {
     pub max_tokens: Option<usize>,
     /// How to draw the tokens.
     pub sampling: Sampling,
+    /// What to add to the logits first.
+    pub nudges: Nudges,
     /// The number of answers besides the first.
     pub extra_samples: usize,
     /// Keys the draws of the first answer. Each further one has the next seed.
@@ -32,8 +36,10 @@ pub struct Request {
     pub stop: Vec<String>,
     /// Tokens that end the answer, besides the model's.
     pub stop_tokens: Vec<u32>,
-    /// The text of a JSON schema that the answers must match.
-    pub json_schema: Option<String>,
+    /// Control tokens that divide a reply. No text is held back past one.
+    pub dividers: Vec<u32>,
+    /// What the answers must keep to.
+    pub form: Form,
     /// Report each token's likelihood, and so many of the likeliest tokens.
     pub logprobs: Option<usize>,
 }
@@ -58,13 +64,19 @@ impl Generation {
         let (mut sequences, context) = (Vec::with_capacity(answers), model.budget().context);
         for (number, request) in requests.iter().enumerate() {
             let Request { prompt, sampling, seed, .. } = request;
-            let rules = Arc::new(request.rules(model)?);
+            let (rules, nudges) =
+                (Arc::new(request.rules(model)?), Arc::new(request.nudges.clone()));
             let limit =
                 prompt.len().saturating_add(request.max_tokens.unwrap_or(usize::MAX)).min(context);
             for sample in 0..=request.extra_samples {
                 let (outbox, index) = (Arc::clone(&outbox), sequences.len());
                 let origin = Origin { outbox, request: number, index, is_first: sample == 0 };
-                let draw = Draw { sampling: *sampling, seed: seed.wrapping_add(sample as u64) };
+                let draw = Draw {
+                    sampling: *sampling,
+                    nudges: Arc::clone(&nudges),
+                    prompt_length: prompt.len(),
+                    seed: seed.wrapping_add(sample as u64),
+                };
                 let goal = Goal::Answer(Answer::new(&rules, draw)?);
                 sequences.push(Sequence::new(
                     origin,
@@ -76,7 +88,7 @@ impl Generation {
                 ));
             }
         }
-        let has_schema = requests.iter().any(|request| request.json_schema.is_some());
+        let has_schema = requests.iter().any(|request| !request.form.is_free());
         Ok(Self {
             job: Job::new(outbox, sequences),
             has_schema,
@@ -109,10 +121,7 @@ impl Request {
         model.check_prompt(&self.prompt)?;
         within("logprobs", self.logprobs.unwrap_or(0), 0, MAX_ALTERNATIVES)?;
         self.sampling.validate()?;
-        if self.json_schema.is_some() && !self.stop.is_empty() {
-            let complaint = "`stop` could cut the JSON short; with `json_schema`, leave it out";
-            return Err(Error::Argument(complaint.into()));
-        }
+        self.nudges.validate(model.header().architecture.vocabulary)?;
         let (tokenizer, vocabulary) = (model.tokenizer(), model.tokenizer().vocabulary());
         // A control token adds no text, so a stop string that spells one has to match its id.
         let spelled = self.stop.iter().filter_map(|stop| tokenizer.id_of(stop));
@@ -124,7 +133,8 @@ impl Request {
             end_tokens,
             stop_strings: self.stop.as_slice().into(),
             drops_first_space: starts_text && vocabulary.marks_first_space(),
-            schema: self.json_schema.as_deref().map(|schema| model.compile(schema)).transpose()?,
+            dividers: self.dividers.clone(),
+            schema: (!self.form.is_free()).then(|| model.compile(&self.form)).transpose()?,
             logprobs: self.logprobs,
         })
     }

@@ -9,12 +9,13 @@ use platform::lock;
 
 use crate::error::{Error, Interrupt, Result};
 use crate::format::{Header, ModelFile};
+use crate::limits::within;
 use crate::loading::{LoadOptions, Loaded, load};
 use crate::memory::Budget;
 use crate::ops::{Audit, Predictors, Recall, Shortcuts};
-use crate::sampling::log_probability;
+use crate::sampling::{Likelihood, MAX_ALTERNATIVES, log_probability};
 use crate::scheduler::{Cancellation, Goal, Origin, Outbox, Scheduler, Sequence};
-use crate::text::{CompiledSchema, SchemaCache, Tokenizer};
+use crate::text::{CompiledSchema, Form, SchemaCache, Tokenizer};
 use crate::trace::Trace;
 use crate::turns::Turns;
 
@@ -221,6 +222,24 @@ impl Model {
         Ok(total)
     }
 
+    /// The likelihood of each of `tokens` but the first, with the `count` likeliest in its place.
+    pub fn likelihoods(
+        &self,
+        tokens: &[u32],
+        count: usize,
+        interrupt: &mut Interrupt,
+    ) -> Result<Vec<Likelihood>> {
+        within("top", count, 0, MAX_ALTERNATIVES)?;
+        self.check(tokens)?;
+        let mut sampler = self.scheduler.take(interrupt)?.sampler.clone();
+        let (mut found, mut targets) = (Vec::with_capacity(tokens.len()), tokens.iter().skip(1));
+        let mut add = |logits: &[f32]| {
+            found.extend(targets.next().map(|&target| sampler.likelihood(logits, target, count)));
+        };
+        self.logits(&tokens[..tokens.len().saturating_sub(1)], false, &mut add, interrupt)?;
+        Ok(found)
+    }
+
     /// Runs `tokens` singly from an empty context, and checks the predictors against what fires.
     pub fn audit(&self, tokens: &[u32], interrupt: &mut Interrupt) -> Result<Recall> {
         if !self.budget.predicts {
@@ -268,8 +287,8 @@ impl Model {
         self.check(prompt)
     }
 
-    pub(crate) fn compile(&self, schema: &str) -> Result<Arc<CompiledSchema>> {
-        lock(&self.schemas).compile(schema, self.tokenizer.vocabulary())
+    pub(crate) fn compile(&self, form: &Form) -> Result<Arc<CompiledSchema>> {
+        lock(&self.schemas).compile(form, self.tokenizer.vocabulary())
     }
 
     /// Runs passes, or waits for another thread's, until the job has a result or has ended.

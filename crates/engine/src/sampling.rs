@@ -6,11 +6,13 @@
 //! sampled tokens without changing any of them.
 
 use std::array::from_fn;
+use std::sync::Arc;
 
 use kernels::{Kernels, LANES};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::nudges::Nudges;
 use crate::text::Tokenizer;
 
 /// How to draw tokens. The default is greedy.
@@ -84,9 +86,12 @@ pub(crate) fn log_probability(logits: &[f32], token: u32) -> f64 {
 }
 
 /// What decides the draws of one answer.
-#[derive(Clone, Copy)]
+#[derive(Clone, Default)]
 pub(crate) struct Draw {
     pub sampling: Sampling,
+    pub nudges: Arc<Nudges>,
+    /// How many tokens come before the answer's own.
+    pub prompt_length: usize,
     pub seed: u64,
 }
 
@@ -114,6 +119,7 @@ fn race(runners: impl Iterator<Item = (f32, u32)>, seed: u64, position: usize) -
 }
 
 /// Working memory for sampling.
+#[derive(Clone)]
 pub(crate) struct Sampler {
     kernels: Kernels,
     vocabulary: usize,
@@ -121,6 +127,7 @@ pub(crate) struct Sampler {
     padding: Vec<u32>,
     scores: Vec<f32>,
     candidates: Vec<(f32, u32)>,
+    is_counted: Vec<bool>,
 }
 
 impl Sampler {
@@ -132,7 +139,8 @@ impl Sampler {
 
     fn with_padding(kernels: Kernels, vocabulary: usize, padding: Vec<u32>) -> Self {
         let scores = vec![0.0; vocabulary.next_multiple_of(LANES)];
-        Self { kernels, vocabulary, padding, scores, candidates: Vec::with_capacity(vocabulary) }
+        let (candidates, is_counted) = (Vec::with_capacity(vocabulary), vec![false; vocabulary]);
+        Self { kernels, vocabulary, padding, scores, candidates, is_counted }
     }
 
     /// The token after `seen`. `None` if the logits are not finite.
@@ -149,7 +157,7 @@ impl Sampler {
         restrict: impl FnOnce(&mut [f32]),
     ) -> Option<u32> {
         let options = &draw.sampling;
-        let peak = self.score(logits, seen, options.repetition_penalty, restrict)?;
+        let peak = self.score(logits, seen, Some(draw), restrict)?;
         if options.is_greedy() {
             return self.scores.iter().position(|&score| score == peak).map(|id| id as u32);
         }
@@ -172,7 +180,7 @@ impl Sampler {
 
     /// How likely the model itself finds `token`, and the `count` likeliest.
     pub fn likelihood(&mut self, logits: &[f32], token: u32, count: usize) -> Likelihood {
-        let peak = self.score(logits, &[], 1.0, |_| {}).unwrap_or_default();
+        let peak = self.score(logits, &[], None, |_| {}).unwrap_or_default();
         let mut best = [(0, f32::NEG_INFINITY); MAX_ALTERNATIVES];
         let kept = &mut best[..count];
         for (id, &logit) in (0..).zip(&self.scores) {
@@ -200,15 +208,19 @@ impl Sampler {
         &mut self,
         logits: &[f32],
         seen: &[u32],
-        penalty: f32,
+        draw: Option<&Draw>,
         restrict: impl FnOnce(&mut [f32]),
     ) -> Option<f32> {
         let logits = &logits[..logits.len().min(self.vocabulary)];
         let (scores, tail) = self.scores.split_at_mut(logits.len());
         scores.copy_from_slice(logits);
         tail.fill(f32::NEG_INFINITY);
+        let penalty = draw.map_or(1.0, |draw| draw.sampling.repetition_penalty);
         for id in seen.iter().filter(|_| penalty != 1.0).map(|&id| id as usize) {
             scores[id] = if logits[id] > 0.0 { logits[id] / penalty } else { logits[id] * penalty };
+        }
+        if let Some(Draw { nudges, prompt_length, .. }) = draw {
+            nudges.apply(&seen[*prompt_length..], &mut self.scores, &mut self.is_counted);
         }
         self.padding.iter().for_each(|&id| self.scores[id as usize] = f32::NEG_INFINITY);
         restrict(&mut self.scores);
@@ -269,8 +281,9 @@ mod tests {
         let mut sampler = Sampler::with_padding(Kernels::best(), logits.len(), vec![4]);
         let mut counts = [0.0; 4];
         for seed in 0..DRAWS {
-            counts[sampler.sample(&logits, seen, &Draw { sampling: options, seed }).unwrap()
-                as usize] += 1.0;
+            counts[sampler
+                .sample(&logits, seen, &Draw { sampling: options, seed, ..Draw::default() })
+                .unwrap() as usize] += 1.0;
         }
         for (count, expected) in counts.into_iter().zip(odds) {
             let (share, expected) = (count / DRAWS as f64, expected / odds.iter().sum::<f64>());
@@ -298,7 +311,7 @@ mod tests {
         let logits = |tilt: f32| Vec::from_iter((0..50).map(|i| tilt * (i % 2) as f32));
         let (even, tilted) = (logits(0.0), logits(0.2));
         let agrees = |&seed: &u64| {
-            let draw = Draw { sampling: WARM, seed };
+            let draw = Draw { sampling: WARM, seed, ..Draw::default() };
             sampler.sample(&even, &[], &draw) == sampler.sample(&tilted, &[], &draw)
         };
         // They are 0.05 apart in total variation. Independent draws would agree 2% of the time.
@@ -309,7 +322,10 @@ mod tests {
     fn logits_that_are_not_finite_give_no_token() {
         let mut sampler = Sampler::with_padding(Kernels::best(), 2, Vec::new());
         for bad in [f32::NAN, f32::INFINITY] {
-            assert_eq!(sampler.sample(&[0.0, bad], &[], &Draw { sampling: WARM, seed: 0 }), None);
+            assert_eq!(
+                sampler.sample(&[0.0, bad], &[], &Draw { sampling: WARM, ..Draw::default() }),
+                None
+            );
         }
     }
 }

@@ -2,5 +2,6 @@
 
 from .format import ChatFormat
 from .messages import MarkedText, Message
+from .rendering import Rendering
 
-__all__ = ["ChatFormat", "MarkedText", "Message"]
+__all__ = ["ChatFormat", "MarkedText", "Message", "Rendering"]

@@ -123,6 +123,12 @@ class Disguise:
                 rendered = self._meter.track(rendered.replace(escape, stand_in))
         return rendered
 
+    def unused_character(self) -> str:
+        """A character that is nowhere in the prompt."""
+        if (character := next(self._unused, None)) is None:
+            raise ArgumentError("`messages` uses every private-use character; remove some")
+        return character
+
     def remove(self, text: str) -> str:
         originals = {ord(stand_in): original for original, stand_in in self.stand_ins.items()}
         return text.translate(originals)
@@ -144,7 +150,5 @@ class Disguise:
 
     def _stand_in(self, character: str) -> str:
         if character not in self.stand_ins:
-            if (stand_in := next(self._unused, None)) is None:
-                raise ArgumentError("`messages` uses every private-use character; remove some")
-            self.stand_ins[character] = stand_in
+            self.stand_ins[character] = self.unused_character()
         return self.stand_ins[character]

@@ -1,16 +1,21 @@
 """Turns messages into tokens, so that only the template can write a control token."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
+from .._reply import history, recognition
+from .._reply.layout import Opening, opening_after
+from .._reply.recognition import ToolFormat
 from .._results import Token
 from .._template.meter import Meter, OverLimitError
-from ..errors import TemplateError
+from ..errors import ArgumentError, TemplateError
 from . import harmony
 from .disguise import Disguise, Spellings, private_characters
 from .messages import Conversation, MarkedText, Message
+from .rendering import Rendering, thinking_variables
 from .turn_ends import Respelling, closing_tokens
 
 if TYPE_CHECKING:
@@ -28,6 +33,14 @@ _PROBES: list[tuple[list[Message], dict[str, Any]]] = [
         {"tools": []},
     ),
 ]
+# No marker of reasoning is longer than this, with the white space after it.
+_PROMPT_END_CHARACTERS = 64
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    opening: Opening
 
 
 class ChatFormat:
@@ -44,25 +57,33 @@ class ChatFormat:
             for token in sorted(tokenizer.added_tokens(), key=lambda token: token.id)
         ]
         self._dividers = harmony.dividers(self.added_tokens)
+        self.thinking = recognition.thinking_of(source or "", is_harmony=bool(self._dividers))
 
     @cached_property
     def turn_ends(self) -> list[int]:
         """The token with which the template closes a reply, if it has one."""
         return [token.id for token in self._end_tokens]
 
-    def encode(
-        self, messages: object, variables: Mapping[str, Any], context: int | None, opening: str = ""
-    ) -> list[int]:
-        """The prompt that asks for the next reply, and the `opening` that it must have."""
-        conversation = Conversation(messages, variables, context)
-        taken = private_characters([*conversation.messages, variables, opening])
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        spellings = {token.text for token in self.added_tokens}
+        return recognition.tool_format(self._probe, self._source or "", spellings, self.thinking)
+
+    def encode(self, messages: object, rendering: Rendering, context: int | None) -> Encoded:
+        """The prompt that asks for the next reply, or for more of the last one."""
+        conversation = self._conversation(messages, rendering, context)
+        given = [*conversation.messages, conversation.variables, rendering.opening]
+        taken = private_characters(given)
         if isinstance(template := self._template, str):
             raise TemplateError(template)
         with Meter(conversation.limits()) as meter:
             disguise = Disguise(taken | self._template_private_characters, meter)
             try:
-                rendered = self._render(template, conversation, disguise, meter)
-                rendered = meter.joined([rendered, opening]) if opening else rendered
+                rendered = self._render(
+                    template, conversation, disguise, meter, rendering.continues
+                )
+                added, opening = self._open_reply(rendered, conversation.messages[-1], rendering)
+                rendered = meter.joined([rendered, added]) if added else rendered
             except OverLimitError as limit:
                 raise conversation.error_for(limit) from None
             except TemplateError as refusal:
@@ -71,26 +92,103 @@ class ChatFormat:
         ids = self._tokenizer.encode(rendered, swaps, context)
         for respelling in self._respellings if swaps else ():
             ids = respelling.apply(ids, rendered, disguise.stand_ins)
-        return ids
+        return Encoded(ids, opening)
+
+    def _conversation(
+        self, messages: object, rendering: Rendering, context: int | None
+    ) -> Conversation:
+        """The checked messages and variables, in the form that the template expects."""
+        variables = dict(rendering.variables)
+        if self.thinking and rendering.think is not None:
+            variables = thinking_variables(rendering.think) | variables
+        if rendering.tools:
+            variables["tools"] = (
+                history.described(rendering.tools) if self._dividers else rendering.tools
+            )
+        conversation = Conversation(messages, variables, context)
+        last = conversation.messages[-1]
+        is_open = last["role"] == "assistant" and not last.get("tool_calls")
+        if rendering.continues and not (is_open and isinstance(last.get("content"), str)):
+            raise ArgumentError(
+                "`continue_final_message` needs a last message from the assistant, with no calls"
+            )
+        if not (history.has_calls(conversation.messages) and self.tool_format):
+            return conversation
+        adapted = history.adapted(conversation.messages, self.tool_format, self._source or "")
+        return Conversation(adapted, variables, context)
+
+    def _open_reply(
+        self, rendered: str, last: Message, rendering: Rendering
+    ) -> tuple[str, Opening]:
+        """The text to add to the template's, and where that leaves the reply."""
+        end, added = rendered[-_PROMPT_END_CHARACTERS:], rendering.opening
+        if rendering.continues and last["content"]:
+            return added, opening_after("", last["content"] + added, self.thinking)
+        if rendering.think is False and self.thinking:
+            opening = opening_after(end, "", self.thinking)
+            if opening is Opening.REASONING:
+                added = f"{self.thinking.closer}\n\n{added}"
+            elif opening is Opening.FREE and not self._has_thinking_switch:
+                added = self.thinking.empty + added
+        return added, opening_after(end, added, self.thinking)
 
     def _render(
-        self, template: "Template", conversation: Conversation, disguise: Disguise, meter: Meter
+        self,
+        template: "Template",
+        conversation: Conversation,
+        disguise: Disguise,
+        meter: Meter,
+        continues: bool,
     ) -> str:
-        messages = []
-        for given in conversation.messages:
-            # The assistant's own turns may hold markup that the model generated.
-            is_reply = given["role"] == "assistant"
-            hidden = self._controls if is_reply else self._markup
-            has_channels = is_reply and self._dividers
-            message = harmony.without_channels(given, meter) if has_channels else given
-            disguised = disguise.apply(message, hidden)
-            if isinstance(content := message.get("content"), MarkedText):
-                before, after = disguise.apply([content.before, content.after], hidden)
-                disguised = disguised | {"content": meter.joined([before, content.markup, after])}
-            messages.append(disguised)
+        messages = [self._disguised(given, disguise, meter) for given in conversation.messages]
+        if continues:
+            # The mark shows where the content ends, and keeps its last spaces from being trimmed.
+            mark = disguise.unused_character()
+            messages[-1] = {
+                **messages[-1],
+                "content": meter.joined([messages[-1]["content"], mark]),
+            }
         variables = disguise.apply(conversation.variables, self._markup)
-        rendered = template.render(messages, variables, meter, add_generation_prompt=True)
+        rendered = template.render(messages, variables, meter, add_generation_prompt=not continues)
+        if continues:
+            if (end := rendered.rfind(mark)) < 0:
+                raise TemplateError("the model's chat template drops the message to continue")
+            rendered = meter.track(rendered[:end])
         return disguise.without_escapes(rendered)
+
+    def _disguised(self, given: Message, disguise: Disguise, meter: Meter) -> Message:
+        # The assistant's own turns may hold markup that the model generated.
+        is_reply = given["role"] == "assistant"
+        hidden = self._controls if is_reply else self._markup
+        has_channels = is_reply and self._dividers
+        message = harmony.without_channels(given, meter) if has_channels else given
+        disguised: Message = disguise.apply(message, hidden)
+        if isinstance(content := message.get("content"), MarkedText):
+            before, after = disguise.apply([content.before, content.after], hidden)
+            disguised = {**disguised, "content": meter.joined([before, content.markup, after])}
+        if (calls := message.get("tool_calls")) and (tools := self.tool_format):
+            # What a call holds is data, which a tool's result or a user may have supplied.
+            calls = disguise.apply(calls, self._markup)
+            if tools.is_rendered:
+                return {**disguised, "tool_calls": calls}
+            written = meter.track(history.written(calls, tools.dialect))
+            return {"role": given["role"], "content": meter.joined([disguised["content"], written])}
+        return disguised
+
+    def _probe(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt for some made-up messages, or nothing if the template refuses them."""
+        if isinstance(template := self._template, str):
+            return ""
+        try:
+            with Meter(Conversation(messages, variables, None).limits()) as meter:
+                return template.render(messages, variables, meter, add_generation_prompt=True)
+        except (TemplateError, OverLimitError):
+            return ""
+
+    @cached_property
+    def _has_thinking_switch(self) -> bool:
+        on, off = (self._probe([_QUESTION], thinking_variables(think)) for think in (True, False))
+        return on != off
 
     @cached_property
     def _template(self) -> "Template | str":

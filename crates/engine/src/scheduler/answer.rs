@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use super::outbox::FinishReason;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sampling::{Draw, Likelihood, Sampler};
-use crate::text::{CompiledSchema, Constraint, OneLine, TextStream, Vocabulary};
+use crate::text::{CompiledSchema, Constraint, TextStream, Vocabulary};
 
 /// What all the answers to one request share.
 pub(crate) struct Rules {
     /// Tokens that end an answer.
     pub end_tokens: Vec<u32>,
     pub stop_strings: Arc<[String]>,
+    /// Control tokens that divide a reply. The text before one is released with it.
+    pub dividers: Vec<u32>,
     /// Whether the first token's leading space only marks the start of a word.
     pub drops_first_space: bool,
     pub schema: Option<Arc<CompiledSchema>>,
@@ -54,26 +56,31 @@ impl Answer {
     ) -> Result<Option<Drawn>> {
         let Self { rules, draw, constraint, text } = self;
         if let (None, Some(schema)) = (&constraint, &rules.schema) {
-            text.one_line = constraint.insert(schema.start()?).is_one_line().then(OneLine::default);
+            *constraint = Some(schema.start()?);
         }
         let mut sample =
             |restrict: &dyn Fn(&mut [f32])| sampler.sample_among(logits, seen, draw, restrict);
         let token = match constraint {
-            Some(constraint) => constraint.draw(vocabulary, &rules.end_tokens, sample)?,
+            Some(constraint) => constraint.draw(vocabulary, &rules.end_tokens, &mut sample)?,
             None => sample(&|_| {}),
         };
         let Some(token) = token else {
-            let stuck = "no token of this model can go on within `json_schema`; simplify it";
-            let is_stuck = constraint.is_some() && logits.iter().all(|logit| logit.is_finite());
-            return if is_stuck { Err(Error::Argument(stuck.into())) } else { Ok(None) };
+            let stuck =
+                constraint.as_ref().filter(|_| logits.iter().all(|logit| logit.is_finite()));
+            return stuck.map_or(Ok(None), |constraint| Err(constraint.dead_end()));
         };
         let is_end_token = rules.end_tokens.contains(&token);
-        let completes_schema = match constraint {
-            Some(constraint) if !is_end_token => constraint.consume(token, vocabulary)?,
-            _ => false,
-        };
+        let mut completes_schema = false;
+        if let Some(constraint) = constraint.as_mut().filter(|_| !is_end_token) {
+            completes_schema = constraint.consume(token, vocabulary)?;
+            text.one_line =
+                constraint.is_one_line().then(|| text.one_line.take().unwrap_or_default());
+            text.ignores_stops = !rules.stop_strings.is_empty() && !constraint.is_in_prose()?;
+        }
         if !is_end_token && !vocabulary.is_control(token) {
             text.push(vocabulary.bytes(token));
+        } else if rules.dividers.contains(&token) {
+            text.close();
         }
         let stops = is_end_token || completes_schema || text.has_stopped();
         let finish =

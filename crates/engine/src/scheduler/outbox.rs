@@ -53,6 +53,8 @@ pub struct Step<'a> {
     pub likelihood: Option<Likelihood>,
     /// Why the answer ended, if it has.
     pub finish: Option<FinishReason>,
+    /// The index of the stop string that ended it, if one did.
+    pub stop_string: Option<usize>,
     /// The request's cost so far.
     pub stats: Stats,
 }
@@ -65,6 +67,7 @@ pub(super) struct Event {
     pub token: Option<u32>,
     pub likelihood: Option<Likelihood>,
     pub finish: Option<FinishReason>,
+    pub stop_string: Option<usize>,
     pub generated_tokens: usize,
 }
 
@@ -181,17 +184,17 @@ impl Outbox {
     pub fn take<'a>(&self, text: &'a mut String) -> Result<Option<Step<'a>>> {
         let mut results = self.results();
         let event = results.events.pop_front().filter(|_| !self.is_dropped());
-        let Some(Event { request, index, text_bytes, token, likelihood, finish, generated_tokens }) =
-            event
-        else {
+        let Some(event) = event else {
             let error = results.error.take().inspect(|_| self.abandon());
             return error.or(results.pass_error.take()).map_or(Ok(None), Err);
         };
+        let Event { request, index, text_bytes, token, likelihood, finish, stop_string, .. } =
+            event;
         results.published_events -= 1;
         text.clear();
         text.push_str(results.text.drain(..text_bytes).as_str());
-        let stats = Stats { generated_tokens, ..results.stats[request] };
-        Ok(Some(Step { index, text, token, likelihood, finish, stats }))
+        let stats = Stats { generated_tokens: event.generated_tokens, ..results.stats[request] };
+        Ok(Some(Step { index, text, token, likelihood, finish, stop_string, stats }))
     }
 }
 

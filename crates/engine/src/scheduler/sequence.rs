@@ -194,6 +194,7 @@ impl Sequence {
             token: (!is_end_token).then_some(token),
             likelihood,
             finish,
+            stop_string: answer.text.stopped_by(),
             generated_tokens: self.tokens.len() - self.prompt_length - usize::from(is_end_token),
         });
         answer.text.discard_released();
@@ -213,6 +214,7 @@ impl Sequence {
                 token: None,
                 likelihood: None,
                 finish: Some(FinishReason::Length),
+                stop_string: None,
                 generated_tokens: 0,
             });
         }

@@ -12,7 +12,8 @@ mod vocabulary;
 mod windows;
 
 pub(crate) use footprint::Footprint;
-pub(crate) use schema::{CompiledSchema, Constraint, OneLine, SchemaCache};
+pub(crate) use schema::{CompiledSchema, Constraint, SchemaCache};
+pub use schema::{Form, Guide, ValueForm};
 pub(crate) use stream::TextStream;
 pub use tokenizer::{Framing, Tokenizer};
 pub use vocabulary::Vocabulary;

@@ -13,12 +13,15 @@ pub(crate) struct TextStream {
     drop_first_space: bool,
     /// Set if the text is JSON that is to be respaced.
     pub one_line: Option<OneLine>,
+    /// Whether the next bytes are part of something that no stop string may cut short.
+    pub ignores_stops: bool,
     /// The start of a character whose other bytes have yet to come.
     partial: Vec<u8>,
     /// Released text, and after it text that may turn out to begin a stop string.
     text: String,
     released: usize,
-    stopped: bool,
+    /// The index of the stop string that has ended the text.
+    stopped_by: Option<usize>,
 }
 
 impl TextStream {
@@ -34,10 +37,11 @@ impl TextStream {
             stops,
             drop_first_space,
             one_line: None,
+            ignores_stops: false,
             partial,
             text,
             released: 0,
-            stopped: false,
+            stopped_by: None,
         })
     }
 
@@ -67,17 +71,18 @@ impl TextStream {
 
     fn release(&mut self) {
         let held = &self.text[self.released..];
-        let found = self.stops.iter().filter_map(|stop| held.find(stop)).min();
-        let may_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&held[at..]));
-        let certain = found.or_else(|| held.char_indices().map(|(at, _)| at).find(may_stop));
-        self.released += certain.unwrap_or(held.len());
-        if found.is_some() {
-            self.stopped = true;
-            self.text.truncate(self.released);
+        let stops = if self.ignores_stops { &[] } else { &self.stops[..] };
+        let places = stops.iter().enumerate();
+        let found = places.filter_map(|(index, stop)| Some((held.find(stop)?, index))).min();
+        if let Some((at, index)) = found {
+            (self.released, self.stopped_by) = (self.released + at, Some(index));
+            return self.text.truncate(self.released);
         }
+        let may_stop = |&at: &usize| stops.iter().any(|stop| stop.starts_with(&held[at..]));
+        self.released += held.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(held.len());
     }
 
-    /// Releases what was held back, now that nothing more will come.
+    /// Releases what was held back, now that nothing more will come before a control token or the end.
     pub fn close(&mut self) {
         if !self.partial.is_empty() {
             self.partial.clear();
@@ -87,7 +92,12 @@ impl TextStream {
     }
 
     pub fn has_stopped(&self) -> bool {
-        self.stopped
+        self.stopped_by.is_some()
+    }
+
+    /// The index of the stop string that has ended the text.
+    pub fn stopped_by(&self) -> Option<usize> {
+        self.stopped_by
     }
 
     pub fn released(&self) -> &str {

@@ -6,12 +6,13 @@ use platform::lock;
 
 use super::compiler::Schemas;
 use super::constraint::Constraint;
+use super::form::Form;
 use crate::error::Result;
 use crate::text::Vocabulary;
 
 /// A schema that answers can start from. All of them share one lexer, and one room in memory.
 pub(crate) struct CompiledSchema {
-    text: String,
+    form: Form,
     /// The heap that compiling the schema left behind.
     compiled_bytes: usize,
     /// `None` only while the schema is dropped.
@@ -70,29 +71,29 @@ impl SchemaCache {
         Ok(self.compiler.insert(compiler))
     }
 
-    /// All the requests in progress that have the schema `text` stay within one room together.
+    /// All the requests in progress that have this `form` stay within one room together.
     ///
     /// A lexer only grows, so a steady flow of requests must not keep one alive until it is full.
     /// Later requests get a successor, which shares the room until the old answers have ended.
-    pub fn compile(&mut self, text: &str, vocabulary: &Vocabulary) -> Result<Arc<CompiledSchema>> {
+    pub fn compile(&mut self, form: &Form, vocabulary: &Vocabulary) -> Result<Arc<CompiledSchema>> {
         self.in_use.retain(|schema| schema.strong_count() > 0);
         let alive = self.in_use.iter().filter_map(Weak::upgrade);
-        let mut copies = Vec::from_iter(alive.filter(|schema| schema.text == text));
+        let mut copies = Vec::from_iter(alive.filter(|schema| schema.form == *form));
         let compiler = self.index(vocabulary)?;
         let Some(newest) = copies.pop() else {
-            let constraint = compiler.compile(text, compiler.room)?;
-            return Ok(self.share(text, constraint, None));
+            let constraint = compiler.compile(form, compiler.room)?;
+            return Ok(self.share(form, constraint, None));
         };
         let room = newest.room_for_a_successor().filter(|_| copies.is_empty());
-        Ok(match room.and_then(|room| compiler.compile(text, room).ok()) {
-            Some(successor) => self.share(text, successor, Some(&newest)),
+        Ok(match room.and_then(|room| compiler.compile(form, room).ok()) {
+            Some(successor) => self.share(form, successor, Some(&newest)),
             None => newest,
         })
     }
 
     fn share(
         &mut self,
-        text: &str,
+        form: &Form,
         mut constraint: Constraint,
         predecessor: Option<&CompiledSchema>,
     ) -> Arc<CompiledSchema> {
@@ -101,7 +102,7 @@ impl SchemaCache {
             predecessor.with_unstarted(|older| constraint.move_into_room_of(older));
         }
         let unstarted = Mutex::new(Some(constraint));
-        let schema = Arc::new(CompiledSchema { text: text.into(), compiled_bytes, unstarted });
+        let schema = Arc::new(CompiledSchema { form: form.clone(), compiled_bytes, unstarted });
         self.in_use.push(Arc::downgrade(&schema));
         schema
     }

@@ -1,21 +1,25 @@
-//! Turns a schema's text into a [`Constraint`], within a limit on memory.
+//! Turns a [`Form`] into a [`Constraint`], within a limit on memory.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use llguidance::api::{ParserLimits, TopLevelGrammar};
+use llguidance::api::{GrammarWithLexer, ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
 use super::allowance::Allowance;
-use super::constraint::{Constraint, SchemaRules};
-use super::refusal::refusal;
+use super::constraint::{Constraint, ExtraTokens, SchemaRules};
+use super::form::{Form, Guide, HANDOVER_BYTE, PROSE_BYTE, ValueForm, is_reserved};
+use super::refusal::{about, refusal};
+use super::rewrite::Rewritten;
 use super::{cost, rewrite};
 use crate::error::Result;
 use crate::text::Vocabulary;
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// What llguidance takes for each byte of a guide's grammar, rounded up.
+const GRAMMAR_BYTES: usize = 100;
 /// The most bytes for one schema. More would only buy a compilation that takes seconds.
 const MAX_ROOM: usize = 32 << 20;
 /// What one token can add before the room is checked again, as in a very ambiguous schema.
@@ -27,26 +31,34 @@ const WHITESPACE: &str = r" | ?\n[ \t]{0,32}";
 
 /// Compiles schemas for one vocabulary.
 pub(crate) struct Schemas {
-    /// Holds the vocabulary as a trie, with one more token that stands for all that end an answer.
+    /// Holds the vocabulary as a trie, followed by the `extra` tokens.
     factory: ParserFactory,
+    extra: ExtraTokens,
+    control_tokens: Arc<[u32]>,
     /// The bytes that one schema may take, to compile it and then to follow its answers.
     pub room: usize,
 }
 
 impl Schemas {
     pub fn new(vocabulary: &Vocabulary, room: usize) -> Result<Self> {
-        let (end, room) = (vocabulary.count() as u32, (room - STEP_BYTES).min(MAX_ROOM));
-        // An empty word is never allowed. No text has the byte that marks a special one.
+        let (count, room) = (vocabulary.count() as u32, (room - STEP_BYTES).min(MAX_ROOM));
+        let extra = ExtraTokens { end: count, handover: count + 1, prose: count + 2 };
+
+        // An empty word is never allowed.
         let word = |id| match vocabulary.bytes(id) {
-            _ if id == end => vec![TokTrie::SPECIAL_TOKEN_MARKER, b'$'],
-            bytes if vocabulary.is_control(id) || bytes.contains(&0xff) => Vec::new(),
+            bytes if bytes.iter().any(is_reserved) => Vec::new(),
             bytes => bytes.to_vec(),
         };
-        let trie =
-            TokTrie::from(&TokRxInfo::new(end + 1, end), &Vec::from_iter((0..=end).map(word)));
+        let end_word = vec![TokTrie::SPECIAL_TOKEN_MARKER, b'$'];
+        let extra_words = [end_word, vec![HANDOVER_BYTE], vec![PROSE_BYTE]];
+        let words = Vec::from_iter((0..count).map(word).chain(extra_words));
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, extra.end), &words);
+        drop(words);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         // Slices would speed up masks inside strings, for several more copies of the trie.
-        let mut factory = ParserFactory::new(&tokens, Default::default(), &[]).map_err(refusal)?;
+        let mut factory = ParserFactory::new(&tokens, Default::default(), &[])
+            .map_err(refusal)
+            .map_err(about("json_schema"))?;
         let usual = ParserLimits::default();
         *factory.quiet().limits_mut() = ParserLimits {
             // A unit of fuel makes a node of a regex, or less.
@@ -56,45 +68,88 @@ impl Schemas {
             ..usual
         };
         platform::trim_heap();
-        Ok(Self { factory, room })
+        let control_tokens = (0..count).filter(|&id| vocabulary.is_control(id)).collect();
+        Ok(Self { factory, extra, control_tokens, room })
     }
 
-    /// Refuses a schema whose compilation could take over `free_bytes`.
-    pub fn compile(&self, text: &str, free_bytes: usize) -> Result<Constraint> {
-        if text.len() > MAX_SCHEMA_BYTES {
-            return Err(refusal(format_args!("it is over {MAX_SCHEMA_BYTES} bytes")));
-        }
+    /// Refuses a form whose compilation could take over `free_bytes`.
+    pub fn compile(&self, form: &Form, free_bytes: usize) -> Result<Constraint> {
         // llguidance recurses through references and properties. `cost` counts that stack against
         // the room, so a stack of several times the room cannot overflow. Unused, it is free.
-        let build = AssertUnwindSafe(|| self.build(text, free_bytes));
+        let build = AssertUnwindSafe(|| self.build(form, free_bytes));
         let compiled = stacker::grow(4 * self.room, || catch_unwind(build));
         platform::trim_heap();
-        compiled.unwrap_or_else(|_| Err(refusal("its compiler failed on it")))
+        compiled.unwrap_or_else(|_| Err(about(form.option())(refusal("its compiler failed on it"))))
     }
 
-    fn build(&self, text: &str, free_bytes: usize) -> Result<Constraint> {
-        let mut allowance = Allowance::new(free_bytes);
-        allowance.spend_on_parsing(text)?;
-        let schema: Value = serde_json::from_str(text).map_err(refusal)?;
-        // A schema may set llguidance's options, which then also decide the spacing.
-        let options = schema.get("x-guidance").cloned();
-        let is_lenient = options.as_ref().is_some_and(|options| options["lenient"] == true);
-        let mut rewritten = rewrite::rewrite(schema, is_lenient, &mut allowance)?;
-        cost::spend_on_compiling(&rewritten.schema, &mut allowance)?;
-
-        let is_one_line = options.is_none();
-        rewritten.schema["x-guidance"] =
-            options.unwrap_or_else(|| json!({"whitespace_pattern": WHITESPACE}));
-        let mut kept_bytes = 0;
-        let grammar = || TopLevelGrammar::from_json_schema(rewritten.schema.clone());
-        let parser =
-            platform::heap_growth(&mut kept_bytes, || self.factory.create_parser(grammar()));
-        let rules = SchemaRules {
-            end: self.factory.tok_env().tok_trie().eos_token(),
-            room: self.room,
-            least_keys: rewritten.least_keys,
-            is_one_line,
+    fn build(&self, form: &Form, free_bytes: usize) -> Result<Constraint> {
+        let (allowance, mut kept_bytes) = (&mut Allowance::new(free_bytes), 0);
+        let mut matcher = |grammar: TopLevelGrammar| {
+            let create = || self.factory.create_parser(grammar.clone());
+            let parser = platform::heap_growth(&mut kept_bytes, create);
+            Ok(Matcher::new(Ok(parser.map_err(refusal)?)))
         };
-        Ok(Constraint::new(Matcher::new(Ok(parser.map_err(refusal)?)), rules, kept_bytes))
+        let mut rules = SchemaRules {
+            option: form.option(),
+            extra: self.extra,
+            control_tokens: Arc::clone(&self.control_tokens),
+            guide_tokens: form.guide.iter().flat_map(|own| own.control_tokens.clone()).collect(),
+            room: self.room,
+            least_keys: None,
+            is_one_line: false,
+        };
+        let value = form.value.as_ref().map(|value| match value {
+            ValueForm::Json(text) => {
+                let Prepared { rewritten, has_own_options } = prepare(text, allowance)?;
+                rules.least_keys = Some(rewritten.least_keys);
+                rules.is_one_line = !has_own_options;
+                matcher(TopLevelGrammar::from_json_schema(rewritten.schema))
+            }
+            ValueForm::Regex(regex) => {
+                prepare(&json!({"type": "string", "pattern": regex}).to_string(), allowance)?;
+                matcher(TopLevelGrammar::from_regex(regex))
+            }
+        });
+        let value = value.transpose().map_err(about(form.option()))?;
+        let guide = form.guide.as_ref().map(|guide| matcher(grammar_of(guide, allowance)?));
+        let guide = guide.transpose().map_err(about("tools"))?;
+        Ok(Constraint::new(guide, value, rules, kept_bytes))
     }
+}
+
+/// A schema that llguidance can be trusted with.
+struct Prepared {
+    rewritten: Rewritten,
+    /// Whether the schema sets llguidance's options, which then also decide the spacing.
+    has_own_options: bool,
+}
+
+fn prepare(text: &str, allowance: &mut Allowance) -> Result<Prepared> {
+    if text.len() > MAX_SCHEMA_BYTES {
+        return Err(refusal(format_args!("it is over {MAX_SCHEMA_BYTES} bytes")));
+    }
+    allowance.spend_on_parsing(text)?;
+    let schema: Value = serde_json::from_str(text).map_err(refusal)?;
+    let options = schema.get("x-guidance").cloned();
+    let is_lenient = options.as_ref().is_some_and(|options| options["lenient"] == true);
+    let mut rewritten = rewrite::rewrite(schema, is_lenient, allowance)?;
+    cost::spend_on_compiling(&rewritten.schema, allowance)?;
+    let has_own_options = options.is_some();
+    rewritten.schema["x-guidance"] =
+        options.unwrap_or_else(|| json!({"whitespace_pattern": WHITESPACE}));
+    Ok(Prepared { rewritten, has_own_options })
+}
+
+fn grammar_of(guide: &Guide, allowance: &mut Allowance) -> Result<TopLevelGrammar> {
+    allowance.spend(guide.lark.len() * GRAMMAR_BYTES)?;
+    let mut grammar = TopLevelGrammar::from_lark(guide.lark.clone());
+    for (number, text) in guide.schemas.iter().enumerate() {
+        let mut schema = prepare(text, allowance)?.rewritten.schema;
+        schema["x-guidance"]["whitespace_pattern"] = WHITESPACE.into();
+        let name = Some(format!("schema{number}"));
+        grammar
+            .grammars
+            .push(GrammarWithLexer { name, ..GrammarWithLexer::from_json_schema(schema) });
+    }
+    Ok(grammar)
 }

@@ -1,4 +1,4 @@
-//! Keeps an answer to a JSON schema, through llguidance.
+//! Keeps an answer to a JSON schema, a regex or a grammar of tool calls, through llguidance.
 //!
 //! llguidance trusts its input, and a schema comes from whoever can send a request. So a schema is
 //! first rewritten into a form that llguidance gets right (`rewrite`), and what it would cost to
@@ -9,6 +9,7 @@ mod cache;
 mod compiler;
 mod constraint;
 mod cost;
+mod form;
 mod numbers;
 mod one_line;
 mod refusal;
@@ -18,4 +19,5 @@ mod variants;
 
 pub(crate) use cache::{CompiledSchema, SchemaCache};
 pub(crate) use constraint::Constraint;
-pub(crate) use one_line::OneLine;
+pub use form::{Form, Guide, ValueForm};
+pub(super) use one_line::OneLine;

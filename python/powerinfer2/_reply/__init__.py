@@ -1,0 +1,1 @@
+"""Reasoning and tool calls: how models write them, holding a reply to that, and reading it."""

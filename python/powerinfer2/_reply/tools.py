@@ -1,0 +1,117 @@
+"""The tools that a reply may call, from the options that give them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import ArgumentError
+
+Schema = Mapping[str, Any] | bool
+
+_MOST_TOOLS = 256
+_MOST_NAME_CHARACTERS = 128
+_MOST_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any]
+    """The schema of the arguments, which says whether others than the named ones are allowed."""
+    is_strict: bool
+    """Whether a schema that cannot be enforced in full is an error."""
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    tools: Sequence[Tool]
+    is_forced: bool
+    is_parallel: bool
+
+    def loosened(self) -> "Toolbox":
+        """Of a tool that is not strict, it keeps only the arguments' names and outermost types."""
+        return replace(self, tools=[own if own.is_strict else _loose(own) for own in self.tools])
+
+
+def toolbox(
+    given: Sequence[Mapping[str, Any]], choice: str | Mapping[str, Any], *, is_parallel: bool
+) -> Toolbox | None:
+    """`None` if no call is wanted. A function that `choice` names is the only one left."""
+    if choice == "none" or (choice == "auto" and not given):
+        return None
+    if len(given) > _MOST_TOOLS:
+        raise ArgumentError(f"`tools` has {len(given)} tools, but may have at most {_MOST_TOOLS}")
+    _check_size(given)
+    is_forced = choice != "auto"
+    # A tool with no name, such as a built-in one, is only for the template to show.
+    named = ((index, own) for index, own in enumerate(given) if "name" in _function(own))
+    checked = (_tool(f"tools[{index}]", own, is_forced) for index, own in named)
+    tools = {tool.name: tool for tool in checked}
+    if isinstance(choice, Mapping):
+        name = _function(choice).get("name")
+        tools = {key: tool for key, tool in tools.items() if key == name}
+    if is_forced and not tools:
+        raise ArgumentError("`tool_choice` asks for a call, but `tools` has no such function")
+    return Toolbox(list(tools.values()), is_forced, is_parallel) if tools else None
+
+
+def _check_size(tools: Sequence[Mapping[str, Any]]) -> None:
+    """A dict whose parts are shared can spell out to any size."""
+    size = 0
+    try:
+        for part in json.JSONEncoder(allow_nan=False, default=_as_dict).iterencode(tools):
+            if (size := size + len(part)) > _MOST_CHARACTERS:
+                break
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"`tools` is not JSON: {error}") from None
+    if size > _MOST_CHARACTERS:
+        raise ArgumentError(f"`tools` has over {_MOST_CHARACTERS:,} characters; give fewer")
+
+
+def _as_dict(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it has a value of the type {type(value).__name__}")
+    return dict(value)
+
+
+def _function(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """As in transformers, the function may be given without its wrapper."""
+    inner = tool.get("function")
+    return inner if isinstance(inner, Mapping) else tool
+
+
+def _tool(path: str, given: Mapping[str, Any], is_forced: bool) -> Tool:
+    function = _function(given)
+    name, parameters = function.get("name"), function.get("parameters") or {}
+    if not (
+        isinstance(name, str) and name.isprintable() and 0 < len(name) <= _MOST_NAME_CHARACTERS
+    ):
+        raise ArgumentError(f"`{path}` needs a 'name' of 1 to {_MOST_NAME_CHARACTERS} characters")
+    if not isinstance(parameters, Mapping):
+        raise ArgumentError(f"`{path}` has 'parameters' that are not a JSON schema")
+    places = (function.get("input_schema"), function.get("inputSchema"), given.get("parameters"))
+    if not parameters and (misplaced := next(filter(None, places), None)):
+        if is_forced or not isinstance(misplaced, Mapping):
+            raise ArgumentError(f"`{path}` must have its schema in 'function', as 'parameters'")
+        parameters = misplaced
+    plain = json.loads(json.dumps(parameters, default=_as_dict))
+    closed = {"additionalProperties": False} if "properties" in plain or not plain else {}
+    return Tool(name, {"type": "object", **closed, **plain}, bool(function.get("strict")))
+
+
+def _loose(tool: Tool) -> Tool:
+    def outermost(schema: object) -> Schema:
+        kind = schema.get("type") if isinstance(schema, Mapping) else None
+        known = ("string", "number", "integer", "boolean", "array", "object")
+        return {"type": kind} if kind in known else True
+
+    named, required = tool.parameters.get("properties"), tool.parameters.get("required")
+    named = named if isinstance(named, Mapping) else {}
+    parameters = {
+        "type": "object",
+        "properties": {name: outermost(schema) for name, schema in named.items()},
+        "required": [name for name in named if isinstance(required, list) and name in required],
+        "additionalProperties": not named,
+    }
+    return replace(tool, parameters=parameters)
