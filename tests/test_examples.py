@@ -11,6 +11,7 @@ from pathlib import Path
 import hybrid
 import openai
 import pytest
+import scripted
 import serving
 
 import powerinfer2
@@ -80,6 +81,17 @@ def check_prompt_cache(names):
         assert later.generate(names["document"], max_tokens=1).stats.reused_tokens >= 128
 
 
+def check_tools(names):
+    assert names["answer"].tool_calls[0].arguments == {"city": "Oslo"}
+    assert [message["role"] for message in names["messages"]] == ["user", "assistant", "tool"]
+
+
+def caller_of_tools(folder):
+    template = (ROOT / "tests/templates/granite3.jinja").read_text(encoding="utf-8")
+    call = '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]'
+    return scripted.convert(folder, call, scripted.Markup(template, controls=("<|tool_call|>",)))
+
+
 # By a piece of text that only that example has.
 CHECKS = {
     'source, memory="400MiB"': check_ceiling,
@@ -90,6 +102,7 @@ CHECKS = {
     "model.encode_prompt(": check_encoded,
     "prompt_cache=": check_prompt_cache,
     "Be brief.": check_chat,
+    "answer.tool_calls:": check_tools,
     "make_plan(": check_plan,
     "draft=": check_draft,
     "gpu_memory=": check_gpu,
@@ -111,10 +124,11 @@ def test_an_example_runs(example, tiny_file, model, tmp_path, monkeypatch):
     assert len(checks) == 1, "add a check for this example to CHECKS"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    example = re.sub(r'"HuggingFaceTB/[\w.-]+"', "source", example)
+    example = re.sub(r'"(HuggingFaceTB|ibm-granite)/[\w.-]+"', "source", example)
+    source = caller_of_tools(tmp_path / "caller") if checks == [check_tools] else tiny_file
     # The examples give no seed, and a test needs one.
     example = example.replace("temperature=", "seed=0, temperature=")
-    names = {"powerinfer2": powerinfer2, "openai": openai, "source": tiny_file, "model": model}
+    names = {"powerinfer2": powerinfer2, "openai": openai, "source": source, "model": model}
     with contextlib.ExitStack() as stack:
         if "127.0.0.1:8000" in example:
             server = stack.enter_context(serving.serve(tiny_file))
