@@ -18,10 +18,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    """Keeps converted models out of the user's own cache."""
+    """Keeps converted models and chats out of the user's own folders."""
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POWERINFER2_CACHE", str(folder))
+        patch.setenv("POWERINFER2_DATA", str(tmp_path_factory.mktemp("data")))
         patch.setenv("POWERINFER2_SOLVER", "search")  # Z3 takes a process for each new plan.
         # A test's hit rates and plans must not depend on the tests that ran before it.
         patch.setenv("POWERINFER2_LEARN_USAGE", "0")
@@ -30,6 +31,13 @@ def cache(tmp_path_factory):
         patch.setenv("NODEVICE_SELECT", "1")
         steady_device.store()
         yield folder
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """A data folder of this test's own, which does not exist yet."""
+    monkeypatch.setenv("POWERINFER2_DATA", str(tmp_path / "data"))
+    return tmp_path / "data"
 
 
 @pytest.fixture

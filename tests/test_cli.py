@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -42,6 +43,31 @@ def test_convert_and_show(folder, tmp_path):
     assert cli("convert", folder, "--output", output, "--weights", "q8")[0] == f"{output}\n"
     assert "6 heads of 20, 2 for KV" in cli("show", output)[0]
     assert json.loads(cli("show", output, "--json")[0])["source"]["weights"] == "q8"
+
+
+def test_show_gives_a_small_size_in_bytes(tiny_file, capsys):
+    assert main(["show", str(tiny_file)]) == 0
+    assert re.search(r"tokens, at [1-9]\d\d B each", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("command", "defaults"),
+    [
+        ("run", {"--context": "4096", "--prompt-cache-size": "2GiB", "--presence-penalty": "0"}),
+        ("bench", {"--rounds": "3", "--prompt-tokens": "128", "--mode": "auto"}),
+        ("convert", {"--weights": "auto"}),
+        ("pull", {"--weights": "the conversion that exists", "--revision": "main"}),
+        ("serve", {"--max-queue": "16"}),
+    ],
+)
+def test_help_gives_defaults(command, defaults, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    entries = [entry.split() for entry in re.split(r"\n  (?=-)", capsys.readouterr().out)]
+    meanings = {words[0]: " ".join(words) for words in entries}
+    for flag, default in defaults.items():
+        assert f"(default: {default}" in meanings[flag]
+        assert meanings[flag].count("(default") == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

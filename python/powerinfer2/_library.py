@@ -1,6 +1,7 @@
 """The converted models in the cache folder."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ._hub.leftovers import (
     shard_folders,
     spool_folder,
 )
+from ._hub.repository import Repository
 from ._planning import usage
 from .errors import CheckpointError, PowerInferError, StorageError
 
@@ -35,6 +37,15 @@ class Stored:
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._files() + Partials(self.path).paths())
+
+    def repository_id(self) -> str | None:
+        """The `owner/name` on the hub that the model came from, if it did."""
+        if self.model:
+            repository = Repository.parse(self.model, None)
+            return repository.id if repository else None
+        # Without a header, the file's name tells it: `OWNER--NAME[--FILE][@REVISION]-WEIGHTS`.
+        named = re.fullmatch(r"([\w.-]+?)--([\w.-]+?)(?:--.*|@.*)?-\w+", self.path.stem)
+        return f"{named[1]}/{named[2]}" if named else None
 
     def remove(self) -> None:
         partial = self.path.with_name(self.path.name + _LEFTOVERS[0])

@@ -87,7 +87,7 @@ def convert(
 def pull(
     source: Source, weights: str | None, revision: str | None, *, drop_shards: bool
 ) -> ModelFile:
-    """Converts `source` into the cache folder, unless that has a conversion of it as it is now."""
+    """Converts `source` into the cache folder, unless that has an intact, current conversion."""
     file = find(source, weights, revision, ask=AskHub.ALWAYS)
     if file.conversion is None:
         raise ArgumentError(
@@ -99,7 +99,7 @@ def pull(
         file = _updated(file, replace(file.conversion, recipe=recipe))
     else:
         file = converted(source, weights, revision, None)
-    open_repairing([file], lambda: _core.read_header(file.path))
+    open_repairing([file], file.verify)
     return file
 
 

@@ -47,7 +47,7 @@ def listed_files(repository: Repository) -> list[str]:
 
 def cached_files(repository: Repository) -> list[str]:
     """The paths of the files that the hub's cache has at the repository's revision."""
-    root, revision = _cache_root(repository), repository.revision or "main"
+    root, revision = cache_root(repository), repository.revision or "main"
     folder = root / "snapshots" / (_cache.recall(root / "refs" / revision).strip() or revision)
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
@@ -59,7 +59,7 @@ def _url(repository_id: str, name: str, revision: str) -> str:
         raise DownloadError(f"cannot download {repository_id}: check the name ({error})") from error
 
 
-def _cache_root(repository: Repository) -> Path:
+def cache_root(repository: Repository) -> Path:
     return Path(constants.HF_HUB_CACHE).absolute() / f"models--{repository.id.replace('/', '--')}"
 
 
@@ -68,7 +68,7 @@ class Snapshot:
 
     def __init__(self, repository: Repository, main_file: str, partials: Partials) -> None:
         self._id, self._partials = repository.id, partials
-        self._root = _cache_root(repository)
+        self._root = cache_root(repository)
         self._locks = self._root.parent / ".locks" / self._root.name
         self._remote_shards: dict[str, RemoteShard] = {}
         self._remote_files: dict[str, RemoteFile] = {}

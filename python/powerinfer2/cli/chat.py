@@ -1,107 +1,129 @@
 """A conversation in the terminal."""
 
 import contextlib
-import io
+import re
 import resource
 import sys
+import textwrap
+from collections.abc import Callable
+from functools import partial
 
-from .. import ArgumentError, Chunk, ContextError, Message, Model, Options
+from .. import ArgumentError, Model, Options, StorageError
+from .conversation import Conversation, saved_names, turn_starts
+from .dialogue import Dialogue
+from .keyboard import Keyboard, Typed
 from .prompts import take_within_context
-from .screen import Typist, notify, say
+from .replies import ReplyPrinter, ReplyStyle
+from .screen import notify, say
 
-_HELP = (
-    "Ctrl-C stops an answer, and Ctrl-D leaves. /clear starts afresh. End a line with \\ to go on."
-)
+_HELP = '''\
+/help      Show this list
+/bye       Leave, as Ctrl-D does
+/clear     Forget the conversation
+/continue  Go on with the last answer
+"""        Start and end a long message
+\\          At a line's end: add a line
+Ctrl-C     Stop an answer
+Up, Down   Recall what you have typed'''
+_COMMAND = re.compile(r"/(?:[a-z]+|\?)")
+_RECALLED_CHARACTERS = 300
 
 
 class Chat:
-    def __init__(self, model: Model, system: str | None, options: Options, *, raw: bool) -> None:
-        self._model, self._options = model, options
-        self._raw = system is None and (raw or not model.chat_template)
-        self._system: list[Message] = (
-            [] if system is None else [{"role": "system", "content": system}]
-        )
-        self._turns: list[list[Message]] = []
+    """With `raw`, each text is continued by itself, and there is no conversation."""
 
-    def run(self) -> None:
-        with contextlib.suppress(ImportError):
-            import readline  # It gives `input` line editing and a history.
+    def __init__(
+        self,
+        model: Model,
+        conversation: Conversation,
+        options: Options,
+        style: ReplyStyle,
+        *,
+        raw: bool,
+    ) -> None:
+        self._model, self._conversation, self._options = model, conversation, options
+        self._style, self._raw = style, raw
+        self._dialogue = Dialogue(model, conversation, options)
 
-            if "libedit" not in (readline.__doc__ or ""):
-                readline.parse_and_bind("set enable-bracketed-paste on")  # A paste is one message.
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(errors="replace")
-        # A wrong option, or a template that refuses the system message, would spoil every turn.
-        self._model.stream(self._prompt("?", 0), **self._options)
-        say("Each text is continued, with no chat template." if self._raw else _HELP)
+    def run(self, model_name: str) -> None:
+        keyboard = Keyboard()
+        if self._raw:
+            self._model.stream("?", **self._options)  # A wrong option would spoil every turn.
+            say("Each text is continued, with no chat template. /help lists the commands.")
+        else:
+            self._dialogue.check()
+            say(f"Chatting with {model_name}. /help lists the commands, and /bye leaves.")
+            self._introduce_conversation()
         while True:
             try:
-                self._take(_read())
+                ask_for_result(self._conversation)
+                if not self._take(keyboard.read()):
+                    return None
             except EOFError:
                 return print()
             except KeyboardInterrupt:
                 print()
-            except ArgumentError as error:
+            except (ArgumentError, StorageError) as error:
                 notify(f"error: {error}")
 
-    def _take(self, text: str) -> None:
-        if text.strip() == "/clear":
-            self._turns.clear()
+    def _introduce_conversation(self) -> None:
+        name, messages = self._conversation.name, self._conversation.messages
+        if starts := turn_starts(messages):
+            turns = f"{len(starts)} turn{'s' * (len(starts) > 1)}"
+            say(f"Resuming {name}, which has {turns}. It ended:")
+            for message in (own for own in messages[starts[-1] :] if own["content"]):
+                line = f"{message['role']}: {message['content'][: 2 * _RECALLED_CHARACTERS]}"
+                say(textwrap.shorten(line, _RECALLED_CHARACTERS, placeholder=" ..."))
+        elif name is not None:
+            others = ", ".join(other for other in saved_names() if other != name)
+            say(f"Starting {name}." + f" You also have: {others}." * bool(others))
+
+    def _take(self, typed: Typed) -> bool:
+        """Gives whether the chat goes on."""
+        line = typed.text.strip()
+        if typed.is_quoted or not _COMMAND.fullmatch(line):
+            if line:
+                self._show(partial(self._send, take_within_context(self._model, [typed.text])))
+        elif line in ("/bye", "/exit", "/quit"):
+            return False
+        elif line in ("/help", "/?"):
+            print(_HELP, file=sys.stderr)
+        elif line == "/clear":
+            self._conversation.clear()
             say("The conversation is forgotten.")
-        elif text.strip():
-            self._make_room(take_within_context(self._model, [text]))
-            self._answer(text)
+        elif line == "/continue":
+            self._show(self._dialogue.continue_answer)
+        else:
+            say(f'{line} is not a command; see /help. To send it, type """{line}""".')
+        return True
 
-    def _prompt(self, text: str, dropped: int) -> str | list[Message]:
-        earlier = [message for turn in self._turns[dropped:] for message in turn]
-        return text if self._raw else [*self._system, *earlier, {"role": "user", "content": text}]
-
-    def _make_room(self, text: str) -> None:
-        """Dropping turns means computing the rest again, so it frees half the context at once."""
-        context = self._model.runtime.context
-
-        def length(dropped: int) -> int:
-            return len(self._model.tokenize(self._prompt(text, dropped)))
-
-        if (alone := length(len(self._turns))) >= context:
-            message = f"that takes {alone} tokens, but the context holds {context}; shorten it"
-            raise ContextError(message, alone, context)
-        room = min(self._options.get("max_tokens") or context, context // 4)
-        if self._turns and length(0) + room > context:
-            counts = range(1, len(self._turns))
-            count = next((n for n in counts if length(n) <= context // 2), len(self._turns))
-            del self._turns[:count]
-            turns = f"{count} turns" if count > 1 else "turn"
-            say(f"The context is full: dropped the oldest {turns}.")
-
-    def _answer(self, text: str) -> None:
-        chunks: list[Chunk] = []
-        typist = Typist()
-        with contextlib.suppress(KeyboardInterrupt):
-            for chunk in self._model.stream(self._prompt(text, 0), **self._options):
-                chunks.append(chunk)
-                typist.write(chunk.text)
-        typist.flush()
-        print()
-        if not chunks:
-            return say("Stopped.")
+    def _send(self, text: str, printer: ReplyPrinter) -> None:
         if not self._raw:
-            reply = "".join(chunk.text for chunk in chunks)
-            self._turns.append(
-                [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
-            )
-        stats = chunks[-1].stats
+            return self._dialogue.send(text, printer)
+        for chunk in self._model.stream(text, **self._options):
+            printer.write(chunk)
+        return None
+
+    def _show(self, answer: Callable[[ReplyPrinter], None]) -> None:
+        printer, is_stopped = ReplyPrinter(self._style), True
+        with contextlib.suppress(KeyboardInterrupt), printer:
+            answer(printer)
+            is_stopped = False
+        if printer.last_chunk is None:
+            if is_stopped:
+                print()
+                say("Stopped.")
+            return
+        stats = printer.last_chunk.stats
         if stats.prompt_tokens + stats.generated_tokens == self._model.runtime.context:
             say("The context is full, so it stopped.")
         speed, tokens = stats.decode_tokens_per_second, stats.generated_tokens
-        return say(f"[{tokens} tokens, {speed:.1f} tok/s, {_peak_mib()} MiB]")
+        say(f"[{tokens} tokens, {speed:.1f} tok/s, {_peak_mib()} MiB]")
 
 
-def _read() -> str:
-    lines = [input("> ")]
-    while lines[-1].endswith("\\"):
-        lines[-1:] = [lines[-1][:-1], input("  ")]
-    return "\n".join(lines)
+def ask_for_result(conversation: Conversation) -> None:
+    if calls := conversation.unanswered_calls():
+        say(f"Your next message is the result of {calls[0]['function']['name']}.")
 
 
 def _peak_mib() -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 
 from .. import _library, _sources
 from .._arguments import spell_size
@@ -22,4 +23,4 @@ def main(arguments: argparse.Namespace) -> None:
     for flag, value in (("--weights", arguments.weights), ("--revision", arguments.revision)):
         command += [flag, value] if value else []
     say(f"{stored.model} is ready, and takes {spell_size(stored.size())}. To chat with it:")
-    say(shlex.join(command))
+    print(shlex.join(command), file=sys.stderr)  # A line that `say` broke could not be pasted.
