@@ -65,9 +65,13 @@ class Access:
     hosts: frozenset[str]
 
     def check_key(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if self.api_key and not hmac.compare_digest(given, self.api_key.encode()):
+        """OpenAI's clients send a bearer token, and Anthropic's send `x-api-key`."""
+        if not self.api_key:
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        wanted = self.api_key.encode()
+        if not any(hmac.compare_digest(key.strip().encode("latin-1"), wanted) for key in given):
             raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
     def check_site(self, headers: Headers) -> None:

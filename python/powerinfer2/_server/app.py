@@ -2,7 +2,9 @@
 
 import io
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 
 from starlette.applications import Starlette
@@ -12,18 +14,22 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .. import Model
-from . import bodies, requests
+from . import anthropic_requests, bodies, requests, responses_requests
 from .access import Access
 from .allowance import Allowance
+from .anthropic_replies import MessageReply, TokenCountReply
 from .clients import Clients
 from .delivery import Delivery, failure, json_response
 from .errors import MORE_MEMORY, ApiError
 from .job import Accepted, Job, Reader
-from .replies import Reply
-from .tools import Convention
+from .log import LogEntry
+from .openai_replies import ChatReply, CompletionReply
+from .reply import Reply
+from .requests import Served
+from .responses_replies import ResponsesReply
 from .turn import Turn
 from .worker import Worker
 
@@ -39,16 +45,35 @@ class Settings:
     """How many more may wait."""
     client_timeout: float
     """In seconds."""
+    logs_requests: bool
 
 
-async def _on_error(_: Request, error: Exception) -> Response:
+@dataclass(frozen=True)
+class _Api:
+    """How one route reads its requests, and writes its replies."""
+
+    read: Callable[[object, Served], requests.Request]
+    reply: type[Reply]
+
+
+_APIS = {
+    "/v1/chat/completions": _Api(requests.chat, ChatReply),
+    "/v1/completions": _Api(requests.completion, CompletionReply),
+    "/v1/responses": _Api(responses_requests.read, ResponsesReply),
+    "/v1/messages": _Api(anthropic_requests.read, MessageReply),
+    "/v1/messages/count_tokens": _Api(anthropic_requests.read_for_count, TokenCountReply),
+}
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.detail, status=error.status_code)
-    return failure(error)
+    return failure(error, request.scope)
 
 
 class Application:
-    def __init__(self, model: Model, settings: Settings, allowance: Allowance) -> None:
+    def __init__(self, model: Model, served: Served, settings: Settings, allowance: Allowance) -> None:
+        self._served = served
         self._model, self._settings, self._allowance = model, settings, allowance
         self._started = int(time.time())
         self.clients = Clients(allowance, settings.client_timeout)
@@ -58,10 +83,11 @@ class Application:
             parallel=settings.parallel,
             max_queue=settings.max_queue,
         )
-        self._read_chat = partial(requests.chat, convention=Convention.of(model.chat_template))
         routes = [
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
-            Route("/v1/completions", self._completion, methods=["POST"]),
+            *(
+                Route(path, partial(self._enqueue, api), methods=["POST"])
+                for path, api in _APIS.items()
+            ),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/health", self._health),
@@ -79,20 +105,26 @@ class Application:
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        respond = self._routes
+        entry, respond = LogEntry.start(scope), self._routes
+
+        async def watched_send(message: Message) -> None:
+            entry.status = message.get("status", entry.status)
+            await send(message)
+
         try:
             self._settings.access.check_site(Headers(scope=scope))
         except ApiError as error:
-            respond = failure(error)
-        await respond(scope, receive, send)
+            respond = failure(error, scope)
+        try:
+            await respond(scope, receive, watched_send)
+        finally:
+            if self._settings.logs_requests:
+                entry.write()
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._enqueue(request, self._read_chat)
+    async def _enqueue(self, api: _Api, request: Request) -> Response:
+        def read(body: object) -> requests.Request:
+            return api.read(body, self._served)
 
-    async def _completion(self, request: Request) -> Response:
-        return await self._enqueue(request, requests.completion)
-
-    async def _enqueue(self, request: Request, read: Reader) -> Response:
         connection = request.scope["connection"]
         try:
             self._settings.access.check_key(request.headers)
@@ -102,8 +134,8 @@ class Application:
             self.worker.submit(job := Job(self._model, body, read, connection))
         except Exception as error:
             # Raising it further would keep the body in memory until the refusal is read.
-            return failure(error)
-        return Delivery(self.worker, job, self._reply_to)
+            return failure(error, request.scope)
+        return Delivery(self.worker, job, partial(self._reply_to, api))
 
     async def _body(self, request: Request) -> bytes:
         self._check_length(int(request.headers.get("content-length", 0)))
@@ -135,17 +167,29 @@ class Application:
         if needed <= self.clients.free_bytes():
             read(bodies.parse(body))
 
-    def _reply_to(self, accepted: Accepted) -> Reply:
-        return Reply(
-            accepted.form, accepted.transcript, self._settings.name, self._model.token_bytes
-        )
+    def _reply_to(self, api: _Api, accepted: Accepted) -> Reply:
+        return api.reply(accepted.form, accepted.transcript, self._model, self._settings.name)
 
     async def _models(self, request: Request) -> Response:
         self._settings.access.check_key(request.headers)
-        entry = {"id": self._settings.name, "object": "model", "created": self._started}
-        entry |= {"owned_by": "powerinfer2", "max_model_len": self._model.runtime.context}
+        model = self._model
+        entry = {
+            "id": self._settings.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "powerinfer2",
+            # Clients look for the context under vLLM's name, or under OpenRouter's.
+            "max_model_len": model.runtime.context,
+            "context_length": model.runtime.context,
+            "can_think": model.can_think,
+            "tool_format": model.tool_format,
+            # Anthropic's clients read these.
+            "type": "model",
+            "display_name": self._settings.name,
+            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
+        }
         if (name := request.path_params.get("name")) is None:
-            return json_response({"object": "list", "data": [entry]})
+            return json_response({"object": "list", "data": [entry], "has_more": False})
         if name != entry["id"]:
             raise ApiError(f"the only model is {entry['id']}", "model", 404, "model_not_found")
         return json_response(entry)

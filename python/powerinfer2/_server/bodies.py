@@ -5,15 +5,14 @@ import json
 from typing import Any
 
 from .errors import ApiError
-from .tools import DECODER
 
 MAX_DEPTH = 512
 
 # An upper bound on the bytes of the Python objects that each mark can stand for: a list with
 # four slots, a dict with five, a dict's entry, half of a string's header, and a slot and a number.
 _MARK_BYTES = {b"[": 96, b"{": 192, b":": 96, b'"': 40, b",": 48}
-# A tool also gets a schema, if a call is forced.
-_MARK_BYTES[b'"function"'] = 512
+# A tool also gets a schema or a grammar for its calls.
+_MARK_BYTES[b'"name"'] = 512
 # No JSON is denser than `[[[]]]`, however many marks its strings hold.
 _DENSEST_BYTES_PER_BYTE = 48
 # Messages and tools are copied once on their way to the template.
@@ -26,6 +25,14 @@ _WIDE_CHARACTER_BYTES = 4
 MOST_PARSED_BYTES_PER_BYTE = (
     _OBJECT_COPIES * _DENSEST_BYTES_PER_BYTE + _TEXT_COPIES * _WIDE_CHARACTER_BYTES
 )
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(constant)
+
+
+DECODER = json.JSONDecoder(parse_constant=_refuse)
+"""Refuses `NaN` and `Infinity`, which are not JSON."""
 
 
 def parsed_bytes(body: bytes) -> int:

@@ -11,7 +11,8 @@ from starlette.types import Receive, Scope, Send
 from .connection import PIECE_BYTES
 from .errors import ApiError
 from .job import Accepted, Job
-from .replies import Reply, server_sent
+from .log import LogEntry
+from .reply import Reply, StreamableReply
 from .worker import Worker
 
 
@@ -21,16 +22,19 @@ def json_response(body: object, status: int = 200) -> Response:
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def failure(error: Exception) -> Response:
+def failure(error: Exception, scope: Scope) -> Response:
+    """The error in the shape of the API that the request's path belongs to."""
     known = ApiError.of(error)
-    return json_response(known.body(), known.status)
+    LogEntry.of(scope).note_error(known)
+    is_anthropic = scope["path"].startswith("/v1/messages")
+    return json_response(known.anthropic_body() if is_anthropic else known.body(), known.status)
 
 
 def _pieces(texts: Iterable[str]) -> Iterator[bytes]:
     """Joins short texts. Only the last piece is shorter than `PIECE_BYTES`."""
     piece = bytearray()
     for text in texts:
-        piece += text.encode()
+        piece += text.encode(errors="backslashreplace")  # JSON's spelling of a lone surrogate.
         if len(piece) >= PIECE_BYTES:
             full, piece = bytes(piece), bytearray()
             yield full
@@ -50,14 +54,16 @@ class Delivery(Response):
         job, watcher = self._job, asyncio.create_task(self._watch(receive))
         try:
             await job.changed()
-            if job.accepted and job.accepted.form.stream:
-                await self._stream(self._reply_to(job.accepted), send)
+            reply = self._reply_to(job.accepted) if job.accepted else None
+            if job.accepted and job.accepted.form.stream and isinstance(reply, StreamableReply):
+                await self._stream(reply, send)
             elif job.error:
-                await failure(job.error)(scope, receive, send)
-            elif job.accepted:
-                await self._send_whole(self._reply_to(job.accepted), send)
+                await failure(job.error, scope)(scope, receive, send)
+            elif reply:
+                await self._send_whole(reply, send)
         finally:
             watcher.cancel()
+            LogEntry.of(scope).note_job(job, has_client_left=self._has_left)
             self._worker.drop(job)
 
     async def _watch(self, receive: Receive) -> None:
@@ -76,7 +82,7 @@ class Delivery(Response):
         await self._write(itertools.chain([first], pieces), send)
         await send({"type": "http.response.body"})
 
-    async def _stream(self, reply: Reply, send: Send) -> None:
+    async def _stream(self, reply: StreamableReply, send: Send) -> None:
         job = self._job
         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -84,9 +90,9 @@ class Delivery(Response):
         while not job.is_over:
             await self._write(_pieces(reply.news()), send)
             await job.changed()
-        closing = [server_sent(job.error.body())] if job.error else reply.closing()
+        closing = reply.failing(job.error) if job.error else reply.closing()
         await self._write(_pieces(itertools.chain(reply.news(), closing)), send)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body"})
 
     async def _write(self, pieces: Iterable[bytes], send: Send) -> None:
         for piece in pieces:

@@ -1,10 +1,19 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in OpenAI's shape and in Anthropic's."""
 
 from typing import Any
 
 from .. import ArgumentError, ContextError, PowerInferError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 # A message may quote the request, and has to stay small while its client does not read it.
 _LONGEST_MESSAGE = 2000
 
@@ -44,3 +53,9 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        # Anthropic's errors have no code, so its clients know an overflow by these words.
+        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}

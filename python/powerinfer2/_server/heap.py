@@ -1,7 +1,9 @@
-"""Makes freed memory leave the process, where it would go on counting against a limit."""
+"""The process's memory: measuring it, and returning what is freed, which a limit would count."""
 
 import ctypes
 import gc
+import resource
+from pathlib import Path
 
 _LIBC = ctypes.CDLL(None)
 # The allocators of Android and macOS return freed pages by themselves.
@@ -23,3 +25,12 @@ def release() -> None:
     gc.collect()
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)
+
+
+def resident_bytes() -> int:
+    """The process's resident size. macOS has no /proc, so there it is the peak so far."""
+    try:
+        pages = int(Path("/proc/self/statm").read_bytes().split()[1])
+    except OSError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return pages * resource.getpagesize()

@@ -2,29 +2,30 @@
 
 import asyncio
 import contextlib
-import hashlib
-import json
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from .. import Cancellation, GpuError, InternalError, Model, Prompt, StateError
-from . import bodies, heap
+from .. import (
+    Cancellation,
+    Chunk,
+    ContextError,
+    GpuError,
+    InternalError,
+    Model,
+    Prompt,
+    StateError,
+)
+from . import bodies, claims, echo, heap
 from .connection import Connection
 from .errors import MORE_MEMORY, ApiError
 from .requests import ReplyForm, Request
-from .transcript import Recorder, Transcript, expected_bytes
+from .transcript import Recorder, Transcript
 from .turn import TOKEN_ID_BYTES, Claim
 
 Reader = Callable[[object], Request]
 """Checks the parsed body of one route."""
 
-# What the engine keeps for each choice, beside its token ids.
-_CHOICE_BYTES = 16 << 10
-# Rendering and encoding take at most this, and the next for each token of context (docs/chat.md).
-_MOST_ENCODING_BYTES = 8 << 20
-_ENCODING_BYTES_PER_TOKEN = 512
-# A short body has few tokens, to which the template adds some.
-_TEMPLATE_TOKENS = 512
 # A reply claims this much more than it is expected to need, since its tokens may be long.
 _SPARE_REPLY_BYTES = 16 << 10
 # After a job that took less, returning freed memory to the system is not worth the time.
@@ -53,9 +54,8 @@ class Job:
         self._changed = asyncio.Event()
         self._stages: Generator[Claim, None, None] | None = None
         self._parsed_bytes = bodies.parsed_bytes(body)
-        self.claim: Claim | None = Claim(
-            self._parsed_bytes, encoding_bytes=_encoding_bytes(len(body), model.runtime.context)
-        )
+        self._encoding_bytes = claims.encoding_bytes(len(body), model.runtime.context)
+        self.claim: Claim | None = Claim(self._parsed_bytes, encoding_bytes=self._encoding_bytes)
         """The memory that the next stage needs. `None` once the work has ended or failed."""
         self.accepted: Accepted | None = None
         self.error: ApiError | None = None
@@ -98,38 +98,84 @@ class Job:
     def _work(self, turn_bytes: int) -> Generator[Claim, None, None]:
         """The stages: parsing and encoding, starting, and recording the answers."""
         model, request = self._model, self._read(bodies.parse(self._body))
-        form, prompt, context = request.form, _encode(model, request), model.runtime.context
-        # The model's budget covers the first choice.
-        choices_bytes = (form.choices - 1) * (_CHOICE_BYTES + TOKEN_ID_BYTES * context)
-        request_bytes = self._parsed_bytes + choices_bytes
-        reply_bytes = _reply_bytes(request, context - len(prompt.ids), turn_bytes - request_bytes)
-        schema = _digest(request.options.get("json_schema"))
+        form, context = request.form, model.runtime.context
+        if form.counts_only:
+            self.accepted = Accepted(form, Transcript(0, _count_tokens(model, request), 0))
+            return
+        prompts = yield from self._encode(request, turn_bytes)
+        lengths = [len(prompt.ids) for prompt in prompts]
+        request_bytes = self._parsed_bytes + claims.answering_bytes(form, lengths, context)
+        reply_bytes = claims.reply_bytes(request, lengths, context, turn_bytes - request_bytes)
+        grammar = claims.grammar_digest(request)
         self._return_freed_memory()
 
         def claim_for(reply_bytes: int) -> Claim:
-            return Claim(min(request_bytes + reply_bytes + _SPARE_REPLY_BYTES, turn_bytes), schema)
+            return Claim(min(request_bytes + reply_bytes + _SPARE_REPLY_BYTES, turn_bytes), grammar)
 
         yield (claim := claim_for(reply_bytes))
 
         options = request.options | {"cancellation": self._cancellation}
-        with contextlib.closing(model.stream(prompt, n=form.choices, **options)) as chunks:
-            del prompt  # No claim covers it, and the next request needs the model's workspace.
-            transcript = Transcript(form.choices)
-            tags = _call_tags(model) if request.toolbox else {}
-            recorder = Recorder(transcript, request.toolbox, tags)
-            self.accepted = Accepted(form, transcript)
-            self._wake_stream(form)
-            yield claim
+        transcript = Transcript(len(prompts) * form.samples, sum(lengths), claims.form_bytes(form))
+        for index, prompt in enumerate(prompts):
+            with contextlib.closing(model.stream(prompt, n=form.samples, **options)) as chunks:
+                if not self.accepted:  # The model has now checked the options.
+                    self.accepted = Accepted(form, transcript)
+                    self._wake_stream(form)
+                    yield claim
+                for _ in self._record(request, index, prompt, chunks, transcript):
+                    self._wake_stream(form)
+                    if request_bytes + transcript.size > turn_bytes:
+                        raise outgrown()
+                    if request_bytes + transcript.size > claim.size:
+                        yield (claim := claim_for(transcript.size))
+            if self.error:  # It has been cancelled.
+                return
 
-            for chunk in chunks:
-                if chunk.finish_reason == "cancelled":
-                    return
-                recorder.take(chunk)
-                self._wake_stream(form)
-                if request_bytes + transcript.size > turn_bytes:
-                    raise outgrown()
-                if request_bytes + transcript.size > claim.size:
-                    yield (claim := claim_for(transcript.size))
+    def _encode(self, request: Request, turn_bytes: int) -> Generator[Claim, None, list[Prompt]]:
+        """Encodes the prompts one by one, and claims the memory of those that it has."""
+        prompts: list[Prompt] = []
+        held_bytes = self._parsed_bytes
+        for given in request.prompts:
+            if held_bytes > turn_bytes:
+                raise claims.too_many_prompts()
+            if prompts:
+                yield Claim(held_bytes, encoding_bytes=self._encoding_bytes)
+            prompt = self._model.encode_prompt(given, **request.encoding)
+            if not prompt.ids:
+                raise ApiError("a prompt is empty; give each at least one token", "prompt")
+            prompts.append(prompt := replace(prompt, ids=array("I", prompt.ids)))
+            held_bytes += TOKEN_ID_BYTES * len(prompt.ids)
+        return prompts
+
+    def _record(
+        self,
+        request: Request,
+        index: int,
+        prompt: Prompt,
+        chunks: Iterable[Chunk],
+        transcript: Transcript,
+    ) -> Iterator[None]:
+        """Records the answers to the prompt at `index`, and pauses after each token."""
+        form, given = request.form, request.prompts[index]
+        first_choice = index * form.samples
+        if form.echo:
+            text, top = given if isinstance(given, str) else None, form.top_logprobs
+            for step in echo.steps(self._model, text, prompt.ids, top, self._cancellation):
+                for sample in range(form.samples):
+                    transcript.add(first_choice + sample, step)
+                yield
+        # lm-evaluation-harness asks for one token, and drops the last score as that token's. If
+        # the answer ended at once and had no score, it would drop the prompt's last one instead.
+        is_scored = form.echo and form.top_logprobs is not None
+        marks_end = is_scored and request.options.get("max_tokens") != 0
+        recorder = Recorder(
+            transcript, first_choice, shows_reasoning=form.shows_reasoning, marks_end=marks_end
+        )
+        for chunk in chunks:
+            if chunk.finish_reason == "cancelled":
+                return
+            recorder.take(chunk)
+            yield
 
     def _return_freed_memory(self) -> None:
         if self._parsed_bytes > _HEAVY_JOB_BYTES:
@@ -145,50 +191,9 @@ def outgrown() -> ApiError:
     return ApiError(f"{complaint}, or {MORE_MEMORY}", "max_tokens", code="too_large")
 
 
-def _encoding_bytes(body_bytes: int, context: int) -> int:
-    """A body has at most a token for each byte."""
-    most = _MOST_ENCODING_BYTES + _ENCODING_BYTES_PER_TOKEN * context
-    return min(_ENCODING_BYTES_PER_TOKEN * (body_bytes + _TEMPLATE_TOKENS), most)
-
-
-def _encode(model: Model, request: Request) -> Prompt:
-    toolbox = request.toolbox
-    return model.encode_prompt(
-        request.prompt,
-        tools=toolbox.tools if toolbox else None,
-        chat_template_kwargs=request.template_variables,
-        opening=toolbox.convention.opening if toolbox and toolbox.forced else "",
-    )
-
-
-def _call_tags(model: Model) -> dict[int, str]:
-    controls = (token for token in model.added_tokens() if token.is_control)
-    return {token.id: token.text for token in controls if "tool_call" in token.text}
-
-
-def _digest(schema: object) -> bytes | None:
-    """The text comes in pieces, so a large schema is not copied."""
-    if schema is None:
-        return None
-    digest = hashlib.sha256()
-    for piece in json.JSONEncoder().iterencode(schema):
-        digest.update(piece.encode())
-    return digest.digest()
-
-
-def _reply_bytes(request: Request, context_left: int, room: int) -> int:
-    """The expected size of the longest reply, which is refused if it is over `room` bytes."""
-    form, wanted = request.form, request.options.get("max_tokens")
-    longest = context_left if wanted is None else min(wanted, context_left)
-    bytes_per_token = expected_bytes(form.choices, form.top_logprobs)
-    if room <= 0:
-        complaint = f"{form.choices} choices of this request do not fit the server's memory"
-        raise ApiError(f"{complaint}; lower `n`, or {MORE_MEMORY}", "n", code="too_large")
-    if longest > (fitting := room // bytes_per_token):
-        raise ApiError(
-            f"the reply could have {longest} tokens in each choice, but the server has memory for "
-            f"{fitting}; lower `max_tokens`, `n` or the number of logprobs, or {MORE_MEMORY}",
-            "max_tokens",
-            code="too_large",
-        )
-    return longest * bytes_per_token
+def _count_tokens(model: Model, request: Request) -> int:
+    """A client counts in order to learn whether a prompt fits, so one that does not is counted."""
+    try:
+        return len(model.encode_prompt(request.prompts[0], **request.encoding).ids)
+    except ContextError as overflow:
+        return overflow.tokens

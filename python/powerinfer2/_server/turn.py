@@ -11,8 +11,8 @@ _KIB, _MIB = 1 << 10, 1 << 20
 _RUNNING_BYTES = 128 * _KIB + 2 * SOCKET_BUFFER_BYTES + 3 * PIECE_BYTES
 TOKEN_ID_BYTES = 4
 """The engine keeps room for a context of token ids for each choice."""
-# The most that the engine lets a schema take, and what one token can add to it.
-_SCHEMA_BYTES = 37 * _MIB
+# The most that the engine lets a grammar take, and what one token can add to it.
+_GRAMMAR_BYTES = 37 * _MIB
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,16 @@ class Claim:
 
     size: int
     """In bytes: the parsed body, the choices and the reply."""
-    schema: bytes | None = None
-    """A digest of its schema. Requests with the same schema share the compiled form."""
+    grammar: bytes | None = None
+    """A digest of its schema, regex and tools. Requests with the same share the compiled form."""
     encoding_bytes: int = 0
     """What rendering and encoding its prompt may take, until that is done."""
 
 
 class Turn:
-    """The model's budget has a workspace for one schema, or else for encoding one prompt.
+    """The model's budget has a workspace for one grammar, or else for encoding one prompt.
 
-    A second distinct schema, and a prompt that is encoded beside a schema, are counted here.
+    A second distinct grammar, and a prompt that is encoded beside a grammar, are counted here.
     """
 
     def __init__(self, size: int, context: int) -> None:
@@ -41,11 +41,11 @@ class Turn:
     def grant(self, holder: Hashable, claim: Claim) -> bool:
         """Replaces what `holder` has with `claim`, if that fits beside the other claims."""
         claims = self._claims | {holder: claim}
-        schemas = len({other.schema for other in claims.values()} - {None})
+        grammars = len({other.grammar for other in claims.values()} - {None})
         needed = sum(other.size for other in claims.values())
         needed += (len(claims) - 1) * self._further_request_bytes
-        if schemas:
-            needed += (schemas - 1) * _SCHEMA_BYTES
+        if grammars:
+            needed += (grammars - 1) * _GRAMMAR_BYTES
             needed += sum(other.encoding_bytes for other in claims.values())
         if needed <= self.size:
             self._claims = claims
