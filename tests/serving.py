@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 
+import anthropic
 import openai
 
 
@@ -22,6 +23,14 @@ class Server:
     port: int
     client: openai.OpenAI
     greeting: str
+
+    def anthropic(self, **keys):
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            **keys or {"api_key": self.client.api_key},
+        )
 
     def connect(self):
         return HTTPConnection("127.0.0.1", self.port, timeout=60)
@@ -39,6 +48,15 @@ class Server:
             response = connection.getresponse()
             response.text = response.read().decode()
         return response
+
+    def post(self, route, **fields):
+        """The status, and the reply's JSON or the list of its events."""
+        key = {"Authorization": f"Bearer {self.client.api_key}"}
+        response = self.fetch(json.dumps(fields), key, route=route)
+        if response.getheader("content-type") != "text/event-stream":
+            return response.status, json.loads(response.text)
+        events = re.findall(r"^data: (\{.*)$", response.text, re.MULTILINE)
+        return response.status, list(map(json.loads, events))
 
     def ask(self, text="the sky", **fields):
         fields = {"messages": [{"role": "user", "content": text}], "model": "any"} | fields
@@ -72,7 +90,9 @@ def raw_request(body):
 
 
 @contextlib.contextmanager
-def serve(model, *flags, key="none", program=("-m", "powerinfer2")):
+def serve(model, *flags, key="none", program=("-m", "powerinfer2"), logs=False):
+    """Without `logs`, it logs no requests, so that its stderr holds only what has gone wrong."""
+    flags = flags if logs else (*flags, "--quiet")
     command = [sys.executable, *program, "serve", model, "--port", 0, *flags]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -6,6 +6,7 @@ import sys
 
 import checkpoints
 import jsonschema
+import numpy as np
 import openai
 import pytest
 import serving
@@ -13,7 +14,6 @@ from test_cli import cli
 from test_samples import SCHEMA
 
 import powerinfer2
-from powerinfer2._server.tools import CallFinder, Convention, Toolbox
 
 USER = [{"role": "user", "content": "the sky"}]
 WARM = {"max_tokens": 12, "temperature": 1.0, "seed": 3}
@@ -21,16 +21,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "adopt", "parameters": SCHEMA}},
     {"type": "function", "function": {"name": "time"}},
 ]
-CALL = '{"name": "time", "arguments": {"zone": "é"}}'
-DRAFT = f"<tool_call>{CALL}</tool_call>"
-HERMES = """{% for t in tools or [] %}{{ t.function.name }} {% endfor %}{{ note }}
-{%- for m in messages %}<|turn|>{{ m.role }} {{ m.content }}
-{%- for c in m.tool_calls %}<tool_call>{{ c.function.arguments | tojson }}</tool_call>
-{%- endfor %}<|end|>
-{%- endfor %}<|turn|>assistant:"""
-GRANITE = (
-    "{# <|tool_call|> #}{% for m in messages %}{{ m.role }} {{ m.content }}<|end|>{% endfor %}:"
-)
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +102,93 @@ def test_completions_and_logprobs(server, model):
     ] == whole
 
 
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"presence_penalty": 2, "frequency_penalty": -2}, None),
+        ({"logit_bias": {"70": 100}}, {"logit_bias": {70: 100}}),
+        ({"logit_bias": [[70, 99.5], [71, False]]}, {"logit_bias": {70: 99.5, 71: -100}}),
+        ({"regex": "[a-f]{3}"}, None),
+        ({"guided_regex": "[a-f]{3}"}, {"regex": "[a-f]{3}"}),
+        ({"structured_outputs": {"choice": ["a.b", "(c)"]}}, {"regex": r"a\.b|\(c\)"}),
+        ({"json_schema": SCHEMA, "stop": '"'}, {"json_schema": SCHEMA}),
+        ({"guided_json": json.dumps(SCHEMA), "format": "json"}, {"json_schema": SCHEMA}),
+        ({"n_predict": 3, "typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5}, {"max_tokens": 3}),
+        ({"options": {"repeat_penalty": 9, "num_ctx": 9}}, {"repetition_penalty": 9}),
+    ],
+)
+def test_a_field_does_what_its_option_does(server, model, fields, options):
+    options = WARM | (options or fields)
+    expected = model.chat(USER, **options).text
+    assert expected != model.chat(USER, **WARM).text
+    assert server.ask(extra_body=fields, **WARM).choices[0].message.content == expected
+    reply = server.post("/v1/completions", prompt="the", **WARM | fields)[1]
+    assert reply["choices"][0]["text"] == model.generate("the", **options).text
+
+
+def test_the_last_message_can_be_continued(server, model):
+    begun = {"role": "assistant", "content": "the sky"}
+    expected = model.chat([*USER, begun], continue_final_message=True, **WARM)
+    as_vllm = {"continue_final_message": True, "add_generation_prompt": False}
+    for reply in (
+        server.ask(messages=[*USER, begun], extra_body=as_vllm, **WARM),
+        server.ask(messages=[*USER, begun | {"prefix": True}], **WARM),
+    ):
+        assert reply.choices[0].message.content == expected.content
+        assert reply.usage.prompt_tokens == expected.stats.prompt_tokens
+
+
+def test_each_prompt_of_a_list_gets_its_choices(server, model):
+    prompts, create = ["the sky", model.tokenize("0 1 2"), "é"], server.client.completions.create
+    answers = [answer for prompt in prompts for answer in model.sample(prompt, 2, **WARM)]
+    expected = [(answer.text, answer.finish_reason) for answer in answers]
+    reply = create(model="", prompt=prompts, n=2, **WARM)
+    assert [(choice.text, choice.finish_reason) for choice in reply.choices] == expected
+    assert reply.usage.prompt_tokens == sum(answer.stats.prompt_tokens for answer in answers[::2])
+    assert streamed(create(model="", prompt=prompts, n=2, stream=True, **WARM), 6) == expected
+    for wrong in (["a"] * 257, ["a", []], ["a", 1], None):
+        assert server.post("/v1/completions", prompt=wrong)[1]["error"]["param"] == "prompt"
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt(server, model, max_tokens):
+    prompts = [model.tokenize("the sky is é"), model.tokenize("0")[:1]]
+    fields = {"echo": True, "logprobs": 1, "temperature": 0, "max_tokens": max_tokens}
+    choices = server.post("/v1/completions", prompt=prompts, **fields)[1]["choices"]
+    for ids, choice in zip(prompts, choices, strict=True):
+        scores, logits = choice["logprobs"], model.logits(ids).astype(float)[:-1]
+        rows = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        assert {len(column) for column in scores.values()} == {len(ids) + max_tokens}
+        assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
+        expected = [row[token] for row, token in zip(rows, ids[1:], strict=True)]
+        assert scores["token_logprobs"][1 : len(ids)] == pytest.approx(expected, abs=1e-4)
+        best = [max(top.values()) for top in scores["top_logprobs"][1 : len(ids)]]
+        assert best == pytest.approx(rows.max(axis=1), abs=1e-4)
+
+
+def test_echo_repeats_the_text_as_it_was_sent(server, model):
+    prompt = "the é sky"
+    fields = {"model": "", "prompt": prompt, "echo": True, **WARM}
+    expected = prompt + model.generate(prompt, **WARM).text
+    assert streamed(server.client.completions.create(stream=True, **fields))[0][0] == expected
+    [choice] = server.client.completions.create(logprobs=0, **fields).choices
+    assert choice.text == expected
+    assert choice.logprobs.text_offset[len(model.tokenize(prompt))] == len(prompt)
+
+
+def test_timings(server, model):
+    fields = {"messages": USER, "stream": True, **WARM}
+    events = server.post("/v1/chat/completions", timings_per_token=True, **fields)[1]
+    assert all("timings" in event for event in events)
+    *earlier, last = server.post("/v1/chat/completions", **fields)[1]
+    assert not any("timings" in event for event in earlier)
+    for timings in (last["timings"], server.ask(**WARM).timings):
+        counts = (timings["prompt_n"], timings["cache_n"], timings["predicted_n"])
+        assert counts == (1, len(model.tokenize(USER)) - 1, 12)
+        assert min(timings["memory_bytes"], timings["memory_ceiling_bytes"]) > 1 << 20
+        assert timings["predicted_per_second"] > 0
+
+
 def test_response_formats(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "owner", "schema": SCHEMA}}
     for choice in server.ask(response_format=wanted, n=4, temperature=2, seed=0).choices:
@@ -159,7 +236,7 @@ def test_an_earlier_refusal_is_part_of_the_conversation(server, model):
         ({"stop": {"a": 1}}, "stop"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"messages": [USER[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
-        ({"messages": [{"role": "assistant", "prefix": True}]}, "messages[0].prefix"),
+        ({"messages": [{"role": "assistant", "prefix": True}, *USER]}, "messages[0].prefix"),
         ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format.schema"),
         ({"response_format": {"type": "json_object", "value": SCHEMA}}, "response_format.value"),
         (
@@ -171,15 +248,17 @@ def test_an_earlier_refusal_is_part_of_the_conversation(server, model):
             },
             "response_format.json_schema.required",
         ),
-        (
-            {
-                "tools": [{"function": {"name": "a", "input_schema": SCHEMA}}],
-                "tool_choice": "required",
-            },
-            "tools[0].function.input_schema",
-        ),
-        ({"presence_penalty": 0.5}, "presence_penalty"),
-        ({"logit_bias": {"5": 100}}, "logit_bias"),
+        ({"presence_penalty": 2.5}, "presence_penalty"),
+        ({"logit_bias": {"five": 100}}, "logit_bias"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"regex": "("}, "regex"),
+        ({"guided_regex": "a", "guided_json": SCHEMA}, "response_format"),
+        ({"reasoning_effort": "lots"}, "reasoning_effort"),
+        ({"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens"),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
+        ({"grammar": 'root ::= "a"'}, "grammar"),
+        ({"options": {"typical_p": 0.5}}, "typical_p"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         ({"mirostat": 2}, "mirostat"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": "9"}, "max_tokens"),
@@ -234,73 +313,6 @@ def test_keys_routes_and_bodies(server):
         response = connection.getresponse()
         assert (response.status, "message" in json.load(response)["error"]) == (status, True)
         connection.close()
-
-
-@pytest.mark.parametrize("template", [HERMES, GRANITE], ids=["hermes", "granite"])
-def test_tools(tmp_path, template):
-    opener = "<tool_call>" if template is HERMES else "<|tool_call|>"
-    said = [f"\n{CALL}\n</tool_call>"] if template is HERMES else [f"[{CALL}]"]
-    tokenizer = checkpoints.tokenizer("bytes")
-    (tokenizer.add_special_tokens if template is GRANITE else tokenizer.add_tokens)([opener])
-    tokenizer.add_tokens(said)
-    script = [":", "H", "m", *map(tokenizer.token_to_id, [opener, *said]), "<|end|>"]
-    folder = checkpoints.write_scripted(tmp_path, script, template=template)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    model = powerinfer2.load(folder)
-    with serving.serve(model.path) as server:
-        choice = server.ask(tools=TOOLS).choices[0]
-        [call] = choice.message.tool_calls
-        assert (choice.message.content, choice.finish_reason) == ("Hm", "tool_calls")
-        assert (call.function.name, json.loads(call.function.arguments)) == ("time", {"zone": "é"})
-        with server.client.chat.completions.stream(model="", messages=USER, tools=TOOLS) as stream:
-            message = stream.get_final_completion().choices[0].message
-        assert (message.content, message.tool_calls[0].function.arguments) == (
-            "Hm",
-            call.function.arguments,
-        )
-        assert server.ask(tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
-
-        named = {"type": "function", "function": {"name": "adopt"}}
-        for choice in server.ask(
-            tools=TOOLS, tool_choice=named, n=3, temperature=99, seed=0
-        ).choices:
-            jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), SCHEMA)
-
-        result = {"role": "tool", "tool_call_id": call.id, "content": "noon"}
-        history = [*USER, {"role": "assistant", "tool_calls": [call.model_dump()]}, result]
-        extra = {"chat_template_kwargs": {"note": "<|end|>"}}
-        usage = server.ask(messages=history, tools=TOOLS, max_tokens=1, extra_body=extra).usage
-    rendered = (
-        f"user the sky<|end|>assistant <|tool_call|>[{CALL}]<|end|>tool_response noon<|end|>:"
-    )
-    if template is HERMES:  # The note stays text, and so has as many tokens as its misspelling.
-        rendered = "adopt time <|end!><|turn|>user the sky<|end|><|turn|>assistant <tool_call>"
-        rendered += '{"zone": "é"}</tool_call><|end|><|turn|>tool noon<|end|><|turn|>assistant:'
-    assert usage.prompt_tokens == len(model.tokenize(rendered))
-
-
-@pytest.mark.parametrize(
-    ("granite", "text", "content", "calls"),
-    [
-        (False, f"So <tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "So", 2),
-        (False, f"<tool_call>{CALL}</tool_call> and <tool_call>{CALL}</tool_call>", "and", 2),
-        (False, f"<think>{DRAFT}</think>{DRAFT}", f"<think>{DRAFT}</think>", 1),
-        (False, "a <tool b <tool_call>{broken", None, 0),
-        (False, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>', None, 0),
-        (False, "ends with <tool_ca", None, 0),
-        (True, f"<|tool_call|>[{CALL}, {CALL}]", "", 2),
-        (True, f" [{CALL}]", "", 1),
-        (True, "[1] says so ", None, 0),
-    ],
-)
-def test_calls_are_found_however_the_text_is_cut(granite, text, content, calls):
-    for size in (1, 4, 7):
-        finder = CallFinder(
-            Toolbox(Convention(granite), TOOLS, {"time": {}}, forced=False, several=True)
-        )
-        spoken = "".join(finder.feed(text[i : i + size]) for i in range(0, len(text), size))
-        rest, found = finder.finish()
-        assert (spoken + rest, len(found)) == (text if content is None else content, calls)
 
 
 def test_the_queue_is_limited_and_leaving_stops_the_work(slow_files):

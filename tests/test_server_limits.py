@@ -17,8 +17,7 @@ import serving
 from serving import completion, raw_request
 
 import powerinfer2
-from powerinfer2._server import bodies, requests
-from powerinfer2._server.tools import Convention
+from powerinfer2._server import anthropic_requests, bodies, requests, responses_requests
 
 MIB = 1 << 20
 EVERY_SCORE = {"n": 16, "logprobs": 20, "temperature": 1, "seed": 0}
@@ -90,14 +89,39 @@ COSTLY_BODIES = {
         tools=[{"function": {"name": f"{index}"}} for index in range(3000)], tool_choice="required"
     ),
 }
+NAMED = [{"name": f"{index}"} for index in range(2000)]
+TURNS = [{"role": role, "content": ""} for role in ("user", "assistant")] * 1000
+NAMESPACE = {"type": "namespace", "name": "\N{GRINNING FACE}" * 128}
+NAMESPACE["tools"] = [tool | {"type": "custom"} for tool in NAMED]
+COSTLY_REQUESTS = {name: (requests.chat, body) for name, body in COSTLY_BODIES.items()} | {
+    "prompts": (requests.completion, completion(prompt=[[300]] * 256)),
+    "biases": (requests.chat, chat_body(logit_bias=dict.fromkeys(range(9000), 0))),
+    "choices": (requests.chat, chat_body(guided_choice=["." * 9] * 9000)),
+    "one choice": (requests.chat, chat_body(guided_choice=["." * 90_000])),
+    "items": (responses_requests.read, json.dumps({"input": TURNS}).encode()),
+    "instructions": (
+        responses_requests.read,
+        json.dumps({"input": "a", "instructions": "x\n" * 50_000}).encode(),
+    ),
+    "a namespace": (
+        responses_requests.read,
+        json.dumps({"input": "a", "tools": [NAMESPACE]}).encode(),
+    ),
+    "blocks": (anthropic_requests.read, chat_body(messages=TURNS)),
+    "system blocks": (
+        anthropic_requests.read,
+        chat_body(system=[{"type": "text", "text": "x" * 50_000}] * 2),
+    ),
+    "Anthropic's tools": (anthropic_requests.read, chat_body(tools=NAMED)),
+}
 
 
-@pytest.mark.parametrize("name", COSTLY_BODIES)
+@pytest.mark.parametrize("name", COSTLY_REQUESTS)
 def test_a_parse_takes_no_more_than_was_foreseen(name):
-    body = COSTLY_BODIES[name]
+    read, body = COSTLY_REQUESTS[name]
     tracemalloc.start()
     try:
-        requests.chat(bodies.parse(body), Convention(is_granite=False))
+        read(bodies.parse(body), requests.Served(can_call_tools=True))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -117,6 +141,7 @@ def test_the_least_memory_answers_ordinary_requests_and_refuses_the_rest(frugal,
         return response.status, json.loads(response.text)["error"]["param"]
 
     assert refusal(completion(max_tokens=500, **EVERY_SCORE)) == (400, "max_tokens")
+    assert refusal(completion(prompt=["0" * 400] * 16, echo=True, logprobs=20)) == (400, "prompt")
     # The choices share one copy of the stop strings.
     assert frugal.fetch(completion(n=16, max_tokens=1, stop=["x" * 4000] * 14)).status == 200
     assert refusal(completion(user="x" * (MIB - 99))) == (413, None)

@@ -12,6 +12,7 @@ import serving
 from serving import completion, raw_request
 
 import powerinfer2
+from powerinfer2._server import claims, requests
 from powerinfer2._server.turn import Claim, Turn
 
 MIB = 1 << 20
@@ -143,8 +144,9 @@ def test_the_queue_holds_what_parallel_does_not(slow_server):
         ({"user": "x" * 800_000}, {"user": "x" * 800_000}),
         ({"logprobs": 20, "max_tokens": 9000}, {"logprobs": 20, "max_tokens": 9000, "stop": "a"}),
         (with_schema("a"), with_schema("b")),
+        ({"regex": "a"}, {"regex": "b"}),
     ],
-    ids=["bodies", "replies", "schemas"],
+    ids=["bodies", "replies", "schemas", "patterns"],
 )
 def test_a_request_that_does_not_fit_beside_another_waits_for_it(slow_server, first, second):
     with running(slow_server, **first):
@@ -181,6 +183,17 @@ def test_what_the_models_workspace_does_not_cover_comes_out_of_the_turn():
     assert turn.grant("second", Claim(MIB, b"b"))
     assert not turn.grant("third", Claim(0, b"c"))
     assert turn.grant("third", Claim(0, b"a"))
+
+
+def test_tools_need_the_room_of_a_grammar():
+    def digest(*names, **fields):
+        body = {"messages": [], "tools": [{"function": {"name": name}} for name in names]} | fields
+        return claims.grammar_digest(requests.chat(body, requests.Served(can_call_tools=True)))
+
+    assert digest() is digest("a", tool_choice="none") is None
+    assert digest("a") == digest("a", temperature=1)
+    others = [digest("b"), digest("a", tool_choice="required"), digest("a", json_schema={})]
+    assert len({None, digest("a"), *others}) == 5
 
 
 def test_a_reply_of_long_tokens_grows_until_it_fills_the_turn(tmp_path):

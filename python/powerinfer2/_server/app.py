@@ -72,7 +72,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 class Application:
-    def __init__(self, model: Model, served: Served, settings: Settings, allowance: Allowance) -> None:
+    def __init__(
+        self, model: Model, served: Served, settings: Settings, allowance: Allowance
+    ) -> None:
         self._served = served
         self._model, self._settings, self._allowance = model, settings, allowance
         self._started = int(time.time())

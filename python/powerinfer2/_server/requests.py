@@ -130,7 +130,9 @@ def completion(body: object, served: Served) -> Request:
     if wanted.description:
         complaint = "a completion cannot show a schema's `description`; put it in the prompt"
         raise ApiError(complaint, "response_format.json_schema.description")
-    fields.left.setdefault("max_tokens", served.default_options.get("max_tokens", _COMPLETION_TOKENS))
+    fields.left.setdefault(
+        "max_tokens", served.default_options.get("max_tokens", _COMPLETION_TOKENS)
+    )
     top = fields.take_integer("logprobs", 0, MAX_TOP_LOGPROBS)
     options = {**served.default_options, **sampling.options(fields), **wanted.options}
     form = _form(fields, samples=samples, top_logprobs=top, echo=bool(fields.take("echo", bool)))

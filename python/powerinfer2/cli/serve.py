@@ -1,4 +1,4 @@
-"""Serve a model through OpenAI's API."""
+"""Serve a model through OpenAI's and Anthropic's APIs, and a chat page."""
 
 import argparse
 import os
@@ -13,6 +13,7 @@ from .screen import notify
 if TYPE_CHECKING:
     from .._server.allowance import Allowance
     from .._server.app import Settings
+    from .._server.requests import Served
 
 # The engine runs no more sequences at once.
 _MOST_PARALLEL = 32
@@ -47,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for a body, or for a client to read",
     )
+    group.add_argument("--quiet", action="store_true", help="log no line for each request")
+    flags.add_sampling(parser, "The defaults for requests that do not set them.")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -71,15 +74,28 @@ def main(arguments: argparse.Namespace) -> None:
             parallel=_arguments.integer("parallel", arguments.parallel, 1, _MOST_PARALLEL),
             max_queue=_arguments.integer("max_queue", arguments.max_queue),
             client_timeout=_arguments.integer("client_timeout", arguments.client_timeout, 1),
+            logs_requests=not arguments.quiet,
         )
         model, allowance = _load(arguments, settings)
         with model:
+            application = Application(model, _served(model, arguments), settings, allowance)
             if not (api_key or is_on_loopback):
                 notify("anyone on the network can use it; see --api-key")
             address = f"[{host}]" if ":" in host else host
-            greeting = f"Serving {settings.name} at http://{address}:{port}/v1"
+            page = f"http://{address}:{port}/"
+            greeting = f"Serving {settings.name} at {page}v1, with a chat page at {page}"
             greet = partial(print, greeting, file=sys.stderr, flush=True)
-            process.serve(Application(model, settings, allowance), listener, greet)
+            process.serve(application, listener, greet)
+
+
+def _served(model: Model, arguments: argparse.Namespace) -> "Served":
+    from .._server.requests import Served
+
+    options = flags.sampling_options(arguments)
+    think = options.pop("think", None)
+    # A flag that is out of range is refused now, and not in every request. Nothing is computed.
+    model.stream([0], **options).close()
+    return Served(model.tool_format is not None, options, think)
 
 
 def _load(arguments: argparse.Namespace, settings: "Settings") -> tuple[Model, "Allowance"]:
