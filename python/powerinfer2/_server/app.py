@@ -27,6 +27,7 @@ from .errors import MORE_MEMORY, ApiError
 from .job import Accepted, Job, Reader
 from .log import LogEntry
 from .openai_replies import ChatReply, CompletionReply
+from .page import page_response
 from .reply import Reply
 from .requests import Served
 from .responses_replies import ResponsesReply
@@ -65,6 +66,11 @@ _APIS = {
 }
 
 
+async def _page(_: Request) -> Response:
+    """The page holds no secret, and asks its user for the API key."""
+    return page_response()
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.detail, status=error.status_code)
@@ -90,6 +96,7 @@ class Application:
                 Route(path, partial(self._enqueue, api), methods=["POST"])
                 for path, api in _APIS.items()
             ),
+            Route("/", _page),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/health", self._health),

@@ -9,7 +9,7 @@ from . import heap
 from .errors import ApiError
 from .fields import Json
 from .reply import StreamableReply
-from .requests import StreamableReplyForm
+from .requests import ReplyForm
 from .transcript import NO_TOKEN, Call, Choice, Part, Step, Transcript
 from .wire import Items, Text, data_event, encode
 

@@ -86,7 +86,7 @@ def from_conversation(
     samples: int = 1,
     top_logprobs: int | None = None,
 ) -> Request:
-    """The one path of every chat API. `fields` has the rest of the body, in the chat API's words."""
+    """The one path of every chat API. `fields` is the rest of the body, as a chat names it."""
     tools, wanted = constraints.tool_options(fields), constraints.answer_format(fields)
     has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in conversation)
     if (tools or has_calls) and not served.can_call_tools:

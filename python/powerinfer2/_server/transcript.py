@@ -24,7 +24,7 @@ NO_TOKEN = 2**32 - 1
 
 
 def _step_bytes(characters: int, scores: int) -> int:
-    """Two offsets, the part and the choice, an id and a float for each score, and spare capacity."""
+    """Two offsets, a part, a choice, an id and a float for each score, and spare capacity."""
     return (10 + 8 * scores) * 9 // 8 + _CHARACTER_BYTES * characters
 
 

@@ -1,4 +1,4 @@
-"""JSON and server-sent events, made piece by piece so that a long reply is never whole in memory."""
+"""JSON and server-sent events, made in pieces so that a long reply is never whole in memory."""
 
 import json
 from collections.abc import Iterable, Iterator

@@ -22,15 +22,19 @@ _MOST_PARALLEL = 32
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_loading(parser)
     group = parser.add_argument_group("serving")
-    group.add_argument("--host", default="127.0.0.1", help="by default, only this device")
-    group.add_argument("--port", type=int, default=8000, help="8000 by default; 0 takes any")
-    group.add_argument("--api-key", metavar="KEY", help="or set POWERINFER2_API_KEY")
+    group.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets other devices connect")
+    group.add_argument("--port", type=int, default=8000, help="0 takes any free port")
+    group.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help="clients must send it (default: POWERINFER2_API_KEY, or none)",
+    )
     for flag, metavar, meaning in (
         ("--allow-origin", "ORIGIN", "a web page's origin that may call it; repeatable"),
         ("--allow-host", "NAME", "another name that it may be reached by; repeatable"),
     ):
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
-    group.add_argument("--name", help="the model's name in the API")
+    group.add_argument("--name", help="the model's id in the API (default: its name)")
     group.add_argument("--max-body", default="1MiB", metavar="SIZE", help="the largest request")
     group.add_argument(
         "--parallel", type=int, default=8, metavar="N", help="most requests that run together"
@@ -39,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-queue", type=int, default=16, metavar="N", help="how many more may wait"
     )
     group.add_argument(
-        "--request-memory", metavar="SIZE", help="the ceiling's share for requests and replies"
+        "--request-memory",
+        metavar="SIZE",
+        help="the ceiling's share for requests and replies (default: about a sixteenth)",
     )
     group.add_argument(
         "--client-timeout",
@@ -60,7 +66,6 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.api_key == "":
         raise ArgumentError("`--api-key` is empty; give a key, or leave it out")
     api_key = arguments.api_key or os.environ.get("POWERINFER2_API_KEY")
-    named = _arguments.path("model", arguments.model)
     port = _arguments.integer("port", arguments.port, 0, 65535)
     with process.listen(arguments.host, port) as listener:
         host, port = listener.getsockname()[:2]
@@ -68,7 +73,7 @@ def main(arguments: argparse.Namespace) -> None:
         origins = frozenset(map(access.allowed_origin, arguments.allow_origin))
         hosts = frozenset([*map(access.allowed_host, arguments.allow_host), arguments.host.lower()])
         settings = Settings(
-            name=arguments.name or (named.resolve().name if named.exists() else arguments.model),
+            name=arguments.name or flags.model_name(arguments),
             access=access.Access(api_key, is_on_loopback, origins, hosts),
             max_body=_arguments.size("max_body", arguments.max_body),
             parallel=_arguments.integer("parallel", arguments.parallel, 1, _MOST_PARALLEL),
