@@ -1,9 +1,11 @@
 """Tool loops, structured answers and reasoning, through the SDKs of all three chat APIs."""
 
+import dataclasses
 import json
 import re
 
 import anthropic
+import dialects
 import openai
 import pydantic
 import pytest
@@ -16,22 +18,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 import powerinfer2
 from powerinfer2._server import anthropic_requests, requests, responses_requests
 
-TEMPLATE = r"""
-{%- if tools %}<|turn|>system{{ '\n' }}
-{%- for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}<|end|>
-{%- endif %}
-{%- if reasoning_effort %}Effort: {{ reasoning_effort }}{% endif %}
-{%- for message in messages %}<|turn|>{{ message.role + '\n' }}
-{%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
-{{- message.content }}
-{%- for call in message.tool_calls or [] %}<tool_call>{{ '\n' }}{"name": "{{ call.function.name }}",
-{{- ' ' }}"arguments": {{ call.function.arguments | tojson }}}{{ '\n' }}</tool_call>
-{%- endfor %}<|end|>
-{%- endfor %}
-{%- if add_generation_prompt %}<|turn|>assistant{{ '\n' }}
-{%- if enable_thinking is false %}<think></think>{% endif %}
-{%- endif %}"""
-MARKUP = scripted.Markup(TEMPLATE, added=("<think>", "</think>", "<tool_call>", "</tool_call>"))
+HERMES = dialects.ALL["hermes"].markup
+EFFORT = "{% if reasoning_effort %}Effort: {{ reasoning_effort }}{% endif %}"
+MARKUP = dataclasses.replace(HERMES, template=EFFORT + HERMES.template)
 
 
 def spelled_call(name, **arguments):
@@ -43,7 +32,7 @@ CITIES = [{"city": "Zürich"}, {"city": "Oslo"}]
 CALLS = "\n".join(spelled_call("weather", **city) for city in CITIES)
 SCRIPTS = {
     "": "<think>Say hello.</think>Hello there.",
-    "<think></think>": "Hello at once.",
+    "<think>\n\n</think>": "Hello at once.",
     "Weather?": f"<think>Look it up.</think>One moment.{CALLS}",
     "21 degrees": "<think>Sum up.</think>It is mild.",
     "Which city?": '<think>Pick one.</think>{"city": "Oslo"}',

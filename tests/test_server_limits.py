@@ -96,8 +96,7 @@ NAMESPACE["tools"] = [tool | {"type": "custom"} for tool in NAMED]
 COSTLY_REQUESTS = {name: (requests.chat, body) for name, body in COSTLY_BODIES.items()} | {
     "prompts": (requests.completion, completion(prompt=[[300]] * 256)),
     "biases": (requests.chat, chat_body(logit_bias=dict.fromkeys(range(9000), 0))),
-    "choices": (requests.chat, chat_body(guided_choice=["." * 9] * 9000)),
-    "one choice": (requests.chat, chat_body(guided_choice=["." * 90_000])),
+    "choices": (requests.chat, chat_body(guided_choice=["." * 9] * 1800)),
     "items": (responses_requests.read, json.dumps({"input": TURNS}).encode()),
     "instructions": (
         responses_requests.read,

@@ -1,6 +1,5 @@
 """The fields that bind an answer: a JSON schema, a regular expression, and tools."""
 
-import re
 from dataclasses import dataclass
 
 from .errors import ApiError
@@ -9,7 +8,9 @@ from .fields import Fields, Json
 # A schema is always enforced, whatever `strict` says.
 _SCHEMA_LABELS = {"name", "title", "strict"}
 _ANY_OBJECT = {"type": "object"}
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
+_REGEX_ESCAPES = {ord(mark): f"\\{mark}" for mark in "\\.+*?()|[]{}^$"}
+# Escaping takes several times the memory of the choices, which the body's size does not foretell.
+_MOST_CHOICE_CHARACTERS = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,11 @@ def _one_of(fields: Fields, key: str) -> str | None:
     choices = fields.take(key, list) or []
     if not all(isinstance(choice, str) for choice in choices):
         raise fields.complaint(key, "must be a list of strings")
-    return "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", choice) for choice in choices) or None
+    if sum(map(len, choices)) > _MOST_CHOICE_CHARACTERS:
+        raise fields.complaint(
+            key, f"must have at most {_MOST_CHOICE_CHARACTERS} characters in all"
+        )
+    return "|".join(choice.translate(_REGEX_ESCAPES) for choice in choices) or None
 
 
 def _response_format(wanted: Fields) -> tuple[Json | None, str | None]:

@@ -49,7 +49,11 @@ class ResponsesReply(BlockReply):
 
     def _open(self, block: Block) -> Iterator[str]:
         item = self._item(block) | {"status": "in_progress"}
-        item |= {_CALL_INPUTS[item["type"]][0]: ""} if block.part is Part.CALL else {"content": []}
+        if block.part is Part.CALL:
+            key, _ = _CALL_INPUTS[item["type"]]
+            item[key] = ""
+        else:
+            item["content"] = []
         added = {"output_index": block.index, "item": item}
         yield from self._event("response.output_item.added", added)
         if block.part is not Part.CALL:
