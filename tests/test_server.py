@@ -6,7 +6,6 @@ import sys
 
 import checkpoints
 import jsonschema
-import numpy as np
 import openai
 import pytest
 import serving
@@ -105,7 +104,7 @@ def test_completions_and_logprobs(server, model):
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"presence_penalty": 2, "frequency_penalty": -2}, None),
+        ({"presence_penalty": -2, "frequency_penalty": -2}, None),
         ({"logit_bias": {"70": 100}}, {"logit_bias": {70: 100}}),
         ({"logit_bias": [[70, 99.5], [71, False]]}, {"logit_bias": {70: 99.5, 71: -100}}),
         ({"regex": "[a-f]{3}"}, None),
@@ -156,14 +155,14 @@ def test_echo_scores_the_prompt(server, model, max_tokens):
     fields = {"echo": True, "logprobs": 1, "temperature": 0, "max_tokens": max_tokens}
     choices = server.post("/v1/completions", prompt=prompts, **fields)[1]["choices"]
     for ids, choice in zip(prompts, choices, strict=True):
-        scores, logits = choice["logprobs"], model.logits(ids).astype(float)[:-1]
-        rows = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        scores = choice["logprobs"]
         assert {len(column) for column in scores.values()} == {len(ids) + max_tokens}
         assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
-        expected = [row[token] for row, token in zip(rows, ids[1:], strict=True)]
-        assert scores["token_logprobs"][1 : len(ids)] == pytest.approx(expected, abs=1e-4)
-        best = [max(top.values()) for top in scores["top_logprobs"][1 : len(ids)]]
-        assert best == pytest.approx(rows.max(axis=1), abs=1e-4)
+        for position in range(1, len(ids)):
+            [expected] = model.score(ids[:position], [[ids[position]]])
+            assert scores["token_logprobs"][position] == pytest.approx(expected, abs=1e-4)
+            [best] = model.generate(ids[:position], max_tokens=1, logprobs=1).logprobs[0].top
+            assert [*scores["top_logprobs"][position].values()] == pytest.approx([best[1]], abs=1e-4)
 
 
 def test_echo_repeats_the_text_as_it_was_sent(server, model):

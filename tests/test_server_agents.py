@@ -184,7 +184,8 @@ def test_tool_choices(server, claude):
         return [call.function.name for call in choice.message.tool_calls or []]
 
     as_json = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
-    assert called("Weather?", response_format=as_json) == ["weather"] * 2
+    patch = [{"function": {"name": "files__patch", "parameters": {"properties": {"input": {}}}}}]
+    assert called("Patch it.", tools=patch, response_format=as_json) == ["files__patch"]
     assert called("Weather?", parallel_tool_calls=False) == ["weather"]
     assert called("Weather?", tool_choice="none") == []
     misplaced = [{"function": {"name": "weather", "input_schema": SCHEMA}}]
