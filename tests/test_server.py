@@ -158,11 +158,12 @@ def test_echo_scores_the_prompt(server, model, max_tokens):
         scores = choice["logprobs"]
         assert {len(column) for column in scores.values()} == {len(ids) + max_tokens}
         assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
-        for position in range(1, len(ids)):
-            [expected] = model.score(ids[:position], [[ids[position]]])
-            assert scores["token_logprobs"][position] == pytest.approx(expected, abs=1e-4)
+        for position, expected in enumerate(model.prompt_logprobs(ids), 1):
+            assert scores["token_logprobs"][position] == expected.logprob
             [best] = model.generate(ids[:position], max_tokens=1, logprobs=1).logprobs[0].top
-            assert [*scores["top_logprobs"][position].values()] == pytest.approx([best[1]], abs=1e-4)
+            assert [*scores["top_logprobs"][position].values()] == pytest.approx(
+                [best[1]], abs=1e-4
+            )
 
 
 def test_echo_repeats_the_text_as_it_was_sent(server, model):
@@ -295,6 +296,7 @@ def test_keys_routes_and_bodies(server):
     for call in (stranger.models.list, lambda: stranger.completions.create(model="", prompt="a")):
         with pytest.raises(openai.AuthenticationError):
             call()
+    assert server.fetch(method="GET", route="/").text.startswith("<!")  # The page needs no key.
     with pytest.raises(openai.NotFoundError):
         server.client.embeddings.create(model="", input="a")
     lone = b'{"prompt": "\\ud800"}'

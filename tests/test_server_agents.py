@@ -54,7 +54,9 @@ SCHEMA = Place.model_json_schema()
 FUNCTION = {"name": "weather", "description": "Looks outside.", "parameters": SCHEMA}
 CHAT_TOOLS = [{"type": "function", "function": FUNCTION | {"strict": True}}]
 RESPONSES_TOOLS = [{"type": "function", "strict": True, **FUNCTION}]
-ANTHROPIC_TOOLS = [{"name": "weather", "description": "Looks outside.", "input_schema": SCHEMA}]
+ANTHROPIC_TOOLS = [
+    {"name": "weather", "description": "Looks outside.", "input_schema": SCHEMA, "strict": True}
+]
 whole_and_streamed = pytest.mark.parametrize("is_streamed", [False, True], ids=["whole", "stream"])
 
 
@@ -316,7 +318,7 @@ def test_the_three_apis_give_the_model_the_same_conversation():
         **{"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     }
-    served, tools = requests.Served(can_call_tools=True), [{"function": FUNCTION}]
+    served, tools = requests.Served(can_call_tools=True), CHAT_TOOLS
     expected = requests.chat({"messages": messages, "tools": tools, "think": "low"}, served)
     for request in (
         responses_requests.read(as_codex, served),
@@ -403,6 +405,11 @@ def test_flags_set_the_defaults_and_each_request_is_logged(path):
         assert re.fullmatch(f"{request}, {work}, stop\n", logged())
         server.fetch(None, method="GET", route="/a%0Ab%1B%20c?key=secret")
         assert re.fullmatch(r"\S+ \S+ GET /a\\nb\\x1b\\x20c 404 [\d.]+ s, error\n", logged())
+        loose = {"properties": {"city": {"type": "string", "pattern": "(?=secret)"}}}
+        for strict, status in ((False, 200), (True, 400)):
+            tools = [{"function": {"name": "weather", "parameters": loose, "strict": strict}}]
+            assert server.post("/v1/chat/completions", messages=ASK, tools=tools)[0] == status
+            assert f"POST /v1/chat/completions {status}" in logged()
         server.post("/v1/completions", prompt="a", mystery="secret")
         assert logged().endswith(" s, error: unsupported_parameter mystery\n")
 

@@ -83,7 +83,8 @@ def _tool(tool: Fields) -> Json:
         fault = f"is a {kind!r} tool, which only Anthropic's models know"
         raise ApiError(f"`{tool.path}` {fault}; give tools with an `input_schema`", tool.path)
     name, description = tool.need("name", str), tool.take("description", str)
-    return function_tool(name, description, tool.take("input_schema", dict))
+    schema, strict = tool.take("input_schema", dict), bool(tool.take("strict", bool))
+    return function_tool(name, description, schema, strict=strict)
 
 
 def _tool_choice(choice: Fields) -> Json:

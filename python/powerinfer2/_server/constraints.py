@@ -117,11 +117,13 @@ def tool_options(fields: Fields) -> Json:
     return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": is_parallel}
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+def function_tool(
+    name: str, description: str | None, parameters: Json | None, *, strict: bool
+) -> Json:
     """A tool in the form of OpenAI's chat API. Some templates fail without a description."""
     parameters = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description or "", "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def _name_of(tool: Fields) -> str:

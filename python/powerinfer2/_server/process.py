@@ -3,14 +3,15 @@
 import asyncio
 import os
 import socket
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
 import uvicorn
 
-from .. import ArgumentError
-from . import heap
+from .. import ArgumentError, PowerInferWarning
+from . import heap, job
 from .app import Application
 from .connection import MAX_HEAD_BYTES, SOCKET_BUFFER_BYTES, Connection
 
@@ -38,6 +39,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 def serve(application: Application, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serves until a signal comes. uvicorn then raises that again, so SIGTERM ends the process."""
+    # A warning about a request quotes it, and Python would remember each new text for ever.
+    warnings.filterwarnings("ignore", category=PowerInferWarning, module=job.__name__)
     try:
         _Server(application, on_ready).run([listener])
     finally:

@@ -97,9 +97,10 @@ class _Tools:
         parameters = _CUSTOM_PARAMETERS if takes_text else tool.take("parameters", dict)
         if grammar := tool.take_object("format").take("definition", str):
             description = f"{description or ''}\nThe input follows this grammar:\n{grammar}"
-        self.functions.append(function_tool(_flat_name(namespace, name), description, parameters))
+        flat_name, strict = _flat_name(namespace, name), bool(tool.take("strict", bool))
+        self.functions.append(function_tool(flat_name, description, parameters, strict=strict))
         if namespace or takes_text:
-            self.called_as[_flat_name(namespace, name)] = CalledAs(name, namespace, takes_text)
+            self.called_as[flat_name] = CalledAs(name, namespace, takes_text)
 
 
 def _add_item(item: Fields, history: History, tools: _Tools) -> None:
