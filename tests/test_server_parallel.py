@@ -188,7 +188,8 @@ def test_what_the_models_workspace_does_not_cover_comes_out_of_the_turn():
 def test_tools_need_the_room_of_a_grammar():
     def digest(*names, **fields):
         body = {"messages": [], "tools": [{"function": {"name": name}} for name in names]} | fields
-        return claims.grammar_digest(requests.chat(body, requests.Served(can_call_tools=True)))
+        request = requests.chat(body, requests.Served(can_call_tools=True))
+        return claims.grammar_digest(request, powerinfer2.Prompt([0]))
 
     assert digest() is digest("a", tool_choice="none") is None
     assert digest("a") == digest("a", temperature=1)

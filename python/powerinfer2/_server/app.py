@@ -66,6 +66,26 @@ _APIS = {
 }
 
 
+def _model_entry(model: Model, name: str) -> dict[str, object]:
+    """Made once, since `tool_format` waits for any prompt that is being encoded."""
+    started = int(time.time())
+    return {
+        "id": name,
+        "object": "model",
+        "created": started,
+        "owned_by": "powerinfer2",
+        # Clients look for the context under vLLM's name, or under OpenRouter's.
+        "max_model_len": model.runtime.context,
+        "context_length": model.runtime.context,
+        "can_think": model.can_think,
+        "tool_format": model.tool_format,
+        # Anthropic's clients read these.
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+    }
+
+
 async def _page(_: Request) -> Response:
     """The page holds no secret, and asks its user for the API key."""
     return page_response()
@@ -83,7 +103,7 @@ class Application:
     ) -> None:
         self._served = served
         self._model, self._settings, self._allowance = model, settings, allowance
-        self._started = int(time.time())
+        self._model_entry = _model_entry(model, settings.name)
         self.clients = Clients(allowance, settings.client_timeout)
         self.worker = Worker(
             self.clients,
@@ -181,22 +201,7 @@ class Application:
 
     async def _models(self, request: Request) -> Response:
         self._settings.access.check_key(request.headers)
-        model = self._model
-        entry = {
-            "id": self._settings.name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "powerinfer2",
-            # Clients look for the context under vLLM's name, or under OpenRouter's.
-            "max_model_len": model.runtime.context,
-            "context_length": model.runtime.context,
-            "can_think": model.can_think,
-            "tool_format": model.tool_format,
-            # Anthropic's clients read these.
-            "type": "model",
-            "display_name": self._settings.name,
-            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
-        }
+        entry = self._model_entry
         if (name := request.path_params.get("name")) is None:
             return json_response({"object": "list", "data": [entry], "has_more": False})
         if name != entry["id"]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 
+from .. import Prompt
 from .errors import MORE_MEMORY, ApiError
 from .requests import ReplyForm, Request
 from .transcript import expected_bytes
@@ -34,14 +35,13 @@ def encoding_bytes(body_bytes: int, context: int) -> int:
     return min(_ENCODING_BYTES_PER_TOKEN * (body_bytes + _TEMPLATE_TOKENS), most)
 
 
-def grammar_digest(request: Request) -> bytes | None:
+def grammar_digest(request: Request, prompt: Prompt) -> bytes | None:
     """Equal for requests that share a compiled grammar, and `None` for one that needs none."""
     options = dict(request.options)
     if all(options.get(name) is None for name in _GRAMMAR_OPTIONS):
         return None
     # Where a grammar takes hold depends on whether the reply starts with reasoning.
-    start = {name: value for name, value in request.encoding.items() if name != "tools"}
-    parts = [[options.get(name) for name in _GRAMMAR_OPTIONS], start]
+    parts = [[options.get(name) for name in _GRAMMAR_OPTIONS], str(prompt.opening)]
     digest = hashlib.sha256()
     for piece in json.JSONEncoder().iterencode(parts):  # In pieces, so a schema is not copied.
         digest.update(piece.encode())

@@ -106,7 +106,7 @@ class Job:
         lengths = [len(prompt.ids) for prompt in prompts]
         request_bytes = self._parsed_bytes + claims.answering_bytes(form, lengths, context)
         reply_bytes = claims.reply_bytes(request, lengths, context, turn_bytes - request_bytes)
-        grammar = claims.grammar_digest(request)
+        grammar = claims.grammar_digest(request, prompts[0])
         self._return_freed_memory()
 
         def claim_for(reply_bytes: int) -> Claim:
