@@ -7,6 +7,7 @@ export PYO3_PYTHON := $(abspath $(BIN)/python)
 
 test: install
 	tests/software_gpu
+	tests/browser --install
 	cargo test --locked --workspace --exclude pi2-bindings --exclude pi2-benches --features pi2-gpu/wgpu
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
