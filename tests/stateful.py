@@ -36,7 +36,7 @@ def assert_as_computed(path, prompt, answer, **sampling):
 
 
 @functools.cache
-def converted(root, name, shapes="awkward", *, skip_zeros=None, template=checkpoints.TEMPLATE):
+def converted(root, name, shapes="awkward", *, skip_zeros=False, template=checkpoints.TEMPLATE):
     """A family's file, which is made once. Its weights are q8, because q4 takes a calibration."""
     folder = root / f"stateful-{converted.cache_info().misses}" / name
     families.write(folder, name, shapes, changes=LONG_ENOUGH, template=template)

@@ -9,7 +9,7 @@ import powerinfer2
 
 # More than a ring holds, so that its frames are used again.
 IDS = words("invariance", 800)
-VARIANTS = [(name, None) for name in NAMES] + [("nemotron_h", True), ("nemotron_h", False)]
+VARIANTS = [(name, False) for name in NAMES] + [("nemotron_h", True)]
 
 
 @pytest.fixture(scope="module", params=VARIANTS, ids=str)

@@ -266,7 +266,7 @@ def test_the_synthetic_nemotron_has_its_share_of_zeros_at_every_depth(tmp_path):
 
 def test_skipping_zeros_races_the_conversion_without_it(pages, contests, monkeypatch, tmp_path):
     def convert(_, path, *, weights, skip_zeros):
-        path.write_text({None: "24", True: "30", False: "20"}[skip_zeros])
+        path.write_text("30" if skip_zeros else "20")
 
     @contextlib.contextmanager
     def resident(_, job, mib):
@@ -280,9 +280,5 @@ def test_skipping_zeros_races_the_conversion_without_it(pages, contests, monkeyp
     monkeypatch.setattr(cap, "resident", resident)
     start_tables("zeros")
     zeros.main(["--publish", "--cap", "300"])
-    for skipping, row in [
-        ("shared", "none | 128 | 24.0 / 20.0 | 1.20"),
-        ("all", "none | 128 | 30.0 / 20.0 | 1.50"),
-        ("all", "300 MiB | 128 | 15.0 / 10.0 | 1.50"),
-    ]:
-        assert re.search(rf"{skipping} .* {re.escape(row)} .* 91\.0% ", pages("docs/benchmarks.md"))
+    for row in ("none | 128 | 30.0 / 20.0 | 1.50", "300 MiB | 128 | 15.0 / 10.0 | 1.50"):
+        assert re.search(rf"{re.escape(row)} .* 91\.0% ", pages("docs/benchmarks.md"))

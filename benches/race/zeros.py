@@ -13,16 +13,14 @@ from speed import machine
 
 import powerinfer2
 
-# The experts that skip, and the `skip_zeros` that makes them.
-SKIP_ZEROS = {"shared": None, "all": True, "none": False}
 # The share of zeros is counted over this many tokens of the prompt.
 COUNTED_TOKENS = 64
 
 
-def converted(checkpoint: Path, skipping: str, *, reuse: bool) -> Path:
-    path = HOME / f"{checkpoint.name}-skipping-in-{skipping}-q4.pi2"
+def converted(checkpoint: Path, *, skip_zeros: bool, reuse: bool) -> Path:
+    path = HOME / f"{checkpoint.name}-{'skipping' if skip_zeros else 'dense'}-q4.pi2"
     if not (reuse and path.exists()):
-        powerinfer2.convert(checkpoint, path, weights="q4", skip_zeros=SKIP_ZEROS[skipping])
+        powerinfer2.convert(checkpoint, path, weights="q4", skip_zeros=skip_zeros)
     return path
 
 
@@ -44,22 +42,21 @@ def main(command_line: list[str] | None = None) -> None:
     weights = Nemotron(layers=arguments.layers, experts=arguments.experts)
     subject = Subject(f"synthetic-nemotron-{weights.layers}x{weights.experts}", weights, None)
     checkpoint = subject.checkpoint()
-    files = {name: converted(checkpoint, name, reuse=arguments.reuse) for name in SKIP_ZEROS}
-    _, ids = models.prompt(files["none"], COUNTED_TOKENS)
+    files = [converted(checkpoint, skip_zeros=on, reuse=arguments.reuse) for on in (True, False)]
+    _, ids = models.prompt(files[0], COUNTED_TOKENS)
     shares = weights.zero_shares(checkpoint, ids)
     common = {"zeros": f"{sum(shares) / len(shares):.1%}", "machine": machine(arguments.threads)}
 
     print("Pairs are with the skipping / without it.\n")
     rows: list[publish.Row] = []
+    sides = [Side(Path(sys.executable), file) for file in files]
     for part, mib in {"ram": None, "capped": arguments.cap}.items():
-        for skipping in ("shared", "all") if arguments.only in (None, part) else ():
-            sides = [Side(Path(sys.executable), files[name]) for name in (skipping, "none")]
+        if arguments.only in (None, part):
             work = Work(subject.name, mib, arguments.bursts)
-            row = compare(work, sides, arguments.rounds, arguments.threads)
-            rows.append({"experts that skip": skipping} | row | common)
+            rows.append(compare(work, sides, arguments.rounds, arguments.threads) | common)
             publish.print_last(rows)
     if arguments.publish:
-        publish.merge("zeros", rows, key=("model", "cap", "experts that skip"))
+        publish.merge("zeros", rows, key=("model", "cap"))
 
 
 if __name__ == "__main__":

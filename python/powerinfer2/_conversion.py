@@ -26,12 +26,12 @@ class Recipe:
     calibration: str | None = None
     memory: int | None = None
     drop_shards: bool = False
-    skip_zeros: bool | None = None
+    skip_zeros: bool = False
 
     @property
     def variant(self) -> str:
         """What sets the file's name apart from that of the conversion which `load` would make."""
-        skipping = {None: "", True: "-skip-zeros", False: "-no-skip-zeros"}[self.skip_zeros]
+        skipping = "-skip-zeros" if self.skip_zeros else ""
         return f"-sparsity-{self.sparsity}" if self.sparsity else skipping
 
 

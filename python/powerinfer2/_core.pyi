@@ -253,7 +253,7 @@ class ConversionJob:
         output: Path,
         weights: str,
         sparsity: float | None = None,
-        skip_zeros: bool | None = None,
+        skip_zeros: bool = False,
         calibration: str | None = None,
         reuse: bool = False,
         memory: int | None = None,

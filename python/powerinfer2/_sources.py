@@ -44,7 +44,7 @@ def convert(
     calibration: Source | None = None,
     revision: str | None = None,
     drop_shards: bool = False,
-    skip_zeros: bool | None = None,
+    skip_zeros: bool = False,
 ) -> Path:
     """Converts a hub id, a checkpoint folder or a GGUF file to one self-contained `.pi2` file.
 
@@ -61,15 +61,15 @@ def convert(
             A GGUF file is converted as it downloads, and so needs none of this.
         skip_zeros: For a model with a squared ReLU, whether every expert skips the down columns of
             its silent neurons. The skipping changes no result, but such experts cannot keep a GGUF
-            file's blocks, and are rounded again. By default only shared experts skip, and none in
-            an import. `load` takes a file that was made with this by its path.
+            file's blocks, and are rounded again. `load` takes a file that was made with this by
+            its path.
     """
     recipe = Recipe(
         weights=_arguments.choice("weights", weights, WEIGHTS),
         sparsity=None if sparsity is None else _arguments.real("sparsity", sparsity) or None,
         calibration=None if calibration is None else _calibration(calibration),
         drop_shards=bool(drop_shards),
-        skip_zeros=None if skip_zeros is None else bool(skip_zeros),
+        skip_zeros=bool(skip_zeros),
     )
     origin = _locate(source, revision, AskHub.ALWAYS)
     if _is_converted(origin):

@@ -74,4 +74,4 @@ def _calls(chat: ChatFormat, options: CheckedOptions) -> Calls | None:
             )
         return None
     tools = toolbox(options.tools, options.tool_choice, is_parallel=options.parallel_tool_calls)
-    return tools and Calls(chat.tool_format.dialect, tools)
+    return Calls(chat.tool_format.dialect, tools) if tools else None

@@ -15,7 +15,7 @@ pub struct ConversionJob {
     output: PathBuf,
     weights: String,
     sparsity: Option<f32>,
-    skip_zeros: Option<bool>,
+    skip_zeros: bool,
     calibration: Option<String>,
     reuse: bool,
     memory: Option<usize>,
@@ -25,7 +25,7 @@ pub struct ConversionJob {
 impl ConversionJob {
     #[new]
     #[pyo3(signature = (
-        *, name, output, weights, sparsity=None, skip_zeros=None, calibration=None, reuse=false,
+        *, name, output, weights, sparsity=None, skip_zeros=false, calibration=None, reuse=false,
         memory=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
@@ -34,7 +34,7 @@ impl ConversionJob {
         output: PathBuf,
         weights: String,
         sparsity: Option<f32>,
-        skip_zeros: Option<bool>,
+        skip_zeros: bool,
         calibration: Option<String>,
         reuse: bool,
         memory: Option<usize>,

@@ -71,7 +71,7 @@ fn project_described(
     job.map_or(Ok(()), |job| check_options(job, &blueprint))?;
     let is_made_sparse = job.is_some_and(|job| job.sparsity.is_some());
     let bundling =
-        writing::bundling(&blueprint, weights, is_made_sparse, job.and_then(|job| job.skip_zeros));
+        writing::bundling(&blueprint, is_made_sparse, job.is_some_and(|job| job.skip_zeros));
     let Outline { header, file_bytes } =
         writing::outline(&blueprint, tensors, source, weights, bundling)?;
     let needs_calibration = writing::needs_calibration(&blueprint, weights, bundling);
@@ -92,7 +92,7 @@ fn check_options(job: &Job, blueprint: &Blueprint) -> Result<()> {
             (_, Some(_)) => "this model is sparse already; leave it out",
         };
         format!("`sparsity` is {share}, but {why}")
-    } else if job.skip_zeros.is_some() && activation != ActivationFunction::SquaredRelu {
+    } else if job.skip_zeros && activation != ActivationFunction::SquaredRelu {
         "`skip_zeros` is only for models with a squared ReLU, such as Nemotron-H; leave it out"
             .into()
     } else if job.calibration.is_some() && !blueprint.has_separable_layers() {

@@ -52,7 +52,7 @@ pub(crate) fn stamp(Job { origin, sparsity, skip_zeros, .. }: &Job) -> Result<u3
         }
     }
     hasher.update(&sparsity.unwrap_or(0.0).to_le_bytes());
-    hasher.update(skip_zeros.map(u8::from).as_slice());
+    hasher.update(skip_zeros.then_some(1).as_slice());
     Ok(hasher.finalize())
 }
 

@@ -64,9 +64,8 @@ pub struct Job<'a> {
     pub weights: Weights,
     /// For a SwiGLU model: the share of gates to treat as closed. This is lossy.
     pub sparsity: Option<f32>,
-    /// For a model with a squared ReLU: whether all of its FFNs skip the down columns of silent
-    /// neurons, or none. `None` does so where it is faster at any budget.
-    pub skip_zeros: Option<bool>,
+    /// For a model with a squared ReLU: whether its FFNs skip the down columns of silent neurons.
+    pub skip_zeros: bool,
     /// The text to profile with, instead of the built-in one.
     pub calibration: Option<&'a str>,
     /// Keep `output` if it was made in this way from the checkpoint as it is now.

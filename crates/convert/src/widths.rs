@@ -71,14 +71,14 @@ impl Widths {
                 inputs.into_iter().zip(&mut places.input).chain([(output, &mut places.output)]),
             );
             let (routed, shared) = layer.ffn.experts.split_at(layer.ffn.routed().len());
-            if !(routed.is_empty() || bundling.routed) {
+            if !(routed.is_empty() || bundling.has_bundles) {
                 groups.extend(
                     ffn_groups(blueprint, index, routed, routed_allowance)
                         .into_iter()
                         .zip(&mut places.ffn),
                 );
             }
-            if !(shared.is_empty() || bundling.shared) {
+            if !(shared.is_empty() || bundling.has_bundles) {
                 groups.extend(
                     ffn_groups(blueprint, index, shared, q4).into_iter().zip(&mut places.shared),
                 );

@@ -39,27 +39,18 @@ pub(crate) struct Outline {
     pub file_bytes: u64,
 }
 
-/// Which experts get bundles. `is_made_sparse` says that a SwiGLU model is given lossy thresholds.
+/// Whether experts get bundles. `is_made_sparse` says that a SwiGLU model is given lossy thresholds.
 ///
 /// A squared ReLU gets no predictors, which would not fit in memory for thousands of experts. Its
-/// bundles save only arithmetic then, and are larger than dense clusters. So by default they are for
-/// shared experts, which every token needs and the cache therefore keeps first, and an import keeps its blocks instead.
-pub(crate) fn bundling(
-    blueprint: &Blueprint,
-    weights: Weights,
-    is_made_sparse: bool,
-    skip_zeros: Option<bool>,
-) -> Bundling {
+/// bundles then save arithmetic but no reads, and have measured no faster, so it has to ask for them.
+pub(crate) fn bundling(blueprint: &Blueprint, is_made_sparse: bool, skip_zeros: bool) -> Bundling {
     let activation = blueprint.architecture.activation;
+    if activation == ActivationFunction::SquaredRelu {
+        return Bundling { has_bundles: skip_zeros, is_predicted: false };
+    }
     let has_shared = blueprint.layers.iter().any(|layer| layer.ffn.shared.is_some());
-    let (routed, shared) = match activation {
-        ActivationFunction::SquaredRelu => {
-            (skip_zeros == Some(true), skip_zeros.unwrap_or(weights != Weights::Auto))
-        }
-        _ => [is_made_sparse || activation.threshold().is_some(); 2].into(),
-    };
-    let is_predicted = routed && !has_shared && activation != ActivationFunction::SquaredRelu;
-    Bundling { routed, shared: shared && has_shared, is_predicted }
+    let has_bundles = is_made_sparse || activation.threshold().is_some();
+    Bundling { has_bundles, is_predicted: has_bundles && !has_shared }
 }
 
 /// Whether calibration has something to tell. It has little for a dense model in 8 bits. An import
@@ -71,7 +62,7 @@ pub(crate) fn needs_calibration(
 ) -> bool {
     let is_mixture = blueprint.layers.iter().any(|layer| layer.ffn.router.is_some());
     blueprint.has_separable_layers()
-        && (weights.is_narrow() || bundling.any() || weights != Weights::Auto && is_mixture)
+        && (weights.is_narrow() || bundling.has_bundles || weights != Weights::Auto && is_mixture)
 }
 
 /// Counts what [`write`] would write, with no weights at hand. `tensors` are the checkpoint's, if
@@ -150,7 +141,7 @@ pub(crate) fn write(
             Calibrator::new(workshop, blueprint, &ids, bos, job.weights.is_narrow(), residual)
         })
         .transpose()?;
-    let bundling = bundling(blueprint, job.weights, job.sparsity.is_some(), job.skip_zeros);
+    let bundling = bundling(blueprint, job.sparsity.is_some(), job.skip_zeros);
     let widths = &Widths::choose(blueprint, job.weights, bundling);
     let mut writing = Writing { job, workshop, blueprint, widths, bundling, output, calibrator };
     let mut state = match state {

@@ -21,8 +21,8 @@ def has_calls(messages: Messages) -> bool:
 
 
 def adapted(messages: Messages, tools: ToolFormat, source: str) -> list[Json]:
-    dialect, names = tools.dialect, {}
-    result = []
+    dialect, result = tools.dialect, []
+    names: dict[str, str] = {}  # The function that each id has called.
     for index, given in enumerate(messages):
         message = dict(given)
         if calls := message.get("tool_calls"):

@@ -60,8 +60,8 @@ def tool_format(
         if _read_back(one, opening, dialect, thinking) == _ARGUMENTS[:1]:
             is_parallel = _read_back(two, opening, dialect, thinking) == _ARGUMENTS
             return ToolFormat(dialect if is_parallel else replace(dialect, betweens=()), True)
-    dialect = None if "two words" in one else _described(source, added_tokens)
-    return dialect and ToolFormat(dialect, is_rendered=False)
+    described = None if "two words" in one else _described(source, added_tokens)
+    return ToolFormat(described, is_rendered=False) if described else None
 
 
 def _exchange(count: int) -> list[dict[str, Any]]:

@@ -16,9 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--skip-zeros",
-        action=argparse.BooleanOptionalAction,
-        help="with a squared ReLU, skip silent neurons in every expert: faster in RAM "
-        "(default: only in shared experts)",
+        action="store_true",
+        help="with a squared ReLU, skip the down columns of silent neurons (default: compute them)",
     )
     parser.add_argument(
         "--calibration",

@@ -97,14 +97,15 @@ impl Ffn {
         let matrices: Vec<_> = self.experts.iter().map(Expert::matrices).collect();
         let (routed, shared_matrices) = matrices.split_at(self.routed().len());
         let bundling = activity.bundling();
-        let style = writer.cluster_style(routed, encodings.ffn, routed_scaling, bundling.routed);
+        let style =
+            writer.cluster_style(routed, encodings.ffn, routed_scaling, bundling.has_bundles);
         let mut written = writer.clusters(routed, 0, &style, activity)?;
         let shared = self.shared.as_ref().map(|shared| {
             let own = writer.cluster_style(
                 shared_matrices,
                 encodings.shared,
                 shared_scaling,
-                bundling.shared,
+                bundling.has_bundles,
             );
             let own = own.no_larger_than(&style, writer.architecture.width());
             written.extend(writer.clusters(shared_matrices, routed.len(), &own, activity)?);
@@ -139,7 +140,7 @@ impl Ffn {
             shared,
             post_norm: writer.vectors(&self.post_norm)?,
             output_biases,
-            profile: bundling.any().then(|| activity.profile()),
+            profile: bundling.has_bundles.then(|| activity.profile()),
         })
     }
 }

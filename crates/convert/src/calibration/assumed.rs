@@ -53,7 +53,7 @@ impl AssumedActivity {
         let layouts = [0, routed].map(|index| {
             let neurons = ffn.experts.get(index).map_or(0, |own| padded(own.gate.rows.len()));
             let mut layout = Layout::dense(neurons);
-            if bundling.covers(index, routed) {
+            if bundling.has_bundles {
                 layout.hot = 0;
                 for (rates, density) in layout.rates.chunks_mut(MAX_ROWS).zip(densities(neurons)) {
                     rates.fill(density * SPARSE.firing_rate / SPARSE.density);

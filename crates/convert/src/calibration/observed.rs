@@ -51,16 +51,12 @@ impl<'a, 'm> ObservedActivity<'a, 'm> {
         miss_curve: &'a mut MissCurve,
     ) -> Self {
         sparsity.inspect(|&share| Firings::silence(&mut observation.experts, share));
-        let layout = |(index, (firings, expert)): (usize, (&Firings, &Expert))| match bundling
-            .covers(index, ffn.routed().len())
-        {
+        let layout = |(firings, expert): (&Firings, &Expert)| match bundling.has_bundles {
             true => firings.layout(),
             false => Layout::dense(padded(expert.gate.rows.len())),
         };
-        let layouts: Vec<_> =
-            observation.experts.iter().zip(&ffn.experts).enumerate().map(layout).collect();
-        let (profile, recall) =
-            (firing_profile(&observation, ffn, bundling, &layouts), Recall::default());
+        let layouts: Vec<_> = observation.experts.iter().zip(&ffn.experts).map(layout).collect();
+        let (profile, recall) = (firing_profile(&observation, ffn, &layouts), Recall::default());
         Self {
             workshop,
             blueprint,
@@ -186,17 +182,12 @@ fn unpredicted(firings: &Firings) -> Recall {
     Recall { picked: neurons, neurons, caught: fired, fired }
 }
 
-/// The firing rate and skew of those of a layer's experts that have bundles.
-fn firing_profile(
-    observation: &Observation,
-    ffn: &Ffn,
-    bundling: Bundling,
-    layouts: &[Layout],
-) -> Profile {
-    let bundled = (0..layouts.len()).filter(|&index| bundling.covers(index, ffn.routed().len()));
+/// The firing rate and skew of a layer's experts.
+fn firing_profile(observation: &Observation, ffn: &Ffn, layouts: &[Layout]) -> Profile {
+    let experts = 0..layouts.len();
     let visits = |index: usize| observation.experts[index].visits.len() as f32;
     let neurons = |index: usize| ffn.experts[index].gate.rows.len() as f32;
-    let counts = bundled
+    let counts = experts
         .clone()
         .flat_map(|index| layouts[index].rates.iter().map(move |rate| rate * visits(index)));
     let mut counts: Vec<_> = counts.collect();
@@ -204,9 +195,9 @@ fn firing_profile(
     let total: f32 = counts.iter().sum();
     let before = counts.iter().scan(0.0, |sum, count| Some(std::mem::replace(sum, *sum + count)));
     let busiest = before.take_while(|&sum| sum < 0.8 * total);
-    let skew = busiest.count() as f32 / bundled.clone().map(neurons).sum::<f32>();
+    let skew = busiest.count() as f32 / experts.clone().map(neurons).sum::<f32>();
     Profile {
-        firing_rate: (total / bundled.map(|index| visits(index) * neurons(index)).sum::<f32>())
+        firing_rate: (total / experts.map(|index| visits(index) * neurons(index)).sum::<f32>())
             .min(1.0),
         skew: skew.min(1.0),
         recall: 1.0,

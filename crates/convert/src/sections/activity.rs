@@ -5,25 +5,12 @@ use engine::format::{ClusterFormats, Profile};
 use crate::Result;
 use crate::columns::Scaling;
 
-/// Which experts store their neurons that seldom fire as bundles.
+/// Whether experts store their neurons that seldom fire as bundles.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Bundling {
-    /// The routed experts, or the one of a dense FFN.
-    pub routed: bool,
-    pub shared: bool,
+    pub has_bundles: bool,
     /// Whether bundles get predictors, where those repay their size.
     pub is_predicted: bool,
-}
-
-impl Bundling {
-    pub fn any(self) -> bool {
-        self.routed || self.shared
-    }
-
-    /// Whether the expert with this index has bundles, in an FFN with so many `routed` ones.
-    pub fn covers(self, expert: usize, routed: usize) -> bool {
-        if expert < routed { self.routed } else { self.shared }
-    }
 }
 
 /// How the experts and the neurons of one FFN are used.

@@ -174,7 +174,7 @@ impl Tiny {
             output: &path,
             weights: Weights::Q4,
             sparsity: None,
-            skip_zeros: None,
+            skip_zeros: false,
             calibration: None,
             reuse: false,
             memory: None,
