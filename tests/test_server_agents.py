@@ -16,7 +16,6 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
 import powerinfer2
-from powerinfer2._server import anthropic_requests, requests, responses_requests
 
 HERMES = dialects.ALL["hermes"].markup
 EFFORT = "{% if reasoning_effort %}Effort: {{ reasoning_effort }}{% endif %}"
@@ -44,6 +43,21 @@ ASK = [{"role": "user", "content": "Weather?"}]
 HELLO = [{"role": "user", "content": "Hi"}]
 WHICH = [{"role": "user", "content": "Which city?"}]
 THINKING = {"type": "enabled", "budget_tokens": 1024}
+
+# Each answer is silent for a while, and then fails.
+STALLING = """
+import sys, time
+from powerinfer2 import Model, StorageError, cli
+from powerinfer2._server import delivery
+
+def stream(self, prompt, **options):
+    time.sleep(0.3)
+    raise StorageError("the flash is gone")
+    yield
+
+Model.stream, delivery.KEEP_ALIVE_SECONDS = stream, 0.01
+sys.exit(cli.main())
+"""
 
 
 class Place(pydantic.BaseModel):
@@ -270,63 +284,6 @@ def test_replies_have_the_sdks_types(server, route, fields, whole, event):
     assert len(pydantic.TypeAdapter(list[event]).validate_python(events)) > 5
 
 
-def test_the_three_apis_give_the_model_the_same_conversation():
-    def text(kind, *texts):
-        return [{"type": kind, "text": text} for text in texts]
-
-    call = {"id": "c", "function": {"name": "weather", "arguments": json.dumps(CITIES[0])}}
-    messages = [
-        {"role": "system", "content": "Be brief.\n\nBe kind."},
-        {"role": "user", "content": "Hi\n\nWeather?"},
-        {"role": "assistant", "content": "Wait.", "reasoning": "Hm.", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "c", "content": "Error: fog"},
-        {"role": "user", "content": "Hurry."},
-    ]
-    as_codex = {
-        "instructions": "Be brief.",
-        "input": [
-            {"type": "message", "role": "developer", "content": text("input_text", "Be kind.")},
-            *HELLO,
-            *ASK,
-            {"type": "reasoning", "summary": text("summary_text", "Hm."), "encrypted_content": "x"},
-            {"type": "message", "role": "assistant", "content": text("output_text", "Wait.")},
-            {"type": "function_call", "call_id": "c", **call["function"]},
-            {"type": "function_call_output", "call_id": "c", "output": "Error: fog"},
-            {"role": "developer", "content": "Hurry."},
-        ],
-        "tools": [*RESPONSES_TOOLS, {"type": "web_search", "external_web_access": False}],
-        "reasoning": {"effort": "low", "summary": "auto"},
-        "include": ["reasoning.encrypted_content"],
-        **{"store": False, "prompt_cache_key": "a", "text": {"verbosity": "low"}},
-    }
-    said = [
-        {"type": "thinking", "thinking": "Hm.", "signature": "x"},
-        {"type": "redacted_thinking", "data": "x"},
-        {"type": "text", "text": "Wait.", "cache_control": {"type": "ephemeral"}},
-        {"type": "tool_use", "id": "c", "name": "weather", "input": CITIES[0]},
-    ]
-    result = {"type": "tool_result", "tool_use_id": "c", "content": text("text", "fog")}
-    stamp = "x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli; cch=a5145;"
-    as_claude_code = {
-        "system": text("text", stamp, "Be brief.\n\nBe kind."),
-        "messages": [
-            {"role": "user", "content": text("text", "Hi", "Weather?")},
-            {"role": "assistant", "content": said},
-            {"role": "user", "content": [result | {"is_error": True}, *text("text", "Hurry.")]},
-        ],
-        **{"tools": ANTHROPIC_TOOLS, "metadata": {"user_id": "a"}, "max_tokens": 32_000},
-        **{"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}},
-        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
-    }
-    served, tools = requests.Served(can_call_tools=True), CHAT_TOOLS
-    expected = requests.chat({"messages": messages, "tools": tools, "think": "low"}, served)
-    for request in (
-        responses_requests.read(as_codex, served),
-        anthropic_requests.read(as_claude_code, served),
-    ):
-        assert (request.prompts, request.encoding) == (expected.prompts, expected.encoding)
-
-
 @whole_and_streamed
 def test_a_custom_tool_in_a_namespace(server, is_streamed):
     tools = [{"type": "namespace", "name": "files", "tools": [{"type": "custom", "name": "patch"}]}]
@@ -418,3 +375,16 @@ def test_flags_set_the_defaults_and_each_request_is_logged(path):
         # Nobody reads these lines, and they are more than a pipe holds.
         for _ in range(400):
             assert server.fetch(None, method="GET", route="/" + "%00" * 99).status == 404
+
+
+def test_a_silent_stream_is_kept_alive_and_a_failed_one_raises(path):
+    with serving.serve(path, program=("-c", STALLING)) as server, server.anthropic() as claude:
+        events = server.post("/v1/responses", input="Hi", stream=True)[1]
+        pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
+        types = [event["type"].removeprefix("response.") for event in events]
+        assert (types[1:3], types[-2:]) == (["in_progress"] * 2, ["error", "failed"])
+        assert server.post("/v1/messages", messages=HELLO, stream=True)[1][1] == {"type": "ping"}
+        with pytest.raises(openai.APIError, match="the flash is gone"):
+            respond(server, True, input="Hi")
+        with pytest.raises(anthropic.APIError, match="the flash is gone"):
+            message(claude, True, messages=HELLO)

@@ -23,6 +23,9 @@ class MessageReply(BlockReply):
     def opening(self) -> Iterator[str]:
         return named_event("message_start", {"message": self._message()})
 
+    def keep_alive(self) -> Iterator[str]:
+        return named_event("ping", {})
+
     def closing(self) -> Iterator[str]:
         yield from self._close_latest(len(self._choice))
         yield from named_event("message_delta", {"delta": self._ending(), "usage": self._usage()})

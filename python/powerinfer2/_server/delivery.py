@@ -1,8 +1,10 @@
 """Writes a job's reply to its client, no faster than the client reads."""
 
 import asyncio
+import contextlib
 import itertools
 import json
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 from starlette.responses import Response
@@ -14,6 +16,9 @@ from .job import Accepted, Job
 from .log import LogEntry
 from .reply import Reply, StreamableReply
 from .worker import Worker
+
+KEEP_ALIVE_SECONDS = 15
+"""A long prompt, or a long call, can keep a stream silent for minutes."""
 
 
 def json_response(body: object, status: int = 200) -> Response:
@@ -49,6 +54,7 @@ class Delivery(Response):
         super().__init__()
         self._worker, self._job, self._reply_to = worker, job, reply_to
         self._has_left = False
+        self._written_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job, watcher = self._job, asyncio.create_task(self._watch(receive))
@@ -89,7 +95,11 @@ class Delivery(Response):
         await self._write(_pieces(reply.opening()), send)
         while not job.is_over:
             await self._write(_pieces(reply.news()), send)
-            await job.changed()
+            if time.monotonic() - self._written_at >= KEEP_ALIVE_SECONDS:
+                await self._write(_pieces(reply.keep_alive()), send)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    await job.changed()
         closing = reply.failing(job.error) if job.error else reply.closing()
         await self._write(_pieces(itertools.chain(reply.news(), closing)), send)
         await send({"type": "http.response.body"})
@@ -97,6 +107,7 @@ class Delivery(Response):
     async def _write(self, pieces: Iterable[bytes], send: Send) -> None:
         for piece in pieces:
             await send({"type": "http.response.body", "body": piece, "more_body": True})
+            self._written_at = time.monotonic()
             await asyncio.sleep(0)  # `send` does not yield while the client keeps up.
             if self._has_left:
                 return

@@ -11,7 +11,7 @@ from typing import Any, cast
 import uvicorn
 
 from .. import ArgumentError, PowerInferWarning
-from . import heap, job
+from . import heap
 from .app import Application
 from .connection import MAX_HEAD_BYTES, SOCKET_BUFFER_BYTES, Connection
 
@@ -40,7 +40,7 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(application: Application, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serves until a signal comes. uvicorn then raises that again, so SIGTERM ends the process."""
     # A warning about a request quotes it, and Python would remember each new text for ever.
-    warnings.filterwarnings("ignore", category=PowerInferWarning, module=job.__name__)
+    warnings.simplefilter("ignore", PowerInferWarning)
     try:
         _Server(application, on_ready).run([listener])
     finally:

@@ -38,6 +38,10 @@ class StreamableReply(Reply):
     def news(self) -> Iterable[str]:
         """The events for the steps that have been recorded since the last call."""
 
+    def keep_alive(self) -> Iterable[str]:
+        """Events that say nothing new, for clients that give up on a silent stream."""
+        return ()
+
     @abstractmethod
     def closing(self) -> Iterable[str]:
         """The last events of a stream that has ended well."""

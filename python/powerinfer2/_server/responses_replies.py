@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .. import Model
 from .errors import ApiError
@@ -33,6 +33,12 @@ class ResponsesReply(BlockReply):
     def opening(self) -> Iterator[str]:
         for name in ("response.created", "response.in_progress"):
             yield from self._event(name, {"response": self._response("in_progress")})
+
+    def keep_alive(self) -> Iterable[str]:
+        """The API has no ping. Until the first item, the opening's last event is still true."""
+        if self._latest:
+            return [": keep-alive\n\n"]
+        return self._event("response.in_progress", {"response": self._response("in_progress")})
 
     def closing(self) -> Iterator[str]:
         yield from self._close_latest(len(self._choice))
