@@ -22,7 +22,7 @@ _OPEN_KEY = r"""[^\x00-\x20"'\\:=<>,{}()]{1,64}"""
 _ANY = f"{VERBATIM}*"
 _COMMA = f"/{regex(' , ')}/"
 _WORDS = {True: "true|True", False: "false|False", None: "null|None"}
-_ESCAPE = r"""\\(?:[\\"'nrtbf]|u[0-9a-ce-fA-CE-F][0-9a-fA-F]{3})"""
+_ESCAPE = r"""\\(?:[^u\x02\x03]|u[0-9a-ce-fA-CE-F][0-9a-fA-F]{3})"""
 _DATE = r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9]|3[01])"
 _TIME = r"(?:[01][0-9]|2[0-3])(?::[0-5][0-9]){2}(?:\.[0-9]{1,9})?(?:Z|[+-][01][0-9]:[0-5][0-9])"
 _FORMATS = {

@@ -18,7 +18,7 @@ _QUOTE = literal(GEMMA_QUOTE)
 _GEMMA_STRING = re.compile(f"{_QUOTE}(.*?){_QUOTE}", re.DOTALL)
 _PYTHON_STRING = re.compile("|".join(rf"{q}(?:[^{q}\\]|\\.)*+{q}" for q in "'\""), re.DOTALL)
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
-_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"} | {c: c for c in "\\'\""}
 _BARE_KEY = re.compile(r"""[^\x00-\x20"'\\:=<>,{}()]+""")
 
 
@@ -115,8 +115,9 @@ def _value(cursor: Cursor, strings: re.Pattern[str]) -> Any:
 
 def _unquoted(quoted: re.Match[str]) -> str:
     def unescaped(escape: re.Match[str]) -> str:
+        """As in Python, an unknown escape such as a regex's `\\d` keeps its backslash."""
         code = escape[1]
-        return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, code)
+        return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, escape[0])
 
     return quoted[1] if quoted.re is _GEMMA_STRING else _ESCAPE.sub(unescaped, quoted[0][1:-1])
 

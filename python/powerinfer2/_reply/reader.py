@@ -60,7 +60,8 @@ class ReplyReader:
         text = self._after_gap()
         if text.startswith(opener):
             return self._enter(self._in_reasoning, text[len(opener) :])
-        if opener.startswith(text) and not self._is_last:
+        # Gemma's opener is a token and then a word, and a token limit can fall between them.
+        if opener.startswith(text) and (not self._is_last or ">" in text):
             return False
         self._state = self._before_content
         return True
@@ -93,7 +94,7 @@ class ReplyReader:
             if any(start.translate(_WITHOUT_WHITE).startswith(squeezed) for start in starts):
                 if not self._is_last:
                     return False
-                if calls.toolbox.is_forced:
+                if calls.toolbox.is_forced or '"name":"' in squeezed:
                     self._held = ""
         self._state = self._in_content
         return True
