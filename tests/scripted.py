@@ -107,33 +107,36 @@ def _spelling(data):
     return "".join(map(_LETTERS.get, data))
 
 
+def pieces(text, markup, seed=0, longest=6):
+    """Cuts `text` into markers, and the rest at random. Texts that start alike are cut alike."""
+    draw, result = random.Random(seed), []
+    markers = "|".join(map(re.escape, sorted(markup.markers, key=len, reverse=True)))
+    for part in re.split(f"({markers})", text):
+        result += [part] if part in markup.markers else _cut(part, draw, longest, not result)
+    return result
+
+
 def _spellings(script, markup, seed, longest):
-    """The vocabulary's spellings of a script's tokens. Scripts that start alike are cut alike."""
-    if isinstance(script, str):
-        draw, pieces = random.Random(seed), []
-        markers = "|".join(map(re.escape, sorted(markup.markers, key=len, reverse=True)))
-        for part in re.split(f"({markers})", script):
-            pieces += [part] if part in markup.markers else _cut(part, draw, longest, not pieces)
-    else:
-        pieces = list(script)
-    if not pieces or pieces[-1] not in markup.ends:
-        pieces.append(markup.ends[0])
+    """The vocabulary's spellings of a script's tokens."""
+    tokens = pieces(script, markup, seed, longest) if isinstance(script, str) else list(script)
+    if not tokens or tokens[-1] not in markup.ends:
+        tokens.append(markup.ends[0])
     return [
-        piece
-        if piece in markup.markers
-        else _spelling(piece.encode() if isinstance(piece, str) else piece)
-        for piece in pieces
+        token
+        if token in markup.markers
+        else _spelling(token.encode() if isinstance(token, str) else token)
+        for token in tokens
     ]
 
 
 def _cut(text, draw, longest, is_first):
     """A first token of one byte could be mistaken for the prompt's last, so it has two or more."""
-    rest, pieces = text.encode(), []
+    rest, cut = text.encode(), []
     while rest:
-        size = max(draw.randint(1, longest), 2 if is_first and not pieces else 1)
-        pieces.append(rest[:size])
+        size = max(draw.randint(1, longest), 2 if is_first and not cut else 1)
+        cut.append(rest[:size])
         rest = rest[size:]
-    return pieces
+    return cut
 
 
 def _tokenizer(markup, cues, spellings):
