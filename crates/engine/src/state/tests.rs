@@ -2,7 +2,7 @@
 
 use kernels::f16;
 use platform::{Arena, Buffer};
-use proptest::prelude::*;
+use proptest::prelude::{prop, prop_assert, prop_assert_eq, proptest};
 
 use super::{
     FRAME_POSITIONS, FrameId, FrameKind, MAX_CHECKPOINTS, State, StatePool, StateShape, Tiles,
