@@ -6,6 +6,7 @@ import shutil
 import zlib
 from pathlib import Path
 
+import checkpoints
 import fake_hub
 import gguf_files
 import huggingface_hub
@@ -18,6 +19,13 @@ from powerinfer2.cli import flags, main
 pytestmark = pytest.mark.filterwarnings("ignore::powerinfer2.PowerInferWarning")
 
 COMMIT = "0123456789abcdef" * 2 + "01234567"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Smaller than the usual one, since these tests convert it many times."""
+    shape = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
+    return checkpoints.write(tmp_path / "checkpoint", checkpoints.LLAMA | shape)
 
 
 @pytest.fixture
