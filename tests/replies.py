@@ -31,6 +31,10 @@ def choice(name):
 TOOLS = [tool("weather", {"city": {"type": "string"}}, days={"type": "integer"}), tool("clock")]
 
 
+# One dialect for each way in which the grammar and the reader treat a call's surroundings.
+KINDS = ("hermes", "llama3", "mistral_list", "mistral_args", "harmony", "gemma4", "glm")
+
+
 def each_dialect(*names, **traits):
     """Runs a test for each dialect that has the `traits`, or for those that are named."""
     chosen = {

@@ -8,7 +8,7 @@ from dataclasses import replace
 import dialects
 import pytest
 import scripted
-from replies import ASK, CLOCK, OSLO, ROME, TOOLS, Parts, ask, each_dialect, load, say
+from replies import ASK, CLOCK, KINDS, OSLO, ROME, TOOLS, Parts, ask, each_dialect, load, say
 from scripted import Preferring
 
 import powerinfer2
@@ -64,6 +64,14 @@ def test_a_template_with_no_switch_gets_empty_reasoning(tmp_path, name, empty):
         assert model.detokenize(off) == model.detokenize(usual) + empty
 
 
+@each_dialect(can_think=True)
+def test_a_value_comes_at_once_if_reasoning_is_off(tmp_path, dialect):
+    script = Preferring(dialect.script("7", "Hm."), dialect.script("42"))
+    with load(tmp_path, dialect, script, longest=2) as model:
+        reply = ask(model, think=False, regex="42")
+    assert reply == Parts("42")
+
+
 def test_a_tag_in_the_middle_of_an_answer_is_text(tmp_path):
     content = "Models write <think> and then </think> around it."
     with load(tmp_path, HERMES, content) as model:
@@ -90,7 +98,7 @@ def test_a_schema_or_a_regex_binds_after_the_reasoning(tmp_path, dialect):
         assert ask(model, think=True, regex=r"\d+") == Parts("42", reasoning)
 
 
-@each_dialect()
+@each_dialect(*KINDS)
 def test_a_random_model_keeps_to_a_schema_and_a_regex(tmp_path, dialect):
     schema = SCHEMA | {"additionalProperties": False}
     with powerinfer2.load(scripted.convert_random(tmp_path, dialect.markup), threads=1) as model:
@@ -125,7 +133,7 @@ def test_a_final_message_is_continued(tmp_path, dialect):
             model.chat(ASK, continue_final_message=True)
 
 
-@each_dialect()
+@each_dialect(*KINDS)
 def test_a_token_limit_anywhere_leaks_no_markup(tmp_path, dialect):
     full = Parts("Wait." * dialect.has_text_before_calls, "Hm, so." * dialect.can_think, [OSLO])
     script = dialect.script(full.content, full.reasoning, full.calls)

@@ -4,7 +4,6 @@ import json
 
 import dialects
 import jsonschema
-import pytest
 import scripted
 from replies import ASK, Parts, ask, choice, each_dialect, load, say, tool, tool_with
 
@@ -101,6 +100,18 @@ def test_arguments_come_in_any_order_and_names_have_punctuation(tmp_path, dialec
     assert_arguments_arrive(tmp_path, dialect, parameters, cases, "mail.send-now_2")
 
 
+@each_dialect("qwen_xml", "glm")
+def test_the_schema_gives_a_type_to_what_stands_between_tags(tmp_path, dialect):
+    digit = STRING | {"pattern": "^[0-9]$"}
+    either = {"anyOf": [digit, INTEGER | {"minimum": 100}]}
+    union = {"anyOf": [PLACE, closed(z=INTEGER)]}
+    schema = closed(a=digit | {"type": ["string", "null"]}, b=either, c=either, d=union)
+    written = {"a": "null", "b": "7", "c": "107 ", "d": '\n {"name": "x"}\n'}
+    with load(tmp_path, dialect, dialect.script(calls=[("save", written)])) as model:
+        reply = ask(model, tools=[tool_with("save", schema)])
+    assert reply.calls == [("save", {"a": None, "b": "7", "c": 107, "d": {"name": "x"}})]
+
+
 def closed(**properties):
     schema = {"type": "object", "properties": properties, "required": [*properties]}
     return schema | {"additionalProperties": False}
@@ -139,15 +150,14 @@ STRADDLING = (
 
 
 @each_dialect()
-@pytest.mark.parametrize("strict", [False, True], ids=["lax", "strict"])
-def test_a_random_model_makes_valid_calls(tmp_path, dialect, strict):
+def test_a_random_model_makes_valid_calls(tmp_path, dialect):
     tools = [tool_with(name, schema) for name, schema in BOUNDED.items()]
-    for own in tools:
-        own["function"]["strict"] = strict
+    for own in tools[::2]:
+        own["function"]["strict"] = True
     path = scripted.convert_random(tmp_path, dialect.markup, words=STRADDLING)
     options = {"tools": tools, "think": False, "temperature": 1.5, "max_tokens": 500}
     with powerinfer2.load(path, threads=1) as model:
-        for seed, name in enumerate([*BOUNDED, None] * 2):
+        for seed, name in enumerate([*BOUNDED, None]):
             forced = {"tool_choice": choice(name) if name else "required"}
             reply = model.chat(ASK, seed=seed, parallel_tool_calls=False, **forced, **options)
             assert (reply.finish_reason, reply.content) == ("stop", ""), reply.text

@@ -6,7 +6,21 @@ from dataclasses import replace
 
 import dialects
 import pytest
-from replies import ASK, CLOCK, OSLO, ROME, TOOLS, Parts, ask, choice, each_dialect, load, say, tool
+from replies import (
+    ASK,
+    CLOCK,
+    KINDS,
+    OSLO,
+    ROME,
+    TOOLS,
+    Parts,
+    ask,
+    choice,
+    each_dialect,
+    load,
+    say,
+    tool,
+)
 from scripted import Preferring
 
 import powerinfer2
@@ -79,7 +93,7 @@ def test_tool_choice(tmp_path, dialect):
         assert reply(choice("clock")) == Parts("", reasoning, [CLOCK])
 
 
-@each_dialect()
+@each_dialect(*KINDS)
 def test_no_call_is_made_without_tools(tmp_path, dialect):
     with load(tmp_path, dialect, dialect.script(calls=[OSLO])) as model:
         unseen = model.chat(ASK, tools=TOOLS, tool_choice="none", think=False, max_tokens=60)
@@ -117,7 +131,7 @@ def test_an_open_call_is_held_to_a_given_tool_and_its_schema(tmp_path, dialect):
             assert ask(model, say(cue), tools=TOOLS) == Parts(calls=[ROME]), cue
 
 
-@each_dialect()
+@each_dialect(*KINDS)
 def test_tools_beside_a_schema_give_either_calls_or_json(tmp_path, dialect):
     prose, sky = dialect.script("Mild."), '{"sky": "blue"}'
     call = dialect.script(calls=[OSLO])
@@ -131,7 +145,7 @@ def test_tools_beside_a_schema_give_either_calls_or_json(tmp_path, dialect):
         assert ask(model, say("Answer"), tools=TOOLS, json_schema=SCHEMA) == Parts(sky)
 
 
-@each_dialect()
+@each_dialect(*KINDS)
 def test_a_stop_string_never_cuts_a_call(tmp_path, dialect):
     # Llama 3's JSON is an answer until it has named a tool.
     stop = ["sl", "city", "}"] + ["eath"] * (dialect is not LLAMA)

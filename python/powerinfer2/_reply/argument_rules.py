@@ -168,7 +168,8 @@ class ArgumentRules:
         padded = literal(tags.padding) + closer
         kinds = {shape["type"] for shape in shapes}
         brackets = [first for kind, first in (("array", "["), ("object", "{")) if kind in kinds]
-        barred = f"{_ANY}{closer}{_ANY}" + (f"|{either(brackets)}{_ANY}" if brackets else "")
+        barred = f"{_ANY}{closer}{_ANY}"
+        barred += rf"|[ \t\r\n]*{either(brackets)}{_ANY}" if brackets else ""
         texts, options = [], []
         for shape in shapes:
             if shape["type"] in ("boolean", "null"):

@@ -1,6 +1,7 @@
 """Reads a call's arguments, in any notation, from text that may not have all arrived."""
 
 import json
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,13 @@ _PYTHON_STRING = re.compile("|".join(rf"{q}(?:[^{q}\\]|\\.)*+{q}" for q in "'\""
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"} | {c: c for c in "\\'\""}
 _BARE_KEY = re.compile(r"""[^\x00-\x20"'\\:=<>,{}()]+""")
+_LIMITS: dict[str, Callable[[float, float], bool]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, step: step > 0 and value % step == 0,
+}
 
 
 class IncompleteError(Exception):
@@ -128,8 +136,9 @@ def _tagged(cursor: Cursor, tags: Tags, shapes: Shapes) -> dict[str, Any]:
     while match := cursor.take(head):
         possible = _shapes_of_member(match[1], shapes)
         kinds = {shape["type"] for shape in possible}
-        first = cursor.text[cursor.position : cursor.position + 1]
+        first = cursor.text[cursor.position :].lstrip(" \t\r\n")[:1]
         if {"[": "array", "{": "object"}.get(first) in kinds:
+            cursor.take(_BLANK)
             arguments[match[1]] = _json(cursor)
             cursor.need(re.compile(regex(f" {tags.closer}")))
         else:
@@ -152,15 +161,17 @@ def _scalar(text: str, possible: list[Shape]) -> Any:
     if bare not in _WORDS and not _NUMBER.fullmatch(bare):
         return text
     value = _WORDS[bare] if bare in _WORDS else json.loads(bare)
-    kinds = {bool: ["boolean"], int: ["integer", "number"], float: ["number"]}.get(
-        type(value), ["null"]
+    may_be_text = any(
+        own["type"] == "string" and own.get("const", text) == text for own in possible
     )
+    return text if may_be_text and not any(_fits(value, own) for own in possible) else value
 
-    def is_sure_of_value(shape: Shape) -> bool:
-        is_unlimited = shape.keys() <= {"type", "const"}
-        return shape["type"] in kinds and is_unlimited and shape.get("const", value) == value
 
-    strings = [
-        own for own in possible if own["type"] == "string" and own.get("const", text) == text
-    ]
-    return text if strings and not any(map(is_sure_of_value, possible)) else value
+def _fits(value: bool | float | None, shape: Shape) -> bool:
+    kinds = {bool: ["boolean"], int: ["integer", "number"], float: ["number"]}
+    if shape["type"] not in kinds.get(type(value), ["null"]) or shape.get("const", value) != value:
+        return False
+    if value is None or isinstance(value, bool):
+        return True
+    limits = {key: shape[key] for key in _LIMITS if type(shape.get(key)) in (int, float)}
+    return all(_LIMITS[key](value, limit) for key, limit in limits.items())

@@ -12,7 +12,8 @@ _BLANK = r"/[ \t\r\n]{1,20}/?"
 def is_needed(layout: Layout) -> bool:
     """Prose needs no grammar, and a value needs one only if something may come before it."""
     may_reason = layout.may_open_reasoning or layout.opening is Opening.REASONING
-    return layout.calls is not None or (layout.has_value and may_reason)
+    has_header = layout.is_harmony and layout.opening is not Opening.CONTINUED
+    return layout.calls is not None or (layout.has_value and (may_reason or has_header))
 
 
 def start_rule(grammar: Grammar, layout: Layout) -> str:
@@ -65,6 +66,8 @@ def _harmony(grammar: Grammar, layout: Layout, calls: "_CallRules | None") -> st
     options = [f"/{final}/ {content}" for content in _content(layout)]
     if calls:
         options.append(f"{calls.one} {calls.rest}")
+    if layout.opening is Opening.ANSWER and not layout.has_prose:
+        return grammar.rule(*options)
     asides = [HARMONY_THINKING.opener] + [f"<|channel|>commentary{HARMONY_BODY}"] * layout.has_prose
     start = f"(/{either(asides)}/ {rest_of_message})~0..3 {grammar.rule(*options)}"
     return f"{rest_of_message} {start}" if layout.opening is Opening.REASONING else start

@@ -30,6 +30,8 @@ def opening_after(prompt_end: str, begun: str, thinking: Thinking | None) -> Ope
     if begun.rfind(thinking.opener) > begun.rfind(thinking.closer):
         return Opening.REASONING
     if thinking is HARMONY_THINKING:
+        if begun == thinking.empty:
+            return Opening.ANSWER
         return Opening.FREE if text.endswith(HARMONY_TURN) else Opening.CONTINUED
     if text.endswith(thinking.closer):
         return Opening.ANSWER
