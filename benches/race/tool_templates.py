@@ -147,7 +147,8 @@ def checked_reply(
     for parts in ([whole], list(model.stream(messages, **options))):
         found = (
             "".join(part.reasoning for part in parts),
-            "".join(part.content for part in parts),
+            # Some templates put a blank line before their end token, and an answer keeps it.
+            "".join(part.content for part in parts).rstrip("\n"),
             [(call.name, call.arguments) for part in parts for call in part.tool_calls],
             parts[-1].finish_reason,
         )
