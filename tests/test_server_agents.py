@@ -167,6 +167,23 @@ def test_a_tool_loop_through_anthropics_api(claude, is_streamed):
 
 
 @whole_and_streamed
+def test_anthropics_tool_runner_falls_back_from_its_thread(claude, is_streamed):
+    cities = []
+
+    @anthropic.beta_tool
+    def weather(city: str):
+        cities.append({"city": city})
+        return "21 degrees"
+
+    fields = {"model": "any", "max_tokens": 200, "messages": ASK, "thinking": THINKING}
+    runner = claude.beta.messages.tool_runner(tools=[weather], stream=is_streamed, **fields)
+    assert runner.until_done().content[-1].text == "It is mild."
+    assert sorted(cities, key=CITIES.index) == CITIES
+    with pytest.raises(anthropic.BadRequestError, match="stores nothing"):
+        claude.beta.messages.create(thread={"type": "create"}, stream=is_streamed, **fields)
+
+
+@whole_and_streamed
 def test_a_structured_answer_follows_the_reasoning(server, claude, is_streamed):
     said = chat(
         server, is_streamed, messages=WHICH, response_format=Place, tools=CHAT_TOOLS
@@ -184,6 +201,7 @@ def test_each_api_enforces_its_schema(server, claude):
     response = respond(server, False, input="Hi", text={"format": wanted | {"name": "a"}})
     reply = message(claude, False, messages=HELLO, output_config={"format": wanted})
     assert json.loads(response.output_text) == json.loads(reply.content[0].text) == {"a": 1}
+    assert response.text.format.schema_ == wanted["schema"]
 
 
 def test_a_schemas_description_is_shown_to_the_model(server):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from . import foreign, requests, sampling
 from .constraints import function_tool
-from .errors import ApiError
+from .errors import NO_THREADS, ApiError
 from .fields import Fields, Json
 from .messages import History
 from .requests import Request, Served
@@ -24,6 +24,10 @@ _BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: ?\w+=[^;\n]*;)*+\
 def read(body: object, served: Served) -> Request:
     fields, history = Fields(body), History()
     fields.discard(_IGNORED)
+    if "thread" in fields.left:
+        complaint = "`thread` needs a stored conversation, but this server stores nothing"
+        advice = "leave it out, and send the whole conversation in `messages`"
+        raise ApiError(f"{complaint}; {advice}", "thread", code=NO_THREADS)
     history.add_text("system", _BILLING_STAMP.sub("", fields.take_text("system") or ""))
     if not fields.left.get("messages"):
         raise fields.complaint("messages", "is missing or empty; give at least one")

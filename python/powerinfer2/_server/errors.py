@@ -18,6 +18,8 @@ _ANTHROPIC_TYPES = {
 _LONGEST_MESSAGE = 2000
 
 MORE_MEMORY = "start the server with a larger --request-memory"
+NO_THREADS = "thread_unsupported_request"
+"""At this code, the tool runner of Anthropic's SDK falls back to sending whole conversations."""
 
 
 def _shortened(text: str) -> str:
@@ -56,6 +58,8 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        # Anthropic's errors have no code, so its clients know an overflow by these words.
+        # Anthropic has no code for an overflow, so its clients know one by these words.
         opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
+        error = {"type": kind, "message": f"{opening}{self}"}
+        details = {"details": {"error_code": self.code}} if self.code == NO_THREADS else {}
+        return {"type": "error", "error": {**error, **details}}

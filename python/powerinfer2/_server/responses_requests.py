@@ -23,6 +23,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 # The fields that a response repeats, each with its value for a request that leaves it out.
 _REPEATED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}}
 _REPEATED |= dict.fromkeys(("instructions", "max_output_tokens", "temperature", "top_p"))
+_REPEATED["text"] = {"format": {"type": "text"}}  # LangChain parses a streamed answer by it.
 
 
 def read(body: object, served: Served) -> Request:
