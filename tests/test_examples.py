@@ -2,6 +2,7 @@
 
 The pages assume `powerinfer2`, `openai`, a `source` and a `model`. Here the last two are a tiny
 model, which also stands in for any hub id. An example that has no check fails the suite.
+The recipes for agent frameworks, which the tests do without, are run by `benches/clients/run.py`.
 """
 
 import contextlib
@@ -11,12 +12,17 @@ from pathlib import Path
 import hybrid
 import openai
 import pytest
+import recipes
 import scripted
 import serving
 
 import powerinfer2
 
 ROOT = Path(__file__).parent.parent
+RECIPES_PAGE = ROOT / "docs/clients.md"
+NEEDS_ABSENT_PACKAGE = re.compile(
+    r"^(from|import) (transformers|agents|pydantic_ai|langchain)\b", re.MULTILINE
+)
 
 
 def python_examples(page):
@@ -111,9 +117,9 @@ CHECKS = {
 
 
 def examples_in_the_docs():
-    for page in sorted((ROOT / "docs").glob("*.md")):
+    for page in sorted({*(ROOT / "docs").glob("*.md")} - {RECIPES_PAGE}):
         for index, example in enumerate(python_examples(page)):
-            if "from transformers import" not in example:  # The tests do without torch.
+            if not NEEDS_ABSENT_PACKAGE.search(example):
                 marks = hybrid.needs_adapter if "gpu_memory=" in example else ()
                 yield pytest.param(example, id=f"{page.stem}-{index}", marks=marks)
 
@@ -135,3 +141,16 @@ def test_an_example_runs(example, tiny_file, model, tmp_path, monkeypatch):
             example = example.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")
         exec(example, names)
     checks[0](names)
+
+
+def test_the_recipes_for_the_sdks_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("ANTHROPIC_OPEN_TELEMETRY", "false")
+    shared, *examples = python_examples(RECIPES_PAGE)
+    examples = [example for example in examples if not NEEDS_ABSENT_PACKAGE.search(example)]
+    assert len(examples) == 3
+    with serving.serve(recipes.convert(tmp_path)) as server:
+        for example in examples:
+            exec(shared.replace(":8000", f":{server.port}") + example, names := {})
+            names["client"].close()
+            assert (names["answer"], dict(names["place"])) == (recipes.ANSWER, recipes.PLACE)
