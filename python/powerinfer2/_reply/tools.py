@@ -51,8 +51,11 @@ def toolbox(
     if isinstance(choice, Mapping):
         name = _function(choice).get("name")
         tools = {key: tool for key, tool in tools.items() if key == name}
+        if not tools:
+            complaint = f"`tool_choice` names {str(name)[:_MOST_NAME_CHARACTERS]!r}"
+            raise ArgumentError(f"{complaint}, but `tools` has no such function")
     if is_forced and not tools:
-        raise ArgumentError("`tool_choice` asks for a call, but `tools` has no such function")
+        raise ArgumentError("`tool_choice` asks for a call, but `tools` has no function; give one")
     return Toolbox(list(tools.values()), is_forced, is_parallel) if tools else None
 
 

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server for one model. It uses only the names that `powerinfer2` exports."""
+"""Serves one model in OpenAI's and Anthropic's APIs. It uses only what `powerinfer2` exports."""

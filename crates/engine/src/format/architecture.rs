@@ -4,8 +4,8 @@ use kernels::{Kernels, padded};
 use serde::{Deserialize, Serialize};
 
 use super::activation::ActivationFunction;
-use super::attention::Heads;
 use super::bounds::{Checked, check_positive, check_range};
+use super::heads::Heads;
 
 /// The shapes and constants of the one forward pass. Widths are given without padding.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
 use super::bounds::{Checked, check_positive, check_range};
-use super::layer::{Layer, Mixer};
+use super::heads::Heads;
 use super::sections::SectionTable;
 use super::tensor::{Extent, is_default};
 
@@ -36,18 +36,6 @@ pub struct Attention {
     /// Whether each output of a head is multiplied by the sigmoid of a gate.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gated: bool,
-}
-
-/// The heads of one layer's attention.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Heads {
-    /// The number of query heads.
-    pub queries: usize,
-    /// The number of key heads, and of value heads.
-    pub keys: usize,
-    /// The width of a head.
-    pub dim: usize,
 }
 
 /// Where a layer's keys and values come from.
@@ -86,29 +74,6 @@ pub struct LongRope {
     pub beyond: usize,
     /// f32 `[pairs]`: radians per position.
     pub frequencies: Extent,
-}
-
-impl Heads {
-    /// The values in all the query heads together.
-    pub fn query_values(self) -> usize {
-        self.queries * self.dim
-    }
-
-    /// The values in all the key heads together.
-    pub fn key_values(self) -> usize {
-        self.keys * self.dim
-    }
-
-    /// Checks the counts against the format's limits.
-    pub fn validate(self) -> Checked {
-        check_range("the number of heads", self.queries, 1..=1024)?;
-        check_range("the number of KV heads", self.keys, 1..=self.queries)?;
-        check_range("the head size", self.dim, 2..=1024)?;
-        if !self.queries.is_multiple_of(self.keys) || !self.dim.is_multiple_of(2) {
-            return Err("KV heads must divide the heads, and the head size must be even".into());
-        }
-        Ok(())
-    }
 }
 
 impl Attention {
@@ -154,12 +119,11 @@ impl Attention {
         }
     }
 
-    /// `layer` has this attention, and `earlier` are the layers before it.
+    /// `heads_to_share(index)` gives the heads of that layer, if this one could use its KV cache.
     pub(super) fn check_numbers(
         &self,
-        layer: &Layer,
         architecture: &Architecture,
-        earlier: &[Layer],
+        heads_to_share: impl Fn(usize) -> Option<Heads>,
     ) -> Checked {
         let heads = self.heads(architecture);
         heads.validate()?;
@@ -169,10 +133,7 @@ impl Attention {
         let is_sound = match self.source {
             KvSource::Matrices => true,
             KvSource::KeyMatrix => !self.gated,
-            KvSource::Layer(index) => earlier.get(index).is_some_and(|other| {
-                let Mixer::Attention(theirs) = &other.mixer else { return false };
-                !self.gated && theirs.heads(architecture) == heads && other.window == layer.window
-            }),
+            KvSource::Layer(index) => !self.gated && heads_to_share(index) == Some(heads),
         };
         is_sound.then_some(()).ok_or_else(|| "a layer's keys and values do not suit it".into())
     }

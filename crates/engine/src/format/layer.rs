@@ -165,7 +165,11 @@ impl Layer {
     pub(super) fn check_numbers(&self, architecture: &Architecture, earlier: &[Self]) -> Checked {
         check_range("an attention window", self.window.unwrap_or(1), 1..=usize::MAX)?;
         match &self.mixer {
-            Mixer::Attention(attention) => attention.check_numbers(self, architecture, earlier)?,
+            Mixer::Attention(attention) => attention.check_numbers(architecture, |index| {
+                let other = earlier.get(index).filter(|other| other.window == self.window)?;
+                let Mixer::Attention(theirs) = &other.mixer else { return None };
+                Some(theirs.heads(architecture))
+            })?,
             _ if self.head_norms.is_some() || self.window.is_some() => {
                 return Err("a mixer has a window or a norm that only attention can have".into());
             }

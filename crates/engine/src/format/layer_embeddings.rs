@@ -4,7 +4,7 @@ use kernels::padded;
 use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
-use super::header::Embedding;
+use super::embedding::Embedding;
 use super::sections::SectionTable;
 use super::tensor::{Extent, Projection};
 

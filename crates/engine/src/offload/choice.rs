@@ -1,7 +1,8 @@
 //! The planner's choice of what goes to the GPU.
 
-use super::split::shader_gate;
-use crate::format::{Architecture, Ffn, Header, Part};
+use gpu::Gate;
+
+use crate::format::{ActivationFunction, Architecture, Ffn, Header, Part};
 use crate::pipeline::ClusterInfo;
 use crate::usage::ExpertUsage;
 
@@ -18,6 +19,19 @@ pub struct Offload {
     pub expert_usage: Vec<Vec<f32>>,
     /// The attention, predictor and head matrices on the GPU.
     pub parts: Vec<Part>,
+}
+
+/// The shaders' name for an activation function. `None` if they lack it.
+pub(super) fn shader_gate(activation: ActivationFunction) -> Option<Gate> {
+    match activation {
+        ActivationFunction::Swiglu => Some(Gate::Silu),
+        ActivationFunction::Gelu => Some(Gate::Gelu),
+        ActivationFunction::Reglu(threshold) => Some(Gate::Above(threshold)),
+        ActivationFunction::Drelu | ActivationFunction::Relu => Some(Gate::Above(0.0)),
+        ActivationFunction::SquaredRelu
+        | ActivationFunction::Geglu
+        | ActivationFunction::ClampedSwiglu { .. } => None,
+    }
 }
 
 /// The indices of those of an FFN's `entries` that have a shader, in falling order of how many of

@@ -4,9 +4,9 @@
 use gpu::{Form, Function, Gate, Layout, Matrix, Room, Shape, Slab};
 use kernels::padded;
 
-use super::choice::Offload;
+use super::choice::{Offload, shader_gate};
 use crate::error::{Error, Result};
-use crate::format::{ActivationFunction, Architecture, Expert, Ffn, Header, Part, Scanner, Tensor};
+use crate::format::{Architecture, Expert, Ffn, Header, Part, Scanner, Tensor};
 use crate::limits::MAX_DECODE_ROWS;
 use crate::pipeline::ClusterInfo;
 
@@ -52,19 +52,6 @@ pub(crate) struct Split {
     batched: Room,
     /// The working memory for a submission of predictors or of the head, which is in flight alone.
     single: Room,
-}
-
-/// The shaders' name for an activation function. `None` if they lack it.
-pub(super) fn shader_gate(activation: ActivationFunction) -> Option<Gate> {
-    match activation {
-        ActivationFunction::Swiglu => Some(Gate::Silu),
-        ActivationFunction::Gelu => Some(Gate::Gelu),
-        ActivationFunction::Reglu(threshold) => Some(Gate::Above(threshold)),
-        ActivationFunction::Drelu | ActivationFunction::Relu => Some(Gate::Above(0.0)),
-        ActivationFunction::SquaredRelu
-        | ActivationFunction::Geglu
-        | ActivationFunction::ClampedSwiglu { .. } => None,
-    }
 }
 
 /// A cluster from [`ranking`](super::ranking), as the shaders see it.

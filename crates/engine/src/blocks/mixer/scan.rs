@@ -5,13 +5,11 @@
 use kernels::{Grid, LANES, ScanRule, ScanStep, inverse_rms, normalize_heads, padded};
 use platform::Team;
 
-use super::scratch::MixerScratch;
+use super::scratch::{MAX_STEPS, MixerScratch};
 use crate::format::{self, sigmoid};
 use crate::ops::{FixedSegment, Pass, Segment, Values, add_weighted};
 use crate::state::{StatePool, Tiles};
 
-/// The most tokens in one call of the kernel.
-pub(super) const MAX_STEPS: usize = 32;
 /// Added to the sum of the squares of a delta net's query or key, before it is scaled to length 1.
 const LENGTH_EPSILON: f32 = 1e-6;
 /// A smaller decay counts as 0, because it would fill the state with slow, subnormal numbers.

@@ -2,10 +2,12 @@
 
 use kernels::{BLOCK, Grid, KvTile, LANES, MAX_INPUTS, MAX_QUERIES, padded};
 
-use super::scan::MAX_STEPS;
 use crate::format::{Architecture, KvSource, Layer, Mamba, Mixer};
 use crate::limits::MAX_DECODE_ROWS;
 use crate::ops::{Angles, ScratchAllocator};
+
+/// The most tokens in one call of a scan's kernel.
+pub(super) const MAX_STEPS: usize = 32;
 
 /// The largest of each size over some layers. The widths are those of [`MixerScratch`]'s rows.
 #[derive(Clone, Copy, Default)]

@@ -1,5 +1,6 @@
 //! GEMV and GEMM.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::marker::PhantomData;
 
@@ -63,6 +64,16 @@ impl FloatVector for Floats {
 #[target_feature(enable = "avx512f")]
 fn spread<T: bytemuck::Pod, const N: usize>(words: &[T; N]) -> __m512i {
     if N == 1 { _mm512_set1_epi32(cast(words[0])) } else { cast(words.as_chunks::<LANES>().0[0]) }
+}
+
+/// Makes the compiler compute `value` here. Left alone, it finishes one input's chain of `vpdpbusd`
+/// before it starts the next, and prefill is a tenth slower.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_order(mut value: __m512i) -> __m512i {
+    // SAFETY: the assembly is only a comment.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
 }
 
 /// A block in registers.
@@ -139,7 +150,7 @@ impl<F: Format> Unpacked<F> {
             let part = if F::SCALES.has_halves() { quad / (QUADS / 2) } else { 0 };
             for (dots, input) in dots.iter_mut().zip(inputs) {
                 let quads = spread(&input.quads[quad]);
-                dots[part] = _mm512_dpbusd_epi32(dots[part], self.weights[quad], quads);
+                dots[part] = in_order(_mm512_dpbusd_epi32(dots[part], self.weights[quad], quads));
             }
         });
         for t in 0..8 {
