@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, Self, final
+from typing import Final, Literal, Self, final
 
 from ._origins import Origin
 from ._planning.limits import Limits
@@ -68,12 +68,9 @@ __version__: str
 
 @final
 class AddedToken:
-    @property
-    def id(self) -> int: ...
-    @property
-    def text(self) -> str: ...
-    @property
-    def is_control(self) -> bool: ...
+    id: Final[int]
+    text: Final[str]
+    is_control: Final[bool]
 
 @final
 class Tokenizer:
@@ -124,52 +121,32 @@ class Guide:
 
 @final
 class Logprob:
-    @property
-    def logprob(self) -> float: ...
-    @property
-    def top(self) -> list[tuple[int, float]]: ...
+    logprob: Final[float]
+    top: Final[list[tuple[int, float]]]
 
 @final
 class Stats:
-    @property
-    def prompt_tokens(self) -> int: ...
-    @property
-    def reused_tokens(self) -> int: ...
-    @property
-    def generated_tokens(self) -> int: ...
-    @property
-    def prefill_tokens_per_second(self) -> float: ...
-    @property
-    def decode_tokens_per_second(self) -> float: ...
-    @property
-    def flash_bytes(self) -> int: ...
-    @property
-    def cache_hit_rate(self) -> float: ...
-    @property
-    def io_wait_seconds(self) -> float: ...
-    @property
-    def guessed_tokens(self) -> int: ...
-    @property
-    def accepted_tokens(self) -> int: ...
-    @property
-    def gpu_share(self) -> float: ...
+    prompt_tokens: Final[int]
+    reused_tokens: Final[int]
+    generated_tokens: Final[int]
+    prefill_tokens_per_second: Final[float]
+    decode_tokens_per_second: Final[float]
+    flash_bytes: Final[int]
+    cache_hit_rate: Final[float]
+    io_wait_seconds: Final[float]
+    guessed_tokens: Final[int]
+    accepted_tokens: Final[int]
+    gpu_share: Final[float]
 
 @final
 class Step:
-    @property
-    def index(self) -> int: ...
-    @property
-    def text(self) -> str: ...
-    @property
-    def token(self) -> int | None: ...
-    @property
-    def likelihood(self) -> Logprob | None: ...
-    @property
-    def stop_string(self) -> int | None: ...
-    @property
-    def finish_reason(self) -> Literal["stop", "length"] | None: ...
-    @property
-    def stats(self) -> Stats: ...
+    index: Final[int]
+    text: Final[str]
+    token: Final[int | None]
+    likelihood: Final[Logprob | None]
+    stop_string: Final[int | None]
+    finish_reason: Final[Literal["stop", "length"] | None]
+    stats: Final[Stats]
 
 @final
 class Answers:
@@ -178,27 +155,18 @@ class Answers:
 
 @final
 class ModelInfo:
-    @property
-    def vocabulary(self) -> int: ...
-    @property
-    def chat_template(self) -> str | None: ...
-    @property
-    def named_tokens(self) -> dict[str, str]: ...
-    @property
-    def kernels(self) -> str: ...
-    @property
-    def reader(self) -> str: ...
-    @property
-    def direct_io(self) -> bool: ...
-    @property
-    def claimed_bytes(self) -> int: ...
+    vocabulary: Final[int]
+    chat_template: Final[str | None]
+    named_tokens: Final[dict[str, str]]
+    kernels: Final[str]
+    reader: Final[str]
+    direct_io: Final[bool]
+    claimed_bytes: Final[int]
 
 @final
 class Recall:
-    @property
-    def recall(self) -> float: ...
-    @property
-    def density(self) -> float: ...
+    recall: Final[float]
+    density: Final[float]
 
 @final
 class LoadOptions:
@@ -222,8 +190,7 @@ class LoadOptions:
 @final
 class Engine:
     def __new__(cls, path: Path, options: LoadOptions) -> Self: ...
-    @property
-    def info(self) -> ModelInfo: ...
+    info: Final[ModelInfo]
     def tokenizer(self) -> Tokenizer: ...
     def start(self, requests: Sequence[Request], cancellation: Cancellation | None) -> Answers: ...
     def score(
@@ -270,101 +237,58 @@ class Sha256:
 
 @final
 class MemoryLimit:
-    @property
-    def total(self) -> int: ...
-    @property
-    def left(self) -> int: ...
-    @property
-    def is_cgroup(self) -> bool: ...
+    total: Final[int]
+    left: Final[int]
+    is_cgroup: Final[bool]
 
 @final
 class Header:
-    @property
-    def name(self) -> str: ...
-    @property
-    def family(self) -> str: ...
-    @property
-    def weights(self) -> str: ...
-    @property
-    def source_types(self) -> dict[str, int]: ...
-    @property
-    def layout_bytes(self) -> dict[str, int]: ...
-    @property
-    def parameters(self) -> int: ...
-    @property
-    def layers(self) -> int: ...
-    @property
-    def hidden(self) -> int: ...
-    @property
-    def heads(self) -> int: ...
-    @property
-    def kv_heads(self) -> int: ...
-    @property
-    def head_dim(self) -> int: ...
-    @property
-    def vocabulary(self) -> int: ...
-    @property
-    def context_limit(self) -> int: ...
-    @property
-    def has_chat_template(self) -> bool: ...
-    @property
-    def activation(self) -> str: ...
-    @property
-    def experts(self) -> int: ...
-    @property
-    def active_experts(self) -> int: ...
-    @property
-    def expert_neurons(self) -> int: ...
-    @property
-    def shared_neurons(self) -> int: ...
-    @property
-    def mixers(self) -> dict[str, int]: ...
-    @property
-    def state_bytes(self) -> int: ...
-    @property
-    def kv_bytes(self) -> int: ...
-    @property
-    def fixed_bytes(self) -> int: ...
-    @property
-    def clusters(self) -> int: ...
-    @property
-    def cluster_bytes(self) -> int: ...
-    @property
-    def largest_cluster_neurons(self) -> int: ...
-    @property
-    def largest_cluster_bytes(self) -> int: ...
-    @property
-    def embedding_bytes(self) -> int | None: ...
-    @property
-    def miss_rates(self) -> list[float]: ...
-    @property
-    def sparsity(self) -> list[LayerSparsity]: ...
+    name: Final[str]
+    family: Final[str]
+    weights: Final[str]
+    source_types: Final[dict[str, int]]
+    layout_bytes: Final[dict[str, int]]
+    parameters: Final[int]
+    layers: Final[int]
+    hidden: Final[int]
+    heads: Final[int]
+    kv_heads: Final[int]
+    head_dim: Final[int]
+    vocabulary: Final[int]
+    context_limit: Final[int]
+    has_chat_template: Final[bool]
+    activation: Final[str]
+    experts: Final[int]
+    active_experts: Final[int]
+    expert_neurons: Final[int]
+    shared_neurons: Final[int]
+    mixers: Final[dict[str, int]]
+    state_bytes: Final[int]
+    kv_bytes: Final[int]
+    fixed_bytes: Final[int]
+    clusters: Final[int]
+    cluster_bytes: Final[int]
+    largest_cluster_neurons: Final[int]
+    largest_cluster_bytes: Final[int]
+    embedding_bytes: Final[int | None]
+    miss_rates: Final[list[float]]
+    sparsity: Final[list[LayerSparsity]]
 
 @final
 class LayerSparsity:
-    @property
-    def layer(self) -> int: ...
-    @property
-    def firing_rate(self) -> float: ...
-    @property
-    def skew(self) -> float: ...
-    @property
-    def recall(self) -> float: ...
-    @property
-    def density(self) -> float: ...
-    @property
-    def hot_share(self) -> float: ...
-    @property
-    def predictor_bytes(self) -> int: ...
+    layer: Final[int]
+    firing_rate: Final[float]
+    skew: Final[float]
+    recall: Final[float]
+    density: Final[float]
+    hot_share: Final[float]
+    predictor_bytes: Final[int]
 
 @final
 class Topology:
-    @property
-    def classes(self) -> list[tuple[str, list[int]]]: ...
-    @property
-    def usable_cores(self) -> int: ...
-    @property
-    def kernels(self) -> str: ...
+    classes: Final[list[tuple[str, list[int]]]]
+    usable_cores: Final[int]
+    kernels: Final[str]
 
 @final
 class Gpu:
@@ -379,23 +303,16 @@ class Device:
     def to_json(self) -> str: ...
     def with_gpu(self, gpu: Gpu) -> Device: ...
     def class_of(self, core: int) -> str: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def origin(self) -> str: ...
-    @property
-    def memory(self) -> int: ...
-    @property
-    def cores(self) -> list[int]: ...
-    @property
-    def most_threads(self) -> int: ...
+    name: Final[str]
+    origin: Final[str]
+    memory: Final[int]
+    cores: Final[list[int]]
+    most_threads: Final[int]
 
 @final
 class Measurement:
-    @property
-    def device(self) -> Device: ...
-    @property
-    def was_busy(self) -> bool: ...
+    device: Final[Device]
+    was_busy: Final[bool]
 
 @final
 class ModelFacts:
@@ -406,77 +323,46 @@ class ModelFacts:
     def place(self, device: Device, memory: int, exact: bool, z3: Z3 | None) -> GpuPlacement: ...
     def has_outgrown(self, placement: GpuPlacement) -> bool: ...
     def with_learned_usage(self, path: Path) -> ModelFacts: ...
-    @property
-    def is_mixture(self) -> bool: ...
-    @property
-    def is_calibrated(self) -> bool: ...
-    @property
-    def learned_tokens(self) -> int: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def weights(self) -> str: ...
-    @property
-    def checksum(self) -> int | None: ...
-    @property
-    def draft(self) -> str | None: ...
-    @property
-    def file_bytes(self) -> int: ...
-    @property
-    def download_bytes(self) -> int | None: ...
+    is_mixture: Final[bool]
+    is_calibrated: Final[bool]
+    learned_tokens: Final[int]
+    name: Final[str]
+    weights: Final[str]
+    checksum: Final[int | None]
+    draft: Final[str | None]
+    file_bytes: Final[int]
+    download_bytes: Final[int | None]
 
 @final
 class ModelCosts:
     def __new__(cls, facts: ModelFacts, limits: Limits, usable_cores: int) -> Self: ...
     def layout(self, plan: Plan) -> MemoryLayout: ...
     def whole(self, chunk: int) -> int: ...
-    @property
-    def ceiling(self) -> int: ...
-    @property
-    def reserved(self) -> int: ...
-    @property
-    def context(self) -> int: ...
-    @property
-    def wanted_context(self) -> int: ...
-    @property
-    def minimum(self) -> int: ...
-    @property
-    def ample(self) -> int: ...
-    @property
-    def gpu_bytes(self) -> int: ...
-    @property
-    def predicts(self) -> bool: ...
+    ceiling: Final[int]
+    reserved: Final[int]
+    context: Final[int]
+    wanted_context: Final[int]
+    minimum: Final[int]
+    ample: Final[int]
+    gpu_bytes: Final[int]
+    predicts: Final[bool]
 
 @final
 class MemoryLayout:
-    @property
-    def positions(self) -> int: ...
-    @property
-    def fixed_weights(self) -> int: ...
-    @property
-    def runtime(self) -> int: ...
-    @property
-    def draft(self) -> int: ...
-    @property
-    def scratch(self) -> int: ...
-    @property
-    def kv_cache(self) -> int: ...
-    @property
-    def kv_room(self) -> int: ...
-    @property
-    def staging(self) -> int: ...
-    @property
-    def cold_segment(self) -> int: ...
-    @property
-    def embeddings(self) -> int: ...
-    @property
-    def hot_segment(self) -> int: ...
-    @property
-    def unused(self) -> int: ...
-    @property
-    def full_kv_cache(self) -> int: ...
-    @property
-    def full_hot_segment(self) -> int: ...
+    positions: Final[int]
+    fixed_weights: Final[int]
+    runtime: Final[int]
+    draft: Final[int]
+    scratch: Final[int]
+    kv_cache: Final[int]
+    kv_room: Final[int]
+    staging: Final[int]
+    cold_segment: Final[int]
+    embeddings: Final[int]
+    hot_segment: Final[int]
+    unused: Final[int]
+    full_kv_cache: Final[int]
+    full_hot_segment: Final[int]
 
 @final
 class Planner:
@@ -490,44 +376,31 @@ class Planner:
 
 @final
 class Speeds:
-    @property
-    def prefill(self) -> float: ...
-    @property
-    def decode(self) -> float: ...
+    prefill: Final[float]
+    decode: Final[float]
 
 @final
 class Program:
-    @property
-    def option_counts(self) -> list[int]: ...
-    @property
-    def floors(self) -> list[list[Floor]]: ...
-    @property
-    def excesses(self) -> list[LinearExpression]: ...
-    @property
-    def goal(self) -> LinearExpression: ...
+    option_counts: Final[list[int]]
+    floors: Final[list[list[Floor]]]
+    excesses: Final[list[LinearExpression]]
+    goal: Final[LinearExpression]
 
 @final
 class Floor:
-    @property
-    def value(self) -> LinearExpression: ...
-    @property
-    def condition(self) -> tuple[int, int] | None: ...
+    value: Final[LinearExpression]
+    condition: Final[tuple[int, int] | None]
 
 @final
 class LinearExpression:
-    @property
-    def constant(self) -> float: ...
-    @property
-    def factors(self) -> dict[int, float]: ...
+    constant: Final[float]
+    factors: Final[dict[int, float]]
 
 @final
 class Ladder:
-    @property
-    def size(self) -> int: ...
-    @property
-    def gains(self) -> list[int]: ...
-    @property
-    def least(self) -> int: ...
+    size: Final[int]
+    gains: Final[list[int]]
+    least: Final[int]
 
 def memory_limit() -> MemoryLimit | None: ...
 def decode_text(data: bytes) -> str | None: ...
