@@ -60,8 +60,7 @@ class _Unfinished:
 
     def chunk(self, step: _core.Step) -> Chunk:
         token, text, stop = step.token, step.text, step.stop_string
-        divider = "" if token is None else self._expected.plan.dividers.get(token, "")
-        parts = self._reader.feed(text + divider, is_last=step.finish_reason is not None)
+        parts = self._reader.feed(self._with_markup(text, token), step.finish_reason)
         self._stats = Stats(*_stats_fields(step.stats))
         scored = step.likelihood
         return Chunk(
@@ -79,8 +78,16 @@ class _Unfinished:
             stop_string=None if stop is None else self._expected.stop[stop],
         )
 
+    def _with_markup(self, text: str, token: int | None) -> str:
+        """A step's text as the reader needs it."""
+        plan = self._expected.plan
+        if token is None:
+            return text
+        text += plan.dividers.get(token, "")
+        return text.removesuffix(plan.strays.get(token, "")) if self._reader.is_in_content else text
+
     def cancelled(self) -> Chunk:
-        parts = self._reader.feed("", is_last=True)
+        parts = self._reader.feed("", "cancelled")
         return Chunk(
             "", [], "cancelled", self._stats, self._index, [], parts.reasoning, parts.content
         )

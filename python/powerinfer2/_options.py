@@ -190,13 +190,13 @@ class CheckedOptions:
         """Whether the content keeps to a schema or a regex."""
         return self.json_schema is not None or self.regex is not None
 
-    def rendering(self, opening: str = "") -> Rendering:
+    def rendering(self, begun: str = "") -> Rendering:
         return Rendering(
             variables=self.chat_template_kwargs or {},
             tools=() if self.tool_choice == "none" else self.tools,
             think=self.think,
             continues=self.continue_final_message,
-            opening=opening,
+            begun=begun,
         )
 
     def request(

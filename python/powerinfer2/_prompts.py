@@ -65,7 +65,7 @@ class PromptEncoder:
         is_from_messages = isinstance(prompt, Prompt) and (prompt.is_reply or prompt.opening)
         if rendering.variables or (rendering.tools and not is_from_messages):
             raise ArgumentError("`tools` and `chat_template_kwargs` need messages, not a prompt")
-        if rendering.opening:
+        if rendering.begun:
             raise ArgumentError("`opening` needs messages; add it to the prompt instead")
         if rendering.continues:
             raise ArgumentError("`continue_final_message` needs messages, not a prompt")

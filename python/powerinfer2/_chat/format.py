@@ -56,8 +56,8 @@ class ChatFormat:
             Token(token.id, token.text, token.is_control)
             for token in sorted(tokenizer.added_tokens(), key=lambda token: token.id)
         ]
-        self._dividers = harmony.dividers(self.added_tokens)
-        self.thinking = recognition.thinking_of(source or "", is_harmony=bool(self._dividers))
+        self._harmony_tokens = harmony.markup_tokens(self.added_tokens)
+        self.thinking = recognition.thinking_of(source or "", is_harmony=bool(self._harmony_tokens))
 
     @cached_property
     def turn_ends(self) -> list[int]:
@@ -72,7 +72,7 @@ class ChatFormat:
     def encode(self, messages: object, rendering: Rendering, context: int | None) -> Encoded:
         """The prompt that asks for the next reply, or for more of the last one."""
         conversation = self._conversation(messages, rendering, context)
-        given = [*conversation.messages, conversation.variables, rendering.opening]
+        given = [*conversation.messages, conversation.variables, rendering.begun]
         taken = private_characters(given)
         if isinstance(template := self._template, str):
             raise TemplateError(template)
@@ -103,7 +103,7 @@ class ChatFormat:
             variables = thinking_variables(rendering.think) | variables
         if rendering.tools:
             variables["tools"] = (
-                history.described(rendering.tools) if self._dividers else rendering.tools
+                history.described(rendering.tools) if self._harmony_tokens else rendering.tools
             )
         conversation = Conversation(messages, variables, context)
         last = conversation.messages[-1]
@@ -121,14 +121,14 @@ class ChatFormat:
         self, rendered: str, last: Message, rendering: Rendering
     ) -> tuple[str, Opening]:
         """The text to add to the template's, and where that leaves the reply."""
-        end, added = rendered[-_PROMPT_END_CHARACTERS:], rendering.opening
+        end, added = rendered[-_PROMPT_END_CHARACTERS:], rendering.begun
         if rendering.continues and last["content"]:
             return added, opening_after("", last["content"] + added, self.thinking)
         if rendering.think is False and self.thinking:
             opening = opening_after(end, "", self.thinking)
             if opening is Opening.REASONING:
                 added = f"{self.thinking.closer}\n\n{added}"
-            elif opening is Opening.FREE and not self._has_thinking_switch:
+            elif opening is Opening.FREE and self._needs_empty_reasoning:
                 added = self.thinking.empty + added
         return added, opening_after(end, added, self.thinking)
 
@@ -160,7 +160,7 @@ class ChatFormat:
         # The assistant's own turns may hold markup that the model generated.
         is_reply = given["role"] == "assistant"
         hidden = self._controls if is_reply else self._markup
-        has_channels = is_reply and self._dividers
+        has_channels = is_reply and self._harmony_tokens
         message = harmony.without_channels(given, meter) if has_channels else given
         disguised: Message = disguise.apply(message, hidden)
         if isinstance(content := message.get("content"), MarkedText):
@@ -186,9 +186,12 @@ class ChatFormat:
             return ""
 
     @cached_property
-    def _has_thinking_switch(self) -> bool:
+    def _needs_empty_reasoning(self) -> bool:
+        """Whether the model reasons, and its template has no switch for that. Some templates name
+        the closer only to cut the reasoning out of another model's replies."""
+        has_opener = self.thinking and self.thinking.opener in (self._source or "")
         on, off = (self._probe([_QUESTION], thinking_variables(think)) for think in (True, False))
-        return on != off
+        return on == off and bool(has_opener or self._harmony_tokens)
 
     @cached_property
     def _template(self) -> "Template | str":
@@ -212,14 +215,14 @@ class ChatFormat:
     def _controls(self) -> Spellings:
         """What no message may write: the control tokens, and the tokens that open or end a turn."""
         tokens = [token for token in self.added_tokens if token.is_control] + self._end_tokens
-        return Spellings(token.text for token in tokens + self._dividers)
+        return Spellings(token.text for token in tokens + self._harmony_tokens)
 
     @cached_property
     def _markup(self) -> Spellings:
         """Also the ordinary added tokens that the template knows, such as `<think>`."""
         source = self._source or ""
         known = [token for token in self.added_tokens if token.is_control or token.text in source]
-        return Spellings(token.text for token in known + self._end_tokens + self._dividers)
+        return Spellings(token.text for token in known + self._end_tokens + self._harmony_tokens)
 
     @cached_property
     def _end_tokens(self) -> list[Token]:
@@ -231,7 +234,7 @@ class ChatFormat:
             except OverLimitError:
                 break
             tokens = closing_tokens(self._tokenizer, self.added_tokens, closing)
-            return [token for token in tokens if token not in self._dividers]
+            return [token for token in tokens if token not in self._harmony_tokens]
         return []
 
     @cached_property

@@ -12,16 +12,16 @@ from .messages import Message
 
 _CHANNEL, _MESSAGE, _END = "<|channel|>", "<|message|>", "<|end|>"
 _SIGNATURE = {"<|return|>", "<|call|>", _END}
-_DIVIDERS = {"<|start|>", _CHANNEL, "<|constrain|>", _MESSAGE, _END}
+_MARKUP = {"<|start|>", _CHANNEL, "<|constrain|>", _MESSAGE, _END}
 
 
-def dividers(added: Sequence[Token]) -> list[Token]:
+def markup_tokens(added: Sequence[Token]) -> list[Token]:
     """The tokens between a reply's messages. Empty unless the vocabulary is Harmony's.
 
     They are not control tokens, since an answer's text has them, but they can open and close turns.
     """
     is_harmony = _SIGNATURE.issubset(token.text for token in added)
-    return [token for token in added if is_harmony and token.text in _DIVIDERS]
+    return [token for token in added if is_harmony and token.text in _MARKUP]
 
 
 def without_channels(message: Message, meter: Meter) -> Message:

@@ -14,7 +14,7 @@ class Rendering:
     """`None` leaves it to the template."""
     continues: bool = False
     """Whether the answer goes on from the last message, and is not a new one."""
-    opening: str = ""
+    begun: str = ""
     """Text that the reply is taken to have begun with. It may spell control tokens."""
 
 

@@ -13,14 +13,15 @@ from typing import Any
 
 from .dialects import GEMMA_QUOTE, Notation, Tags
 from .lark import VERBATIM, Grammar
-from .patterns import GAP, either, literal, regex
+from .patterns import either, literal
 from .shapes import Shape, Shapes, refusal
 from .tools import Schema, Tool
 
-# The keys that a model may make up, where a schema allows that.
-_OPEN_KEY = r"""[^\x00-\x20"'\\:=<>,{}()]{1,64}"""
+# The keys that a model can write: with nothing around them, in quotes, and in a tag.
+_BARE_KEY = r"""[^\x00-\x20"'\\:=<>,{}()]{1,64}"""
+_QUOTED_KEY = r"""[^\x00-\x1f"'\\<>]{1,64}"""
+_TAGGED_KEY = r"[^\x00-\x1f<>]{1,256}"
 _ANY = f"{VERBATIM}*"
-_COMMA = f"/{regex(' , ')}/"
 _WORDS = {True: "true|True", False: "false|False", None: "null|None"}
 _ESCAPE = r"""\\(?:[^u\x02\x03]|u[0-9a-ce-fA-CE-F][0-9a-fA-F]{3})"""
 _DATE = r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9]|3[01])"
@@ -31,6 +32,8 @@ _FORMATS = {
     "date-time": f"{_DATE}T{_TIME}",
     "uuid": "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
+# The formats that only a string in JSON keeps to. Any other is a note.
+_JSON_FORMATS = re.compile("duration|email|hostname|ipv[46]|uri|uuid[0-8]")
 # The keywords that constrain a container, and that the rules here cannot follow.
 _BEYOND_RULES = frozenset(
     {"not", "if", "uniqueItems", "contains", "additionalItems", "unevaluatedItems"}
@@ -49,13 +52,13 @@ class _MemberSyntax:
     """Patterns for a key and what surrounds it."""
     value: Callable[[Schema], str]
     """Gives the rule for a value."""
-    separator: str = _COMMA
+    has_commas: bool = True
 
 
 class ArgumentRules:
     def __init__(self, grammar: Grammar, tool: Tool, notation: Notation | Tags) -> None:
         self._grammar, self._tool, self._notation = grammar, tool, notation
-        self._shapes = Shapes(tool)
+        self._shapes, self._mark = Shapes(tool), grammar.markup
         self._names: dict[str, str] = {}
         """The rule for each schema of a value, by its text."""
         self._undefined: dict[str, Schema] = {}
@@ -66,12 +69,14 @@ class ArgumentRules:
         if not objects:
             raise refusal(self._tool, "has parameters that are not an object")
         if isinstance(notation, Tags):
-            syntax = _MemberSyntax((notation.head,), partial(self._tagged, notation), separator="")
+            syntax = _MemberSyntax(
+                (notation.head,), partial(self._tagged, notation), has_commas=False
+            )
             options = [self._members(own, syntax) for own in objects]
         elif notation is Notation.JSON:
             options = [self._json_arguments(objects)]
         elif notation is Notation.PYTHON:
-            syntax = _MemberSyntax(("NAME = ",), self._later)
+            syntax = _MemberSyntax(("NAME = ",), self._deferred_value)
             options = [self._object(own, "()", syntax) for own in objects]
         else:
             options = [self._value(own) for own in objects]
@@ -97,7 +102,7 @@ class ArgumentRules:
 
     def _json(self, schema: Schema) -> str:
         part = dict(schema) if isinstance(schema, Mapping) else {}
-        part = {key: item for key, item in part.items() if key not in ("$id", "description")}
+        part.pop("$id", None)
         whole: dict[str, Any] = {"allOf": [part]}
         if '"$ref"' in json.dumps(part):
             # References point into the tool's schema, which gets an id of its own for them.
@@ -106,61 +111,63 @@ class ArgumentRules:
         return self._grammar.json(whole | {"x-guidance": {"lenient": not self._tool.is_strict}})
 
     def _object(self, shape: Shape, brackets: str, syntax: _MemberSyntax) -> str:
-        opening, closing = regex(f"{brackets[0]} "), regex(f" {brackets[1]}")
-        return f"/{opening}/ {self._members(shape, syntax)} /{closing}/"
+        opening, closing = self._mark(f"{brackets[0]} "), self._mark(f" {brackets[1]}")
+        return f"{opening} {self._members(shape, syntax)} {closing}"
 
     def _members(self, shape: Shape, syntax: _MemberSyntax) -> str:
         self._check_keywords(shape)
-        named, others = shape.get("properties", {}), shape.get("additionalProperties")
-        others = "properties" not in shape if others is None else others
+        named = shape.get("properties", {})
+        others = shape.get("additionalProperties")
+        others = not named if others is None else others
         required = list(dict.fromkeys(map(str, shape.get("required", ()))))
         if len(required) > _REMEMBERED_MEMBERS:
             raise refusal(self._tool, f"requires over {_REMEMBERED_MEMBERS} members of one object")
         optional = [key for key in named if key not in required and self._shapes.of(named[key])]
         members = [
-            self._member(f"/{self._key(key)}/", named.get(key, others or True), syntax)
+            f"{self._named_key(key, syntax)} {syntax.value(named.get(key, others or True))}"
             for key in required + optional
         ]
-        counted = min(len(members), _REMEMBERED_MEMBERS)
+        unique = min(len(members), _REMEMBERED_MEMBERS)
         if others is not False:
-            taken = f" & ~/{either([*named, *required])}/" if named or required else ""
-            members.append(
-                self._member(self._grammar.lexeme(f"/{_OPEN_KEY}/{taken}"), others, syntax)
-            )
-        if counted:
-            return self._in_any_order(members, len(required), counted, syntax.separator)
-        return f"({members[0]} ({syntax.separator} {members[0]})*)?" if members else '""'
+            members.append(f"{self._other_key([*named, *required], syntax)} {syntax.value(others)}")
+        comma = self._mark(" , ") if syntax.has_commas else ""
+        if unique:
+            return self._in_any_order(members, len(required), unique, comma)
+        return f"({members[0]} ({comma} {members[0]})*)?" if members else '""'
 
-    def _in_any_order(self, members: list[str], required: int, counted: int, separator: str) -> str:
-        """So many of the first `members` are `required`, and so many may come only once.
-
-        The rules' parameter has a bit for each of the latter.
-        """
-        first, later = self._grammar.new_name(), self._grammar.new_name()
-        end = f'"" %if is_ones([0:{required}])' if required else '""'
-        steps = [
-            f"{member} {later}::"
-            + (f"set_bit({bit}) %if bit_clear({bit})" if bit < counted else "_")
-            for bit, member in enumerate(members)
+    def _in_any_order(self, members: list[str], required: int, unique: int, comma: str) -> str:
+        """A rule for `members`, of which the first `required` must come, and the first `unique`
+        cannot come twice. The rules pass on a parameter, with a bit set for each that has come."""
+        member, rest = self._grammar.new_name(), self._grammar.new_name()
+        options = [
+            f"{own} {rest}::" + (f"set_bit({bit}) %if bit_clear({bit})" if bit < unique else "_")
+            for bit, own in enumerate(members)
         ]
-        self._grammar.define(f"{first}::_", [end, *steps])
-        self._grammar.define(f"{later}::_", [end, *(f"{separator} {step}" for step in steps)])
-        return f"{first}::0x0"
+        end = f'"" %if is_ones([0:{required}])' if required else '""'
+        is_any_left = f" %if not(is_ones([0:{unique}]))" if unique == len(members) else ""
+        self._grammar.define(f"{member}::_", options)
+        self._grammar.define(f"{rest}::_", [end, f"{comma} {member}::_{is_any_left}"])
+        return f"{member}::0x0" if required else self._grammar.rule(f"{member}::0x0", '""')
 
-    def _key(self, key: str) -> str:
+    def _named_key(self, key: str, syntax: _MemberSyntax) -> str:
         if self._notation is Notation.JSON:
-            return literal(json.dumps(key, ensure_ascii=False)[1:-1])
-        is_tagged = isinstance(self._notation, Tags)
-        if not re.fullmatch(r"[^\x00-\x1f<>]+" if is_tagged else _OPEN_KEY, key):
+            text, heads = json.dumps(key, ensure_ascii=False)[1:-1], [*syntax.heads]
+        else:
+            text, heads = key, [own for own in syntax.heads if re.fullmatch(_keys_in(own), key)]
+        if not heads:
             raise refusal(self._tool, f"has the key {key[:80]!r}, which this model cannot write")
-        return literal(key)
+        return self._in_heads({head: f"/{literal(text)}/" if text else "" for head in heads})
 
-    def _member(self, key: str, schema: Schema, syntax: _MemberSyntax) -> str:
-        def head(pattern: str) -> str:
-            before, after = (f"/{regex(part)}/" if part else "" for part in pattern.split("NAME"))
-            return f"{before} {key} {after}"
+    def _other_key(self, taken: list[str], syntax: _MemberSyntax) -> str:
+        """A key that the model makes up."""
+        but = f" & ~/{either(taken)}/" if taken else ""
+        lexeme = self._grammar.lexeme
+        return self._in_heads({head: lexeme(f"/{_keys_in(head)}/{but}") for head in syntax.heads})
 
-        return self._grammar.rule(f"({' | '.join(map(head, syntax.heads))}) {syntax.value(schema)}")
+    def _in_heads(self, keys: Mapping[str, str]) -> str:
+        """Any of some heads, each with the terminal for its key."""
+        options = [f" {key} ".join(map(self._mark, own.split("NAME"))) for own, key in keys.items()]
+        return self._grammar.rule(*options) if options[1:] else options[0]
 
     def _tagged(self, tags: Tags, schema: Schema) -> str:
         """A value and its closing tag. Nothing marks a string, so it may not start as JSON does."""
@@ -175,7 +182,7 @@ class ArgumentRules:
             if shape["type"] in ("boolean", "null"):
                 texts.append(f"/{_word(shape)}/ /{padded}/")
             elif shape["type"] != "string":
-                options.append(f"{self._json(shape)} /{GAP}{closer}/")
+                options.append(f"{self._json(shape)} {self._mark(f' {tags.closer}')}")
             elif "const" in shape:
                 texts.append(f"/{literal(shape['const'])}{padded}/")
             elif limits := self._string_limits(shape):
@@ -188,7 +195,7 @@ class ArgumentRules:
             options.append(self._grammar.lexeme(" | ".join(texts), is_lazy=True))
         return self._grammar.rule(*options)
 
-    def _later(self, schema: Schema) -> str:
+    def _deferred_value(self, schema: Schema) -> str:
         """Names the rule for a value in Gemma's or Python's notation, which is defined later."""
         text = json.dumps(schema)
         if text not in self._names:
@@ -202,13 +209,13 @@ class ArgumentRules:
             case "object":
                 quoted = ('"NAME" : ', "'NAME' : ")
                 heads = ("NAME : ", f"{GEMMA_QUOTE}NAME{GEMMA_QUOTE} : ") if is_gemma else quoted
-                return self._object(shape, "{}", _MemberSyntax(heads, self._later))
+                return self._object(shape, "{}", _MemberSyntax(heads, self._deferred_value))
             case "array":
-                return f"/{regex('[ ')}/ {self._items(shape)} /{regex(' ]')}/"
+                return f"{self._mark('[ ')} {self._items(shape)} {self._mark(' ]')}"
             case "string":
                 return self._gemma_string(shape) if is_gemma else self._python_string(shape)
             case "boolean" | "null":
-                return f"/{_word(shape)}/"
+                return self._grammar.terminal(f"/{_word(shape)}/")
         return self._json(shape)
 
     def _items(self, shape: Shape) -> str:
@@ -217,30 +224,37 @@ class ArgumentRules:
         if isinstance(items, list):
             items, leading = False, items
         least, most = shape.get("minItems", 0), shape.get("maxItems")
-        rules = [self._later(schema) for schema in leading[:most]]
+        rules = [self._deferred_value(schema) for schema in leading[:most]]
+        comma = self._mark(" , ")
         if not rules and items is not False and most != 0:
-            item = self._later(items)
-            rest = f"({_COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+            item = self._deferred_value(items)
+            rest = f"({comma} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
             return f"({item} {rest if most != 1 else ''}){'' if least else '?'}"
         if least > len(rules):
             self._shapes.give_up_on("`minItems` beyond `prefixItems`")
-        return f" {_COMMA} ".join(rules) or '""'
+        return f" {comma} ".join(rules) or '""'
 
     def _gemma_string(self, shape: Shape) -> str:
         quote = literal(GEMMA_QUOTE)
         limits = " & ".join([*self._string_limits(shape), f"~/{_ANY}{quote}{_ANY}/"])
         text = f"({limits})" if self._string_limits(shape) else f"/{_ANY}/"
-        return f"/{quote}/ " + self._grammar.lexeme(f"{text} /{quote}/", is_lazy=True)
+        rest = self._grammar.lexeme(f"{text} /{quote}/", is_lazy=True)
+        return f"{self._mark(GEMMA_QUOTE)} {rest}"
 
     def _python_string(self, shape: Shape) -> str:
         """A string that has limits is written without escapes, so that they apply to its text."""
+        least = shape.get("minLength", 0)
+        # An escape is at least one character, so a `minLength` of 1 can do with them.
+        has_limits = self._string_limits(shape | {"minLength": 0} if least == 1 else shape)
         options = []
         if "const" in shape:
             options.append(f"/{literal(json.dumps(shape['const'], ensure_ascii=False))}/")
         for quote in "'\"":
             plain = rf"[^\x02\x03\\{quote}]"
-            limits = self._string_limits(shape)
-            text = " & ".join([*limits, f"/{plain}*/"]) if limits else f"/(?:{plain}|{_ESCAPE})*/"
+            if has_limits:
+                text = " & ".join([*self._string_limits(shape), f"/{plain}*/"])
+            else:
+                text = f"/(?:{plain}|{_ESCAPE}){'+' if least else '*'}/"
             options.append(f"/{quote}/ ({text}) /{quote}/")
         return self._grammar.lexeme(" | ".join(options))
 
@@ -248,10 +262,12 @@ class ArgumentRules:
         """Regexes that a string's text must all match. Empty if any text will do."""
         if "const" in shape:
             return [f"/(?:{literal(shape['const'])})/"]
+        if _JSON_FORMATS.fullmatch(shape.get("format", "")):
+            self._shapes.give_up_on(f"format {shape['format']!r}")
         limits = [_FORMATS[shape["format"]]] if shape.get("format") in _FORMATS else []
         if pattern := shape.get("pattern"):
             self._json({"type": "string", "pattern": pattern})  # The engine checks what it costs.
-            limits.append(_whole(pattern))
+            limits.append(_texts_containing(pattern))
         least, most = shape.get("minLength", 0), shape.get("maxLength", "")
         if limits or least or most != "":
             limits.append(f"{VERBATIM}{{{least},{most}}}")
@@ -262,13 +278,19 @@ class ArgumentRules:
             self._shapes.give_up_on(f"`{min(beyond)}`")
 
 
+def _keys_in(head: str) -> str:
+    if head.startswith("NAME"):
+        return _BARE_KEY
+    return _TAGGED_KEY if head.startswith(" <") else _QUOTED_KEY
+
+
 def _word(shape: Shape) -> str:
     if "const" in shape or shape["type"] == "null":
         return _WORDS[shape.get("const")]
     return f"{_WORDS[True]}|{_WORDS[False]}"
 
 
-def _whole(pattern: str) -> str:
+def _texts_containing(pattern: str) -> str:
     """A regex for whole texts in which a schema's `pattern` is found."""
     is_ended = pattern.endswith("$") and not pattern.endswith("\\$")
     inner = pattern.removeprefix("^").removesuffix("$" * is_ended)

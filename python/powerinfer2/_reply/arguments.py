@@ -1,11 +1,15 @@
 """Reads a call's arguments, in any notation, from text that may not have all arrived."""
 
+import contextlib
 import json
 import operator
 import re
+import sys
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
+from ..errors import ArgumentError
 from .dialects import GEMMA_QUOTE, Notation, Tags
 from .patterns import literal, regex
 from .shapes import Shape, Shapes
@@ -21,13 +25,24 @@ _PYTHON_STRING = re.compile("|".join(rf"{q}(?:[^{q}\\]|\\.)*+{q}" for q in "'\""
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"} | {c: c for c in "\\'\""}
 _BARE_KEY = re.compile(r"""[^\x00-\x20"'\\:=<>,{}()]+""")
-_LIMITS: dict[str, Callable[[float, float], bool]] = {
+_BRACKETS = {"[": "array", "{": "object"}
+_KINDS = {bool: ["boolean"], int: ["integer", "number"], float: ["number"], type(None): ["null"]}
+_RANGES: dict[str, Callable[[float, float], bool]] = {
     "minimum": operator.ge,
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
-    "multipleOf": lambda value, step: step > 0 and value % step == 0,
+    "multipleOf": lambda value, step: not step or Fraction(str(value)) % Fraction(str(step)) == 0,
 }
+
+
+def _finite(number: str) -> float:
+    """JSON has no infinity, so a number such as `1e999` becomes the largest float."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
+
+
+# `int` refuses `NaN` and `Infinity`, which Python would otherwise take for JSON.
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=int)
 
 
 class IncompleteError(Exception):
@@ -67,7 +82,7 @@ def read(cursor: Cursor, notation: Notation | Tags, tool: Tool) -> dict[str, Any
     """Arguments in tags have no end of their own, so more of them may be still to come."""
     try:
         if isinstance(notation, Tags):
-            return _tagged(cursor, notation, Shapes(tool))
+            return _tagged(cursor, notation, tool)
         if notation is Notation.JSON:
             arguments = _json(cursor)
         elif notation is Notation.PYTHON:
@@ -82,7 +97,7 @@ def read(cursor: Cursor, notation: Notation | Tags, tool: Tool) -> dict[str, Any
 
 
 def _json(cursor: Cursor) -> Any:
-    value, cursor.position = json.JSONDecoder().raw_decode(cursor.text, cursor.position)
+    value, cursor.position = _DECODER.raw_decode(cursor.text, cursor.position)
     return value
 
 
@@ -113,7 +128,7 @@ def _value(cursor: Cursor, strings: re.Pattern[str]) -> Any:
     if word := cursor.take(_WORD):
         return _WORDS[word[0]]
     if number := cursor.take(_NUMBER):
-        return json.loads(number[0])
+        return _DECODER.decode(number[0])
     if not cursor.text.startswith("[", cursor.position):
         return _members(cursor, "{:}", strings)
     items: list[Any] = []
@@ -130,48 +145,57 @@ def _unquoted(quoted: re.Match[str]) -> str:
     return quoted[1] if quoted.re is _GEMMA_STRING else _ESCAPE.sub(unescaped, quoted[0][1:-1])
 
 
-def _tagged(cursor: Cursor, tags: Tags, shapes: Shapes) -> dict[str, Any]:
+def _tagged(cursor: Cursor, tags: Tags, tool: Tool) -> dict[str, Any]:
+    """The schema that was enforced says where a value ends, and the given one says its type."""
     head = re.compile(regex(tags.head, name="([^<>]+)"))
     arguments: dict[str, Any] = {}
     while match := cursor.take(head):
-        possible = _shapes_of_member(match[1], shapes)
-        kinds = {shape["type"] for shape in possible}
-        first = cursor.text[cursor.position :].lstrip(" \t\r\n")[:1]
-        if {"[": "array", "{": "object"}.get(first) in kinds:
+        key, possible = match[1], _shapes_of_member(match[1], tool)
+        if _starts_container(cursor.text[cursor.position :], possible):
             cursor.take(_BLANK)
-            arguments[match[1]] = _json(cursor)
+            arguments[key] = _json(cursor)
             cursor.need(re.compile(regex(f" {tags.closer}")))
-        else:
-            end = cursor.text.index(tags.closer, cursor.position)
-            text = cursor.text[cursor.position : end].removesuffix(tags.padding)
-            arguments[match[1]], cursor.position = _scalar(text, possible), end + len(tags.closer)
+            continue
+        end = cursor.text.index(tags.closer, cursor.position)
+        text = cursor.text[cursor.position : end].removesuffix(tags.padding)
+        if tool.loosened_from:
+            with contextlib.suppress(ArgumentError):  # The given schema may be malformed.
+                possible = _shapes_of_member(key, tool.loosened_from)
+        arguments[key], cursor.position = _typed(text, possible), end + len(tags.closer)
     return arguments
 
 
-def _shapes_of_member(key: str, shapes: Shapes) -> list[Shape]:
-    objects = [own for own in shapes.of(shapes.tool.parameters) if own["type"] == "object"]
+def _shapes_of_member(key: str, tool: Tool) -> list[Shape]:
+    shapes = Shapes(tool)
+    objects = [own for own in shapes.of(tool.parameters) if own["type"] == "object"]
     schemas = [own["properties"][key] for own in objects if key in own.get("properties", ())]
     others = [own.get("additionalProperties") or True for own in objects]
     return [shape for schema in schemas or others for shape in shapes.of(schema)]
 
 
-def _scalar(text: str, possible: list[Shape]) -> Any:
+def _starts_container(text: str, possible: list[Shape]) -> bool:
+    kind = _BRACKETS.get(text.lstrip(" \t\r\n")[:1])
+    return any(shape["type"] == kind for shape in possible)
+
+
+def _typed(text: str, possible: list[Shape]) -> Any:
     """Only the schema can tell the string "12" from the number."""
     bare = text.strip()
+    if _starts_container(text, possible):
+        with contextlib.suppress(ValueError, RecursionError):
+            return _DECODER.decode(bare)
     if bare not in _WORDS and not _NUMBER.fullmatch(bare):
         return text
-    value = _WORDS[bare] if bare in _WORDS else json.loads(bare)
+    value = _WORDS[bare] if bare in _WORDS else _DECODER.decode(bare)
     may_be_text = any(
         own["type"] == "string" and own.get("const", text) == text for own in possible
     )
     return text if may_be_text and not any(_fits(value, own) for own in possible) else value
 
 
-def _fits(value: bool | float | None, shape: Shape) -> bool:
-    kinds = {bool: ["boolean"], int: ["integer", "number"], float: ["number"]}
-    if shape["type"] not in kinds.get(type(value), ["null"]) or shape.get("const", value) != value:
+def _fits(value: Any, shape: Shape) -> bool:
+    """Whether a number, a boolean or null has the `shape`."""
+    if shape["type"] not in _KINDS[type(value)] or shape.get("const", value) != value:
         return False
-    if value is None or isinstance(value, bool):
-        return True
-    limits = {key: shape[key] for key in _LIMITS if type(shape.get(key)) in (int, float)}
-    return all(_LIMITS[key](value, limit) for key, limit in limits.items())
+    limits = [key for key in _RANGES if type(shape.get(key)) in (int, float)]
+    return type(value) not in (int, float) or all(_RANGES[key](value, shape[key]) for key in limits)

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from .._results import ToolCall
 from . import arguments
 from .arguments import Cursor, IncompleteError
-from .dialects import Dialect
-from .patterns import either, regex
+from .dialects import Dialect, Notation, Tags
+from .patterns import either, literal, regex
 from .tools import Tool
 
 # Every dialect ends a call with one of these, so other text cannot complete one.
 _LAST_CHARACTERS = re.compile(r"[}\]>,]")
+# No ending of a call is longer than this, with its white space.
+_MOST_ENDING_CHARACTERS = 400
 
 
 class CallReader:
@@ -26,16 +28,21 @@ class CallReader:
         ]
         self._between = re.compile(regex(*dialect.betweens) if dialect.betweens else "(?!)")
         self._ending = re.compile(regex(*dialect.closings, *dialect.betweens))
+        bracket = ")" if dialect.arguments is Notation.PYTHON else "}"
+        end_of_arguments = "" if isinstance(dialect.arguments, Tags) else literal(bracket)
+        self._possible_end = re.compile(end_of_arguments + self._ending.pattern)
         self._before_head = re.compile(regex(dialect.lead))
         self._unread = ""
 
     def feed(self, text: str) -> list[ToolCall]:
-        """The calls that `text` completes."""
+        """The calls that `text` completes. A call is parsed only where it could have ended."""
+        tail = max(len(self._unread) - _MOST_ENDING_CHARACTERS, 0)
         self._unread += text
-        calls = []
-        with contextlib.suppress(IncompleteError):
-            while _LAST_CHARACTERS.search(text):
-                calls.append(self._next_call())
+        calls: list[ToolCall] = []
+        if _LAST_CHARACTERS.search(text) and self._possible_end.search(self._unread, tail):
+            with contextlib.suppress(IncompleteError):
+                while True:
+                    calls.append(self._next_call())
         return calls
 
     def _next_call(self) -> ToolCall:

@@ -5,7 +5,7 @@ from enum import Enum
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningMarkers:
     """The markers around a reply's reasoning."""
 
     opener: str
@@ -17,11 +17,11 @@ class Thinking:
 HARMONY_TURN, HARMONY_BODY, HARMONY_END = "<|start|>assistant", "<|message|>", "<|end|>"
 HARMONY_FINAL = f"<|channel|>final{HARMONY_BODY}"
 _ANALYSIS = f"<|channel|>analysis{HARMONY_BODY}"
-HARMONY_THINKING = Thinking(_ANALYSIS, HARMONY_END, _ANALYSIS + HARMONY_END + HARMONY_TURN)
+HARMONY_THINKING = ReasoningMarkers(_ANALYSIS, HARMONY_END, _ANALYSIS + HARMONY_END + HARMONY_TURN)
 THINKING = (
-    Thinking("<think>", "</think>", "<think>\n\n</think>\n\n"),
-    Thinking("<|channel>thought", "<channel|>", "<|channel>thought\n<channel|>"),
-    Thinking("[THINK]", "[/THINK]", "[THINK][/THINK]"),
+    ReasoningMarkers("<think>", "</think>", "<think>\n\n</think>\n\n"),
+    ReasoningMarkers("<|channel>thought", "<channel|>", "<|channel>thought\n<channel|>"),
+    ReasoningMarkers("[THINK]", "[/THINK]", "[THINK][/THINK]"),
 )
 
 

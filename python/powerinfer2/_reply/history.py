@@ -116,13 +116,24 @@ def _place_prose(message: Json, dialect: Dialect) -> None:
 
 
 def _one_call_each(messages: list[Json]) -> Iterator[Json]:
-    """Gives each later call of a message a message of its own, after the result before it."""
+    """Gives each call a message of its own, just before the result that has its id."""
+    caller: Json = {}  # The first call keeps its message's content and reasoning.
     waiting: list[Json] = []
+
+    def message_for(index: int) -> Json:
+        nonlocal caller
+        message = caller | {"tool_calls": [waiting.pop(index)]}
+        caller = {"role": "assistant", "content": ""}
+        return message
+
     for message in messages:
-        if calls := message.get("tool_calls"):
-            waiting = calls[1:]
-            yield message | {"tool_calls": calls[:1]}
-            continue
-        yield message
         if waiting and message["role"] == "tool":
-            yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]}
+            ids, wanted = [call.get("id") for call in waiting], message.get("tool_call_id")
+            yield message_for(ids.index(wanted) if wanted in ids else 0)
+        else:
+            yield from (message_for(0) for _ in range(len(waiting)))
+        if calls := message.get("tool_calls"):
+            caller, waiting = message, list(calls)
+        else:
+            yield message
+    yield from (message_for(0) for _ in range(len(waiting)))

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import ArgumentError
+from .patterns import regex
 
 # The engine gives the bytes 2 and 3 a meaning: the value begins here, and a stop string applies.
-HANDOVER = r"/\x02/"
+HANDOVER, STOP = r"/\x02/", r"\x03"
 PROSE = r"[^\x02]*"
+PROSE_AFTER_MARKER = rf"[ \t\r\n]*(?:[^ \t\r\n\x02\x03]{PROSE})?"
+"""No stop string applies to the marker, or to the white space after it."""
 VERBATIM = r"[^\x02\x03]"
 """One character of text that no stop string may cut short."""
 
@@ -16,7 +19,10 @@ _MOST_CHARACTERS = 2 << 20
 
 
 class Grammar:
-    """Named rules, and the JSON schemas that they refer to. Equal parts are made only once."""
+    """Named rules, and the JSON schemas that they refer to.
+
+    Equal parts are made only once, since the engine's memory limit counts every byte of the text.
+    """
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -40,19 +46,38 @@ class Grammar:
             self._names[body] = self.define(self.new_name(), options)
         return self._names[body]
 
+    def terminal(self, expression: str) -> str:
+        """Names a regex, or other terminals joined. Only an `expression` may use `&` and `~`."""
+        key = f"terminal {expression}"
+        if key not in self._names:
+            self._names[key] = self.define(self.new_name().upper(), [expression])
+        return self._names[key]
+
+    def markup(self, *patterns: str, name: str = "") -> str:
+        """A terminal for any of the `patterns`. The terminal `name` stands in for `NAME`.
+
+        An empty pattern, by itself, gives an empty text.
+        """
+
+        def joined(pattern: str) -> str:
+            parts = (part and self.terminal(f"/{regex(part)}/") for part in pattern.split("NAME"))
+            return f" {name} ".join(parts)
+
+        expression = " | ".join(map(joined, patterns))
+        return self.terminal(expression) if " " in expression else expression
+
     def lexeme(self, expression: str, *, is_lazy: bool = False) -> str:
-        """One unit for the lexer. Only such an `expression` may use `&` and `~`.
+        """One unit for the lexer, from the `expression` of a terminal.
 
         The lexer takes the longest match and never goes back, but a lazy lexeme ends at once where
         it first matches, and wins over all others.
         """
-        key = f"{is_lazy} {expression}"
-        if key not in self._names:
-            name = self.new_name()
-            terminal = self.define(name.upper(), [expression])
-            self.define(name + "[lazy]" * is_lazy, [terminal])
-            self._names[key] = name
-        return self._names[key]
+        terminal = self.terminal(expression)
+        key = f"lazy {terminal}"
+        if is_lazy and key not in self._names:
+            self._names[key] = self.new_name()
+            self.define(f"{self._names[key]}[lazy]", [terminal])
+        return self._names[key] if is_lazy else terminal
 
     def json(self, schema: Mapping[str, Any]) -> str:
         """A JSON value that keeps to `schema`."""

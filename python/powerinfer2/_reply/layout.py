@@ -1,9 +1,10 @@
 """The parts that one reply can have, which the grammar and the reader must agree on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from .dialects import HARMONY_THINKING, HARMONY_TURN, Dialect, Thinking
+from .dialects import HARMONY_THINKING, HARMONY_TURN, Dialect, ReasoningMarkers
 from .tools import Toolbox
 
 
@@ -20,7 +21,7 @@ class Opening(Enum):
     """In the middle of the content, or of a plain prompt."""
 
 
-def opening_after(prompt_end: str, begun: str, thinking: Thinking | None) -> Opening:
+def opening_after(prompt_end: str, begun: str, thinking: ReasoningMarkers | None) -> Opening:
     """`prompt_end` is the last of what the template wrote, and the reply has `begun` after it."""
     if thinking is None:
         return Opening.CONTINUED if begun else Opening.FREE
@@ -39,7 +40,7 @@ def opening_after(prompt_end: str, begun: str, thinking: Thinking | None) -> Ope
 
 
 @dataclass(frozen=True)
-class Calls:
+class AllowedCalls:
     """The calls that a reply may make, and how it writes them."""
 
     dialect: Dialect
@@ -49,10 +50,11 @@ class Calls:
 @dataclass(frozen=True)
 class Layout:
     opening: Opening = Opening.CONTINUED
-    thinking: Thinking | None = None
-    calls: Calls | None = None
+    thinking: ReasoningMarkers | None = None
+    calls: AllowedCalls | None = None
     has_value: bool = False
     """Whether the content keeps to a schema or a regex."""
+    stop: Sequence[str] = ()
 
     @property
     def is_harmony(self) -> bool:
@@ -72,10 +74,20 @@ class Layout:
         return self.thinking is not None and is_open
 
     @property
+    def may_reason(self) -> bool:
+        return self.may_open_reasoning or self.opening is Opening.REASONING
+
+    @property
+    def stops_at_marker(self) -> bool:
+        """Whether a stop string such as `</think>` is meant to end the reply in its reasoning."""
+        markers = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
+        return any(marker in stop for stop in self.stop for marker in markers)
+
+    @property
     def markup(self) -> list[str]:
         """Texts that between them spell every control token which the reply may need."""
         texts = []
-        if self.thinking and (self.may_open_reasoning or self.opening is Opening.REASONING):
+        if self.thinking and self.may_reason:
             texts += [self.thinking.opener, self.thinking.closer]
         if self.calls:
             texts += self.calls.dialect.markup

@@ -35,7 +35,7 @@ class ReplyReader:
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self._held, self._parts = layout, "", Parts()
-        self._is_last = False
+        self._is_last = self._is_cut_off = False
         self._drops_white = layout.opening is Opening.REASONING
         """Whether the text so far in this part, if any, was white space that follows a marker."""
         self._calls: CallReader | None = None
@@ -49,8 +49,15 @@ class ReplyReader:
         else:
             self._state = self._at_start if layout.may_open_reasoning else self._before_content
 
-    def feed(self, text: str, *, is_last: bool = False) -> Parts:
-        self._held, self._is_last, self._parts = self._held + text, is_last, Parts()
+    @property
+    def is_in_content(self) -> bool:
+        """Whether the reply is outside its reasoning, its headers and its calls."""
+        return self._state in (self._at_start, self._before_content, self._in_content)
+
+    def feed(self, text: str, finish_reason: str | None = None) -> Parts:
+        """The reply's last `text` comes with its `finish_reason`."""
+        self._held, self._parts = self._held + text, Parts()
+        self._is_last, self._is_cut_off = finish_reason is not None, finish_reason != "stop"
         while self._state():
             pass
         return self._parts
@@ -94,7 +101,7 @@ class ReplyReader:
             if any(start.translate(_WITHOUT_WHITE).startswith(squeezed) for start in starts):
                 if not self._is_last:
                     return False
-                if calls.toolbox.is_forced or '"name":"' in squeezed:
+                if calls.toolbox.is_forced or (self._is_cut_off and '"name":"' in squeezed):
                     self._held = ""
         self._state = self._in_content
         return True

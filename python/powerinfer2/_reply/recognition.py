@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .calls import CallReader
-from .dialects import DIALECTS, GRANITE, HARMONY_THINKING, HERMES, LFM, THINKING, Dialect, Thinking
+from .dialects import (
+    DIALECTS,
+    GRANITE,
+    HARMONY_THINKING,
+    HERMES,
+    LFM,
+    THINKING,
+    Dialect,
+    ReasoningMarkers,
+)
 from .patterns import either, regex
 from .tools import Tool
 
@@ -40,13 +49,13 @@ class ToolFormat:
     """False if the template leaves out a message's calls, which then have to go in its content."""
 
 
-def thinking_of(source: str, *, is_harmony: bool) -> Thinking | None:
+def thinking_of(source: str, *, is_harmony: bool) -> ReasoningMarkers | None:
     named = (own for own in THINKING if own.opener in source or own.closer in source)
     return HARMONY_THINKING if is_harmony else next(named, None)
 
 
 def tool_format(
-    render: Render, source: str, added_tokens: Collection[str], thinking: Thinking | None
+    render: Render, source: str, added_tokens: Collection[str], thinking: ReasoningMarkers | None
 ) -> ToolFormat | None:
     """`None` unless the template shows tools, and its own rendering of a call parses back."""
     prompt = render(_ASKING, _VARIABLES)
@@ -78,7 +87,7 @@ def _exchange(count: int) -> list[dict[str, Any]]:
 
 
 def _read_back(
-    rendered: str, opening: str, dialect: Dialect, thinking: Thinking | None
+    rendered: str, opening: str, dialect: Dialect, thinking: ReasoningMarkers | None
 ) -> list[dict[str, Any]]:
     """The calls' arguments, if nothing but the reply's `opening` stands before the calls."""
     bare = regex(*(dialect.lead + head for head in dialect.heads), name=_TOOL.name)

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..errors import ArgumentError
-from .tools import Schema, Tool
+from .tools import BOUNDS, NOTES, Schema, Tool
 
 Shape = dict[str, Any]
 
@@ -18,24 +18,30 @@ _TYPES: dict[type, str] = {
     list: "array",
     dict: "object",
 }
-_KINDS: dict[str, type | tuple[type, ...]] = {
+_KINDS: dict[str, type] = {
     **dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "required", "prefixItems"), list),
-    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
     **dict.fromkeys(("$ref", "pattern", "format"), str),
-    "type": (str, list),
     "properties": dict,
 }
 # Keywords that say nothing about which values are valid.
-_NOTES = frozenset(
-    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-    | {"$schema", "$id", "$comment", "$defs", "definitions", "discriminator"}
-)
+_IGNORED = NOTES | {"$schema", "$id", "$defs", "definitions", "discriminator"}
+# Keywords that can apply to a value of any type, and that no grammar follows.
+_UNENFORCED = ("not", "if", "$dynamicRef", "$recursiveRef")
 _MOST_STEPS = 20_000
 _MOST_DEPTH = 64
 
 
 def refusal(tool: Tool, why: str) -> ArgumentError:
     return ArgumentError(f"`tools` cannot be enforced: {tool.name!r} {why}; simplify it")
+
+
+def is_malformed(keyword: str, value: object) -> bool:
+    if keyword in BOUNDS:
+        return type(value) is not int or value < 0
+    if keyword == "type":
+        kinds = value if isinstance(value, list) else [value]
+        return any(kind not in _TYPES.values() for kind in kinds)
+    return not isinstance(value, _KINDS.get(keyword, object))
 
 
 class Shapes:
@@ -78,16 +84,16 @@ class Shapes:
             return {}
         if not isinstance(schema, Mapping):
             raise refusal(self.tool, "has a schema that is not an object")
-        for key, kind in _KINDS.items():
-            if key in schema and not isinstance(schema[key], kind):
-                raise refusal(self.tool, f"has a malformed `{key}`")
-        return {key: value for key, value in schema.items() if key not in _NOTES}
+        for key, value in schema.items():
+            if is_malformed(key, value):
+                raise refusal(self.tool, f"has a malformed `{key}`, {str(value)[:40]!r}")
+            if key in _UNENFORCED:
+                self.give_up_on(f"`{key}`")
+        return {key: value for key, value in schema.items() if key not in _IGNORED}
 
     def _typed(self, own: Shape) -> Iterator[Shape]:
         given = own.get("type", [kind for kind in _TYPES.values() if kind != "integer"])
         kinds = [given] if isinstance(given, str) else given
-        if unknown := [kind for kind in kinds if kind not in _TYPES.values()]:
-            raise refusal(self.tool, f"has the unknown type {str(unknown[0])[:40]!r}")
         if "const" not in own and "enum" not in own:
             yield from (own | {"type": kind} for kind in kinds)
             return
@@ -130,5 +136,6 @@ def _constant(kind: str, value: Any) -> Shape:
         return {"type": kind, "prefixItems": items, "minItems": len(items), "items": False}
     if kind == "object":
         members = {key: {"const": item} for key, item in value.items()}
-        return {"type": kind, "properties": members, "required": list(members)}
+        closed = {"required": list(members), "additionalProperties": False}
+        return {"type": kind, "properties": members, **closed}
     return {"type": kind, "const": value}

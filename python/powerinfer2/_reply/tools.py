@@ -1,8 +1,8 @@
 """The tools that a reply may call, from the options that give them."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import ArgumentError
@@ -12,6 +12,21 @@ Schema = Mapping[str, Any] | bool
 _MOST_TOOLS = 256
 _MOST_NAME_CHARACTERS = 128
 _MOST_CHARACTERS = 1 << 20
+# The grammar counts up to a bound with a state for each step, and runs out of them in mid-call.
+_MOST_BOUND = 2000
+BOUNDS = ("minLength", "maxLength", "minItems", "maxItems")
+NOTES = frozenset(
+    {"title", "description", "default", "examples"}
+    | {"deprecated", "readOnly", "writeOnly", "$comment"}
+)
+"""Keywords that are only for a reader."""
+# The keywords that hold a schema or a list of them, and the ones that hold schemas by name.
+_INNER = frozenset(
+    {"allOf", "anyOf", "oneOf", "items", "prefixItems"}
+    | {"additionalItems", "additionalProperties", "propertyNames"}
+)
+_NAMED_INNER = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+_MOST_EDITED_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,8 @@ class Tool:
     """The schema of the arguments, which says whether others than the named ones are allowed."""
     is_strict: bool
     """Whether a schema that cannot be enforced in full is an error."""
+    loosened_from: "Tool | None" = None
+    """The tool as it was given, if its `parameters` had to be loosened."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +45,6 @@ class Toolbox:
     tools: Sequence[Tool]
     is_forced: bool
     is_parallel: bool
-
-    def loosened(self) -> "Toolbox":
-        """Of a tool that is not strict, it keeps only the arguments' names and outermost types."""
-        return replace(self, tools=[own if own.is_strict else _loose(own) for own in self.tools])
 
 
 def toolbox(
@@ -63,7 +76,9 @@ def _check_size(tools: Sequence[Mapping[str, Any]]) -> None:
     """A dict whose parts are shared can spell out to any size."""
     size = 0
     try:
-        for part in json.JSONEncoder(allow_nan=False, default=_as_dict).iterencode(tools):
+        encoder = json.JSONEncoder(allow_nan=False, ensure_ascii=False, default=_as_dict)
+        for part in encoder.iterencode(tools):
+            part.encode()  # A lone surrogate fails here.
             if (size := size + len(part)) > _MOST_CHARACTERS:
                 break
     except (TypeError, ValueError, RecursionError) as error:
@@ -100,21 +115,33 @@ def _tool(path: str, given: Mapping[str, Any], is_forced: bool) -> Tool:
         parameters = misplaced
     plain = json.loads(json.dumps(parameters, default=_as_dict))
     closed = {"additionalProperties": False} if "properties" in plain or not plain else {}
-    return Tool(name, {"type": "object", **closed, **plain}, bool(function.get("strict")))
+    is_strict = bool(function.get("strict"))
+
+    def what_is_enforced(schema: dict[str, Any]) -> dict[str, Any]:
+        """Without their notes, the schemas of many arguments are equal, and share a rule."""
+        bounds = () if is_strict else BOUNDS
+        large = [
+            own for own in bounds if type(schema.get(own)) is int and schema[own] > _MOST_BOUND
+        ]
+        return {key: item for key, item in schema.items() if key not in NOTES and key not in large}
+
+    return Tool(name, edited({"type": "object", **closed, **plain}, what_is_enforced), is_strict)
 
 
-def _loose(tool: Tool) -> Tool:
-    def outermost(schema: object) -> Schema:
-        kind = schema.get("type") if isinstance(schema, Mapping) else None
-        known = ("string", "number", "integer", "boolean", "array", "object")
-        return {"type": kind} if kind in known else True
+def edited(
+    schema: Mapping[str, Any], edit: Callable[[dict[str, Any]], dict[str, Any]], depth: int = 0
+) -> dict[str, Any]:
+    """A copy of `schema`, in which it and each schema inside it have been through `edit`."""
 
-    named, required = tool.parameters.get("properties"), tool.parameters.get("required")
-    named = named if isinstance(named, Mapping) else {}
-    parameters = {
-        "type": "object",
-        "properties": {name: outermost(schema) for name, schema in named.items()},
-        "required": [name for name in named if isinstance(required, list) and name in required],
-        "additionalProperties": not named,
-    }
-    return replace(tool, parameters=parameters)
+    def inner(value: object) -> object:
+        if isinstance(value, dict) and depth < _MOST_EDITED_DEPTH:
+            return edited(value, edit, depth + 1)
+        return value
+
+    result = edit(dict(schema))
+    for key, value in result.items():
+        if key in _NAMED_INNER and isinstance(value, dict):
+            result[key] = {name: inner(own) for name, own in value.items()}
+        elif key in _INNER:
+            result[key] = [*map(inner, value)] if isinstance(value, list) else inner(value)
+    return result
