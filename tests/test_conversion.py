@@ -60,7 +60,7 @@ def test_only_the_shards_in_the_index_are_read(folder, tiny_file):
     [
         ({"model_type": "mamba"}, "mamba"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "longrope"}}, "original_max_position_embeddings"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"model_type": None, "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"model_type": None}, "lacks both `model_type` and `architectures`"),

@@ -300,7 +300,7 @@ def test_parts_and_a_file_that_changes(tmp_path, tiny_file):
         ({"llama.attention.head_count": [6, 4]}, "differs between layers"),
         ({"llama.feed_forward_length": 201}, "its metadata implies"),
         ({"llama.rope.dimension_count": 10}, "only a part"),
-        ({"llama.rope.scaling.type": "longrope"}, "longrope"),
+        ({"llama.rope.scaling.type": "longrope"}, "original_max_position_embeddings"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(tmp_path, metadata, complaint):

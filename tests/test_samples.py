@@ -81,8 +81,7 @@ def test_samples_share_the_prompt_and_the_reads(tmp_path, least_memory):
 
 
 def test_limits(model):
-    with pytest.raises(powerinfer2.ArgumentError, match="`stop`"):
-        model.generate("the", json_schema=SCHEMA, stop="}")
+    assert model.generate("the", json_schema=SCHEMA, stop="}").text.endswith("}")
     assert [answer.tokens for answer in model.sample("the", 3, max_tokens=0)] == [[], [], []]
     for n in (0, 129):
         with pytest.raises(powerinfer2.ArgumentError, match="`n`"):

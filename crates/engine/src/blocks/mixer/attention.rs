@@ -119,7 +119,7 @@ impl Attention {
             row.iter_mut().take(gates).for_each(|value| *value = value.clamp(-limit, limit));
         }
         if options.gated {
-            pass.kernels.sigmoid(&mut row[gates..][..heads.query_values()], 1.0);
+            pass.kernels.sigmoid(&mut row[gates..][..padded(heads.query_values())], 1.0);
         }
     }
 
