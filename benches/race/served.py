@@ -35,7 +35,8 @@ def serving(model: Path, flags: list[str], mib: int | None, deadline: float) -> 
         # `cap.run` returns only at the end, so a shell reports on the server through files.
         script = '"$@" 2>"$0/log" & echo $! >"$0/pid"; wait $!; echo $? >"$0/status"'
         command = ["sh", "-c", script, folder]
-        command += [sys.executable, "-m", "powerinfer2", "serve", str(model), "--port", "0", *flags]
+        command += [sys.executable, "-m", "powerinfer2", "serve", str(model), "--port", "0"]
+        command += ["--quiet", *flags]
         running = thread.submit(cap.run, command, "", mib)
         try:
             while not (found := re.search(r"Serving .*:(\d+)/v1", log.read_text())):

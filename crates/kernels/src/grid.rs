@@ -4,19 +4,31 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 
+const CACHE_LINE: usize = 64;
+
 /// One row per token. Rows are a little longer than their width, because at a power-of-two
 /// stride the same column of every row would compete for one cache set.
 pub struct Grid<T> {
     cells: Vec<T>,
+    /// The index in `cells` of the first row. For floats it starts a cache line, so that no vector
+    /// lies in two lines, and no two stripes share one.
+    first: usize,
     width: usize,
     stride: usize,
 }
 
 impl<T: Copy + Default + Send> Grid<T> {
+    const PER_CACHE_LINE: usize =
+        if size_of::<T>() < CACHE_LINE { CACHE_LINE / size_of::<T>() } else { 1 };
+
     /// A grid of zeros.
     pub fn new(rows: usize, width: usize) -> Self {
         let stride = Self::stride(width);
-        Self { cells: vec![T::default(); rows * stride], width, stride }
+        let spare = Self::PER_CACHE_LINE - 1;
+        let mut cells = vec![T::default(); rows * stride + spare];
+        let first = cells.as_ptr().align_offset(CACHE_LINE).min(spare);
+        cells.truncate(first + rows * stride);
+        Self { cells, first, width, stride }
     }
 
     /// The memory that such a grid takes.
@@ -25,8 +37,7 @@ impl<T: Copy + Default + Send> Grid<T> {
     }
 
     fn stride(width: usize) -> usize {
-        let per_cache_line = (64 / size_of::<T>()).max(1);
-        (width.div_ceil(per_cache_line) | 1) * per_cache_line
+        (width.div_ceil(Self::PER_CACHE_LINE) | 1) * Self::PER_CACHE_LINE
     }
 
     /// The number of columns.
@@ -36,18 +47,20 @@ impl<T: Copy + Default + Send> Grid<T> {
 
     /// One row.
     pub fn row(&self, row: usize) -> &[T] {
-        &self.cells[row * self.stride..][..self.width]
+        &self.cells[self.first + row * self.stride..][..self.width]
     }
 
     /// The rows in `range`.
     pub fn rows_mut(&mut self, range: Range<usize>) -> impl ExactSizeIterator<Item = &mut [T]> {
-        let cells = &mut self.cells[range.start * self.stride..range.end * self.stride];
+        let cells =
+            &mut self.cells[self.first..][range.start * self.stride..range.end * self.stride];
         cells.chunks_exact_mut(self.stride).map(|row| &mut row[..self.width])
     }
 
     /// Overwrites row `to` with row `from`.
     pub fn copy_row(&mut self, from: usize, to: usize) {
-        self.cells.copy_within(from * self.stride..(from + 1) * self.stride, to * self.stride);
+        self.cells[self.first..]
+            .copy_within(from * self.stride..(from + 1) * self.stride, to * self.stride);
     }
 
     /// Cuts the first `columns` columns into stripes of at most `width`.
@@ -78,8 +91,8 @@ impl<T: Copy + Default + Send> Grid<T> {
 
     fn whole(&mut self) -> Stripe<'_, T> {
         let (rows, columns, stride) =
-            (0..self.cells.len() / self.stride, 0..self.width, self.stride);
-        let base = NonNull::from(self.cells.as_mut_slice()).cast();
+            (0..(self.cells.len() - self.first) / self.stride, 0..self.width, self.stride);
+        let base = NonNull::from(&mut self.cells[self.first..]).cast();
         Stripe { base, rows, stride, columns, grid: PhantomData }
     }
 }
@@ -121,5 +134,17 @@ impl<T> Stripe<'_, T> {
             let start = self.base.add(row * self.stride + self.columns.start);
             std::slice::from_raw_parts_mut(start.as_ptr(), self.columns.len())
         }
+    }
+}
+
+/// Starts to load the cache line of `value`, for a loop that is about to add to it.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch changes nothing.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
     }
 }

@@ -28,7 +28,7 @@ pub use attention::{KvTile, MAX_QUERIES, Queries, TILE_POSITIONS};
 pub use blocks::{BLOCK, LANES, SUPERBLOCK, padded};
 pub use dispatch::Kernels;
 pub use formats::{Encoding, Factor, NARROW_LIMIT, RowBlock, ScaleLayout, Table};
-pub use grid::{Grid, Stripe};
+pub use grid::{Grid, Stripe, prefetch};
 pub use half::f16;
 pub use heads::{inverse_rms, normalize_heads, rotate};
 pub use latent::LatentTile;

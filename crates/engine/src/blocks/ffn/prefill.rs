@@ -1,7 +1,7 @@
 //! The FFN for many rows. Clusters go by in waves, in their stored order, while the reads for the
 //! following waves and the next layer are in flight. Each weight is read once for the batch.
 
-use kernels::{Activation, BLOCK, Grid, LANES, MAX_INPUTS, MAX_ROWS};
+use kernels::{Activation, BLOCK, Grid, LANES, MAX_INPUTS, MAX_ROWS, prefetch};
 use platform::Team;
 
 use super::neurons::{Neurons, all_of, count_nonzero};
@@ -129,7 +129,10 @@ impl Prefill<'_> {
                     |visit, column, &outputs| {
                         // `outputs` is a copy, which cannot alias the stripe, so this vectorizes.
                         let (row, weight) = (routes[visit].sum_row(), routes[visit].weight);
-                        add_weighted(&mut stripe.row(row)[column..][..LANES], weight, &outputs);
+                        let (sums, later) = stripe.row(row)[column..].split_at_mut(LANES);
+                        // The next panel's sums arrive while its products are computed.
+                        later.first().into_iter().for_each(prefetch);
+                        add_weighted(sums, weight, &outputs);
                     },
                 );
             }
