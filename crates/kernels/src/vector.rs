@@ -9,14 +9,13 @@ use crate::blocks::LANES;
 use crate::isa::Isa;
 
 /// Folds the lanes in a fixed tree, so that the result does not depend on the register width.
+/// The levels are written out, because the compiler may leave a loop over them scalar.
 #[inline(always)]
-pub(crate) fn reduce(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for width in [8, 4, 2, 1] {
-        for i in 0..width {
-            lanes[i] = combine(lanes[i], lanes[i + width]);
-        }
-    }
-    lanes[0]
+pub(crate) fn reduce(lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let eight = eight!(|i| combine(lanes[i], lanes[i + 8]));
+    let four = unrolled!(i, combine(eight[i], eight[i + 4]), 0 1 2 3);
+    let two = two!(|i| combine(four[i], four[i + 2]));
+    combine(two[0], two[1])
 }
 
 #[inline(always)]
