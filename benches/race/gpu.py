@@ -12,18 +12,15 @@ import models
 import numpy as np
 import publish
 from models import HOME, SUBJECTS, Subject
-from synthetic import Synthetic
 
 import powerinfer2
 
 CONTEXT = 512
 AMPLE = 1 << 40
 ONLY_FFN: dict[str, Any] = {"attention": (), "predictors": (), "head": False}
-SMALL_SPARSE = Subject("synthetic-small", Synthetic(hidden=1024, layers=16), None)
 # The model, and its `sparsity`.
 CANDIDATES: dict[str, tuple[Subject, float | None]] = {
     **{name: (subject, None) for name, subject in SUBJECTS.items()},
-    SMALL_SPARSE.name: (SMALL_SPARSE, None),
     "small-thresholded": (SUBJECTS["small"], 0.5),
 }
 
@@ -125,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument(
-        "--models", nargs="+", choices=CANDIDATES, default=["small", SMALL_SPARSE.name]
+        "--models", nargs="+", choices=CANDIDATES, default=["small", "synthetic-small"]
     )
     parser.add_argument("--tokens", type=int, default=64, help="those compared, or generated")
     parser.add_argument("--gpu-memory", nargs="+", metavar="SIZE", help="the sizes to time")

@@ -63,6 +63,7 @@ _ALL = [
     Subject("moe", "ibm-granite/granite-3.1-1b-a400m-instruct", 400),
     Subject("dense", "HuggingFaceTB/SmolLM2-1.7B-Instruct", 768),
     Subject("synthetic", Synthetic(), 2600),
+    Subject("synthetic-small", Synthetic(hidden=1024, layers=16), None),
     Subject("synthetic-moe", Synthetic(hidden=2048, layers=16, experts=8), 1459),
 ]
 SUBJECTS = {subject.name: subject for subject in _ALL}
