@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parents[1] / "race"))
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "race"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 import publish
 import recipes
 from models import HOME, SUBJECTS
@@ -25,7 +25,7 @@ from served import serving
 
 import powerinfer2
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 CLIENTS_HOME = HOME / "clients"
 PACKAGES = [
     *("openai", "anthropic", "openai-agents", "pydantic-ai-slim[openai]"),

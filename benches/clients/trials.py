@@ -18,7 +18,7 @@ from typing import Any
 
 import streaming
 
-PAGE = Path(__file__).parents[2] / "docs/clients.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs/clients.md"
 # A small model may call a tool for ever, and some clients would let it.
 TRIAL_SECONDS = 40
 
