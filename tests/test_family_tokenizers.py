@@ -6,24 +6,11 @@ import json
 import checkpoints
 import gguf_files
 import pytest
-from test_imported_text import write_with_every_word
+from test_imported_text import WORDS
 from test_text import AWKWARD, long_texts
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 import powerinfer2
-
-# One text, with a bar wherever llama.cpp cuts it.
-WORDS = {
-    "qwen35": "WE|'LL| aBe\u0301c|'s| |1|2|3|4|!!|\u0301| नमस्ते|;\n|/Éa| | x",
-    "gpt-4o": "WE'LL| a|Be\u0301c's| |123|4|!!\u0301| नमस्ते|;\n/|Éa| | x",
-}
-
-
-@pytest.mark.parametrize("name", WORDS)
-def test_a_gguf_file_cuts_words_as_llama_cpp_does(tmp_path, name):
-    text = WORDS[name].replace("|", "")
-    model = powerinfer2.load(write_with_every_word(tmp_path / "a.gguf", name, text), weights="q8")
-    assert "|".join(model.detokenize([id_]) for id_ in model.tokenize(text)) == WORDS[name]
 
 
 def write_gemma(path):

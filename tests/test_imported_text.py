@@ -182,12 +182,14 @@ def write_with_every_word(path, pre_tokenizer, text):
     return gguf_files.write(path, config, metadata=metadata)
 
 
-# One text, with a bar wherever llama.cpp cuts it.
+# For each pre-tokenizer, a text with a bar wherever llama.cpp cuts it.
 WORDS = {
     "deepseek-llm": "It|'|s| |1234| aBc|!/|\n|\n|中文|\u0561|。|$|x|  ",
     "deepseek-coder": "It|'|s| |1|2|3|4| aBc|!/|\n|\n|中文|\u0561|。|$|x|  ",
     "pixtral": "It|'s| |1|2|3|4| a|Bc|!/\n\n|中文\u0561|。$|x|  ",
     "glm4": "It|'s| |123|4| aBc|!/\n\n|中文\u0561|。$|x|  ",
+    "qwen35": "WE|'LL| aBe\u0301c|'s| |1|2|3|4|!!|\u0301| नमस्ते|;\n|/Éa| | x",
+    "gpt-4o": "WE'LL| a|Be\u0301c's| |123|4|!!\u0301| नमस्ते|;\n/|Éa| | x",
 }
 
 

@@ -10,7 +10,7 @@ from .fields import Fields, Json
 from .messages import History
 from .requests import Request, Served
 
-# These concern billing, speed, and the trimming of long conversations.
+# Fields that concern billing, speed, and the trimming of long conversations.
 _IGNORED = (
     *("context_management", "diagnostics", "inference_geo", "speed", "user_profile_id"),
     "workspace_id",
@@ -37,7 +37,7 @@ def read(body: object, served: Served) -> Request:
     # This API continues a last message of the assistant's.
     continues = bool(conversation) and conversation[-1]["role"] == "assistant"
 
-    # Its clients get thinking blocks only if they ask, and so take the first block for the text.
+    # Anthropic's clients expect no thinking unless they ask, and take the first block for the text.
     think = sampling.take_thinking_type(fields)
     think = bool(served.default_think) if think is None else think
     output = fields.take_object("output_config")

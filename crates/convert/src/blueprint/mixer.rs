@@ -46,7 +46,7 @@ pub(crate) struct Latent {
     pub values: Vec<View>,
 }
 
-/// Its weights are `[channels, taps]`.
+/// A causal convolution over each channel, with weights of the shape `[channels, taps]`.
 pub(crate) struct Convolution(pub Affine);
 
 #[derive(Clone, Copy)]

@@ -107,7 +107,7 @@ pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 impl Projection<Vec<Tensor>> {
-    /// The same projection, whose number of matrices is known to be `N`.
+    /// Moves the matrices into an array. The projection must have `N` of them.
     pub fn into_array<const N: usize>(self) -> Projection<[Tensor; N]> {
         let Self { column_scales, matrices, biases } = self;
         Projection { column_scales, matrices: std::array::from_fn(|index| matrices[index]), biases }
