@@ -70,23 +70,43 @@ fn single_rows(criterion: &mut Criterion) {
     }
 }
 
-/// Throughput is in multiply-adds, at 2,048 positions.
+/// Throughput is in multiply-adds, at 2,048 positions. `attention` sweeps one head, which stays in
+/// the CPU's cache. `attention-memory` takes turns among far more heads than any cache holds.
 fn attention(criterion: &mut Criterion) {
-    let (layout, positions) = (KvTile { head_dim: 64 }, 2048);
-    let cache = wave(layout.halves() * positions / TILE_POSITIONS);
-    let cache: Vec<_> = cache.into_iter().map(f16::from_f32).collect();
-    let mut group = criterion.benchmark_group("attention");
-    for count in [1, 4, MAX_QUERIES] {
-        let (queries, visible) = (wave(count * layout.head_dim), vec![positions; count]);
-        let mut out = queries.clone();
-        group.throughput(Throughput::Elements((2 * queries.len() * positions) as u64));
-        for kernels in simd() {
-            group.bench_function(format!("{count}/{}", kernels.name()), |bencher| {
-                let tile = |run| &cache[run * layout.halves()..][..layout.halves()];
-                bencher.iter(|| {
-                    kernels.attend(layout, Queries::plain(&queries, &visible), &tile, &mut out)
-                });
-            });
+    let (head_dim, positions) = (64, 2048);
+    for (name, heads) in [("attention", 1), ("attention-memory", 1024)] {
+        let mut group = criterion.benchmark_group(name);
+        for (label, precision) in [("f16", KvPrecision::F16), ("q8", KvPrecision::Q8)] {
+            let layout = KvTile { head_dim, precision };
+            let mut tile = vec![0; layout.bytes()];
+            for (slot, row) in wave(TILE_POSITIONS * head_dim).chunks(head_dim).enumerate() {
+                Kernels::best().store_kv(layout, &mut tile, slot, row, row);
+            }
+            let cache = tile.repeat(heads * positions / TILE_POSITIONS);
+            for count in [1, 4, MAX_QUERIES] {
+                let (queries, visible) = (wave(count * head_dim), vec![positions; count]);
+                let (mut rows, mut out, mut head) = (queries.clone(), queries.clone(), 0);
+                group.throughput(Throughput::Elements((2 * queries.len() * positions) as u64));
+                for kernels in simd() {
+                    group.bench_function(
+                        format!("{label}/{count}/{}", kernels.name()),
+                        |bencher| {
+                            bencher.iter(|| {
+                                head = (head + 1) % heads;
+                                let tile =
+                                    |run| &cache[(run * heads + head) * tile.len()..][..tile.len()];
+                                rows.copy_from_slice(&queries);
+                                kernels.attend(
+                                    layout,
+                                    Queries::plain(&mut rows, &visible),
+                                    &tile,
+                                    &mut out,
+                                );
+                            });
+                        },
+                    );
+                }
+            }
         }
     }
 }

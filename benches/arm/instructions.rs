@@ -21,9 +21,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let rows: Vec<_> = bytes.chunks(bytes.len() / ROWS).collect();
     let (mut input, mut out) = (vec![Activation::default(); WIDTH / BLOCK], vec![0.5; WIDTH]);
     let spans = [Interleaved::default(); WIDTH / SPAN];
+    let precision = if kernel == "attention_q8" { KvPrecision::Q8 } else { KvPrecision::F16 };
     // A model's head size is not known when the kernels are compiled.
-    let (layout, blocks) = (KvTile { head_dim: black_box(64) }, WIDTH / BLOCK);
-    let tile = vec![f16::ONE; layout.halves()];
+    let (layout, blocks) = (KvTile { head_dim: black_box(64), precision }, WIDTH / BLOCK);
+    let tile = vec![0x3c; layout.bytes()];
 
     let mut run = || match kernel {
         "gemv" | "gemm" => {
@@ -45,8 +46,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             kernels.quantize(black_box(&out), &mut input);
             Ok(blocks)
         }
-        "attention" => {
-            let (queries, visible) = (&[0.1; 4 * 64], &[4 * TILE_POSITIONS; 4]);
+        "attention" | "attention_q8" => {
+            let (queries, visible) = (&mut [0.1; 4 * 64], &[4 * TILE_POSITIONS; 4]);
             kernels.attend(
                 layout,
                 Queries::plain(queries, visible),

@@ -10,6 +10,8 @@ from ._planning.smt import Z3
 __all__ = [
     "AddedToken",
     "Answers",
+    "Automatic",
+    "Budget",
     "Cancellation",
     "ConversionJob",
     "Device",
@@ -169,6 +171,15 @@ class Recall:
     density: Final[float]
 
 @final
+class Automatic:
+    def __new__(cls, *, reserved: int, most: int | None) -> Self: ...
+
+@final
+class Budget:
+    ceiling: Final[int]
+    claimed_bytes: Final[int]
+
+@final
 class LoadOptions:
     def __new__(
         cls,
@@ -176,6 +187,7 @@ class LoadOptions:
         plan: Plan,
         lacks_request_room: bool,
         headroom: int,
+        automatic: Automatic | None,
         mode: str,
         speculate: bool,
         draft: Path | None,
@@ -207,6 +219,9 @@ class Engine:
     def audit(self, ids: Sequence[int]) -> Recall: ...
     def take_trace(self) -> str | None: ...
     def reset(self) -> None: ...
+    def budget(self) -> Budget | None: ...
+    def resize(self, memory: int | None, reserved: int) -> None: ...
+    def resize_automatically(self, automatic: Automatic) -> None: ...
     def panic_in_a_pass(self) -> None: ...
     def wait_for_pass(self) -> None: ...
     def close(self) -> None: ...
@@ -266,6 +281,7 @@ class Header:
     state_bytes: Final[int]
     kv_bytes: Final[int]
     fixed_bytes: Final[int]
+    trunk_bytes: Final[int]
     clusters: Final[int]
     cluster_bytes: Final[int]
     largest_cluster_neurons: Final[int]
@@ -351,6 +367,7 @@ class ModelCosts:
 class MemoryLayout:
     positions: Final[int]
     fixed_weights: Final[int]
+    trunk: Final[int]
     runtime: Final[int]
     draft: Final[int]
     scratch: Final[int]
@@ -361,6 +378,7 @@ class MemoryLayout:
     embeddings: Final[int]
     hot_segment: Final[int]
     unused: Final[int]
+    full_trunk: Final[int]
     full_kv_cache: Final[int]
     full_hot_segment: Final[int]
 

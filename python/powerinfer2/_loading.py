@@ -12,6 +12,7 @@ from ._planning import loading
 from ._planning.limits import Limits, Mode, checked_limits
 from ._planning.plan import BundleReads, Plan
 from ._planning.request import converted_draft
+from ._results import KvPrecision
 from .errors import ArgumentError
 
 
@@ -21,6 +22,7 @@ def load(
     memory: int | str | None = None,
     reserve: int | str = 0,
     context: int | None = None,
+    kv: KvPrecision | None = None,
     threads: int | None = None,
     mode: Mode = "auto",
     weights: Weights | None = "auto",
@@ -43,11 +45,14 @@ def load(
 
     Args:
         memory: A ceiling on all that the model adds to the process, in bytes or as `"400MiB"`.
-            By default, what the system and any cgroup can spare.
+            By default, what the system and any cgroup can spare: the model then shrinks when
+            other programs need the memory, and grows again afterwards. See `Model.resize`.
         reserve: A part of that ceiling to leave to the caller, as far as the model can do without
             it. `Runtime.reserved` says how much that came to.
         context: The most tokens in a prompt and its answer together. By default 4096, or less if
             the model or the memory allows no more.
+        kv: The KV cache's precision. `"q8"` takes about half the memory of `"f16"`, and changes
+            the logits a little. By default `"f16"`, unless `plan` has the other.
         threads: Compute threads. By default, the planner chooses.
         mode: `"exact"` skips nothing that could change the result. `"auto"` may also use a
             model's activation predictors. `"fast"` also prefers experts that are in memory.
@@ -57,7 +62,7 @@ def load(
         draft: A small model with the same tokens, which guesses ahead. It comes out of `memory`.
         speculate: Whether to check guesses, from the draft or from the text so far, where that
             saves time. Outside fast mode, it never changes an answer.
-        plan: A plan, or its file, to follow. It sets `memory`, `context`, `threads`,
+        plan: A plan, or its file, to follow. It sets `memory`, `context`, `kv`, `threads`,
             `gpu_memory` and `bundle_reads`, and `weights` if that is `"auto"` or `None`. By
             default, the fastest within those is made once and remembered.
         gpu_memory: How much of the GPU's memory to fill with the neurons that fire most. It does
@@ -73,6 +78,7 @@ def load(
     limits = checked_limits(
         memory=memory,
         context=context,
+        kv=kv,
         threads=threads,
         mode=mode,
         reader=reader,
@@ -127,6 +133,7 @@ def load_within(
             plan=planned.plan,
             lacks_request_room=given is not None and not given.includes_request_room,
             headroom=planned.headroom,
+            automatic=planned.automatic,
             mode=limits.mode,
             speculate=bool(speculate),
             draft=draft_path,

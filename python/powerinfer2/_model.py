@@ -1,5 +1,6 @@
 """A loaded model."""
 
+import contextlib
 import math
 import os
 import warnings
@@ -13,7 +14,9 @@ from . import _answers, _arguments, _core, _options, _starting
 from ._answers import Chunks
 from ._calls import CallsInProgress
 from ._cancellation import Cancellation, flag_of
+from ._ceiling import Ceiling
 from ._chat import Message, Rendering
+from ._context_advice import offering_q8, q8_offer
 from ._model_file import ModelFile, marking_damage
 from ._options import CheckedOptions, Options
 from ._planning.loading import Planned
@@ -40,9 +43,8 @@ class Model:
     path: Path
     """The `.pi2` file."""
     plan: Plan
-    """How it runs, and how fast that should be."""
-    runtime: Runtime
-    """The memory, context, threads, kernels and reader that it runs with."""
+    """What it was loaded with. The predicted speeds are for `plan.memory`, so they do not hold
+    while a resize has `runtime.memory` elsewhere."""
     chat_template: str | None
     """The Jinja source that `chat` renders."""
     vocabulary_size: int
@@ -53,23 +55,20 @@ class Model:
         info, plan = engine.info, planned.plan
         self.path, self.plan = files[0].path, plan
         self.chat_template, self.vocabulary_size = info.chat_template, info.vocabulary
-        self.runtime = Runtime(
-            memory=plan.memory,
-            context=plan.context,
-            threads=plan.decode_threads,
-            kernels=info.kernels,
-            reader=info.reader,
-            direct_io=info.direct_io,
-            most_memory=info.claimed_bytes,
-            reserved=planned.reserved,
-        )
+        self._ceiling = Ceiling(engine, planned)
+        self._at_load = self._ceiling.runtime()
         self._files, self._engine, self._process = files, engine, os.getpid()
         self._calls = CallsInProgress()
         self._encoder_if_open: PromptEncoder | None = PromptEncoder(
-            engine.tokenizer(), info, plan.context
+            engine.tokenizer(), info, self._at_load
         )
         for notice in _notices(self.path, planned, info):
             warnings.warn(notice, PowerInferWarning, stacklevel=4)
+
+    @property
+    def runtime(self) -> Runtime:
+        """The memory, context, threads, kernels and reader that it runs with now."""
+        return self._ceiling.runtime()
 
     @property
     def tool_format(self) -> str | None:
@@ -170,7 +169,7 @@ class Model:
             self._encoder.continuation(f"continuations[{index}]", continuation)
             for index, continuation in enumerate(_items("continuations", continuations))
         ]
-        with self._calls.counted(), marking_damage(self._files):
+        with self._calls.counted(), self._advising():
             scores = self._engine.score(prompt_ids, continuation_ids, flag)
         if scores is None:
             raise CancelledError("`score` was cancelled before it had finished")
@@ -186,7 +185,7 @@ class Model:
         given = _options.checked({"cancellation": cancellation}).cancellation
         flag, top = flag_of(given) or _core.Cancellation(), _arguments.integer("top", top)
         ids = self._encoder.prompt(prompt, Rendering()).ids
-        with self._calls.counted(), marking_damage(self._files):
+        with self._calls.counted(), self._advising():
             found = self._engine.likelihoods(ids, top, flag)
         if found is None:
             raise CancelledError("`prompt_logprobs` was cancelled before it had finished")
@@ -248,7 +247,7 @@ class Model:
         import numpy as np  # Generating does without its memory and its threads.
 
         checked = _arguments.token_ids(ids, self.vocabulary_size)
-        with marking_damage(self._files):
+        with self._advising():
             rows = self._engine.logits(checked, bool(stepwise))
         return np.frombuffer(rows, np.float32).reshape(len(checked), self.vocabulary_size)
 
@@ -257,7 +256,7 @@ class Model:
         checked = _arguments.token_ids(ids, self.vocabulary_size)
         if len(checked) < 2:
             raise ArgumentError(f"`ids` has {len(checked)} tokens, but needs at least 2")
-        with marking_damage(self._files):
+        with self._advising():
             mean = self._engine.surprisal(checked, bool(stepwise)) / (len(checked) - 1)
         return math.inf if mean > 700 else math.exp(mean)
 
@@ -266,7 +265,7 @@ class Model:
         checked = _arguments.token_ids(ids, self.vocabulary_size)
         if not checked:
             raise ArgumentError("`ids` is empty, but needs at least 1 token")
-        with marking_damage(self._files):
+        with self._advising():
             audit = self._engine.audit(checked)
         return PredictorAudit(recall=audit.recall, density=audit.density)
 
@@ -275,6 +274,20 @@ class Model:
         if (trace := self._engine.take_trace()) is None:
             raise ArgumentError("this model records no trace; load it with `trace=True`")
         return trace
+
+    def resize(self, memory: int | str | None) -> None:
+        """Moves the memory ceiling. Outside fast mode, no answer changes; nor does the context.
+
+        It waits for the running pass, and any thread can call it while answers stream. A ceiling
+        that is too small raises `BudgetError`, and changes nothing.
+
+        Args:
+            memory: As for `load`: bytes or a text such as `"400MiB"`, which covers `reserve` too.
+                With `None`, the ceiling follows what the system can spare from now on.
+        """
+        checked = None if memory is None else _arguments.size("memory", memory)
+        with marking_damage(self._files):
+            self._ceiling.move(checked)
 
     def reset(self) -> None:
         """Forgets the finished conversations in memory, which later calls could have reused."""
@@ -311,6 +324,12 @@ class Model:
             raise StateError("the model is closed; load it again")
         return encoder
 
+    @contextlib.contextmanager
+    def _advising(self) -> Iterator[None]:
+        """Adds the way out to errors about a damaged file, or about a context that has shrunk."""
+        with marking_damage(self._files), offering_q8(self._at_load):
+            yield
+
     def _encode_each(self, batch: Sequence[object], options: CheckedOptions) -> Iterator[Prompt]:
         for index, given in enumerate(batch):
             try:
@@ -336,7 +355,8 @@ class Model:
     def _start(self, prompts: Sequence[Prompt], n: int, options: CheckedOptions) -> Chunks:
         """Has the engine check `n` answers to each prompt. Reading the chunks computes them."""
         encoder = self._encoder
-        with encoder.workspace:  # For compiling a grammar, and for probing the template.
+        # The workspace is for compiling a grammar, and for probing the template.
+        with encoder.workspace, offering_q8(self._at_load):
             started = _starting.start(self._engine, encoder.chat, prompts, n, options)
         return _answers.chunks_of(started.answers, started.expected, self._files)
 
@@ -370,6 +390,7 @@ def _notices(path: Path, planned: Planned, info: _core.ModelInfo) -> Iterator[st
         yield (
             f"the context is {plan.context} tokens, because {planned.wanted_context} "
             f"do not fit in {plan.memory >> 20} MiB"
+            f"{q8_offer(plan.kv, plan.context, planned.wanted_context)}"
         )
     if not info.direct_io:
         yield (

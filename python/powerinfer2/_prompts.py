@@ -10,7 +10,9 @@ from typing import cast
 
 from . import _arguments, _core
 from ._chat import ChatFormat, Message, Rendering
+from ._context_advice import offering_q8
 from ._reply.layout import Opening
+from ._results import Runtime
 from .errors import ArgumentError, ContextError, context_overflow
 
 _JUDGED_CHARACTERS = 1 << 19
@@ -43,10 +45,10 @@ def is_conversation(prompt: object) -> bool:
 class PromptEncoder:
     """A model's tokenizer and chat template."""
 
-    def __init__(self, tokenizer: _core.Tokenizer, info: _core.ModelInfo, context: int) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: _core.Tokenizer, info: _core.ModelInfo, runtime: Runtime) -> None:
+        self.tokenizer, self._runtime = tokenizer, runtime
         self.chat = ChatFormat(tokenizer, info.chat_template, info.named_tokens)
-        self._vocabulary_size, self._context = info.vocabulary, context
+        self._vocabulary_size, self._context = info.vocabulary, runtime.context
         # By process id: in a forked child, the parent's lock may be held by a thread that is gone.
         self._locks: dict[int, threading.RLock] = defaultdict(threading.RLock)
 
@@ -57,6 +59,10 @@ class PromptEncoder:
 
     def prompt(self, prompt: object, rendering: Rendering) -> Prompt:
         """The tokens of any kind of prompt, which must fit the context."""
+        with offering_q8(self._runtime):
+            return self._prompt(prompt, rendering)
+
+    def _prompt(self, prompt: object, rendering: Rendering) -> Prompt:
         if is_conversation(prompt):
             with self.workspace:
                 encoded = self.chat.encode(prompt, rendering, self._context)

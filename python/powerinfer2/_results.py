@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled"]
+KvPrecision = Literal["f16", "q8"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +112,7 @@ class Generation:
 
 @dataclass(frozen=True, slots=True)
 class Runtime:
-    """How a model was loaded, with the defaults filled in."""
+    """How a model runs at one moment, with the defaults filled in. A resize changes its sizes."""
 
     memory: int
     """The model's ceiling, in bytes."""
@@ -125,6 +126,10 @@ class Runtime:
     `memory` was not given, the KV cache of further conversations comes on top of it."""
     reserved: int = 0
     """The bytes of `reserve` that the model could do without. They are not part of `memory`."""
+    kv: KvPrecision = "f16"
+    """The KV cache's precision."""
+    wanted_context: int = 0
+    """What `context` would be with enough memory. It is larger only if the default has shrunk."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,22 @@ impl ModelHandle {
         })
     }
 
+    /// Reads from the model without the GIL, and leaves its notices for a later call. `None` if
+    /// the model is closed, or in a forked child.
+    pub fn peek<T: Send>(
+        &self,
+        py: Python,
+        read: impl FnOnce(&Model) -> T + Send,
+    ) -> PyResult<Option<T>> {
+        if self.0.is_forked() {
+            return Ok(None);
+        }
+        detached(py, |_| {
+            let model = lock(&self.0.model).clone();
+            Ok(model.as_deref().map(read))
+        })
+    }
+
     /// Frees the model. It does nothing in a forked child, or a second time.
     pub fn close(&self, py: Python) -> PyResult<()> {
         if self.0.is_forked() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use engine::format::{
-    ActivationFunction, BundleLayout, Cluster, Cold, Embedding, Expert, Ffn, Format, Mixer, Part,
+    ActivationFunction, BundleLayout, Cluster, Cold, Embedding, Expert, Ffn, Format, Mixer,
 };
 use pyo3::prelude::*;
 
@@ -39,12 +39,14 @@ pub struct Header {
     expert_neurons: usize,
     /// The neurons in that layer's shared expert; 0 if it has none.
     shared_neurons: usize,
-    /// The KV cache's growth for each token.
+    /// The KV cache's growth for each token, in f16.
     kv_bytes: usize,
     /// What a sequence's sliding windows and recurrences take besides.
     state_bytes: usize,
-    /// The fixed segment, which is always in memory.
+    /// What is always in memory: norms, routers, predictors and the like.
     fixed_bytes: usize,
+    /// The mixers' matrices and the head, which are the last to leave memory.
+    trunk_bytes: usize,
     clusters: usize,
     /// All clusters together.
     cluster_bytes: usize,
@@ -95,10 +97,8 @@ fn sparsity((layer, ffn): (usize, &Ffn)) -> Option<LayerSparsity> {
 fn layout_bytes(header: &engine::format::Header) -> BTreeMap<String, usize> {
     let (width, mut totals) = (header.architecture.width(), BTreeMap::new());
     let mut add = |format: Format, bytes| *totals.entry(format.0.to_string()).or_default() += bytes;
-    let tables =
-        tables(header).map(|own| own.table).chain(header.positions).chain(header.held_matrices());
-    let parts = header.parts().filter(|part| !matches!(part, Part::Predictors(_)));
-    for matrix in tables.chain(parts.flat_map(|part| header.matrices(part))) {
+    let tables = tables(header).map(|own| own.table).chain(header.positions);
+    for matrix in tables.chain(header.trunk_matrices()) {
         add(matrix.format, matrix.data.bytes);
     }
     for ffn in header.layers.iter().map(|layer| &layer.ffn) {
@@ -183,6 +183,7 @@ impl From<engine::format::Header> for Header {
             kv_bytes: state.per_token,
             state_bytes: state.fixed,
             fixed_bytes: header.fixed_sections(|_| true).iter().map(|own| own.bytes).sum(),
+            trunk_bytes: header.trunk_bytes(),
             clusters: header.clusters().count(),
             cluster_bytes: header.clusters().map(|cluster| cluster.data.bytes).sum(),
             largest_cluster_neurons: largest.map_or(0, |cluster| cluster.neurons),

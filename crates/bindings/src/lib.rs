@@ -4,6 +4,7 @@
 
 mod answer;
 mod boundary;
+mod ceiling;
 mod conversion;
 mod device;
 mod handle;
@@ -33,6 +34,8 @@ mod _core {
     #[pymodule_export]
     use crate::answer::{Answers, Cancellation, Guide, Logprob, Request, Stats, Step};
     use crate::boundary::detached;
+    #[pymodule_export]
+    use crate::ceiling::{Automatic, Budget};
     #[pymodule_export]
     use crate::conversion::{ConversionJob, dequantize, resolve_weights};
     #[pymodule_export]

@@ -9,6 +9,7 @@ use platform::flash::ReaderKind;
 use pyo3::prelude::*;
 
 use crate::boundary::{Caller, detached};
+use crate::ceiling::Automatic;
 use crate::records::extract;
 
 pub fn reader_named(name: &str) -> engine::Result<ReaderKind> {
@@ -48,7 +49,7 @@ pub struct LoadOptions {
 impl LoadOptions {
     #[new]
     #[pyo3(signature = (
-        *, plan, lacks_request_room, headroom, mode, speculate, draft, prompt_cache,
+        *, plan, lacks_request_room, headroom, automatic, mode, speculate, draft, prompt_cache,
         prompt_cache_bytes, usage_file, reader, kernels, trace,
     ))]
     #[expect(clippy::too_many_arguments, reason = "Python passes each by its name")]
@@ -56,6 +57,7 @@ impl LoadOptions {
         plan: &Bound<PyAny>,
         lacks_request_room: bool,
         headroom: usize,
+        automatic: Option<&Automatic>,
         mode: &str,
         speculate: bool,
         draft: Option<PathBuf>,
@@ -72,7 +74,9 @@ impl LoadOptions {
                 memory: Some(plan.memory),
                 lacks_request_room,
                 headroom,
+                automatic: automatic.map(engine::Automatic::from),
                 context: Some(plan.context),
+                kv: plan.kv,
                 schedule: plan.schedule(),
                 offload: plan.gpu.as_ref().map(GpuPlacement::offload).unwrap_or_default(),
                 reader: reader_named(reader)?,
@@ -85,6 +89,7 @@ impl LoadOptions {
                 usage_file,
                 trace,
                 stall_limit: None,
+                memory_probe: Default::default(),
             };
             Ok(Self { options, draft })
         })

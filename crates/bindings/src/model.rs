@@ -10,6 +10,7 @@ use pyo3::types::PyByteArray;
 
 use crate::answer::{Answers, Cancellation, Logprob, Request};
 use crate::boundary::detached;
+use crate::ceiling::{Automatic, Budget};
 use crate::handle::ModelHandle;
 use crate::load_options::LoadOptions;
 use crate::tokenizer::Tokenizer;
@@ -153,6 +154,22 @@ impl Engine {
 
     fn reset(&self, py: Python) -> PyResult<()> {
         self.model.run(py, |model, interrupt| Ok(model.reset(interrupt)?))
+    }
+
+    /// `None` if the model is closed, or in a forked child.
+    fn budget(&self, py: Python) -> PyResult<Option<Budget>> {
+        self.model.peek(py, |model| model.budget().into())
+    }
+
+    /// `memory` covers the caller's `reserved` bytes too. `None` starts automatic resizing.
+    fn resize(&self, py: Python, memory: Option<usize>, reserved: usize) -> PyResult<()> {
+        self.model.run(py, |model, interrupt| Ok(model.resize(memory, reserved, interrupt)?))
+    }
+
+    fn resize_automatically(&self, py: Python, automatic: &Automatic) -> PyResult<()> {
+        self.model.run(py, |model, interrupt| {
+            Ok(model.resize_automatically(automatic.into(), interrupt)?)
+        })
     }
 
     /// Lets a test see what a bug does. No input is known that would cause one.

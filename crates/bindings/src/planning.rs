@@ -22,10 +22,14 @@ fn limits_of(limits: &Bound<PyAny>) -> PyResult<Limits> {
     let bundle_reads: Option<String> = limits.getattr("bundle_reads")?.extract()?;
     let bundle_reads = serde_json::from_value(bundle_reads.into())
         .map_err(|error| Failure::internal(&error.to_string()).into_exception(limits.py()))?;
+    let kv: Option<String> = limits.getattr("kv")?.extract()?;
+    let kv = (kv.as_deref().map(plan::parse_kv).transpose())
+        .map_err(|error| Failure::from(error).into_exception(limits.py()))?;
     Ok(Limits {
         memory: limits.getattr("memory")?.extract()?,
         reserve: limits.getattr("reserve")?.extract()?,
         context: limits.getattr("context")?.extract()?,
+        kv: kv.unwrap_or_default(),
         cores,
         min_speed: limits.getattr("min_speed")?.extract()?,
         threads: limits.getattr("threads")?.extract()?,
@@ -157,6 +161,7 @@ pub struct MemoryLayout {
     /// The tokens that `kv_cache` holds.
     positions: usize,
     fixed_weights: usize,
+    trunk: usize,
     runtime: usize,
     draft: usize,
     scratch: usize,
@@ -167,6 +172,7 @@ pub struct MemoryLayout {
     embeddings: usize,
     hot_segment: usize,
     unused: usize,
+    full_trunk: usize,
     full_kv_cache: usize,
     full_hot_segment: usize,
 }
@@ -189,6 +195,7 @@ impl ModelCosts {
         Ok(MemoryLayout {
             positions,
             fixed_weights: parts.fixed_weights,
+            trunk: parts.trunk,
             runtime: parts.runtime,
             draft: parts.draft,
             scratch: parts.scratch,
@@ -199,6 +206,7 @@ impl ModelCosts {
             embeddings: parts.embeddings,
             hot_segment: parts.hot_segment,
             unused: parts.unused,
+            full_trunk: parts.full_trunk,
             full_kv_cache: parts.full_kv_cache,
             full_hot_segment: parts.full_hot_segment,
         })

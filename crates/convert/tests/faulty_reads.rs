@@ -3,6 +3,7 @@
 mod fairness;
 mod faulty;
 mod interleaving;
+mod pressure;
 mod tiny;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -140,7 +141,7 @@ fn a_panic_in_one_worker_stops_the_others_and_closes_the_model() {
             options.schedule.bundle_reads = bundle_reads;
             let fault = Arc::new(Mutex::new(Fault::None));
             let model = load(tiny.open(), &options, &fault).unwrap();
-            // The first poll comes after the embedding's read, so the panic is inside an FFN.
+            // The first poll comes after the embedding's read, so the panic is inside a layer.
             let mut next_fault = Some(Fault::Panicking);
             let mut interrupt = || {
                 next_fault.take().into_iter().for_each(|next| *fault.lock().unwrap() = next);

@@ -124,7 +124,7 @@ impl Calibration {
             (&FixedSegment::hold(stored.sections)?, &mut ScratchAllocator::real());
         let (layers, rope) =
             (std::slice::from_ref(&stored.layer), &Rope::shared(stored.rope, fixed));
-        let state = StateShape::new(shape, layers, window);
+        let state = StateShape::new(shape, layers, window, kernels::KvPrecision::F16);
         let assembly =
             Assembly { shape, layers, state: &state, rope, context: window, fixed, gpu: None };
         let layer = Layer::new(assembly, 0);
@@ -156,7 +156,7 @@ impl Calibration {
             let workspace =
                 &mut Workspace { batch, stream, mixer: &mut mixer, ffn: &mut ffn, pool };
             let pass = Pass { observer: Some(&observer), ..exact_pass(shape, &workers, rows) };
-            threads.enter(|team| layer.begin(None, team, pass, workspace, None))?;
+            threads.enter(|team| layer.begin(None, team, pass, workspace, interrupt))?;
             for (site, grid) in observer.into_grids() {
                 (0..rows).for_each(|row| see(site, chunk.first_token + row, grid.row(row)));
             }
@@ -282,7 +282,9 @@ impl OpenLayer<'_> {
         let Calibration { shape, chunks, threads, .. } = self.calibration;
         for (chunk, routes) in chunks.iter_mut().zip(&self.routed) {
             let pass = exact_pass(shape, &self.workers, chunk.rows());
-            threads.enter(|team| self.layer.end(team, pass, &mut chunk.stream, routes))?;
+            threads.enter(|team| {
+                self.layer.end(team, pass, &mut chunk.stream, routes, &mut || Ok(()))
+            })?;
             self.layer.scale(pass, &mut chunk.stream);
         }
         Ok(())

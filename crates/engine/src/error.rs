@@ -24,13 +24,23 @@ pub enum Error {
 
     #[error(
         "this model needs at least {} MiB with a context of {context} tokens, but {} {}; {}, or \
-         use a smaller `context` or model",
+         use a smaller `context` or model{}",
         .minimum.div_ceil(1 << 20),
         if *.given { "`memory` is" } else { "the system can spare only" },
         if *.budget < 1 << 20 { format!("{budget} bytes") } else { format!("{} MiB", .budget >> 20) },
-        if *.given { "raise it (as in \"400MiB\")" } else { "free some memory" }
+        if *.given { "raise it (as in \"400MiB\")" } else { "free some memory" },
+        .minimum_with_q8.map_or(String::new(), |bytes| {
+            format!("; with `kv=\"q8\"`, which is lossy, it needs about {} MiB", bytes.div_ceil(1 << 20))
+        })
     )]
-    Budget { budget: usize, minimum: usize, context: usize, given: bool },
+    Budget {
+        budget: usize,
+        minimum: usize,
+        /// `None` unless an 8-bit KV cache would save a good part of `minimum`, or make the model fit.
+        minimum_with_q8: Option<usize>,
+        context: usize,
+        given: bool,
+    },
 
     #[error("{} is not a usable model file: {why}; copy it again, or redo it with `powerinfer2 convert`", .path.display())]
     Damaged { path: PathBuf, why: String },

@@ -9,7 +9,7 @@
 //!   the same layers for the converter.
 //! - `scheduler` chooses each batch and draws from its logits, helped by `speculation` and `reuse`.
 //! - [`memory`] sizes every part and divides the ceiling, and `loading` then allocates them.
-//!   [`work`] tells the planner what a token costs.
+//!   `resizing` moves the ceiling later. [`work`] tells the planner what a token costs.
 //! - [`Model`] lets any number of threads share all that, and [`Generation`] hands out text.
 
 #![forbid(unsafe_code)]
@@ -28,6 +28,8 @@ mod nudges;
 mod offload;
 mod ops;
 mod pipeline;
+mod readers;
+mod resizing;
 mod reuse;
 mod sampling;
 mod scheduler;
@@ -46,12 +48,14 @@ pub mod work;
 
 pub use error::{Error, Interrupt, Result};
 pub use generation::{Generation, Request};
+pub use kernels::KvPrecision;
 pub use loading::{LoadOptions, Mode};
 pub use model::Model;
 pub use nudges::{Bias, Nudges};
 pub use offload::Offload;
 pub use ops::Recall;
 pub use pipeline::BundleReads;
+pub use resizing::Automatic;
 pub use reuse::PromptCacheOptions;
 pub use sampling::{Likelihood, Sampling};
 pub use scheduler::{Cancellation, FinishReason, Stats, Step};

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kernels::Kernels;
-use platform::flash::{Device, Reader, ReaderKind, ReaderOptions};
+use kernels::{Kernels, KvPrecision};
+use platform::MemoryProbe;
+use platform::flash::{Reader, ReaderKind};
 
 use crate::blocks::PanelReader;
 use crate::error::{Interrupt, Result};
@@ -15,13 +16,14 @@ use crate::memory::{
 };
 use crate::offload::{Gpu, Offload};
 use crate::ops::{Batch, FixedSegment, Predictors, Shortcuts};
-use crate::pipeline::{BundleOptions, BundlePipeline, ClusterPipeline, FfnStore};
+use crate::pipeline::{ClusterPipeline, HasRoom, PipelineParts, WeightStore};
+use crate::readers::{Readers, WrapDevice};
+use crate::resizing::{Automatic, FillGuard, Resizer};
 use crate::reuse::{Conversations, PromptCache, PromptCacheOptions};
 use crate::sampling::Sampler;
 use crate::scheduler::{PassPlan, Queue, Scheduler};
-use crate::scratch::ScratchSizes;
 use crate::speculation::{Draft, Speculator};
-use crate::state::{StatePool, StateShape};
+use crate::state::StatePool;
 use crate::text::{Footprint, SchemaCache, Tokenizer};
 use crate::threads::Threads;
 use crate::trace::Trace;
@@ -41,7 +43,7 @@ pub enum Mode {
     Fast,
 }
 
-/// How to load a model. Only `mode` can change its logits, and `offload` their rounding.
+/// How to load a model. Only `mode` and `kv` can change its logits, and `offload` their rounding.
 #[derive(Clone, Default)]
 pub struct LoadOptions {
     /// A ceiling on all that the model and its draft add to the process.
@@ -50,6 +52,12 @@ pub struct LoadOptions {
     pub lacks_request_room: bool,
     /// Bytes beyond `memory` that are free, and that large schemas and further conversations may take.
     pub headroom: usize,
+    /// Has the ceiling follow what the system can spare, from `memory` on.
+    pub automatic: Option<Automatic>,
+    /// Where an automatic ceiling gets the system's figures.
+    pub memory_probe: MemoryProbe,
+    /// The precision of the KV cache.
+    pub kv: KvPrecision,
     /// The most tokens in one sequence.
     pub context: Option<usize>,
     /// The threads, the reads and the segments.
@@ -79,15 +87,12 @@ pub struct LoadOptions {
 /// The parts of a loaded model.
 pub(crate) struct Loaded {
     pub header: Arc<Header>,
-    pub budget: Budget,
+    pub resizer: Resizer,
     pub schemas: SchemaCache,
     /// The name of the device that reads the weights.
     pub reader: &'static str,
     pub scheduler: Scheduler,
 }
-
-/// Puts a device before the real one, as a test that injects faults does.
-pub(crate) type WrapDevice<'a> = dyn Fn(Box<dyn Device>) -> Box<dyn Device> + 'a;
 
 pub(crate) fn load(
     file: ModelFile,
@@ -107,8 +112,9 @@ pub(crate) fn load(
         .map(|draft| outline.of_draft(draft, draft.patiently(interrupt, ModelFile::header)?))
         .transpose()?;
     let (offload, exact, trace) = (&options.offload, options.mode == Mode::Exact, options.trace);
-    let draft = draft_outline.as_ref();
-    let needs = MemoryNeeds::new(&outline, NeedsOptions { threads, exact, trace, offload, draft })?;
+    let (draft, kv) = (draft_outline.as_ref(), options.kv);
+    let needs =
+        MemoryNeeds::new(&outline, NeedsOptions { threads, exact, kv, trace, offload, draft })?;
     let system_spare = needs.beside_gpu(system_spare);
     let ceiling = Ceiling {
         bytes: options.memory.unwrap_or(system_spare),
@@ -119,25 +125,21 @@ pub(crate) fn load(
     };
     let context = needs.context_range(options.context)?.wanted;
     let budget = Budget::divide(&needs, schedule, context, ceiling)?;
-    let (draft_budget, cold, split) = (budget.for_draft(&needs), needs.cold, needs.split);
+    let split = Arc::clone(&needs.split);
     let header = outline.header;
-    let draft = options.draft.as_ref().zip(draft_outline.map(|outline| outline.header));
     let tokenizer =
         Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
     drop(json);
     platform::trim_heap();
-    let mut schemas = SchemaCache::new(budget.request_room);
-    // If the weights will leave no room to index the vocabulary for schemas, it is done now.
-    if budget.request_room < footprint.indexing {
-        schemas.index(tokenizer.vocabulary())?;
-    }
+    let mut schemas = SchemaCache::new(budget.request_room, footprint.indexing);
+    schemas.index_unless_it_fits(budget.request_room, tokenizer.vocabulary())?;
     let prompt_cache = options.prompt_cache.as_ref().map(|cache| {
         // A GPU rounds differently from the CPU, and one GPU from another.
         let adapter = if split.is_empty() { String::new() } else { gpu::Adapter::find()?.name() };
         let device = format!("{adapter} {:?} {:?}", offload.clusters, offload.parts);
-        let ring = StateShape::of(&header, context).window;
+        let ring = needs.state_shape(context).window;
         let is_long = header.has_long_rope(context);
-        let conditions = format!("{device} {:?} {ring:?} {is_long}", offload.expert_usage);
+        let conditions = format!("{device} {:?} {ring:?} {is_long} {kv:?}", offload.expert_usage);
         PromptCache::open(cache, &header, &conditions, interrupt)
     });
     let prompt_cache = prompt_cache.transpose()?;
@@ -146,31 +148,36 @@ pub(crate) fn load(
         (!split.is_empty()).then(|| Gpu::load(&file, &header, split, budget.chunk, interrupt));
     let gpu = gpu.transpose()?;
     let kernels = options.kernels.unwrap_or_else(Kernels::best);
-    let loader = Loader { options, wrap, kernels, trace: options.trace.then(Trace::new) };
-    let bundles = cold.filter(|_| budget.most_cold_pages > 0).map(|shape| {
-        let reader = loader.stream_reader(&file, BUNDLE_TRACK, None)?;
-        let options =
-            BundleOptions { reads: schedule.bundle_reads, request_bytes: schedule.bundle_request };
-        BundlePipeline::new(&file, &header, shape, reader, options, budget.page_shares(), interrupt)
-    });
-    let bundles = bundles.transpose()?;
-    let reader = loader.stream_reader(&file, CLUSTER_TRACK, schedule.cluster_request)?;
+    let readers = Readers {
+        kind: options.reader,
+        stall_limit: options.stall_limit,
+        schedule: schedule.clone(),
+        trace: options.trace.then(Trace::new),
+    };
+    let loader = Loader { readers: &readers, wrap, kernels };
+    let draft = (options.draft.as_ref().zip(budget.for_draft(&needs)).zip(needs.draft.as_deref()))
+        .map(|((file, budget), needs)| -> Result<_> {
+            let (reader, usage) =
+                (readers.single(file, wrap)?, &ExpertUsage::stored(&needs.header));
+            let offload = &Offload::default();
+            let source = WeightSource { file, needs, usage, reader, offload, gpu: None };
+            let transformer = loader.transformer(source, &budget, &mut |_| true, interrupt)?;
+            Ok(Draft::new(Transformer { trace: None, ..transformer }, budget.context, budget.chunk))
+        })
+        .transpose()?;
+
+    let reader = readers.for_clusters(&file, wrap)?;
     let reader_name = reader.name();
     let usage_file = options.usage_file.as_deref();
-    let usage = usage_file
+    let usage = &usage_file
         .map_or_else(|| ExpertUsage::stored(&header), |path| ExpertUsage::recall(&header, path));
-    let tiers = Tiers { reader, bundles, offload, gpu };
-    let mut transformer = loader.transformer(&file, &header, &usage, &budget, tiers, interrupt)?;
+    let source = WeightSource { file: &file, needs: &needs, usage, reader, offload, gpu };
+    let mut guard =
+        FillGuard::new(options.automatic.map(|_| &options.memory_probe), budget.claimed_bytes);
+    let has_room = &mut |bytes| guard.has_room(bytes);
+    let mut transformer = loader.transformer(source, &budget, has_room, interrupt)?;
     transformer.recorder =
         usage_file.and_then(|path| UsageRecorder::new(&header, path, usage.learned_tokens()));
-    let draft = draft.zip(draft_budget).map(|((file, header), budget)| -> Result<_> {
-        let (reader, offload) = (loader.single_reader(file)?, &Offload::default());
-        let tiers = Tiers { reader, bundles: None, offload, gpu: None };
-        let usage = ExpertUsage::stored(&header);
-        let transformer = loader.transformer(file, &header, &usage, &budget, tiers, interrupt)?;
-        Ok(Draft::new(Transformer { trace: None, ..transformer }, budget.context, budget.chunk))
-    });
-    let draft = draft.transpose()?;
 
     let shortcuts = Shortcuts {
         predictors: if budget.predicts { Predictors::Obeyed } else { Predictors::Unused },
@@ -178,7 +185,7 @@ pub(crate) fn load(
     };
     let comfortable_cells =
         transformer.pool.shape.cells_in(budget.cache_pages(), budget.page_bytes);
-    let scheduler = Scheduler {
+    let mut scheduler = Scheduler {
         transformer,
         threads: Threads::new(schedule, &header)?,
         queue: Queue::new(
@@ -196,25 +203,27 @@ pub(crate) fn load(
         plan: PassPlan::new(budget.chunk, !shortcuts.is_exact()),
         passes: 0,
     };
-    Ok(Loaded { header, budget, schemas, reader: reader_name, scheduler })
+    let favours_residents = options.mode == Mode::Fast;
+    let resizer = Resizer::new(needs, readers, budget, favours_residents, &scheduler);
+    if let Some(filled_bytes) = guard.stopped_at() {
+        resizer.settle_for(filled_bytes, &mut scheduler, interrupt)?;
+    }
+    Ok(Loaded { header, resizer, schemas, reader: reader_name, scheduler })
 }
-
-/// The groups of tracks in a trace that the two pipelines' reads go on.
-const CLUSTER_TRACK: usize = 0;
-const BUNDLE_TRACK: usize = 1;
 
 /// What a model and its draft are loaded with.
 struct Loader<'a> {
-    options: &'a LoadOptions,
+    readers: &'a Readers,
     wrap: &'a WrapDevice<'a>,
     kernels: Kernels,
-    trace: Option<Trace>,
 }
 
-/// The ways to one transformer's weights that are not in memory.
-struct Tiers<'a> {
+/// Where one transformer's weights come from.
+struct WeightSource<'a> {
+    file: &'a ModelFile,
+    needs: &'a MemoryNeeds,
+    usage: &'a ExpertUsage,
     reader: Reader,
-    bundles: Option<BundlePipeline>,
     offload: &'a Offload,
     gpu: Option<Gpu>,
 }
@@ -223,65 +232,57 @@ impl Loader<'_> {
     /// Reads the fixed and the hot segment, and allocates the rest.
     fn transformer(
         &self,
-        file: &ModelFile,
-        header: &Header,
-        usage: &ExpertUsage,
+        WeightSource { file, needs, usage, mut reader, offload, gpu }: WeightSource,
         budget: &Budget,
-        Tiers { mut reader, bundles, offload, gpu }: Tiers,
+        has_room: &mut HasRoom,
         interrupt: &mut Interrupt,
     ) -> Result<Transformer> {
-        let mut sections = header.fixed_sections(|part| offload.leaves(part, budget.predicts));
-        sections.extend(budget.holds_embedding.then(|| header.embeddings().data));
-        let fixed = FixedSegment::load(file, &mut reader, &sections, interrupt)?;
-        let state = StateShape::of(header, budget.context);
+        let (&Self { readers, wrap, kernels }, header) = (self, &*needs.header);
+        let sections = header.fixed_sections(|part| offload.leaves(part, budget.predicts));
+        let fixed =
+            FixedSegment::load(file, &mut reader, &sections, needs.trunk.clone(), interrupt)?;
+        let state = needs.state_shape(budget.context);
         let weights = Weights::new(header, budget.context, &state, &fixed, gpu);
-        let embedding_reader = weights.reads_embeddings().then(|| self.single_reader(file));
-        let shares = budget.page_shares();
-        let clusters =
-            ClusterPipeline::load(file, header, usage, reader, shares, offload, interrupt)?;
+
+        let (shares, most_shared_bytes) = (budget.page_shares(), budget.most_shared_bytes(needs));
+        let bundles = (needs.cold.filter(|_| budget.most_cold_pages > 0))
+            .map(|shape| readers.bundle_pipeline(file, header, shape, shares, wrap, interrupt))
+            .transpose()?;
+        let trunk = &needs.trunk;
+        let parts = PipelineParts {
+            file,
+            header,
+            trunk,
+            usage,
+            offload,
+            shares,
+            most_shared_bytes,
+            reader,
+        };
+        let mut store =
+            WeightStore::new(ClusterPipeline::load(parts, has_room, interrupt)?, shares);
+        bundles.into_iter().for_each(|bundles| store.add_bundles(bundles));
+
+        let reader = weights.reads_embeddings().then(|| readers.single(file, wrap)).transpose()?;
+        let mut embedding_reader = reader.map(|reader| PanelReader::new(file, reader));
+        if let Some(reader) = &mut embedding_reader {
+            let table = Some(header.embeddings().data);
+            reader.hold(
+                table.filter(|own| budget.holds_embedding && has_room(own.bytes)),
+                interrupt,
+            )?;
+        }
         Ok(Transformer {
             weights,
-            store: FfnStore::new(clusters, bundles, shares),
-            embedding_reader: embedding_reader
-                .transpose()?
-                .map(|reader| PanelReader::new(file, reader)),
-            pool: StatePool::new(state, budget.most_kv_pages(), budget.page_bytes),
-            scratch: ScratchSizes::of(header)
-                .allocate(budget.chunk, self.options.schedule.threads()),
+            store,
+            embedding_reader,
+            pool: StatePool::new(state, budget.most_kv_pages, budget.page_bytes),
+            scratch: needs.scratch.allocate(budget.chunk, needs.threads),
             batch: Batch::new(budget.chunk, budget.context),
-            kernels: self.kernels,
-            trace: self.trace.clone(),
+            kernels,
+            trace: readers.trace.clone(),
             recorder: None,
             is_mid_pass: false,
         })
-    }
-
-    /// A reader for a pipeline, which has many reads in flight.
-    fn stream_reader(
-        &self,
-        file: &ModelFile,
-        track: usize,
-        request_bytes: Option<usize>,
-    ) -> Result<Reader> {
-        let core = self.options.schedule.io_core;
-        let reader =
-            self.reader(file, ReaderOptions { core, request_bytes, ..Default::default() })?;
-        Ok(match &self.trace {
-            Some(trace) => reader.through(|device| trace.watch(device, track)),
-            None => reader,
-        })
-    }
-
-    /// A reader that has one read in flight at a time.
-    fn single_reader(&self, file: &ModelFile) -> Result<Reader> {
-        self.reader(file, ReaderOptions { one_at_a_time: true, ..Default::default() })
-    }
-
-    fn reader(&self, file: &ModelFile, options: ReaderOptions) -> Result<Reader> {
-        let LoadOptions { reader: kind, stall_limit, ref schedule, .. } = *self.options;
-        let shared_cores = &[&schedule.prefill.cores[..], &schedule.decode.cores].concat();
-        Ok(file
-            .reader(ReaderOptions { kind, shared_cores, stall_limit, ..options })?
-            .through(self.wrap))
     }
 }

@@ -13,6 +13,7 @@ use crate::limits::within;
 use crate::loading::{LoadOptions, Loaded, load};
 use crate::memory::Budget;
 use crate::ops::{Audit, Predictors, Recall, Shortcuts};
+use crate::resizing::{Automatic, CeilingControl, WatchedModel};
 use crate::sampling::{Likelihood, MAX_ALTERNATIVES, log_probability};
 use crate::scheduler::{Cancellation, Goal, Origin, Outbox, Scheduler, Sequence};
 use crate::text::{CompiledSchema, Form, SchemaCache, Tokenizer};
@@ -25,7 +26,7 @@ const SCORES_AT_ONCE: usize = 64;
 /// A model that is ready to run.
 pub struct Model {
     header: Arc<Header>,
-    budget: Budget,
+    ceiling: CeilingControl,
     tokenizer: Arc<Tokenizer>,
     schemas: Mutex<SchemaCache>,
     kernels: Kernels,
@@ -33,10 +34,10 @@ pub struct Model {
     reads_directly: bool,
     uses_gpu: bool,
     trace: Option<Trace>,
-    scheduler: Turns<Scheduler>,
+    scheduler: Arc<Turns<Scheduler>>,
     /// Sequences that the next step adds to the scheduler's queue.
     arrivals: Mutex<Vec<Sequence>>,
-    notices: Mutex<Vec<String>>,
+    notices: Arc<Mutex<Vec<String>>>,
     has_reported_clamping: AtomicBool,
 }
 
@@ -74,23 +75,70 @@ impl Model {
         wrap: &dyn Fn(Box<dyn Device>) -> Box<dyn Device>,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
-        let Loaded { header, budget, schemas, reader, scheduler } =
+        platform::trim_heap();
+        let probe = options.memory_probe.clone();
+        let resident_before = probe.status().map_or(0, |status| status.resident);
+        let Loaded { header, resizer, schemas, reader, scheduler } =
             load(file, options, wrap, interrupt)?;
-        Ok(Self {
+        let Scheduler { tokenizer, transformer, file, .. } = &scheduler;
+        let (tokenizer, trace) = (Arc::clone(tokenizer), transformer.trace.clone());
+        let (kernels, uses_gpu) = (transformer.kernels, transformer.weights.gpu.is_some());
+        let reads_directly = file.flash.is_direct();
+        let (scheduler, notices) = (Arc::new(Turns::new(scheduler)), Arc::default());
+        let this = Self {
             header,
-            budget,
-            tokenizer: Arc::clone(&scheduler.tokenizer),
+            ceiling: CeilingControl::new(WatchedModel {
+                scheduler: Arc::downgrade(&scheduler),
+                resizer: Arc::new(resizer),
+                notices: Arc::clone(&notices),
+                has_told: Arc::default(),
+                probe,
+                resident_before,
+            }),
+            tokenizer,
             schemas: Mutex::new(schemas),
-            kernels: scheduler.transformer.kernels,
+            kernels,
             reader,
-            reads_directly: scheduler.file.flash.is_direct(),
-            uses_gpu: scheduler.transformer.weights.gpu.is_some(),
-            trace: scheduler.transformer.trace.clone(),
-            scheduler: Turns::new(scheduler),
+            reads_directly,
+            uses_gpu,
+            trace,
+            scheduler,
             arrivals: Mutex::default(),
-            notices: Mutex::default(),
+            notices,
             has_reported_clamping: false.into(),
-        })
+        };
+        if let Some(bounds) = options.automatic {
+            let budget = this.budget();
+            let is_as_planned = options.memory.is_none_or(|memory| budget.ceiling >= memory);
+            let headroom = if is_as_planned { options.headroom } else { 0 };
+            this.ceiling.watch(bounds, budget.ceiling.saturating_add(headroom))?;
+        }
+        Ok(this)
+    }
+
+    /// Moves the ceiling once the running pass has ended. `memory` is for the model and for the
+    /// caller's `reserved` bytes, as far as the model can do without those. With `None` the ceiling
+    /// follows what the system can spare. Only in fast mode can an answer change.
+    pub fn resize(
+        &self,
+        memory: Option<usize>,
+        reserved: usize,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        let Some(memory) = memory else {
+            return self.resize_automatically(Automatic { reserved, most: usize::MAX }, interrupt);
+        };
+        let mut scheduler = self.scheduler.take(interrupt)?;
+        let budget = self.ceiling.budget_for(memory, reserved, &scheduler)?;
+        lock(&self.schemas)
+            .index_unless_it_fits(budget.request_room, self.tokenizer.vocabulary())?;
+        self.ceiling.fix(budget, &mut scheduler, interrupt)
+    }
+
+    /// Has the ceiling follow what the system can spare, within `bounds`.
+    pub fn resize_automatically(&self, bounds: Automatic, interrupt: &mut Interrupt) -> Result<()> {
+        let mut scheduler = self.scheduler.take(interrupt)?;
+        self.ceiling.follow_system(bounds, &mut scheduler, interrupt)
     }
 
     /// The file's header.
@@ -103,9 +151,9 @@ impl Model {
         &self.tokenizer
     }
 
-    /// Where the memory goes.
-    pub fn budget(&self) -> &Budget {
-        &self.budget
+    /// Where the memory goes now.
+    pub fn budget(&self) -> Budget {
+        self.ceiling.budget()
     }
 
     /// The instruction set in use.
@@ -142,7 +190,10 @@ impl Model {
     pub fn close(&self, interrupt: &mut Interrupt) -> Result<()> {
         match self.scheduler.take(interrupt) {
             Err(Error::Closed) => Ok(()),
-            turn => turn.map(|turn| turn.close()),
+            turn => turn.map(|turn| {
+                self.ceiling.stop_watching();
+                turn.close();
+            }),
         }
     }
 
@@ -166,7 +217,7 @@ impl Model {
                 let origin = Origin { outbox: Arc::clone(&outbox), request: 0, index, is_first };
                 let (tokens, goal) = ([prompt, continuation].concat(), Goal::Score { done: 0 });
                 let limit = tokens.len();
-                Sequence::new(origin, tokens, prompt.len(), limit, goal, self.budget.context)
+                Sequence::new(origin, tokens, prompt.len(), limit, goal, self.budget().context)
             };
             let sequences = group.iter().enumerate().map(sequence).collect();
             let mut job = Job::new(outbox, sequences);
@@ -194,7 +245,7 @@ impl Model {
         let (rows, shortcuts) = if stepwise {
             (1, scheduler.shortcuts)
         } else {
-            (self.budget.chunk, Shortcuts::default())
+            (self.budget().chunk, Shortcuts::default())
         };
         scheduler.run_alone(
             tokens,
@@ -242,7 +293,7 @@ impl Model {
 
     /// Runs `tokens` singly from an empty context, and checks the predictors against what fires.
     pub fn audit(&self, tokens: &[u32], interrupt: &mut Interrupt) -> Result<Recall> {
-        if !self.budget.predicts {
+        if !self.budget().predicts {
             let complaint = "this model has no predictors, or was loaded with `mode=\"exact\"`";
             return Err(Error::Argument(format!("{complaint}, so there is no recall to measure")));
         }
@@ -267,7 +318,7 @@ impl Model {
 
     /// Checks that `tokens` exist and fit the context.
     pub fn check(&self, tokens: &[u32]) -> Result<()> {
-        let (context, vocabulary) = (self.budget.context, self.header.architecture.vocabulary);
+        let (context, vocabulary) = (self.budget().context, self.header.architecture.vocabulary);
         if tokens.len() > context {
             return Err(Error::ContextOverflow { tokens: tokens.len(), exact: true, context });
         }
@@ -288,7 +339,7 @@ impl Model {
     }
 
     pub(crate) fn compile(&self, form: &Form) -> Result<Arc<CompiledSchema>> {
-        lock(&self.schemas).compile(form, self.tokenizer.vocabulary())
+        lock(&self.schemas).compile(form, self.tokenizer.vocabulary(), self.budget().request_room)
     }
 
     /// Runs passes, or waits for another thread's, until the job has a result or has ended.

@@ -7,7 +7,7 @@ use crate::blocks::{LogitSink, PanelReader, Workspace};
 use crate::error::{Interrupt, Result};
 use crate::offload::Gpu;
 use crate::ops::{Batch, Pass, Segment, Shortcuts};
-use crate::pipeline::{FfnStore, Traffic};
+use crate::pipeline::{Traffic, WeightStore};
 use crate::scratch::Scratch;
 use crate::state::{State, StatePool};
 use crate::threads::Threads;
@@ -18,7 +18,7 @@ use crate::weights::Weights;
 /// A model's weights, and the memory that passes over them use. It belongs to no sequence.
 pub(crate) struct Transformer {
     pub weights: Weights,
-    pub store: FfnStore,
+    pub store: WeightStore,
     /// `None` if no table of embeddings is on flash.
     pub embedding_reader: Option<PanelReader>,
     pub pool: StatePool,
@@ -74,24 +74,27 @@ impl Transformer {
         let (kernels, shape, trace) = (self.kernels, &weights.shape, self.trace.as_ref());
         let (rows, choices) =
             (batch.rows(), self.recorder.as_ref().map(|recorder| &recorder.counts));
+        let (pipeline, observer) = (None, None);
         let pass =
-            Pass { kernels, shape, rows, shortcuts, workers, trace, choices, observer: None };
+            Pass { kernels, shape, rows, shortcuts, workers, pipeline, trace, choices, observer };
         self.is_mid_pass = true;
         threads.enter(pass.rows, |team| {
-            let reader = embedding_reader.as_mut();
-            weights.embedding.embed(pass, batch, &mut stream.residual, reader, interrupt)?;
+            let (first, reader) = (pass.through(&store.clusters), embedding_reader.as_mut());
+            weights.embedding.embed(team, first, batch, &mut stream.residual, reader, interrupt)?;
             if let Some((embeddings, reader)) =
                 weights.layer_embeddings.as_ref().zip(embedding_reader.as_mut())
             {
-                embeddings.embed(team, pass, batch, stream, reader, interrupt)?;
+                embeddings.embed(team, first, batch, stream, reader, interrupt)?;
             }
             mixer.angles.forget();
             let workspace = &mut Workspace { batch, stream, mixer, ffn, pool };
             for (index, layer) in weights.layers.iter().enumerate() {
                 interrupt()?;
-                let later_layers = &weights.layers[index + 1..];
-                layer.forward(later_layers, team, pass, workspace, store, interrupt)?;
+                let (later, pass) = (&weights.layers[index + 1..], pass.through(&store.clusters));
+                layer.forward(later, team, pass, workspace, store, interrupt)?;
+                store.heed_gauge(interrupt)?;
             }
+            let pass = pass.through(&store.clusters);
             weights.head.score(team, pass, batch, stream, logits, sink, interrupt)
         })?;
         self.is_mid_pass = false;
@@ -146,7 +149,8 @@ impl Transformer {
         self.store.traffic() + Traffic { flash_bytes, ..Traffic::default() } + gpu
     }
 
-    fn recover(&mut self, interrupt: &mut Interrupt) -> Result<()> {
+    /// Makes a clean start, if the last pass ended early.
+    pub fn recover(&mut self, interrupt: &mut Interrupt) -> Result<()> {
         if self.is_mid_pass {
             self.store.abandon(interrupt)?;
             self.is_mid_pass = false;

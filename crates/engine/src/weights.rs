@@ -8,7 +8,7 @@ use crate::offload::Gpu;
 use crate::ops::{FixedSegment, Rope};
 use crate::state::StateShape;
 
-/// All but the FFN's clusters, which come and go through the pipeline.
+/// The clusters and the trunk's pieces are not in here. They come and go through the pipeline.
 pub(crate) struct Weights {
     pub shape: Architecture,
     pub embedding: Embedding,
@@ -40,7 +40,7 @@ impl Weights {
         }
     }
 
-    /// Whether a pass reads a table of embeddings from flash.
+    /// Whether a table of embeddings is on flash, unless there is memory to spare for it.
     pub fn reads_embeddings(&self) -> bool {
         self.embedding.is_on_flash() || self.layer_embeddings.is_some()
     }

@@ -6,11 +6,12 @@
 use half::f16;
 
 use crate::activation::Activation;
-use crate::attention::{self, KvTile, MAX_QUERIES, Queries, TileLayout};
+use crate::attention::{
+    self, KvPrecision, KvTile, LatentTile, MAX_QUERIES, Queries, TILE_POSITIONS, TileLayout,
+};
 use crate::blocks::{BLOCK, LANES};
 use crate::formats::{Encoding, with_format, with_row_format};
 use crate::isa::{self, Isa, Sums};
-use crate::latent::LatentTile;
 use crate::matmul::{self, MAX_INPUTS, PanelSink, for_each_result};
 use crate::matrix::Matrix;
 use crate::recurrence::{self, Filter, ScanRule, ScanStep};
@@ -172,6 +173,48 @@ impl Kernels {
         }, _ => panic!("single rows cannot have {encoding:?}"));
     }
 
+    /// Stores the key and value of the tile's `slot`-th position. Either precision saturates at f16's
+    /// range, and the result is whether they were within that range.
+    ///
+    /// Here and below, a tile has at least the layout's `bytes()`, and is aligned to 4 bytes.
+    pub fn store_kv(
+        self,
+        layout: KvTile,
+        tile: &mut [u8],
+        slot: usize,
+        key: &[f32],
+        value: &[f32],
+    ) -> bool {
+        assert!(slot < TILE_POSITIONS && key.len() == layout.head_dim && value.len() == key.len());
+        let tile = &mut tile[..layout.bytes()];
+        layout.store(self, tile, slot, key, value)
+    }
+
+    /// [`Self::store_kv`] for a latent cache. `row` has [`LatentTile::row_width`] floats, and the
+    /// padding of both its parts must be zero.
+    pub fn store_latent(
+        self,
+        layout: LatentTile,
+        tile: &mut [u8],
+        slot: usize,
+        row: &[f32],
+    ) -> bool {
+        assert!(slot < TILE_POSITIONS && row.len() == layout.row_width());
+        let tile = &mut tile[..layout.bytes()];
+        layout.store(self, tile, slot, row)
+    }
+
+    /// See [`attention::round_to_codes`].
+    pub(crate) fn round_to_codes(
+        self,
+        values: &[f32],
+        width: usize,
+        codes: &mut [i8],
+        stride: usize,
+    ) -> f32 {
+        dispatch!(self, isa => attention::round_to_codes(isa, values, width, codes, stride))
+    }
+
     /// Attention over one KV head's cache, of which `tile(n)` starts at `n * TILE_POSITIONS`.
     ///
     /// Queries and `outputs` have rows of [`KvTile::value_width`] floats.
@@ -179,7 +222,7 @@ impl Kernels {
         self,
         layout: KvTile,
         queries: Queries,
-        tile: &dyn Fn(usize) -> &'a [f16],
+        tile: &dyn Fn(usize) -> &'a [u8],
         outputs: &mut [f32],
     ) {
         self.attend_in(layout, queries, tile, outputs);
@@ -191,7 +234,7 @@ impl Kernels {
         self,
         layout: LatentTile,
         queries: Queries,
-        tile: &dyn Fn(usize) -> &'a [f16],
+        tile: &dyn Fn(usize) -> &'a [u8],
         outputs: &mut [f32],
     ) {
         self.attend_in(layout, queries, tile, outputs);
@@ -201,15 +244,22 @@ impl Kernels {
         self,
         layout: impl TileLayout,
         queries: Queries,
-        tile: &dyn Fn(usize) -> &'a [f16],
+        tile: &dyn Fn(usize) -> &'a [u8],
         outputs: &mut [f32],
     ) {
-        let Queries { rows, visible, window, sinks } = queries;
+        let Queries { ref rows, visible, window, sinks } = queries;
         assert!(visible.len() <= MAX_QUERIES && visible.is_sorted() && !visible.contains(&0));
         assert!(window > 0 && (sinks.is_empty() || sinks.len() == visible.len()));
         assert_eq!(rows.len(), visible.len() * layout.query_width());
         assert_eq!(outputs.len(), visible.len() * layout.output_width());
-        dispatch!(self, isa => attention::attend(isa, layout, queries, tile, outputs))
+        match layout.precision() {
+            KvPrecision::F16 => {
+                dispatch!(self, isa => attention::attend::<_, f16>(isa, layout, queries, tile, outputs))
+            }
+            KvPrecision::Q8 => {
+                dispatch!(self, isa => attention::attend::<_, i8>(isa, layout, queries, tile, outputs))
+            }
+        }
     }
 
     /// Replaces one token's `values` by the filter's outputs. `history` has the inputs of the

@@ -69,11 +69,20 @@ impl<T: Copy + Default + Send> Grid<T> {
         columns: usize,
         width: usize,
     ) -> impl ExactSizeIterator<Item = Stripe<'_, T>> + Send {
-        assert!(columns <= self.width);
+        self.stripes_within(0..columns, width)
+    }
+
+    /// Cuts some `columns` into stripes, at every multiple of `width`.
+    pub fn stripes_within(
+        &mut self,
+        Range { start, end }: Range<usize>,
+        width: usize,
+    ) -> impl ExactSizeIterator<Item = Stripe<'_, T>> + Send {
+        assert!(start <= end && end <= self.width);
         let whole = self.whole();
-        (0..columns)
+        (start / width * width..end)
             .step_by(width)
-            .map(move |start| whole.part(whole.rows(), start..columns.min(start + width)))
+            .map(move |cut| whole.part(whole.rows(), start.max(cut)..end.min(cut + width)))
     }
 
     /// Cuts the first `rows` rows into bands of at most `height`.

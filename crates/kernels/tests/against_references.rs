@@ -32,10 +32,10 @@ fn extreme_rows_and_factors_do_not_overflow() {
 
 #[test]
 fn the_cache_rounds_to_the_nearest_f16() {
-    let (layout, mut noise) = (KvTile { head_dim: 32 }, Noise(3));
+    let (layout, mut noise) = (KvTile { head_dim: 32, precision: KvPrecision::F16 }, Noise(3));
     for scale in [1e-7, 1e-4, 1.0, 1e5] {
-        let (values, mut tile) = (noise.floats(32, scale), vec![f16::ZERO; layout.halves()]);
-        layout.store(&mut tile, 0, &values, &values);
+        let (values, mut tile) = (noise.floats(32, scale), vec![f16::ZERO; layout.bytes() / 2]);
+        Kernels::best().store_kv(layout, bytemuck::cast_slice_mut(&mut tile), 0, &values, &values);
         let nearest = values.iter().map(|v| f16::from_f32_const(v.clamp(-65504.0, 65504.0)));
         assert!(nearest.eq(tile[32 * TILE_POSITIONS..][..32].iter().copied()));
     }

@@ -24,22 +24,22 @@ proptest! {
         sink in prop::option::of(-3.0..6f32),
     ) {
         visible.sort_unstable();
-        let (mut noise, layout) = (Noise(seed), KvTile { head_dim });
+        let (mut noise, layout) = (Noise(seed), KvTile { head_dim, precision: KvPrecision::F16 });
         let (width, length) = (layout.value_width(), visible[visible.len() - 1]);
         let mut draw = || -> Vec<f32> {
             noise.floats(head_dim, 2.0).iter().map(|&v| f16::from_f32(v).to_f32()).collect()
         };
         let cached: Vec<_> = (0..length).map(|_| (draw(), draw())).collect();
         // Slots that were never written hold NaN, which must not leak.
-        let mut tiles = vec![vec![f16::NAN; layout.halves()]; length.div_ceil(TILE_POSITIONS)];
+        let mut tiles = vec![vec![0xff; layout.bytes()]; length.div_ceil(TILE_POSITIONS)];
         for (position, (key, value)) in cached.iter().enumerate() {
             let tile = &mut tiles[position / TILE_POSITIONS];
-            layout.store(tile, position % TILE_POSITIONS, key, value);
+            Kernels::best().store_kv(layout, tile, position % TILE_POSITIONS, key, value);
         }
         let attend = |queries: &[f32], visible: &[usize]| agreed(|kernels| {
             let mut out = vec![f32::NAN; queries.len()];
             let sinks = &Vec::from_iter(visible.iter().filter_map(|_| sink));
-            let queries = Queries { rows: queries, visible, window, sinks };
+            let queries = Queries { rows: &mut queries.to_vec(), visible, window, sinks };
             kernels.attend(layout, queries, &|run| &tiles[run], &mut out);
             out
         });
@@ -66,19 +66,19 @@ proptest! {
         mut visible in prop::collection::vec(1..150usize, 1..8),
     ) {
         visible.sort_unstable();
-        let (mut noise, layout) = (Noise(seed), LatentTile { rank, rotary_dim });
+        let (mut noise, layout) = (Noise(seed), LatentTile { rank, rotary_dim, precision: KvPrecision::F16 });
         let (row_width, width) = (layout.row_width(), layout.value_width());
         let length = visible[visible.len() - 1];
         let rounded = |value: &f32| f16::from_f32(*value).to_f32();
         let cached = Vec::from_iter(noise.floats(length * row_width, 2.0).iter().map(rounded));
-        let mut tiles = vec![vec![f16::NAN; layout.halves()]; length.div_ceil(TILE_POSITIONS)];
+        let mut tiles = vec![vec![0xff; layout.bytes()]; length.div_ceil(TILE_POSITIONS)];
         for (position, row) in cached.chunks(row_width).enumerate() {
             let tile = &mut tiles[position / TILE_POSITIONS];
-            prop_assert!(layout.store(tile, position % TILE_POSITIONS, row));
+            prop_assert!(Kernels::best().store_latent(layout, tile, position % TILE_POSITIONS, row));
         }
         let attend = |queries: &[f32], visible: &[usize]| agreed(|kernels| {
-            let (queries, mut out) = (Queries::plain(queries, visible), vec![f32::NAN; visible.len() * width]);
-            kernels.attend_latent(layout, queries, &|run| &tiles[run], &mut out);
+            let (mut rows, mut out) = (queries.to_vec(), vec![f32::NAN; visible.len() * width]);
+            kernels.attend_latent(layout, Queries::plain(&mut rows, visible), &|run| &tiles[run], &mut out);
             out
         });
 

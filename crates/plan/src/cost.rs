@@ -38,6 +38,11 @@ pub(crate) fn formula(machine: &Machine, choices: &Choices) -> Formula {
     }
 }
 
+/// The memory that holds every cluster. If the GPU has them all, a page stands in as the unit.
+fn ffn_bytes(machine: &Machine) -> f64 {
+    machine.model.needs.cluster_bytes.max(machine.model.needs.page_bytes) as f64
+}
+
 fn positions(index: usize, count: usize) -> Choice<usize> {
     Choice { index, options: (0..count).collect() }
 }
@@ -99,10 +104,13 @@ struct CostModel<'a> {
     machine: &'a Machine<'a>,
     choices: &'a Choices,
     graph: &'a Builder,
-    /// The share of the FFN that the hot segment does not hold.
+    /// The bytes that the hot segment does not hold, as a share of the FFN. Above 1, pieces of the
+    /// trunk are missing too.
     missing: Cost<'a>,
     /// For each band of the miss curve: how far `missing` reaches beyond its start.
     beyond: Vec<Operand>,
+    /// The part of `missing` that is of the trunk.
+    missing_trunk: Cost<'a>,
     /// The choices are possible if none of these is above 0.
     excesses: Vec<Operand>,
 }
@@ -123,7 +131,7 @@ impl<'a> CostModel<'a> {
         let unpaged = graph.pick(&choices.prefill_chunk, |own| needs.unpaged(context, own) as f64);
         let overhead =
             graph.pick(&choices.bundle_request_bytes, |own| needs.cold_overhead(own) as f64);
-        let (over, stored) = (unpaged - memory, needs.cluster_bytes as f64);
+        let (over, stored) = (unpaged - memory, needs.cacheable_bytes() as f64);
         // A full context takes the hot segment's pages, and all but a few of the others'.
         let lack_of_context = over
             + pages(needs.kv_pages(context))
@@ -132,7 +140,9 @@ impl<'a> CostModel<'a> {
             + graph.pick(&choices.cold_bytes, |bytes| bytes as f64);
         // Minus the size of the hot segment.
         let lack_of_hot = over + overhead + segments + needs.kv_bytes(machine.turn.position) as f64;
-        let missing = (lack_of_hot + stored) * (1.0 / stored.max(1.0));
+        let missing = (lack_of_hot + stored) * (1.0 / ffn_bytes(machine));
+        let missing_trunk = (lack_of_hot + needs.trunk_bytes as f64) * (1.0 / ffn_bytes(machine));
+        let missing_trunk = graph.peak(0.0, if_streaming(missing_trunk, 0.0));
         let missing = graph.peak(0.0, if_streaming(missing, 0.0));
         let bands = machine.model.work.miss_rates.len() - 1;
         let beyond = |band| graph.peak(0.0, missing - band as f64 / bands as f64).operand;
@@ -151,7 +161,7 @@ impl<'a> CostModel<'a> {
             lack_of_cores(&choices.prefill_threads),
         ];
         let (beyond, excesses) = ((0..bands).map(beyond).collect(), excesses.map(Into::into));
-        Self { machine, choices, graph, missing, beyond, excesses: excesses.into() }
+        Self { machine, choices, graph, missing, missing_trunk, beyond, excesses: excesses.into() }
     }
 
     /// `cost` if the model has staging, and 0 if it is held whole.
@@ -167,9 +177,12 @@ impl<'a> CostModel<'a> {
         self.graph.pick(&self.choices.staging_bytes, |staging| cost * share(staging))
     }
 
-    /// A curve's value at the share of the FFN that is missing, from its hinges.
-    fn along(&self, hinges: &[f64]) -> Cost<'a> {
-        self.graph.sum(hinges.iter().copied().zip(self.beyond.iter().copied()))
+    /// A curve's value at the share of the FFN that is missing, from its hinges. Beyond the curve's
+    /// end it rises by `per_trunk_byte`, or keeps its last slope if that is steeper.
+    fn along(&self, hinges: &[f64], per_trunk_byte: f64) -> Cost<'a> {
+        let steepening = per_trunk_byte * ffn_bytes(self.machine) - hinges.iter().sum::<f64>();
+        let within = hinges.iter().copied().zip(self.beyond.iter().copied());
+        self.graph.sum(within.chain([(steepening.max(0.0), self.missing_trunk.operand)]))
     }
 
     fn cluster_reading(&self, io_core: Option<usize>, bytes: Cost<'a>) -> Reading<'a> {
@@ -191,25 +204,27 @@ impl<'a> CostModel<'a> {
     fn decode_reading(&self, io_core: Option<usize>) -> Reading<'a> {
         let (&Self { machine, choices, graph, .. }, traffic) = (self, &self.machine.traffic);
         if !machine.model.needs.predicts() {
-            return self.cluster_reading(io_core, self.along(&traffic.cluster_bytes));
+            return self.cluster_reading(io_core, self.along(&traffic.cluster_bytes, 1.0));
         }
         let issuer = machine.issuer(io_core);
-        let total = |field: fn(&BundleCurves) -> &[f64]| {
+        let total = |field: fn(&BundleCurves) -> &[f64], per_trunk_byte: f64| {
             graph.pick(&choices.cold_bytes, |cold_bytes| {
                 let misses = traffic.cold_misses(cold_bytes);
                 graph.pick(&choices.bundle_request_bytes, |request| {
                     graph.pick(&choices.bundle_reads, |policy| {
-                        self.along(field(&traffic.bundle_curves(issuer, &misses, request, policy)))
+                        let curves = traffic.bundle_curves(issuer, &misses, request, policy);
+                        self.along(field(&curves), per_trunk_byte)
                     })
                 })
             })
         };
         let latency = issuer.read(machine.model.work.bundle_bytes as f64).latency_seconds;
+        let piece = machine.cluster_read(io_core, None);
         let phases = |policy| if policy == BundleReads::TwoPhase { 2.0 } else { 1.0 };
         Reading {
-            bytes: total(|curves| &curves.kept_bytes),
-            disk: total(|curves| &curves.disk_seconds),
-            cpu: total(|curves| &curves.cpu_seconds),
+            bytes: total(|curves| &curves.kept_bytes, 1.0),
+            disk: total(|curves| &curves.disk_seconds, piece.disk / machine.cluster_bytes),
+            cpu: total(|curves| &curves.cpu_seconds, piece.cpu / machine.cluster_bytes),
             latency: graph.pick(&choices.bundle_reads, |policy| latency * phases(policy)),
             idle: graph.cost(0.0),
             requests: graph.cost(0.0),
@@ -295,6 +310,8 @@ impl<'a> CostModel<'a> {
         let &Self { machine, choices, graph, .. } = self;
         let (work, prompt) = (&machine.model.work, machine.turn.prompt);
         let reading = self.cluster_reading(io_core, self.missing * work.stored_bytes);
+        let trunk_disk =
+            self.cluster_reading(io_core, self.missing_trunk * ffn_bytes(machine)).disk;
         let lead = self.lead(io_core) * work.layers as f64;
         graph.pick(&choices.prefill_threads, |threads| {
             let team = machine.team(io_core, threads);
@@ -313,7 +330,8 @@ impl<'a> CostModel<'a> {
                 let swept = work.projections.bytes + work.head.bytes + used * work.stored_bytes;
                 let busy = (attention + ffn) * tokens + team.streaming * swept;
                 let pauses = graph.peak(0.0, lead + attention * tokens);
-                let flash = reading.disk * used + lost * tokens + pauses;
+                let flash =
+                    reading.disk * used + trunk_disk * (1.0 - used) + lost * tokens + pauses;
                 (graph.peak(busy, flash) + serial * used) * (1.0 / tokens)
             })
         })

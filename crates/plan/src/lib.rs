@@ -32,7 +32,7 @@ pub use limits::{AllowedCores, Limits};
 pub use machine::Turn;
 pub use model_costs::{ModelCosts, ModelFacts};
 pub use placement::{Ladder, Packer};
-pub use plan::{Bottleneck, GpuPlacement, Plan};
+pub use plan::{Bottleneck, GpuPlacement, Plan, parse_kv};
 pub use planner::{Planner, Speeds};
 pub use probe::{Measurement, ProbeOptions, find_gpu, is_busy, measure, measure_gpu};
 pub use record::Record;

@@ -1,6 +1,6 @@
 //! What the user asks of a plan.
 
-use engine::BundleReads;
+use engine::{BundleReads, KvPrecision};
 
 use crate::plan::GpuPlacement;
 
@@ -21,6 +21,8 @@ pub struct Limits {
     pub threads: Option<usize>,
     /// How predicted neurons are read.
     pub bundle_reads: Option<BundleReads>,
+    /// The precision of the KV cache.
+    pub kv: KvPrecision,
     /// Whether the predictors are left unused.
     pub exact: bool,
     /// Whether to leave room for a trace.

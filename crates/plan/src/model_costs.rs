@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use engine::ExpertUsage;
 use engine::format::{Header, ModelFile};
 use engine::limits::within;
 use engine::memory::{
@@ -9,7 +10,6 @@ use engine::memory::{
     automatic_ceiling,
 };
 use engine::work::{Side, Workload};
-use engine::{Error, ExpertUsage};
 
 use crate::error::Result;
 use crate::limits::Limits;
@@ -95,7 +95,8 @@ impl ModelCosts {
         within("threads", threads, 1, MAX_THREADS)?;
         let offload = &limits.gpu.as_ref().map(GpuPlacement::offload).unwrap_or_default();
         let (Limits { exact, trace, .. }, draft) = (limits, facts.draft.as_ref());
-        let options = NeedsOptions { threads, exact: *exact, trace: *trace, offload, draft };
+        let options =
+            NeedsOptions { threads, exact: *exact, kv: limits.kv, trace: *trace, offload, draft };
         let needs = MemoryNeeds::new(&facts.outline, options)?;
         let shared = match limits.memory {
             Some(given) => given,
@@ -108,12 +109,14 @@ impl ModelCosts {
         let minimum = needs.minimum(context);
         if ceiling < minimum {
             let given = limits.memory.is_some();
-            return Err(Error::Budget { budget: ceiling, minimum, context, given }.into());
+            return Err(needs.refusal(ceiling, minimum, context, given).into());
         }
         let work = |side| {
             Workload::of(&facts.outline.header, &facts.usage, needs.predicts(), offload, side)
         };
-        let (work, gpu_work, wanted_context) = (work(Side::Cpu), work(Side::Gpu), contexts.wanted);
+        let (mut work, gpu_work, wanted_context) =
+            (work(Side::Cpu), work(Side::Gpu), contexts.wanted);
+        work.state.precision = limits.kv;
         Ok(Self { facts, needs, ceiling, reserved, context, wanted_context, work, gpu_work })
     }
 

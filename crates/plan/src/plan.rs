@@ -2,7 +2,7 @@
 
 use engine::format::Part;
 use engine::memory::{MAX_THREADS, Schedule, ThreadPlacement};
-use engine::{BundleReads, Offload};
+use engine::{BundleReads, KvPrecision, Offload};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, require};
@@ -11,7 +11,7 @@ use crate::record::Record;
 /// [`GpuPlacement::expert_usage`] counts among so many tokens. Whole numbers survive JSON exactly.
 pub(crate) const USAGE_TOKENS: f32 = 10_000.0;
 
-/// How to run one model on one device. But for a GPU's rounding, it never changes the answer.
+/// How to run one model on one device. But for `kv` and a GPU's rounding, it never changes the answer.
 ///
 /// `deserialize_with` makes a field that may be null a required one all the same.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +36,9 @@ pub struct Plan {
     pub memory: usize,
     /// The most tokens in one sequence.
     pub context: usize,
+    /// The precision of the KV cache. A plan of version 0.1.0 lacks this field.
+    #[serde(default, with = "KvName")]
+    pub kv: KvPrecision,
     /// The number of compute threads in prefill.
     pub prefill_threads: usize,
     /// The cores that prefill's threads may use.
@@ -74,6 +77,19 @@ pub struct Plan {
     /// Whether `memory` covers the room for a request. A plan of version 0.1.0 lacks this field.
     #[serde(default)]
     pub includes_request_room: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "KvPrecision", rename_all = "snake_case")]
+enum KvName {
+    F16,
+    Q8,
+}
+
+/// The precision that users call `name`.
+pub fn parse_kv(name: &str) -> engine::Result<KvPrecision> {
+    KvName::deserialize(serde_json::Value::from(name))
+        .map_err(|_| engine::Error::Argument(format!("`kv` is {name:?}; choose f16 or q8")))
 }
 
 /// A resource that decode can wait for.

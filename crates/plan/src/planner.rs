@@ -135,6 +135,7 @@ impl Planner {
             device: self.device.name.clone(),
             memory,
             context: *context,
+            kv: self.limits.kv,
             prefill_threads: settled.prefill_threads.options[0],
             prefill_cores: cores_for(settled.prefill_threads.options[0]),
             decode_threads: settled.decode_threads.options[0],

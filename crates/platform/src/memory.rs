@@ -48,7 +48,7 @@ pub fn trim_heap() {
 }
 
 /// The number after `key` in a file of `key value` lines.
-fn field(text: &str, key: &str) -> Option<u64> {
+pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
     let mut lines = text.lines().map(str::split_whitespace);
     lines.find_map(|mut words| (words.next()? == key).then(|| words.next()?.parse().ok())?)
 }
@@ -71,7 +71,7 @@ fn limit_under(root: &Path) -> Option<MemoryLimit> {
     cgroup_limit(root).into_iter().chain(device).min_by_key(|limit| limit.left)
 }
 
-fn cgroup_limit(root: &Path) -> Option<MemoryLimit> {
+pub(crate) fn cgroup_limit(root: &Path) -> Option<MemoryLimit> {
     let membership = read_to_string(root.join("proc/self/cgroup")).ok()?;
     membership.lines().filter_map(|line| nearest_limit(root, line)).min_by_key(|limit| limit.left)
 }
@@ -112,6 +112,8 @@ fn nearest_limit(root: &Path, line: &str) -> Option<MemoryLimit> {
         let read = |name| read_to_string(root.join(hierarchy.mount).join(group).join(name)).ok();
         let number = |name| read(name)?.trim().parse::<u64>().ok();
         let total = hierarchy.limits.iter().filter_map(|&name| number(name)).min()?;
+        // Version 1 spells "no limit" as a number near 2^63. Adding up its figures costs time.
+        (total < 1 << 62).then_some(())?;
         let stat = read("memory.stat").unwrap_or_default();
         let [active, inactive, mapped] = hierarchy.cache.map(|key| field(&stat, key).unwrap_or(0));
         let droppable = (active + inactive).saturating_sub(mapped);
@@ -123,12 +125,12 @@ fn nearest_limit(root: &Path, line: &str) -> Option<MemoryLimit> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
     const MEMINFO: (&str, &str) = ("proc/meminfo", "MemTotal: 8000 kB\nMemAvailable:  6000 kB\n");
 
-    fn root_with(files: &[(&str, &str)]) -> tempfile::TempDir {
+    pub fn root_with(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files {
             let path = root.path().join(path);

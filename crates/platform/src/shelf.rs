@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw};
 
 use crate::{Arena, Buffer};
 
@@ -34,7 +34,9 @@ impl Shelf {
     /// Reserves vacant `places` of `buffer_bytes` each, from a multiple of `alignment`.
     pub fn new(places: usize, buffer_bytes: usize, alignment: usize) -> io::Result<Self> {
         let length = places.checked_mul(buffer_bytes).and_then(|all| all.checked_add(alignment));
-        let map = MmapRaw::from(MmapMut::map_anon(length.ok_or(io::ErrorKind::OutOfMemory)?)?);
+        let length = length.ok_or(io::ErrorKind::OutOfMemory)?;
+        // A shelf has places for the largest budget, which may be more than the device has.
+        let map = MmapRaw::from(MmapOptions::new().len(length).no_reserve_swap().map_anon()?);
         let start = map.as_ptr().addr().next_multiple_of(alignment) - map.as_ptr().addr();
         let (map, is_taken) = (Arc::new(map), vec![false; places]);
         system::prepare(&map);

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Literal
 
 from .. import _arguments
+from .._results import KvPrecision
 from ..errors import ArgumentError
 from .plan import BundleReads, GpuPlacement
 
 Mode = Literal["auto", "exact", "fast"]
 MODES = ("auto", "exact", "fast")
 BUNDLE_READS: tuple[BundleReads, ...] = ("whole", "two-phase", "blocking")
+KV_PRECISIONS: tuple[KvPrecision, ...] = ("f16", "q8")
 READERS = ("auto", "io_uring", "pread")
 MAX_THREADS = 256
 
@@ -37,6 +39,8 @@ class Limits:
     """Bytes of the ceiling that the caller wants for itself, as the server does for requests."""
     gpu: GpuPlacement | None = None
     """What `gpu_memory` is spent on, once that has been decided."""
+    kv: KvPrecision | None = None
+    """`None` is a given plan's, or else f16."""
 
 
 def checked_limits(
@@ -52,11 +56,13 @@ def checked_limits(
     reader: object = "auto",
     trace: object = False,
     gpu_memory: object = None,
+    kv: object = None,
 ) -> Limits:
     speed = None if min_speed is None else _arguments.real("min_speed", min_speed)
     if speed is not None and not 1e-6 <= speed < math.inf:
         raise ArgumentError(f"`min_speed` is {speed}, but must be above 0, in tokens a second")
     policy = _arguments.choice("bundle_reads", bundle_reads, ("auto", *BUNDLE_READS))
+    precision = None if kv is None else _arguments.choice("kv", kv, KV_PRECISIONS)
     return Limits(
         memory=None if memory is None else _arguments.size("memory", memory),
         context=None if context is None else _arguments.integer("context", context, 1),
@@ -69,4 +75,5 @@ def checked_limits(
         kernels=_arguments.text("kernels", kernels),
         reader=_arguments.choice("reader", reader, READERS),
         gpu_memory=None if gpu_memory is None else _arguments.size("gpu_memory", gpu_memory),
+        kv=next((known for known in KV_PRECISIONS if known == precision), None),
     )

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import warnings
 from dataclasses import astuple, dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from .. import _arguments, _cache, _core
-from ..errors import PlanError, PowerInferWarning
+from .._memory import beyond_the_limit, warn_of_excess
+from ..errors import PlanError
 from . import host, usage
 from .limits import Limits
 from .plan import GpuPlacement, Plan
@@ -28,8 +28,14 @@ class Planned:
     plan: Plan
     wanted_context: int
     """The context that the plan would have with enough memory."""
+    wanted_reserve: int
+    """The bytes that the caller asked for with `Limits.reserve`."""
     reserved: int
-    """The bytes that the caller got of those that it asked for with `Limits.reserve`."""
+    """The bytes that the caller got of those."""
+    ample: int
+    """The memory beyond which one sequence runs no faster."""
+    automatic: _core.Automatic | None
+    """How the ceiling follows the system's free memory. `None` if the ceiling stays put."""
     headroom: int
     """Bytes of the ceiling that the plan has no use for. Schemas and the KV cache may take them."""
     usage_file: Path | None
@@ -41,30 +47,30 @@ def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
     facts = usage.read_facts(path, limits.draft)
     if given is not None:
         return _follow(given, path, facts, limits)
+    limits = replace(limits, kv=limits.kv or "f16")  # Both spellings share a remembered plan.
     here = host.Host(path, limits)
     profile = cache(here.profile)  # A model that does not fit is refused before any measuring.
     if limits.gpu_memory:
         placement = _placement(facts, profile(), limits.gpu_memory, limits.mode == "exact")
         limits = replace(limits, gpu=placement)
     costs = _core.ModelCosts(facts, limits, here.usable_cores)
-    if limits.memory and (excess := _beyond_the_limit(limits.memory, costs)):
-        message = f"`memory` is {excess}, so the model takes what can be spared"
-        warnings.warn(message, PowerInferWarning, stacklevel=2)
+    given_memory = limits.memory
+    if given_memory and (excess := beyond_the_limit(given_memory, costs.ample + costs.reserved)):
+        warn_of_excess(excess, stacklevel=2)
         limits = replace(limits, memory=None)
         costs = _core.ModelCosts(facts, limits, here.usable_cores)
     plan = _fastest(facts, costs, profile(), limits)
-    headroom = max(costs.ceiling - plan.memory, 0)
-    return Planned(plan, costs.wanted_context, costs.reserved, headroom, usage.file_of(facts))
-
-
-def _beyond_the_limit(memory: int, costs: _core.ModelCosts) -> str | None:
-    """If the process would be killed for what the model takes of `memory`, says by which limit."""
-    limit = _core.memory_limit()
-    if limit is None or min(memory, costs.ample + costs.reserved) <= limit.left:
-        return None
-    asked, total, left = map(_arguments.spell_size, (memory, limit.total, limit.left))
-    whose = "this process's cgroup is limited to" if limit.is_cgroup else "this device has"
-    return f"{asked}, but {whose} {total}, of which {left} is free"
+    automatic = _core.Automatic(reserved=costs.reserved, most=given_memory)
+    return Planned(
+        plan=plan,
+        wanted_context=costs.wanted_context,
+        wanted_reserve=limits.reserve,
+        reserved=costs.reserved,
+        ample=costs.ample,
+        automatic=automatic if limits.memory is None else None,
+        headroom=max(costs.ceiling - plan.memory, 0),
+        usage_file=usage.file_of(facts),
+    )
 
 
 def _fastest(
@@ -110,6 +116,7 @@ def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
     planned: dict[str, set[object]] = {
         "memory": {plan.memory},
         "context": {plan.context},
+        "kv": {plan.kv},
         "threads": {plan.prefill_threads, plan.decode_threads},
         "bundle_reads": {plan.bundle_reads},
         "gpu_memory": {plan.gpu.memory if plan.gpu else 0},
@@ -138,7 +145,9 @@ def given_plan(source: Plan | _arguments.PathLike, limits: Limits) -> Plan:
 def _follow(plan: Plan, path: Path, facts: _core.ModelFacts, limits: Limits) -> Planned:
     """Refuses a plan that was made for another model or mode, or for more memory than there is."""
     threads = max(plan.prefill_threads, plan.decode_threads)
-    unlimited = replace(limits, memory=1 << 60, context=plan.context, threads=threads, reserve=0)
+    unlimited = replace(
+        limits, memory=1 << 60, context=plan.context, kv=plan.kv, threads=threads, reserve=0
+    )
     costs = _core.ModelCosts(facts, unlimited, threads)
     ours, theirs = f"{facts.name} in {facts.weights}", f"{plan.model} in {plan.weights}"
     estimated = plan.model_checksum is None
@@ -152,9 +161,18 @@ def _follow(plan: Plan, path: Path, facts: _core.ModelFacts, limits: Limits) -> 
     if plan.predictors != costs.predicts and not estimated:
         mode = "auto" if plan.predictors else "exact"
         raise PlanError(f'the plan is for `mode="{mode}"`; load the model so, or {_REDO}')
-    if excess := _beyond_the_limit(plan.memory, costs):
+    if excess := beyond_the_limit(plan.memory, costs.ample):
         raise PlanError(f"the plan's `memory` is {excess}; {_REDO}")
     # A plan's memory is the model's alone, so the caller's reserve comes on top of it.
     most_memory = min(plan.memory, costs.ample)
     reserved = min(limits.reserve, max(_core.automatic_ceiling() - most_memory, 0))
-    return Planned(plan, plan.context, reserved, headroom=0, usage_file=usage.file_of(facts))
+    return Planned(
+        plan=plan,
+        wanted_context=plan.context,
+        wanted_reserve=limits.reserve,
+        reserved=reserved,
+        ample=costs.ample,
+        automatic=None,
+        headroom=0,
+        usage_file=usage.file_of(facts),
+    )

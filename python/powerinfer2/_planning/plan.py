@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .. import _arguments, _core
+from .._results import KvPrecision
 from .._text_files import read_text, write_text
 from ..errors import PlanError
 
@@ -46,7 +47,7 @@ class GpuPlacement:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """How to run one model on one device. But for a GPU's rounding, it never changes the answer.
+    """How to run one model on one device. Only its `kv` and a GPU's rounding affect the answer.
 
     Get one from `make_plan` or `Model.plan`, and pass it to `load`. `dataclasses.replace` makes
     a variant; its predictions are then the original's.
@@ -91,6 +92,8 @@ class Plan:
     """`None` unless `gpu_memory` was given."""
     includes_request_room: bool = False
     """Whether `memory` covers the room for a request. In a plan of version 0.1.0 it does not."""
+    kv: KvPrecision = "f16"
+    """The KV cache's precision."""
 
     def __post_init__(self) -> None:
         _core.check_plan(self)

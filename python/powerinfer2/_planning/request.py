@@ -8,6 +8,7 @@ from pathlib import Path
 from .. import _arguments, _core, _sources
 from .._cache_names import Weights
 from .._model_file import ModelFile, open_repairing
+from .._results import KvPrecision
 from . import usage
 from .host import Host, load_device
 from .limits import Limits, Mode, checked_limits
@@ -23,6 +24,7 @@ def make_plan(
     cores: int | Iterable[int] | None = None,
     min_speed: float | None = None,
     context: int | None = None,
+    kv: KvPrecision | None = None,
     mode: Mode = "auto",
     weights: Weights | None = "auto",
     draft: _sources.Source | None = None,
@@ -40,13 +42,14 @@ def make_plan(
         min_speed: The least decode speed, in tokens a second. Without `memory`, the plan gets the
             least memory that reaches it.
         device: Another device's saved profile, or the name of one that comes with the package.
-        memory, context, mode, weights, draft, gpu_memory, revision: As for `load`.
+        memory, context, kv, mode, weights, draft, gpu_memory, revision: As for `load`.
     """
     limits = checked_limits(
         memory=memory,
         cores=cores,
         min_speed=min_speed,
         context=context,
+        kv=kv,
         mode=mode,
         gpu_memory=gpu_memory,
     )

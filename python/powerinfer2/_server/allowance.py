@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .. import Runtime, spare_memory
+from .. import Model, spare_memory
 from .bodies import MOST_PARSED_BYTES_PER_BYTE
 from .requests import MAX_CHOICES, MAX_TOP_LOGPROBS
 from .transcript import expected_bytes
@@ -63,7 +63,13 @@ def default_reserve(ceiling: int, queued_bytes: int) -> int:
     return 1 << (max(int(wanted), LEAST_BYTES).bit_length() - 1)
 
 
-def unused_bytes(runtime: Runtime, ceiling: int) -> int:
-    """What is left of `ceiling` beside the reserve and a model that is held whole."""
+def unused_bytes(model: Model, ceiling: int) -> int:
+    """What is left of `ceiling` beside the reserve and a model that is held whole.
+
+    A model that has shrunk since loading has left nothing: it will want that memory back.
+    """
+    runtime = model.runtime
+    if runtime.memory < model.plan.memory:
+        return 0
     left = min(ceiling - runtime.reserved - runtime.most_memory, spare_memory())
     return max(left - _SCHEMA_BYTES, 0)

@@ -31,6 +31,7 @@ from .page import page_response
 from .reply import Reply
 from .requests import Served
 from .responses_replies import ResponsesReply
+from .shrinkage import ShrinkageNotice
 from .turn import Turn
 from .worker import Worker
 
@@ -104,6 +105,7 @@ class Application:
         self._served = served
         self._model, self._settings, self._allowance = model, settings, allowance
         self._model_entry = _model_entry(model, settings.name)
+        self.shrinkage = ShrinkageNotice(model)
         self.clients = Clients(allowance, settings.client_timeout)
         self.worker = Worker(
             self.clients,

@@ -55,13 +55,16 @@ class LogEntry:
             self.note_error(job.error)
 
     def write(self) -> None:
-        """Drops the line if stderr is a full pipe: a parent that never reads must not stall us."""
         seconds = f"{time.monotonic() - self._started:.2f} s"
         details = ", ".join(filter(None, [seconds, *self._work, self._ending]))
-        line = f"{time.strftime('%H:%M:%S')} {self._request} {self.status or '-'} {details}\n"
-        with contextlib.suppress(OSError, ValueError):
-            if select.select([], [sys.stderr], [], 0)[1]:
-                os.write(sys.stderr.fileno(), line.encode())
+        write_line(f"{self._request} {self.status or '-'} {details}")
+
+
+def write_line(text: str) -> None:
+    """Drops the line if stderr is a full pipe: a parent that never reads must not stall us."""
+    with contextlib.suppress(OSError, ValueError):
+        if select.select([], [sys.stderr], [], 0)[1]:
+            os.write(sys.stderr.fileno(), f"{time.strftime('%H:%M:%S')} {text}\n".encode())
 
 
 def _escaped(name: str) -> str:

@@ -5,12 +5,16 @@ import json
 from dataclasses import replace
 from statistics import median
 
-from .. import ArgumentError, Model, Stats, _arguments, _core
+from .. import ArgumentError, Model, Plan, Stats, _arguments, _core
 from .._arguments import spell_size
 from .._planning import request, usage
 from .._planning.host import Host
 from .._planning.limits import checked_limits
 from . import flags
+from .screen import notify
+
+# An automatic ceiling drifts all the time. A move by this share of it spoils a prediction.
+_NOTABLE_RESIZE = 0.05
 
 # It shares nothing with the calibration text, which would flatter the cache.
 _TEXT = (
@@ -47,7 +51,11 @@ def main(arguments: argparse.Namespace) -> None:
                 "lower --prompt-tokens or --max-tokens"
             )
         prompt = _prompt(model, length)
-        runs = [_run(model, prompt, tokens, seed) for seed in range(rounds)]
+        runs, ceilings = [], []
+        for seed in range(rounds):
+            runs.append(_run(model, prompt, tokens, seed))
+            ceilings.append(model.runtime.memory)
+    _report_resizing(model.plan, ceilings)
     steps = median(last.generated_tokens for _, last in runs)
     predicted = _predict(model, arguments, runs[0][1].prompt_tokens, int(steps))
     speeds = {
@@ -68,10 +76,23 @@ def main(arguments: argparse.Namespace) -> None:
         return
     print(f"{'tok/s':<8}{'measured':>10}{'predicted':>11}")
     for phase, speed in speeds.items():
-        print(f"{phase:<8}{speed['measured']:>10.1f}{speed['predicted']:>11.1f}")
+        digits = 1 if min(speed.values()) >= 1 else 3
+        print(f"{phase:<8}{speed['measured']:>10.{digits}f}{speed['predicted']:>11.{digits}f}")
     memory, per_step = spell_size(model.plan.memory), spell_size(round(read))
     reads = f"; each decode step read {per_step} from flash" if read else ""
     print(f"\n{runs[0][1].prompt_tokens} + {steps:g} tokens in {memory}{reads}")
+
+
+def _report_resizing(plan: Plan, ceilings: list[int]) -> None:
+    """Says so if a round ended under a ceiling that the prediction was not made for."""
+    # More memory makes no difference to a model that is held whole.
+    relevant = ceilings if plan.staging_bytes else [min(own, plan.memory) for own in ceilings]
+    farthest = max(relevant, key=lambda ceiling: abs(ceiling - plan.memory))
+    if abs(farthest - plan.memory) > _NOTABLE_RESIZE * plan.memory:
+        notify(
+            f"the model was resized to {spell_size(farthest)} while it was measured, but the "
+            f"prediction is for {spell_size(plan.memory)}; pass --memory to keep the ceiling still"
+        )
 
 
 def _prompt(model: Model, length: int) -> str:
@@ -104,7 +125,7 @@ def _predict(
         model.plan,
         {name: getattr(arguments, name) for name in ("mode", "kernels", "reader")},
     )
-    limits = checked_limits(memory=plan.memory, context=plan.context, **same)
+    limits = checked_limits(memory=plan.memory, context=plan.context, kv=plan.kv, **same)
     if draft := request.converted_draft(arguments.draft, arguments.weights, None):
         limits = replace(limits, draft=draft.path)
     limits = replace(limits, gpu=plan.gpu, gpu_memory=plan.gpu.memory if plan.gpu else None)

@@ -14,6 +14,7 @@ from .. import (
     Stats,
     ToolCall,
 )
+from .._context_advice import offering_q8
 from .conversation import Conversation, turn_starts
 from .replies import ReplyPrinter
 from .screen import say
@@ -96,7 +97,8 @@ class Dialogue:
         if (alone := length(starts[-1])) >= context:
             message = f"that takes {alone} tokens, but the context holds {context}; "
             message += "shorten it, or load the model with a larger `context`"
-            raise ContextError(message, alone, context)
+            with offering_q8(self._model.runtime):
+                raise ContextError(message, alone, context)
         room = min(options.get("max_tokens") or context, context // 4)
         if length(dropped) + room <= context:
             return dropped

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, cast
 
 from .. import Model, Options, _sources, load
 from .._cache_names import WEIGHTS
-from .._planning.limits import BUNDLE_READS, MODES, READERS
+from .._planning.limits import BUNDLE_READS, KV_PRECISIONS, MODES, READERS
 
 _ARGUMENTS_OF_LOAD = (
     *("weights", "revision", "memory", "gpu_memory", "context", "threads", "mode", "draft"),
     *("reader", "kernels", "bundle_reads", "plan", "speculate"),
-    *("prompt_cache", "prompt_cache_size"),
+    *("prompt_cache", "prompt_cache_size", "kv"),
 )
 _SAMPLING_OPTIONS = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
@@ -53,7 +53,7 @@ def add_limits(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     add(
         "--memory",
         metavar="SIZE",
-        help="memory ceiling, such as 400MiB (default: what the system can spare)",
+        help="memory ceiling, such as 400MiB (default: it follows what the system can spare)",
     )
     add("--gpu-memory", metavar="SIZE", help="GPU memory for the hottest neurons (default: no GPU)")
     add(
@@ -61,6 +61,12 @@ def add_limits(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
         type=int,
         metavar="N",
         help="most tokens in a prompt and its answer (default: 4096, if model and memory allow)",
+    )
+    add(
+        "--kv",
+        choices=KV_PRECISIONS,
+        help="precision of the KV cache; q8 takes about half the memory, and is lossy "
+        "(default: f16)",
     )
     add("--threads", type=int, metavar="N", help="compute threads (default: the planner chooses)")
     add(

@@ -5,6 +5,7 @@ import sys
 
 from .. import Plan, _arguments, _core
 from .._arguments import spell_cores, spell_size
+from .._context_advice import q8_offer
 from .._planning import request
 from .._planning.limits import checked_limits
 from .._planning.planner import Planner
@@ -39,7 +40,7 @@ def main(arguments: argparse.Namespace) -> None:
     names = ("memory", "gpu_memory", "context", "mode", "min_speed", "threads", "bundle_reads")
     limits = checked_limits(
         cores=None if arguments.cores is None else _arguments.parse_cores(arguments.cores),
-        **{name: getattr(arguments, name) for name in (*names, "kernels", "reader")},
+        **{name: getattr(arguments, name) for name in (*names, "kv", "kernels", "reader")},
     )
     source = (arguments.model, arguments.weights, arguments.revision)
     prepared = request.prepare(
@@ -64,7 +65,7 @@ def main(arguments: argparse.Namespace) -> None:
         **_gpu(planner, plan),
         "Prediction": {
             "decode": f"{plan.tokens_per_second:.3g} tok/s{_gains(arguments)}",
-            "prefill": f"{plan.prefill_tokens_per_second:.0f} tok/s",
+            "prefill": f"{_spell_prefill(plan.prefill_tokens_per_second)} tok/s",
             "bottleneck": plan.bottleneck,
         },
         "Decode speed against memory": _chart(planner, plan),
@@ -73,6 +74,10 @@ def main(arguments: argparse.Namespace) -> None:
         print(f"\n{title}\n" if title else "", end="")
         for name, value in rows.items():
             print(f"{'  ' * bool(title) + name:<16}{value}")
+
+
+def _spell_prefill(speed: float) -> str:
+    return f"{speed:.0f}" if speed >= 10 else f"{speed:.2g}"
 
 
 def _gains(arguments: argparse.Namespace) -> str:
@@ -99,7 +104,8 @@ def _subject(prepared: request.Prepared, plan: Plan) -> dict[str, str]:
     rows["device"] = device.name
     if device.origin != "measured":
         rows["its figures"] = device.origin
-    shrunk = f" ({costs.wanted_context} do not fit)" * (plan.context < costs.wanted_context)
+    offer = q8_offer(plan.kv, plan.context, costs.wanted_context)
+    shrunk = f" ({costs.wanted_context} do not fit{offer})" * (plan.context < costs.wanted_context)
     rows["context"] = f"{plan.context} tokens{shrunk}"
     rows["least memory"] = f"{spell_size(costs.minimum, up=True)} with this context"
     return rows
@@ -141,7 +147,8 @@ def _choices(planner: Planner, plan: Plan) -> dict[str, str]:
 def _memory(planner: Planner, plan: Plan) -> dict[str, str]:
     layout = planner.costs.layout(plan)
     parts = {
-        "fixed weights": layout.fixed_weights,
+        "always in RAM": layout.fixed_weights,
+        "trunk": layout.trunk,
         "runtime": layout.runtime,
         "draft": layout.draft,
         "scratch": layout.scratch,
@@ -154,11 +161,23 @@ def _memory(planner: Planner, plan: Plan) -> dict[str, str]:
         "unused": layout.unused,
     }
     notes = {
-        "KV cache": f" at {layout.positions} tokens; {spell_size(layout.full_kv_cache)} when full",
-        "hot segment": f", {layout.hot_segment / max(layout.full_hot_segment, 1):.0%} of the FFN"
+        "always in RAM": " of norms, routers, predictors and the like",
+        "trunk": f", {_share(layout.trunk, layout.full_trunk)} of the mixers and the head",
+        "KV cache": f" at {layout.positions} tokens in {plan.kv}; "
+        f"{spell_size(layout.full_kv_cache)} when full",
+        "hot segment": f", {_share(layout.hot_segment, layout.full_hot_segment)} of the FFN"
         + " off the GPU" * bool(planner.costs.gpu_bytes),
     }
-    return {name: spell_size(size) + notes.get(name, "") for name, size in parts.items() if size}
+    # A trunk that is all on flash explains the speed, so its row stays.
+    shown = [
+        name for name, size in parts.items() if size or (name == "trunk" and layout.full_trunk)
+    ]
+    return {name: spell_size(parts[name]) + notes.get(name, "") for name in shown}
+
+
+def _share(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means that none of it is read from flash."""
+    return f"{100 * part // max(whole, 1)}%"
 
 
 def _gpu(planner: Planner, plan: Plan) -> dict[str, dict[str, str]]:
@@ -182,6 +201,8 @@ def _chart(planner: Planner, plan: Plan) -> dict[str, str]:
     least = planner.costs.minimum
     most = max(least, planner.costs.whole(plan.prefill_chunk))
     budgets = {least + (most - least) * row // (_CHART_ROWS - 1) for row in range(_CHART_ROWS)}
+    # The speed climbs steeply until the trunk fits, which even steps could pass over.
+    budgets.add(min(least + planner.costs.layout(plan).full_trunk, most))
     speeds = {budget: planner.core.speed_at(budget) for budget in budgets}
     speeds[own := min(plan.memory, most)] = plan.tokens_per_second
     rows: dict[str, str] = {}

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from .. import ArgumentError, Model
+from .._context_advice import offering_q8
 from .._text_files import read_pieces
 from ..errors import context_overflow
 from .screen import notify
@@ -54,7 +55,8 @@ def take_within_context(model: Model, pieces: Iterable[str]) -> str:
             tokens = len(model.tokenize(counted)) - _TOKENS_PER_CUT
             least_tokens += max(tokens, len(counted) // _MOST_CHARACTERS_PER_TOKEN)
             if least_tokens > context:
-                raise context_overflow(f"at least {least_tokens} tokens", least_tokens, context)
+                with offering_q8(model.runtime):
+                    raise context_overflow(f"at least {least_tokens} tokens", least_tokens, context)
         taken.append(piece)
     return "".join(taken)
 

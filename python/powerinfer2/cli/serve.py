@@ -125,7 +125,7 @@ def _load(arguments: argparse.Namespace, settings: "Settings") -> tuple[Model, "
     most_requests = settings.parallel + settings.max_queue
     ample = Allowance.ample(settings.max_body, most_requests, model.runtime.context)
     if arguments.request_memory is None:
-        total = min(total + unused_bytes(model.runtime, ceiling), ample.total)
+        total = min(total + unused_bytes(model, ceiling), ample.total)
     elif total < wanted:
         spared = _arguments.spell_size(max(total, 0))
         notify(f"the model can spare only {spared} of the `--request-memory`")

@@ -84,7 +84,7 @@ def _describe(header: _core.Header) -> dict[str, str]:
     layers = f"{header.layers} of width {header.hidden}"
     if list(header.mixers) != ["attention"]:
         layers += ": " + ", ".join(f"{count} with {name}" for name, count in header.mixers.items())
-    context = f"up to {header.context_limit:,} tokens, at {_size(header.kv_bytes)} each"
+    context = f"up to {header.context_limit:,} tokens, at {_size(header.kv_bytes)} each in f16"
     if header.state_bytes:
         context += f", beside {_size(header.state_bytes)} for windows and recurrences"
     layouts = _largest_first(header.layout_bytes)
@@ -98,7 +98,8 @@ def _describe(header: _core.Header) -> dict[str, str]:
         "vocabulary": f"{header.vocabulary:,}",
         "context": context,
         "chat template": "yes" if header.has_chat_template else "no",
-        "always in RAM": _size(header.fixed_bytes),
+        "always in RAM": f"{_size(header.fixed_bytes)} of norms, routers, predictors and the like",
+        "trunk": f"{_size(header.trunk_bytes)} of mixers and head, the last to leave RAM",
         "clusters": f"{_size(header.cluster_bytes)} in {header.clusters:,} of up to "
         f"{header.largest_cluster_neurons} neurons ({_size(header.largest_cluster_bytes)})",
         "embeddings": "tied to the head" if embeddings is None else _size(embeddings),

@@ -1,5 +1,5 @@
-//! Many sequences on one model, through random forks, rewinds, evictions, interrupts, failed reads
-//! and restores from disk. Each must get the bits that it gets alone on a fresh model.
+//! Many sequences on one model, through random forks, rewinds, evictions, resizes, interrupts, failed
+//! reads and restores from disk. Each must get the bits that it gets alone on a fresh model.
 
 use std::sync::{Arc, Mutex};
 
@@ -34,6 +34,7 @@ struct Tally {
     reused_tokens: usize,
     interrupts: usize,
     failed_reads: usize,
+    resizes: usize,
 }
 
 struct Trial {
@@ -156,6 +157,18 @@ impl Trial {
         assert_eq!(score(model), score(&self.fresh));
     }
 
+    /// Moves the ceiling to anywhere from the least to more than the model can use.
+    fn resize(&mut self, model: &Model) {
+        let Err(Error::Budget { minimum, .. }) = model.resize(Some(0), 0, &mut || Ok(())) else {
+            panic!("no memory should not be enough");
+        };
+        let most_spare = [1, 100_000, 1_000_000, 50_000_000][self.noise.below(4)];
+        let memory = minimum + self.noise.below(most_spare);
+        model.resize(Some(memory), 0, &mut || Ok(())).unwrap();
+        assert!(model.budget().claimed_bytes <= memory);
+        self.tally.resizes += 1;
+    }
+
     fn run(&mut self, model: &Model, fault: &Mutex<Fault>, events: usize) {
         let mut open = Vec::new();
         for _ in 0..events {
@@ -168,6 +181,7 @@ impl Trial {
                 14 => model.reset(&mut || Ok(())).unwrap(),
                 15..17 => self.score(model),
                 17 => model.logits(&self.tokens(70), false, &mut |_| {}, &mut || Ok(())).unwrap(),
+                192.. => self.resize(model),
                 _ => {
                     let polls = if event < 50 { self.noise.below(12) } else { usize::MAX };
                     *fault.lock().unwrap() = match event {
@@ -224,9 +238,9 @@ fn every_answer_is_what_it_would_be_alone() {
             trial.run(&model, &fault, 300);
             trial.reuse_of_a_fixed_prompt(&model);
         }
-        let Tally { tokens, reused_tokens, interrupts, failed_reads } = trial.tally;
+        let Tally { tokens, reused_tokens, interrupts, failed_reads, resizes } = trial.tally;
         assert!(tokens > 300 && reused_tokens > 300, "{:?}", trial.tally);
-        assert!(interrupts > 3 && failed_reads > 3, "{:?}", trial.tally);
+        assert!(interrupts > 3 && failed_reads > 3 && resizes > 3, "{:?}", trial.tally);
         assert!(folder.path().read_dir().unwrap().count() > 2);
     }
 }

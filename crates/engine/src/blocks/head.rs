@@ -63,7 +63,7 @@ impl Head {
                 &self.linear.column_scales,
                 |_, (), _| {},
             );
-            self.linear.apply(team, sweep, &stream.input, logits, output)?;
+            self.linear.apply(team, sweep, &stream.input, logits, output, interrupt)?;
             if let Some(cap) = pass.shape.logit_cap {
                 team.share(logits.stripes(logits.width(), CAP_STRIPE), |mut stripe, _| {
                     for row in 0..sweep.rows {

@@ -9,7 +9,7 @@ use super::mixer::{Mixer, MixerScratch};
 use crate::error::{Interrupt, Result};
 use crate::format::{self, KvSource};
 use crate::ops::{Batch, Pass, Stream, Values};
-use crate::pipeline::{ClusterPipeline, FfnStore};
+use crate::pipeline::WeightStore;
 use crate::state::StatePool;
 
 pub(crate) struct Layer {
@@ -59,26 +59,26 @@ impl Layer {
         team: &Team,
         pass: Pass,
         workspace: &mut Workspace,
-        store: &FfnStore,
+        store: &WeightStore,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
         let next_ffn = later_layers.iter().find_map(|layer| layer.ffn.as_ref());
-        self.begin(next_ffn, team, pass, workspace, Some(&store.clusters))?;
+        self.begin(next_ffn, team, pass, workspace, interrupt)?;
         let Workspace { batch, stream, mixer, ffn: scratch, .. } = workspace;
         let pass = Pass { rows: batch.rows(), ..pass };
         if let Some(ffn) = &self.ffn {
             ffn::add_clusters(ffn, team, pass, stream, scratch, store, interrupt)?;
         }
-        self.end(team, pass, stream, scratch)?;
+        self.end(team, pass, stream, scratch, interrupt)?;
         if let Some(gate) = &self.embedding_gate {
-            gate.add(team, pass, stream, &mut mixer.projected)?;
+            gate.add(team, pass, stream, &mut mixer.projected, interrupt)?;
         }
         self.scale(pass, stream);
         Ok(())
     }
 
     /// All that comes before the FFN's clusters: the mixer, and the FFN's norm and router. It asks
-    /// `pipeline` for the clusters as soon as it knows which. Calibration has no pipeline.
+    /// the pass's pipeline, if there is one, for the clusters as soon as it knows which.
     ///
     /// The last layer to remember the rows then drops those that get no logits: nothing would read
     /// the rest of their work.
@@ -88,17 +88,17 @@ impl Layer {
         team: &Team,
         pass: Pass,
         Workspace { batch, stream, mixer: mixer_scratch, ffn: scratch, pool }: &mut Workspace,
-        pipeline: Option<&ClusterPipeline>,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         let Self { mixer, ffn, is_parallel, .. } = self;
         let mut pass = Pass { rows: batch.rows(), ..pass };
         let drops_rows = self.is_last_to_remember
             && batch.members().iter().any(|member| member.scored_rows < member.rows.len());
         if let Some(ffn) = ffn.as_ref().filter(|_| !drops_rows) {
-            ffn::route_early(ffn, team, pass, stream, scratch, pipeline);
+            ffn::route_early(ffn, team, pass, stream, scratch);
         }
         let span = pass.span("attention", 0);
-        mixer.remember(team, pass, batch, stream, mixer_scratch, pool)?;
+        mixer.remember(team, pass, batch, stream, mixer_scratch, pool, interrupt)?;
         if drops_rows {
             batch.keep_scored_rows(|from, to| {
                 stream.move_row(from, to);
@@ -107,17 +107,17 @@ impl Layer {
             mixer_scratch.angles.forget();
             pass.rows = batch.rows();
             if let Some(ffn) = ffn {
-                ffn::route_early(ffn, team, pass, stream, scratch, pipeline);
+                ffn::route_early(ffn, team, pass, stream, scratch);
             }
         }
-        pipeline.inspect(|pipeline| pipeline.pump());
-        mixer.gather(team, pass, batch, mixer_scratch, pool, &mut stream.mixed)?;
+        pass.pipeline.inspect(|pipeline| pipeline.pump());
+        mixer.gather(team, pass, batch, mixer_scratch, pool, &mut stream.mixed, interrupt)?;
         if !is_parallel {
-            mixer.add_output(team, pass, stream)?;
+            mixer.add_output(team, pass, stream, interrupt)?;
         }
         drop(span);
         let Some(ffn) = ffn else { return Ok(()) };
-        ffn::read_input(ffn, next_ffn, team, pass, stream, scratch, pipeline)
+        ffn::read_input(ffn, next_ffn, team, pass, stream, scratch)
     }
 
     /// Finishes the FFN and the mixer, once the FFN's clusters have been added up.
@@ -127,11 +127,12 @@ impl Layer {
         pass: Pass,
         stream: &mut Stream,
         scratch: &FfnScratch,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         if let Some(ffn) = &self.ffn {
             ffn::finish(ffn, team, pass, stream, scratch);
         }
-        if self.is_parallel { self.mixer.add_output(team, pass, stream) } else { Ok(()) }
+        if self.is_parallel { self.mixer.add_output(team, pass, stream, interrupt) } else { Ok(()) }
     }
 
     /// The layer's last step.

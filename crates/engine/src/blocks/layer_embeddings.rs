@@ -31,7 +31,7 @@ impl LayerEmbeddings {
                 tensor: table.table,
                 panel_crcs: fixed.values(table.panel_crcs).to_vec(),
             },
-            projection: Linear::in_memory(projection, header.architecture.width(), fixed),
+            projection: Linear::on_cpu(projection, header.architecture.width(), fixed),
             gains: fixed.values(*norm),
         })
     }
@@ -48,8 +48,9 @@ impl LayerEmbeddings {
     ) -> Result<()> {
         round_residual(team, pass, stream, &self.projection);
         let scaled = Output::Replace { scale: (pass.shape.hidden as f32).sqrt().recip() };
-        self.projection.apply(team, pass, &stream.input, &mut stream.layer_embeddings, scaled)?;
-        for (row, &token) in stream.layer_embeddings.rows_mut(0..pass.rows).zip(batch.tokens()) {
+        let Stream { input, layer_embeddings, .. } = stream;
+        self.projection.apply(team, pass, input, layer_embeddings, scaled, interrupt)?;
+        for (row, &token) in layer_embeddings.rows_mut(0..pass.rows).zip(batch.tokens()) {
             let looked_up = &mut pass.worker(0).floats[..row.len()];
             self.table.read_row(token as usize, looked_up, reader, interrupt)?;
             normalize_heads(row, &self.gains, pass.shape.norm_epsilon);
@@ -73,8 +74,8 @@ impl EmbeddingGate {
     pub fn new(stored: &format::EmbeddingGate, assembly: Assembly, index: usize) -> Self {
         let Assembly { shape, fixed, .. } = assembly;
         Self {
-            gate: Linear::in_memory(&stored.gate, shape.width(), fixed),
-            output: Linear::in_memory(&stored.output, padded(stored.dim), fixed),
+            gate: Linear::on_cpu(&stored.gate, shape.width(), fixed),
+            output: Linear::on_cpu(&stored.output, padded(stored.dim), fixed),
             post_norm: Norm::new(stored.post_norm, fixed),
             columns: index * stored.dim..(index + 1) * stored.dim,
         }
@@ -87,10 +88,11 @@ impl EmbeddingGate {
         pass: Pass,
         stream: &mut Stream,
         gates: &mut Grid<f32>,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         let unscaled = Output::Replace { scale: 1.0 };
         round_residual(team, pass, stream, &self.gate);
-        self.gate.apply(team, pass, &stream.input, gates, unscaled)?;
+        self.gate.apply(team, pass, &stream.input, gates, unscaled, interrupt)?;
         let Stream { mixed, layer_embeddings, .. } = stream;
         let rows = gates.rows_mut(0..pass.rows).zip(mixed.rows_mut(0..pass.rows));
         team.share(rows.enumerate(), |(row, (gates, blocks)), _| {
@@ -100,7 +102,7 @@ impl EmbeddingGate {
             gates.iter_mut().zip(embedding).for_each(|(gate, value)| *gate *= value);
             quantize_input(pass.kernels, gates, &self.output.column_scales, blocks);
         });
-        self.output.apply(team, pass, &stream.mixed, &mut stream.branch, unscaled)?;
+        self.output.apply(team, pass, &stream.mixed, &mut stream.branch, unscaled, interrupt)?;
         self.post_norm.add_branch(team, pass, stream);
         Ok(())
     }

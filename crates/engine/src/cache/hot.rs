@@ -30,6 +30,10 @@ pub(crate) struct ClusterUse {
 }
 
 impl ClusterUse {
+    /// A piece of the trunk. It saves no more reading than a cluster that every token uses, but it
+    /// is the last to go, because its reads overlap less compute.
+    pub const TRUNK: Self = Self { score: 2.0, density: 1.0 };
+
     /// The bytes of reading that each byte of the cluster saves the average token, if it is held.
     fn worth(self) -> f32 {
         self.score * self.density
@@ -55,7 +59,7 @@ impl Claim {
     /// Where every token needs both clusters there is no noise, and the spread decides.
     fn yields_memory_to(self, other: Self) -> bool {
         let (worth, other_worth) = (f32::from_bits(self.worth), f32::from_bits(other.worth));
-        worth * TRADE_MARGIN < other_worth || worth == 1.0 && self < other
+        worth * TRADE_MARGIN < other_worth || worth >= 1.0 && self < other
     }
 }
 
@@ -92,7 +96,7 @@ struct Peers {
     is_stale: bool,
 }
 
-/// Clusters are numbered through the layers in order.
+/// Clusters are numbered through the layers in order. The trunk's pieces count as one more layer.
 pub(crate) struct HotSegment {
     clusters: Vec<ScoredCluster>,
     layers: Vec<Range<usize>>,

@@ -174,7 +174,7 @@ impl ModelFile {
         self.compare(extent, crc32fast::hash(contents))
     }
 
-    fn compare(&self, Extent { offset, bytes, crc }: Extent, found: u32) -> Result<()> {
+    pub(crate) fn compare(&self, Extent { offset, bytes, crc }: Extent, found: u32) -> Result<()> {
         let complaint = || format!("the {bytes} bytes at offset {offset} fail their checksum");
         (found == crc).then_some(()).ok_or_else(|| self.damaged(complaint()))
     }

@@ -15,7 +15,7 @@ use super::embedding::Embedding;
 use super::ffn::{Cluster, Expert};
 use super::layer::{Layer, Mixer};
 use super::layer_embeddings::LayerEmbeddings;
-use super::sections::{Home, Part, Section, SectionTable, check_sections};
+use super::sections::{Home, Part, Section, SectionTable, Stack, check_sections};
 use super::tensor::{Extent, Projection, Tensor};
 use crate::sampling::Sampling;
 
@@ -123,6 +123,7 @@ impl Header {
             table.add("the table of positions", data, bytes, Home::Fixed);
         }
         table.floats("the head's norm", *head_norm, architecture.norm_values());
+        table.ffns_before = layers.len();
         table.projection("the head", head, &[tokens], width, Part::Head);
         table
     }
@@ -178,13 +179,13 @@ impl Header {
         self.sections_where(|_| true)
     }
 
-    /// The sections of the fixed segment, in the order of the file. The matrices of a part are among
-    /// them if the part is `held`.
+    /// The sections of the fixed segment, in the order of the file. A layer's predictors are among
+    /// them if their part is `held`.
     pub fn fixed_sections(&self, held: impl Fn(Part) -> bool) -> Vec<Extent> {
         self.sections_where(|home| match home {
-            Home::Fixed | Home::Held(_) => true,
-            Home::Planned { part, .. } => held(part),
-            Home::Flash => false,
+            Home::Fixed => true,
+            Home::Planned { part: part @ Part::Predictors(_), .. } => held(part),
+            Home::Planned { .. } | Home::Trunk | Home::Flash => false,
         })
     }
 
@@ -217,14 +218,24 @@ impl Header {
         }
     }
 
-    /// The matrices that every token needs and that belong to no part, and so stay on the CPU.
-    pub fn held_matrices(&self) -> impl Iterator<Item = Tensor> {
+    /// The matrices of the trunk, in the order of their use.
+    pub(crate) fn stacks(&self) -> Vec<Stack> {
         let of_layer = |(index, layer): (usize, &Layer)| layer.sections(index, &self.architecture);
-        let tables = self.layers.iter().enumerate().map(of_layer).chain([self.outer_sections()]);
-        tables.flat_map(|table| table.rows).filter_map(|section| match section.home {
-            Home::Held(format) => Some(Tensor { format, data: section.extent }),
-            _ => None,
-        })
+        let mut stacks = self.outer_sections().stacks;
+        let head = stacks.pop();
+        stacks.extend(self.layers.iter().enumerate().map(of_layer).flat_map(|table| table.stacks));
+        stacks.extend(head);
+        stacks
+    }
+
+    /// The trunk: the matrices of the mixers and the head, which every token needs.
+    pub fn trunk_matrices(&self) -> impl Iterator<Item = Tensor> + use<> {
+        self.stacks().into_iter().flat_map(|stack| stack.matrices)
+    }
+
+    /// The size of the trunk.
+    pub fn trunk_bytes(&self) -> usize {
+        self.trunk_matrices().map(|matrix| matrix.data.bytes).sum()
     }
 
     /// Identifies the converted model: the header has the checksum of every weight. Where those came

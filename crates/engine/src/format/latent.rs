@@ -4,7 +4,9 @@
 //! position, beside one rotated key that the heads share. The architecture's `head_dim` is the width
 //! of that key.
 
-use kernels::{LatentTile, padded};
+use std::iter::repeat;
+
+use kernels::{KvPrecision, LatentTile, padded};
 use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
@@ -38,8 +40,8 @@ pub struct Latent {
 
 impl Latent {
     /// The layout of the cache.
-    pub fn tile(&self, architecture: &Architecture) -> LatentTile {
-        LatentTile { rank: self.rank, rotary_dim: architecture.head_dim }
+    pub fn tile(&self, architecture: &Architecture, precision: KvPrecision) -> LatentTile {
+        LatentTile { rank: self.rank, rotary_dim: architecture.head_dim, precision }
     }
 
     /// The stored heights of the two matrices of `queries`.
@@ -53,10 +55,9 @@ impl Latent {
         table.floats("a norm of latent vectors", *norms, query_rank + rank);
         let heights = self.query_heights(architecture);
         table.projection("a query matrix", queries, &heights, padded(*query_rank), None);
-        for (&key, &value) in keys.iter().zip(values) {
-            table.matrix("a head's key matrix", key, padded(*rank), padded(*plain_dim), None);
-            table.matrix("a head's value matrix", value, padded(*value_dim), padded(*rank), None);
-        }
+        let (rank, plain_dim, value_dim) = (padded(*rank), padded(*plain_dim), padded(*value_dim));
+        table.stack("a head's key matrix", keys, repeat(rank), plain_dim, None);
+        table.stack("a head's value matrix", values, repeat(value_dim), rank, None);
     }
 
     pub(super) fn check_numbers(&self, architecture: &Architecture) -> Checked {

@@ -136,12 +136,12 @@ impl Layer {
             mixer_post_norm,
             ffn_norm,
             ffn: _,
-            parallel: _,
+            parallel,
             embedding_gate,
             output_scale,
         } = self;
         let (width, part) = (architecture.width(), Part::Attention(layer));
-        let mut table = SectionTable::default();
+        let mut table = SectionTable { ffns_before: layer, ..SectionTable::default() };
         for norm in [Some(*mixer_norm), *mixer_post_norm, *ffn_norm] {
             table.floats("a norm", norm, architecture.norm_values());
         }
@@ -155,7 +155,9 @@ impl Layer {
             Mixer::Mamba(mamba) => mamba.list(&mut table),
         }
         let mixed_width = mixer.mixed_width(architecture);
+        table.ffns_before += usize::from(*parallel);
         table.projection("an output matrix", output, &[width], mixed_width, part);
+        table.ffns_before = layer + 1;
         embedding_gate.iter().for_each(|gate| gate.list(architecture, &mut table));
         table.floats("a layer's scale", *output_scale, 1);
         table

@@ -43,6 +43,7 @@ pub use preamble::{Preamble, VERSION};
 pub use recurrent::{Convolution, Mamba, Scan};
 pub use router::Router;
 pub use sections::Part;
+pub(crate) use sections::Stack;
 pub use tensor::{Extent, Format, Projection, Tensor};
 
 #[cfg(target_endian = "big")]

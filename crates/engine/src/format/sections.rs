@@ -20,9 +20,10 @@ pub enum Part {
 pub(super) enum Home {
     /// The fixed segment, which never leaves memory.
     Fixed,
-    /// The fixed segment, for a matrix that no plan puts on the GPU.
-    Held(Format),
-    /// With the other matrices of `part`: in the fixed segment, on the GPU, or nowhere if unused.
+    /// The trunk, for a matrix that no plan puts on the GPU.
+    Trunk,
+    /// With the other matrices of `part`, which may be on the GPU. If not, predictors are in the fixed
+    /// segment or unused, and the other parts are in the trunk.
     Planned { part: Part, format: Format },
     /// On flash. Whatever needs the section reads it, and may cache it.
     Flash,
@@ -38,10 +39,25 @@ pub(super) struct Section {
     pub home: Home,
 }
 
+/// Matrices of the *trunk*: those outside the FFNs, all of whose weights every token needs. The
+/// matrices of a stack are used together, and their rows are numbered through.
+#[derive(Clone)]
+pub(crate) struct Stack {
+    pub matrices: Vec<Tensor>,
+    pub columns: usize,
+    /// `None` if no plan puts the stack on the GPU.
+    pub part: Option<Part>,
+    /// The number of layers whose FFNs run before the stack is used.
+    pub ffns_before: usize,
+}
+
 /// The sections of one block. Matrices are listed in the order of their use.
 #[derive(Default)]
 pub(super) struct SectionTable {
     pub rows: Vec<Section>,
+    pub stacks: Vec<Stack>,
+    /// The [`Stack::ffns_before`] of the stacks that are added next.
+    pub ffns_before: usize,
 }
 
 impl SectionTable {
@@ -66,23 +82,37 @@ impl SectionTable {
         part: impl Into<Option<Part>>,
     ) {
         let Tensor { format, data } = tensor;
-        let home = part.into().map_or(Home::Held(format), |part| Home::Planned { part, format });
+        let home = part.into().map_or(Home::Trunk, |part| Home::Planned { part, format });
         self.add(name, data, format.0.bytes(rows, columns), home);
     }
 
-    /// Adds a projection's matrices to `part`, and its vectors to the fixed segment.
+    /// Adds matrices of these `heights` to the trunk, and to `part`.
+    pub fn stack(
+        &mut self,
+        name: &'static str,
+        matrices: &[Tensor],
+        heights: impl IntoIterator<Item = usize>,
+        columns: usize,
+        part: Option<Part>,
+    ) {
+        for (&matrix, rows) in matrices.iter().zip(heights) {
+            self.matrix(name, matrix, rows, columns, part);
+        }
+        let ffns_before = self.ffns_before;
+        self.stacks.push(Stack { matrices: matrices.into(), columns, part, ffns_before });
+    }
+
+    /// Adds a projection's matrices to the trunk and to `part`, and its vectors to the fixed segment.
     pub fn projection(
         &mut self,
         name: &'static str,
         Projection { column_scales, matrices, biases }: &Projection<impl AsRef<[Tensor]>>,
         heights: &[usize],
         columns: usize,
-        part: impl Into<Option<Part>> + Copy,
+        part: impl Into<Option<Part>>,
     ) {
         self.floats("a vector of column scales", *column_scales, columns);
-        for (&matrix, &rows) in matrices.as_ref().iter().zip(heights) {
-            self.matrix(name, matrix, rows, columns, part);
-        }
+        self.stack(name, matrices.as_ref(), heights.iter().copied(), columns, part.into());
         self.floats("a vector of biases", *biases, heights.iter().sum());
     }
 }

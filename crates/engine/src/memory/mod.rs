@@ -9,6 +9,7 @@ mod needs;
 mod outline;
 mod schedule;
 
+pub(crate) use budget::margin_of;
 pub use budget::{Budget, Ceiling, MemoryLayout, automatic_ceiling};
 pub use needs::{ContextRange, MemoryNeeds, NeedsOptions, StateSize};
 pub use outline::ModelOutline;

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use kernels::{MAX_ROWS, TILE_POSITIONS};
+use kernels::{KvPrecision, MAX_ROWS, TILE_POSITIONS};
 use platform::flash::QUEUE_DEPTH;
 
 use super::outline::ModelOutline;
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::format::{Header, Part};
 use crate::offload::{Offload, Split};
 use crate::ops::FixedSegment;
-use crate::pipeline::{ClusterSizes, ColdShape, MIN_COLD, MIN_STAGING};
+use crate::pipeline::{ColdShape, HeldSizes, MIN_COLD, MIN_STAGING, Trunk, page_bytes};
 use crate::scratch::ScratchSizes;
 use crate::state::{FrameKind, StateShape};
 use crate::trace::Trace;
@@ -32,6 +32,9 @@ pub(super) const REQUEST_BYTES: usize = 15 * MIB;
 /// What the copies of a prompt's text and ids take besides, for each token of the context.
 const BYTES_PER_PROMPT_TOKEN: usize = 640;
 
+/// The books of one cluster or piece, in the cache and the pipeline.
+const RECORD_BYTES: usize = 256;
+
 /// A page is a whole number of cells if those are this large. Else much of it could go unused.
 const LARGE_CELL_BYTES: usize = 128 << 10;
 
@@ -45,10 +48,10 @@ pub struct StateSize {
 }
 
 impl StateSize {
-    /// For a sequence as long as the model allows.
+    /// For a sequence as long as the model allows, with an f16 KV cache.
     pub fn of(header: &Header) -> Self {
         let context = header.architecture.context_limit;
-        let shape = StateShape::of(header, context);
+        let shape = StateShape::of(header, context, KvPrecision::F16);
         let frame_bytes = shape.frame_cells(FrameKind::Lasting) * shape.cell_bytes;
         let fixed = shape.bytes(context) - context.div_ceil(TILE_POSITIONS) * frame_bytes;
         Self { per_token: frame_bytes / TILE_POSITIONS, fixed }
@@ -62,6 +65,8 @@ pub struct NeedsOptions<'a> {
     pub threads: usize,
     /// Whether the predictors are left unused.
     pub exact: bool,
+    /// The precision of the KV cache, and of the draft's.
+    pub kv: KvPrecision,
     /// Whether to leave room for a trace.
     pub trace: bool,
     /// What the GPU takes over.
@@ -81,22 +86,27 @@ pub struct ContextRange {
 
 /// The sizes of one model's parts. They are in bytes, unless a name says pages.
 pub struct MemoryNeeds {
-    header: Arc<Header>,
-    threads: usize,
+    pub(crate) header: Arc<Header>,
+    pub(crate) threads: usize,
+    pub(crate) kv: KvPrecision,
     alignment: usize,
-    scratch: ScratchSizes,
+    pub(crate) scratch: ScratchSizes,
     /// `None` unless predictors are used.
     pub(crate) cold: Option<ColdShape>,
     /// What is on the GPU.
-    pub(crate) split: Split,
+    pub(crate) split: Arc<Split>,
     /// The RAM that an integrated GPU takes for `split`.
-    gpu_ram: usize,
+    pub(crate) gpu_ram: usize,
     /// The size of a page, which holds any one cluster or some KV tiles.
     pub page_bytes: usize,
     /// The number of clusters that are not on the GPU.
     pub clusters: usize,
     /// The memory that holds every cluster that is not on the GPU, each in its own size.
     pub cluster_bytes: usize,
+    /// The pieces of the matrices of the mixers and the head that are not on the GPU.
+    pub(crate) trunk: Trunk,
+    /// The memory that holds all of those pieces.
+    pub trunk_bytes: usize,
     /// The fixed segment: the weights that are always in memory.
     pub(super) fixed_weights: usize,
     /// The tokenizer, the room for a request, code and bookkeeping.
@@ -105,7 +115,7 @@ pub struct MemoryNeeds {
     parsing_peak: usize,
     /// An embedding table that can stay on flash: an untied one, or a head that is on the GPU.
     pub(super) embedding: usize,
-    draft: Option<Box<Self>>,
+    pub(crate) draft: Option<Box<Self>>,
     is_draft: bool,
 }
 
@@ -116,24 +126,27 @@ impl MemoryNeeds {
     /// Refuses an offload that is for another model.
     pub fn new(model: &ModelOutline, options: NeedsOptions) -> Result<Self> {
         let &ModelOutline { ref header, tokenizer, alignment, page_cache_bytes } = model;
-        let NeedsOptions { threads, exact, trace, offload, draft } = options;
+        let NeedsOptions { threads, exact, kv, trace, offload, draft } = options;
         let cold = ColdShape::of(header).filter(|_| !exact);
         let clusters = header.clusters().count();
         let split = Split::checked(header, offload, cold.is_some())?;
         let fixed = header.fixed_sections(|part| offload.leaves(part, cold.is_some()));
         // A page of the cold segment must hold every bundle of a cluster.
         let cold_page = cold.map_or(0, |cold| cold.slot_bytes * MAX_ROWS);
-        let cell_bytes = StateShape::of(header, 1).cell_bytes;
-        let mut sizes = ClusterSizes::new(header, alignment, cell_bytes.max(cold_page));
-        if cell_bytes >= LARGE_CELL_BYTES {
-            sizes =
-                ClusterSizes::new(header, alignment, sizes.page_bytes.next_multiple_of(cell_bytes));
-        }
-        let all_held: usize = header.clusters().map(|cluster| sizes.held_bytes(cluster)).sum();
-        let on_gpu = || split.clusters().map(|entry| sizes.held_bytes(&entry.cluster));
+        let cell_bytes = StateShape::of(header, 1, kv).cell_bytes;
+        let least_page = cell_bytes.max(cold_page).max(Trunk::least_page_bytes(header, alignment));
+        let page_of = |least_bytes| page_bytes(header, alignment, least_bytes);
+        let unit = if cell_bytes >= LARGE_CELL_BYTES { cell_bytes } else { 1 };
+        let page_bytes = page_of(page_of(least_page).next_multiple_of(unit));
+        let trunk = Trunk::cut(header, offload, page_bytes, alignment);
+        let pieces = trunk.pieces.iter().map(|piece| piece.data);
+        let stored = header.clusters().map(|cluster| cluster.data);
+        let sizes = HeldSizes::new(stored.chain(pieces.clone()), alignment);
+        let all_held: usize = header.clusters().map(|cluster| sizes.of(cluster.data)).sum();
+        let on_gpu = || split.clusters().map(|entry| sizes.of(entry.cluster.data));
         let bookkeeping = RUNTIME_BYTES
             + threads * MIB / 4
-            + clusters * 256
+            + (clusters + trunk.pieces.len()) * RECORD_BYTES
             + header.architecture.vocabulary * 16;
         let apart = header.embedding.is_some() || offload.has(Part::Head);
         // A draft shares the threads, and uses no predictors and no GPU.
@@ -141,6 +154,7 @@ impl MemoryNeeds {
         let for_draft = NeedsOptions {
             threads,
             exact: true,
+            kv,
             trace: false,
             offload: offload_of_draft,
             draft: None,
@@ -149,12 +163,15 @@ impl MemoryNeeds {
         Ok(Self {
             header: Arc::clone(header),
             threads,
+            kv,
             alignment,
             scratch: ScratchSizes::of(header),
             cold,
-            page_bytes: sizes.page_bytes,
+            page_bytes,
             clusters: clusters - on_gpu().count(),
             cluster_bytes: all_held - on_gpu().sum::<usize>(),
+            trunk_bytes: pieces.map(|data| sizes.of(data)).sum(),
+            trunk,
             fixed_weights: FixedSegment::bytes(&fixed, alignment),
             base_runtime: bookkeeping
                 + REQUEST_BYTES
@@ -166,7 +183,7 @@ impl MemoryNeeds {
             draft: draft.map(|draft| Box::new(Self { is_draft: true, ..draft })),
             is_draft: false,
             gpu_ram: if offload.shares_ram { split.bytes() } else { 0 },
-            split,
+            split: Arc::new(split),
         })
     }
 
@@ -203,7 +220,7 @@ impl MemoryNeeds {
 
     /// The most rows in a pass, if a schedule asks for `chunk`.
     pub(super) fn pass_rows(&self, context: usize, chunk: usize) -> usize {
-        chunk.min(context).min(StateShape::of(&self.header, context).most_rows())
+        chunk.min(context).min(self.state_shape(context).most_rows())
     }
 
     pub(super) fn scratch(&self, context: usize, chunk: usize) -> usize {
@@ -211,7 +228,7 @@ impl MemoryNeeds {
         self.scratch.bytes(chunk, self.threads) + self.split.host_bytes(chunk)
     }
 
-    /// All but pages and clusters: fixed weights, the runtime, the draft and scratch.
+    /// All but pages, clusters and the trunk: fixed weights, the runtime, the draft and scratch.
     pub fn unpaged(&self, context: usize, chunk: usize) -> usize {
         self.fixed_weights
             + self.runtime(context)
@@ -231,15 +248,19 @@ impl MemoryNeeds {
         if self.predicts() { MIN_COLD..=(self.clusters / 2).max(MIN_COLD) } else { 0..=0 }
     }
 
+    pub(crate) fn state_shape(&self, context: usize) -> StateShape {
+        StateShape::of(&self.header, context, self.kv)
+    }
+
     /// The state of one sequence of `positions`: its KV cache, and any recurrences.
     pub fn kv_bytes(&self, positions: usize) -> usize {
-        StateShape::of(&self.header, positions).bytes(positions)
+        self.state_shape(positions).bytes(positions)
     }
 
     /// The pages that hold one sequence of `positions`. A draft that cannot rewind freely also keeps
     /// a fork from the start of the reply.
     pub fn kv_pages(&self, positions: usize) -> usize {
-        let shape = StateShape::of(&self.header, positions);
+        let shape = self.state_shape(positions);
         let fork = if self.is_draft && !shape.rewinds_freely() { shape.fork_cells() } else { 0 };
         shape.pages(shape.cells(positions) + fork, self.page_bytes)
     }
@@ -249,9 +270,22 @@ impl MemoryNeeds {
         MIN_STAGING + self.cold_pages().start()
     }
 
-    /// The memory that holds every cluster beside a full context.
+    /// What the trunk takes beyond its bytes in the file, because it is held in pieces.
+    pub(super) fn piece_overhead(&self) -> usize {
+        let stored: usize = self.trunk.pieces.iter().map(|piece| piece.data.bytes).sum();
+        self.trunk_bytes - stored + self.trunk.pieces.len() * RECORD_BYTES
+    }
+
+    /// The memory that holds every weight that the cache could.
+    pub fn cacheable_bytes(&self) -> usize {
+        self.trunk_bytes + self.cluster_bytes
+    }
+
+    /// The memory that holds the trunk and every cluster beside a full context.
     pub fn whole(&self, context: usize, chunk: usize) -> usize {
-        self.unpaged(context, chunk) + self.cluster_bytes + self.kv_pages(context) * self.page_bytes
+        self.unpaged(context, chunk)
+            + self.cacheable_bytes()
+            + self.kv_pages(context) * self.page_bytes
     }
 
     /// The least memory that loads with a given prefill `chunk` and merged `request`.
@@ -259,6 +293,15 @@ impl MemoryNeeds {
         let pages = (self.kv_pages(context) + self.working_pages()) * self.page_bytes;
         let streaming = self.unpaged(context, chunk) + self.cold_overhead(request) + pages;
         streaming.min(self.whole(context, chunk)).max(self.parsing_peak)
+    }
+
+    /// The error for a `budget` that is below the `minimum` for `context`.
+    pub fn refusal(&self, budget: usize, minimum: usize, context: usize, given: bool) -> Error {
+        let narrow = StateShape::of(&self.header, context, KvPrecision::Q8);
+        let saving = self.kv_bytes(context).saturating_sub(narrow.bytes(context));
+        let with_q8 = minimum.saturating_sub(saving).max(self.parsing_peak);
+        let helps = with_q8 <= budget || with_q8 < minimum / 10 * 9;
+        Error::Budget { budget, minimum, minimum_with_q8: helps.then_some(with_q8), context, given }
     }
 
     /// The least memory that loads with any schedule.
@@ -284,6 +327,12 @@ impl MemoryNeeds {
         Ok(ContextRange { wanted, least: asked.unwrap_or(LEAST_CONTEXT.min(limit)) })
     }
 
+    /// The largest chunk whose scratch leaves most of `spare` bytes to the cache.
+    pub(super) fn modest_chunk(&self, context: usize, spare: usize) -> usize {
+        let is_modest = |&chunk: &usize| self.scratch(context, chunk) <= spare / 12;
+        CHUNKS.into_iter().rev().find(is_modest).unwrap_or(CHUNKS[0])
+    }
+
     /// The longest context in `range` that fits. If it shrinks, it leaves prefill some scratch.
     pub fn longest_context(&self, range: ContextRange, ceiling: usize) -> usize {
         let ContextRange { wanted, least } = range;
@@ -294,9 +343,9 @@ impl MemoryNeeds {
         }
         let unavoidable = self.fixed_weights + self.base_runtime + self.draft_bytes(least);
         let spare = ceiling.saturating_sub(unavoidable);
-        let modest =
-            |&chunk: &usize| self.scratch(wanted, chunk) <= spare / 12 && fits(least, chunk);
-        let chunk = CHUNKS.into_iter().rev().find(modest).unwrap_or(CHUNKS[0]);
+        let modest = self.modest_chunk(wanted, spare);
+        let suits = |&chunk: &usize| chunk <= modest && fits(least, chunk);
+        let chunk = CHUNKS.into_iter().rev().find(suits).unwrap_or(CHUNKS[0]);
         let mut contexts = (least..=wanted).rev().step_by(TILE_POSITIONS);
         contexts.find(|&context| fits(context, chunk)).unwrap_or(least)
     }

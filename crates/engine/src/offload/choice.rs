@@ -70,7 +70,7 @@ impl Offload {
         self.parts.contains(&part)
     }
 
-    /// Whether the fixed segment has to hold `part`. Predictors are needed only if decoding
+    /// Whether the CPU needs `part`. Predictors are needed only if decoding
     /// `predicts`.
     pub(crate) fn leaves(&self, part: Part, predicts: bool) -> bool {
         !self.has(part) && (predicts || !matches!(part, Part::Predictors(_)))

@@ -1,7 +1,7 @@
 //! A GPU that holds its share of a model.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use gpu::{Adapter, Device, Matrix, Place, Program};
 use kernels::LANES;
@@ -13,7 +13,7 @@ use crate::format::{Extent, Ffn, Header, ModelFile, Part, Scanner, Tensor};
 use crate::pipeline::Traffic;
 
 pub(crate) struct Gpu {
-    pub split: Split,
+    pub split: Arc<Split>,
     /// The checksum of each panel of the head, which lets a tied one serve embeddings from flash.
     pub head_crcs: Vec<u32>,
     /// Only the thread that leads a pass takes this lock.
@@ -35,7 +35,7 @@ impl Gpu {
     pub fn load(
         file: &ModelFile,
         header: &Header,
-        split: Split,
+        split: Arc<Split>,
         chunk: usize,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {

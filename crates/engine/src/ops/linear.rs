@@ -1,4 +1,4 @@
-//! A linear map that knows where its weights live: in memory, or on the GPU.
+//! A linear map that knows where its weights live: with the CPU, or on the GPU.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,9 +7,10 @@ use kernels::{Activation, BLOCK, Grid, LANES};
 use platform::Team;
 
 use super::matmul::{add_weighted, multiply, stripe_width};
+use super::matrices::Matrices;
 use super::pass::Pass;
-use super::tensors::{FixedSegment, HeldMatrix, Values};
-use crate::error::Result;
+use super::tensors::{FixedSegment, Values};
+use crate::error::{Interrupt, Result};
 use crate::format::{Projection, Tensor};
 use crate::offload::{Gpu, SUBMISSION_TOKENS, Split};
 
@@ -26,7 +27,7 @@ pub(crate) struct Linear {
 }
 
 enum Residence {
-    Memory(Vec<HeldMatrix>),
+    Cpu(Matrices),
     Gpu { gpu: Arc<Gpu>, matrices: Vec<gpu::Matrix> },
 }
 
@@ -60,7 +61,7 @@ pub(crate) fn submissions(rows: usize) -> impl Iterator<Item = Range<usize>> {
 
 impl Linear {
     /// For matrices that no plan puts on the GPU.
-    pub fn in_memory(
+    pub fn on_cpu(
         projection: &Projection<impl AsRef<[Tensor]>>,
         columns: usize,
         fixed: &FixedSegment,
@@ -78,12 +79,11 @@ impl Linear {
     ) -> Self {
         let tensors = projection.matrices.as_ref();
         let panels = |own: &Tensor| own.data.bytes / own.format.0.bytes(LANES, columns);
-        let held = |&tensor| fixed.matrix(tensor, columns).expect("it is not on the GPU");
         let residence = match gpu.filter(|gpu| !on_gpu(&gpu.split).is_empty()) {
             Some(gpu) => {
                 Residence::Gpu { gpu: Arc::clone(gpu), matrices: on_gpu(&gpu.split).into() }
             }
-            None => Residence::Memory(tensors.iter().map(held).collect()),
+            None => Residence::Cpu(Matrices::new(tensors, columns, fixed)),
         };
         Self {
             column_scales: fixed.values(projection.column_scales),
@@ -102,37 +102,31 @@ impl Linear {
         inputs: &Grid<Activation>,
         outputs: &mut Grid<f32>,
         output: Output,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         let (biases, width) = (&*self.biases, self.height);
         let input = |row: usize| &inputs.row(row)[..self.columns / BLOCK];
         let biases_from = |column: usize| biases.get(column..).unwrap_or_default();
         match &self.residence {
-            Residence::Memory(matrices) => {
-                let stripes =
-                    outputs.stripes(width, stripe_width(width, team.threads(), pass.rows));
-                team.share(stripes, |mut stripe, _| {
-                    let (columns, mut top) = (stripe.columns(), 0);
-                    for matrix in matrices.iter().map(HeldMatrix::view) {
-                        let bottom = top + matrix.height();
-                        let (from, to) = (columns.start.max(top), columns.end.min(bottom));
-                        if from < to {
-                            let offset = from - columns.start;
-                            multiply(
-                                pass.kernels,
-                                matrix.rows(from - top..to - top),
-                                pass.rows,
-                                input,
-                                #[inline(always)]
-                                |row, column, products| {
-                                    let outputs = &mut stripe.row(row)[offset + column..];
-                                    output.store(outputs, *products, biases_from(from + column));
-                                },
-                            );
-                        }
-                        top = bottom;
+            Residence::Cpu(matrices) => matrices.sweep(team, pass, interrupt, |wave| {
+                let width = stripe_width(wave.rows().len(), team.threads(), pass.rows);
+                team.share(outputs.stripes_within(wave.rows(), width), |mut stripe, _| {
+                    for (top, matrix) in wave.parts(stripe.columns()) {
+                        let offset = top - stripe.columns().start;
+                        multiply(
+                            pass.kernels,
+                            matrix,
+                            pass.rows,
+                            input,
+                            #[inline(always)]
+                            |row, column, products| {
+                                let outputs = &mut stripe.row(row)[offset + column..];
+                                output.store(outputs, *products, biases_from(top + column));
+                            },
+                        );
                     }
                 });
-            }
+            })?,
             Residence::Gpu { gpu, matrices } => {
                 gpu.start(submissions(pass.rows), |program, rows| {
                     program.begin(rows.clone().map(input), rows.len(), width);

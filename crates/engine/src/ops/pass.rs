@@ -9,6 +9,7 @@ use super::allocator::ScratchAllocator;
 use super::observer::{Observer, Site};
 use super::recall::Audit;
 use crate::format::Architecture;
+use crate::pipeline::ClusterPipeline;
 use crate::trace::{Span, Trace};
 use crate::usage::ChoiceCounts;
 
@@ -62,6 +63,8 @@ pub(crate) struct Pass<'a> {
     pub rows: usize,
     pub shortcuts: Shortcuts<'a>,
     pub workers: &'a [Mutex<Worker>],
+    /// Where the trunk's pieces and the clusters come from. `None` in calibration.
+    pub pipeline: Option<&'a ClusterPipeline>,
     pub trace: Option<&'a Trace>,
     /// Where the routers' choices are counted, if they are to be remembered.
     pub choices: Option<&'a ChoiceCounts>,
@@ -84,10 +87,16 @@ impl<'a> Pass<'a> {
             rows,
             shortcuts,
             workers,
+            pipeline: None,
             trace: None,
             choices: None,
             observer: None,
         }
+    }
+
+    /// The same pass, with its weights from `pipeline`.
+    pub fn through(self, pipeline: &'a ClusterPipeline) -> Self {
+        Self { pipeline: Some(pipeline), ..self }
     }
 
     /// Whether predictors choose the cold neurons.

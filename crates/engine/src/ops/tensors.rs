@@ -1,4 +1,4 @@
-//! The fixed segment: tensors that every token needs, and that never leave memory.
+//! The fixed segment: the small tensors that every token needs, and that never leave memory.
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
@@ -12,6 +12,7 @@ use platform::{Arena, Buffer};
 
 use crate::error::{Error, Interrupt, Result};
 use crate::format::{Extent, ModelFile, Tensor};
+use crate::pipeline::Trunk;
 
 /// A vector in memory. An optional vector that the model lacks is empty.
 #[derive(Clone, Default)]
@@ -41,8 +42,13 @@ impl HeldMatrix {
     }
 }
 
-/// The sections that have been read, by offset and size. Blocks take theirs once, as they are built.
-pub(crate) struct FixedSegment(BTreeMap<(u64, usize), Arc<Buffer>>);
+/// Blocks take their tensors from this once, as they are built.
+pub(crate) struct FixedSegment {
+    /// The sections that have been read, by offset and size.
+    sections: BTreeMap<(u64, usize), Arc<Buffer>>,
+    /// Where to find the matrices that are left to the cache.
+    pub trunk: Trunk,
+}
 
 impl FixedSegment {
     /// The memory that `sections` take.
@@ -54,6 +60,7 @@ impl FixedSegment {
         file: &ModelFile,
         reader: &mut Reader,
         sections: &[Extent],
+        trunk: Trunk,
         interrupt: &mut Interrupt,
     ) -> Result<Self> {
         let alignment = file.flash.alignment();
@@ -64,7 +71,7 @@ impl FixedSegment {
         file.read_all(reader, reads, interrupt, |index, buffer| {
             loaded.insert((sections[index].offset, sections[index].bytes), Arc::new(buffer));
         })?;
-        Ok(Self(loaded))
+        Ok(Self { sections: loaded, trunk })
     }
 
     /// Sections that come from no file. Each is freed as soon as it has been copied.
@@ -79,19 +86,19 @@ impl FixedSegment {
             buffer.fill_with_copy(&contents);
             ((extent.offset, extent.bytes), Arc::new(buffer))
         };
-        Ok(Self(sections.into_iter().map(hold).collect()))
+        Ok(Self { sections: sections.into_iter().map(hold).collect(), trunk: Trunk::default() })
     }
 
     /// The vector at `extent`, which is empty for `None`. Vectors are always held.
     pub fn values<T>(&self, extent: impl Into<Option<Extent>>) -> Values<T> {
         let section =
-            extent.into().map(|extent| Arc::clone(&self.0[&(extent.offset, extent.bytes)]));
+            extent.into().map(|extent| Arc::clone(&self.sections[&(extent.offset, extent.bytes)]));
         Values { section, element: PhantomData }
     }
 
     /// `None` if the matrix was left on flash or went to the GPU.
     pub fn matrix(&self, Tensor { format, data }: Tensor, columns: usize) -> Option<HeldMatrix> {
-        let is_held = self.0.contains_key(&(data.offset, data.bytes));
+        let is_held = self.sections.contains_key(&(data.offset, data.bytes));
         is_held.then(|| HeldMatrix { encoding: format.0, columns, bytes: self.values(data) })
     }
 }

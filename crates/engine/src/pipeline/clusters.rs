@@ -13,17 +13,12 @@ use platform::flash::{Completion, QUEUE_DEPTH, Reader};
 use platform::{Buffer, lock};
 
 use super::cluster_info::ClusterInfo;
-use super::cluster_sizes::ClusterSizes;
 use super::demand::{LayerDemand, NeededClusters, ReadAhead};
 use super::page_table::{PageTable, PendingCopy, PendingRead};
 use super::shares::PageShares;
-use super::shelves::Shelves;
 use super::traffic::Traffic;
-use crate::cache::{ClusterUse, HotSegment};
 use crate::error::{Error, Interrupt, Result};
-use crate::format::{Header, ModelFile};
-use crate::offload::Offload;
-use crate::usage::ExpertUsage;
+use crate::format::{Extent, ModelFile};
 use crate::waiting::CHECK_PERIOD;
 
 /// How long a waiter polls before it sleeps.
@@ -31,76 +26,43 @@ const POLLING: Duration = Duration::from_millis(1);
 /// The longest sleep, after which a waiter looks whether another thread has freed a page.
 const PATIENCE: Duration = Duration::from_millis(2);
 
-struct ClusterReader {
-    reader: Reader,
+pub(super) struct ClusterReader {
+    pub reader: Reader,
     /// The ids of the clusters that are still to come. Ids past the last cluster wrap around into
     /// the next pass. A read of any other cluster was a wrong guess.
-    upcoming: Range<usize>,
+    pub upcoming: Range<usize>,
+}
+
+/// A piece of the trunk that the leader has claimed.
+pub(super) struct LentPiece {
+    pub buffer: Buffer,
+    /// If not, it has just been read, and must be checked.
+    pub is_resident: bool,
 }
 
 pub(crate) struct ClusterPipeline {
-    file: ModelFile,
+    pub(super) file: ModelFile,
     /// Every cluster of the model, by id.
-    entries: Vec<ClusterInfo>,
+    pub(super) entries: Vec<ClusterInfo>,
+    /// Every piece of the trunk. Their ids follow the clusters'.
+    pub(super) pieces: Vec<Extent>,
     /// The padded hidden size.
-    width: usize,
-    streams: bool,
+    pub(super) width: usize,
+    pub(super) streams: bool,
+    /// Whether a bundle pipeline fetches the predicted neurons of clusters that are not resident.
+    pub(super) leaves_bundles: bool,
     /// Locked before `page_table`, which is never held while waiting for the disk.
-    reads: Mutex<ClusterReader>,
-    page_table: Mutex<PageTable>,
+    pub(super) reads: Mutex<ClusterReader>,
+    pub(super) page_table: Mutex<PageTable>,
+    /// Room for the pieces of one wave.
+    pub(super) wave: Mutex<Vec<LentPiece>>,
 }
 
 impl ClusterPipeline {
-    /// Fills the hot segment with the most promising clusters.
-    pub fn load(
-        file: &ModelFile,
-        header: &Header,
-        usage: &ExpertUsage,
-        mut reader: Reader,
-        shares: PageShares,
-        offload: &Offload,
-        interrupt: &mut Interrupt,
-    ) -> Result<Self> {
-        let (mut entries, mut uses) = (Vec::new(), Vec::new());
-        for layer in 0..header.layers.len() {
-            let of_layer = offload.entries(header, layer, shares.predicts);
-            let expected_use = |entry: &ClusterInfo| ClusterUse {
-                score: usage.of_layer(layer)[entry.expert],
-                density: entry.density(),
-            };
-            uses.push(Vec::from_iter(of_layer.iter().map(expected_use)));
-            entries.extend(of_layer);
-        }
-        let sizes = ClusterSizes::new(header, file.alignment(), shares.page_bytes);
-        let segment = HotSegment::new(uses, |id| sizes.held_bytes(&entries[id].cluster));
-        let mut candidates = segment.ranking();
-        candidates.retain(|&id| !entries[id].on_gpu);
-        let held_bytes = candidates.iter().map(|&id| segment.held_bytes(id));
-        let mut shelves = Shelves::new(shares, held_bytes, file.alignment())
-            .map_err(|source| Error::Resource { what: "memory for the model", source })?;
-
-        let mut room = shares.hot_bytes(0);
-        let fits = |&id: &usize| {
-            room.checked_sub(segment.held_bytes(id)).inspect(|&left| room = left).is_some()
-        };
-        let mut residents = Vec::from_iter(candidates.into_iter().filter(fits));
-        residents.sort_unstable();
-        let buffer_for = |&id| shelves.take(segment.held_bytes(id)).expect("the residents fit");
-        let buffers = Vec::from_iter(residents.iter().map(buffer_for));
-
-        let on_gpu = entries.iter().map(|entry| entry.on_gpu);
-        let mut page_table = PageTable::new(segment, on_gpu, shelves, shares.staging_pages);
-        let reads = residents.iter().map(|&id| entries[id].cluster.data).zip(buffers);
-        let install = |index: usize, buffer| page_table.install(residents[index], buffer);
-        file.read_all(&mut reader, reads, interrupt, install)?;
-        Ok(Self {
-            file: file.clone(),
-            entries,
-            width: header.architecture.width(),
-            streams: shares.staging_pages > 0,
-            reads: Mutex::new(ClusterReader { reader, upcoming: 0..0 }),
-            page_table: Mutex::new(page_table),
-        })
+    /// Where the cluster or piece with this id is stored.
+    pub(super) fn extent(&self, id: usize) -> Extent {
+        let piece = || self.pieces[id - self.entries.len()];
+        self.entries.get(id).map_or_else(piece, |entry| entry.cluster.data)
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -115,7 +77,7 @@ impl ClusterPipeline {
     /// routed to an expert.
     pub fn begin(
         &self,
-        LayerDemand { layer, tokens, predicting, read_ahead }: LayerDemand,
+        LayerDemand { layer, tokens, predicting, is_early, read_ahead }: LayerDemand,
         uses: impl Fn(usize) -> usize,
         needs: &mut NeededClusters,
     ) {
@@ -135,8 +97,8 @@ impl ClusterPipeline {
             let predicted = predicting && entry.predicted;
             if !entry.on_gpu {
                 needs.all.push(id);
-                if predicted && !resident { &mut needs.scattered } else { &mut needs.whole }
-                    .push(id);
+                let is_scattered = predicted && !resident && self.leaves_bundles;
+                if is_scattered { &mut needs.scattered } else { &mut needs.whole }.push(id);
             }
             // How many neurons a predicted cluster needs is not known yet.
             let neurons = if predicted { 0 } else { entry.cluster.neurons as u64 };
@@ -144,6 +106,7 @@ impl ClusterPipeline {
             page_table.traffic.hits += neurons * u64::from(resident);
         }
         page_table.segment.observe(layer, tokens, uses);
+        page_table.is_before_mixer = is_early;
         page_table.begin(clusters, &needs.whole, reads.upcoming.clone());
     }
 
@@ -174,9 +137,10 @@ impl ClusterPipeline {
         shares
     }
 
-    /// See [`FfnStore::marginal_use`](super::FfnStore::marginal_use).
+    /// See [`WeightStore::marginal_use`](super::WeightStore::marginal_use).
     pub fn marginal_use(&self) -> f32 {
-        lock(&self.page_table).segment.marginal_use(|id| self.entries[id].on_gpu)
+        let on_gpu = |id: usize| self.entries.get(id).is_some_and(|entry| entry.on_gpu);
+        lock(&self.page_table).segment.marginal_use(on_gpu).min(1.0)
     }
 
     /// Whether any cluster can be missing.
@@ -210,7 +174,7 @@ impl ClusterPipeline {
                 && let Some(PendingRead { cluster: id, page }) =
                     page_table.next_read(reader.in_flight())
             {
-                reader.start(id, self.entries[id].cluster.data.span(), page);
+                reader.start(id, self.extent(id).span(), page);
             }
             drop(page_table);
             let Some(polled) = reader.poll(std::mem::take(&mut patience)).transpose() else {
@@ -233,6 +197,17 @@ impl ClusterPipeline {
     ///
     /// The wait counts as `1 / sharers` of the threads standing still.
     pub fn claim(&self, only: Option<usize>, sharers: usize, may_spin: bool) -> Option<Lease<'_>> {
+        let (page_table, id) = self.wait_for(only, sharers, may_spin)?;
+        self.lend(page_table, id)
+    }
+
+    /// The wait of [`Self::claim`]. Returns the locked table, and the id that is available in it.
+    pub(super) fn wait_for(
+        &self,
+        only: Option<usize>,
+        sharers: usize,
+        may_spin: bool,
+    ) -> Option<(MutexGuard<'_, PageTable>, usize)> {
         let mut waiting_since: Option<Instant> = None;
         loop {
             self.pump();
@@ -240,11 +215,12 @@ impl ClusterPipeline {
             if page_table.failure.is_some() {
                 return None;
             }
+            page_table.is_before_mixer &= only.is_some_and(|id| page_table.is_piece(id));
             let available = page_table.available(only);
             let waited = waiting_since.map(|since| since.elapsed()).unwrap_or_default();
             if available.is_some() || waited > CHECK_PERIOD {
                 page_table.traffic.waited += waited / sharers as u32;
-                return self.lend(page_table, available?);
+                return Some((page_table, available?));
             }
             drop(page_table);
             // Most reads land sooner than a core that slept would be back. Yielding lets whatever
@@ -303,6 +279,19 @@ impl ClusterPipeline {
             let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader, interrupt)?;
             lock(&self.page_table).arrive(tag, buffer, None, true);
         }
+        Ok(())
+    }
+
+    /// Moves the budget between layers. `surrendered` of its pages are out.
+    pub(super) fn resize(
+        &mut self,
+        shares: PageShares,
+        surrendered: usize,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        self.abandon(interrupt)?;
+        lock(&self.page_table).resize(shares, surrendered);
+        self.streams = shares.staging_pages > 0;
         Ok(())
     }
 

@@ -19,6 +19,8 @@ pub(crate) struct LayerDemand {
     pub tokens: usize,
     /// Whether predictors choose the cold neurons.
     pub predicting: bool,
+    /// Whether the layer's mixer has yet to run.
+    pub is_early: bool,
     pub read_ahead: ReadAhead,
 }
 

@@ -4,14 +4,19 @@
 //! segment, or in staging, through which reads pass, or has been surrendered to the cold segment or
 //! to a sequence's state. A miss of a page's size that the hot segment admits keeps its page, and
 //! the victim's page goes to staging instead. A narrower one moves into a buffer of its own size.
+//!
+//! The trunk's pieces have the ids after the clusters'. Only the order of reading tells them apart.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use platform::Buffer;
 
+use super::shares::PageShares;
 use super::shelves::Shelves;
 use super::traffic::Traffic;
+use super::trunk_cursor::{NextPiece, TrunkCursor};
 use crate::cache::HotSegment;
 use crate::error::Error;
 
@@ -84,6 +89,11 @@ pub(super) struct PageTable {
     ready: VecDeque<usize>,
     /// Clusters to read while nothing is missing. The range wraps around into the next pass.
     ahead: Range<usize>,
+    /// Where `ahead` started: the cluster after the running layer's.
+    next_layer_start: usize,
+    trunk: TrunkCursor,
+    /// Whether the wanted clusters were asked for before a mixer, whose pieces must go first.
+    pub is_before_mixer: bool,
     /// Clusters that the next layer may need, the likeliest first.
     pub guesses: VecDeque<usize>,
     pub failure: Option<Error>,
@@ -95,20 +105,17 @@ impl PageTable {
     pub fn new(
         segment: HotSegment,
         on_gpu: impl ExactSizeIterator<Item = bool>,
-        mut shelves: Shelves,
+        trunk: TrunkCursor,
+        shelves: Shelves,
         staging: usize,
     ) -> Self {
-        let (page_bytes, mut free) =
-            (shelves.page_bytes(), Vec::with_capacity(shelves.most_pages()));
-        free.extend(std::iter::from_fn(|| shelves.take(page_bytes)));
-        // Pages are popped in the order of their addresses, so the unused ones stay untouched.
-        free.reverse();
+        let free = Vec::with_capacity(shelves.most_pages());
         let record = |on_gpu| ClusterRecord {
             state: if on_gpu { ClusterState::Gpu } else { ClusterState::Flash },
             wanted: false,
         };
         let clusters = on_gpu.len();
-        Self {
+        let mut this = Self {
             segment,
             shelves,
             victims: Vec::with_capacity(clusters),
@@ -120,10 +127,63 @@ impl PageTable {
             missing: VecDeque::with_capacity(clusters),
             ready: VecDeque::with_capacity(clusters),
             ahead: 0..0,
+            next_layer_start: 0,
+            trunk,
+            is_before_mixer: false,
             guesses: VecDeque::with_capacity(clusters),
             failure: None,
             traffic: Traffic::default(),
+        };
+        this.free_the_rest();
+        this
+    }
+
+    /// Turns the unspent memory into free pages.
+    fn free_the_rest(&mut self) {
+        let page_bytes = self.shelves.page_bytes();
+        self.free.extend(std::iter::from_fn(|| self.shelves.take(page_bytes)));
+        // Pages are popped in the order of their addresses, so the unused ones stay untouched.
+        self.free.sort_unstable_by_key(|page| Reverse(page.as_ptr()));
+    }
+
+    /// Moves the budget, of which `surrendered` pages are out, and the size of staging. If either
+    /// falls, no page may be in transit.
+    pub fn resize(&mut self, shares: PageShares, surrendered: usize) {
+        let PageShares { page_bytes, shared_bytes, staging_pages, .. } = shares;
+        self.shelves.set_budget(shared_bytes);
+        self.preferred_staging = staging_pages;
+        self.staging = staging_pages.min(shared_bytes / page_bytes - surrendered);
+        self.free.sort_unstable_by_key(|page| page.as_ptr());
+        loop {
+            let pages = self.free.len() + self.in_transit;
+            let is_short = pages < self.staging;
+            if is_short && let Some(page) = self.shelves.take(page_bytes) {
+                self.free.push(page);
+            } else if !is_short && !self.shelves.is_overspent() {
+                return self.free_the_rest();
+            } else if pages > self.staging {
+                let spare = self.free.pop().expect("no page is in transit");
+                self.release(spare);
+            } else {
+                let victim = self.segment.evict().and_then(|victim| self.take_buffer(victim));
+                self.release(victim.expect("the budget covers staging"));
+            }
         }
+    }
+
+    /// The largest budget that [`Self::resize`] can set.
+    pub fn most_bytes(&self) -> usize {
+        self.shelves.most_bytes()
+    }
+
+    /// The part of the budget that is in use, which is all but the spare pages.
+    pub fn used_bytes(&self) -> usize {
+        self.shelves.spent_bytes() - self.spare_pages() * self.shelves.page_bytes()
+    }
+
+    /// Takes back the buffer of a cluster that loading has left on flash after all.
+    pub fn forgo(&mut self, buffer: Buffer) {
+        self.shelves.release(buffer);
     }
 
     /// Makes a checked cluster resident at load.
@@ -149,7 +209,7 @@ impl PageTable {
     /// Starts the layer that has `clusters`. It needs the `wanted` ones, a sorted list, and the
     /// clusters `ahead` are read while none of them is missing.
     pub fn begin(&mut self, clusters: Range<usize>, wanted: &[usize], ahead: Range<usize>) {
-        self.ahead = ahead;
+        (self.ahead, self.next_layer_start) = (ahead, clusters.end);
         self.guesses.clear();
         for cluster in clusters {
             if wanted.binary_search(&cluster).is_err() {
@@ -165,7 +225,30 @@ impl PageTable {
         }
     }
 
+    /// Notes that the pass has come to the pieces `ids`, so that reading ahead goes on from there.
+    pub fn reach_pieces(&mut self, ids: Range<usize>) {
+        self.trunk.move_to(ids).for_each(|skipped| self.discard_if_staged(skipped));
+    }
+
+    /// Asks for the pieces `ids`, before any clusters.
+    pub fn want_pieces(&mut self, ids: Range<usize>) {
+        for id in ids.rev() {
+            self.records[id].wanted = true;
+            if matches!(self.records[id].state, ClusterState::Flash) {
+                self.missing.push_front(id);
+            }
+        }
+    }
+
+    pub fn is_piece(&self, id: usize) -> bool {
+        id >= self.trunk.first_id
+    }
+
+    /// Pieces are claimed by their ids, and so need no queue.
     fn mark_ready(&mut self, cluster: usize) {
+        if self.is_piece(cluster) {
+            return;
+        }
         if self.segment.contains(cluster) {
             self.ready.push_back(cluster);
         } else {
@@ -175,29 +258,53 @@ impl PageTable {
 
     /// The next read to start, given the number of reads `in_flight`.
     ///
-    /// Reading ahead always leaves one staging page alone. Missing clusters are read in order, so
-    /// the one that compute needs next can always get a page, and nothing deadlocks.
+    /// Reading ahead always leaves one staging page alone, and so do clusters that are wanted only
+    /// after a mixer. What is missing is read in order, so whatever compute needs next can always get
+    /// a page, and nothing deadlocks.
     pub fn next_read(&mut self, in_flight: usize) -> Option<PendingRead> {
         self.free.last()?;
-        let count = self.records.len();
-        let cluster = match self.missing.pop_front() {
-            Some(cluster) => cluster,
-            None if self.in_transit + 1 >= self.staging => return None,
-            None => {
-                let ahead = self.ahead.by_ref().map(|index| index % count);
-                let guess = || (in_flight < IDLE_DEPTH).then(|| self.guesses.pop_front()).flatten();
-                let mut candidates = ahead.chain(std::iter::from_fn(guess));
-                candidates
-                    .find(|&cluster| matches!(self.records[cluster].state, ClusterState::Flash))?
-            }
-        };
+        let is_last_page = self.in_transit + 1 >= self.staging;
+        let cluster = match self.missing.front() {
+            Some(&id) if is_last_page && self.is_before_mixer && !self.is_piece(id) => None,
+            Some(_) => self.missing.pop_front(),
+            None if is_last_page => None,
+            None => self.next_ahead(in_flight),
+        }?;
         self.records[cluster].state = ClusterState::Reading;
         self.in_transit += 1;
         Some(PendingRead { cluster, page: self.free.pop()? })
     }
 
-    /// Takes in a finished read. `stale` says that the layer that it was read ahead for has passed.
+    /// What to read while nothing is missing: whichever certain piece or cluster a pass comes to
+    /// first, and then guesses. A piece beyond a layer whose clusters are not known yet only fills a
+    /// gap, and leaves half of staging to those clusters.
+    fn next_ahead(&mut self, in_flight: usize) -> Option<usize> {
+        let Self { records, ahead, trunk, guesses, .. } = self;
+        let is_on_flash = |id: usize| matches!(records[id].state, ClusterState::Flash);
+        let clusters = trunk.first_id.max(1);
+        let certain = ahead.clone().find(|&index| is_on_flash(index % clusters));
+        ahead.start = certain.unwrap_or(ahead.end);
+        let known_clusters = ahead.start - self.next_layer_start;
+        let piece = trunk.next(is_on_flash);
+        // This counts on through the end of the pass, into the next one.
+        let clusters_until = |piece: NextPiece| {
+            (piece.clusters_before + clusters - self.next_layer_start) % clusters
+        };
+        let is_piece_first = piece.is_some_and(|piece| clusters_until(piece) <= known_clusters);
+        if !is_piece_first {
+            let guess = || (in_flight < IDLE_DEPTH).then(|| guesses.pop_front()).flatten();
+            let cluster = (ahead.next().map(|index| index % clusters))
+                .or_else(|| std::iter::from_fn(guess).find(|&id| is_on_flash(id)));
+            if cluster.is_some() || self.in_transit >= self.staging / 2 {
+                return cluster;
+            }
+        }
+        piece.inspect(|_| trunk.step()).map(|piece| piece.id)
+    }
+
+    /// Takes in a finished read. `stale` says that the layer that a cluster was read for has passed.
     pub fn arrive(&mut self, cluster: usize, page: Buffer, error: Option<Error>, stale: bool) {
+        let stale = if self.is_piece(cluster) { !self.trunk.awaits(cluster) } else { stale };
         self.traffic.flash_bytes += page.filled().len() as u64;
         let record = &mut self.records[cluster];
         record.state = ClusterState::Memory(page);
@@ -230,8 +337,10 @@ impl PageTable {
 
     /// Hands out an available cluster's buffer.
     pub fn lend(&mut self, cluster: usize) -> Buffer {
-        let at = self.ready.iter().position(|&ready| ready == cluster);
-        self.ready.remove(at.expect("the cluster is wanted"));
+        if !self.is_piece(cluster) {
+            let at = self.ready.iter().position(|&ready| ready == cluster);
+            self.ready.remove(at.expect("the cluster is wanted"));
+        }
         let record = &mut self.records[cluster];
         record.wanted = false;
         let ClusterState::Memory(page) = std::mem::replace(&mut record.state, ClusterState::Lent)
@@ -301,15 +410,18 @@ impl PageTable {
     }
 
     /// Gives an unused buffer's memory to the system. A gap in its shelf would break up a huge
-    /// page, so the shelf's last cluster moves into it if it can, and that one's buffer goes instead.
+    /// page, so the shelf's last cluster that can moves into it, and that one's buffer goes instead.
     ///
     /// The copy and the system calls hold the table's lock, because the moved cluster must not be
-    /// lent meanwhile. They happen only when memory changes size, which is rare.
+    /// lent meanwhile. They happen only when memory changes its size, or the budget falls.
     fn release(&mut self, mut buffer: Buffer) {
-        if let Some(last) = self.shelves.last_occupant(buffer.len())
+        let can_move = |&cluster: &usize| {
+            matches!(&self.records[cluster].state, ClusterState::Memory(held)
+                if held.len() == buffer.len() && held.as_ptr() > buffer.as_ptr())
+        };
+        let last = self.shelves.occupants_after(&buffer).find(can_move);
+        if let Some(last) = last
             && let ClusterState::Memory(held) = &mut self.records[last].state
-            && held.len() == buffer.len()
-            && held.as_ptr() > buffer.as_ptr()
         {
             buffer.fill_with_copy(held.filled());
             std::mem::swap(held, &mut buffer);
@@ -348,7 +460,8 @@ impl PageTable {
         self.missing.clear();
         self.ready.clear();
         self.guesses.clear();
-        (self.ahead, self.failure) = (0..0, None);
+        self.trunk.abandon();
+        (self.ahead, self.next_layer_start, self.failure) = (0..0, 0, None);
         for cluster in 0..self.records.len() {
             self.records[cluster].wanted = false;
             self.discard_if_staged(cluster);

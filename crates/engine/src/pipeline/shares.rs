@@ -3,6 +3,9 @@
 /// The cold segment has at least this many pages, so that several clusters can be in flight.
 pub(crate) const MIN_COLD: usize = 4;
 
+/// The pages of staging for a model that was planned to be held whole, and has to stream after all.
+pub(crate) const DEFAULT_STAGING: usize = 32;
+
 /// The memory that one model's pages and clusters share, and who gets it. The hot segment gets all
 /// that is not in a page of staging or of the cold segment, or in one that is lent out.
 #[derive(Clone, Copy, Debug)]
@@ -11,6 +14,8 @@ pub(crate) struct PageShares {
     pub page_bytes: usize,
     /// The size of all the pages and resident clusters together.
     pub shared_bytes: usize,
+    /// The memory that holds all of the trunk, which only staging and lent pages go before.
+    pub trunk_bytes: usize,
     /// The pages that reads of clusters pass through. 0 if the model fits whole.
     pub staging_pages: usize,
     /// The cold segment's pages, until lending has taken all of the hot segment's.
@@ -22,7 +27,7 @@ pub(crate) struct PageShares {
 impl PageShares {
     /// The cold segment's share while `lent_pages` are lent out.
     pub fn cold_pages(&self, lent_pages: usize) -> usize {
-        let pages = self.shared_bytes / self.page_bytes;
+        let pages = self.shared_bytes.saturating_sub(self.trunk_bytes) / self.page_bytes;
         let room = pages.saturating_sub(self.staging_pages + lent_pages);
         room.max(MIN_COLD).min(self.most_cold_pages)
     }

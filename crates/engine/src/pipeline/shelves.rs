@@ -20,31 +20,53 @@ pub(super) struct Shelves {
     /// In rising order of size. The last one has the pages.
     shelves: Vec<LabelledShelf>,
     page_bytes: usize,
-    /// The part of the budget that no buffer has.
-    unspent_bytes: usize,
+    /// The budget that the shelves have address space for.
+    most_bytes: usize,
+    budget_bytes: usize,
+    /// The size of the buffers that are out.
+    spent_bytes: usize,
 }
 
 impl Shelves {
-    /// Shelves for pages, and for clusters of the sizes in `held_bytes`.
+    /// Shelves for pages, and for clusters of the sizes in `held_bytes`. The budget can grow to
+    /// `most_bytes` later.
     pub fn new(
-        PageShares { shared_bytes: budget, page_bytes, staging_pages, .. }: PageShares,
+        PageShares { shared_bytes: budget_bytes, page_bytes, .. }: PageShares,
+        most_bytes: usize,
         held_bytes: impl Iterator<Item = usize>,
         alignment: usize,
     ) -> io::Result<Self> {
-        let mut counts = BTreeMap::new();
+        let most_bytes = most_bytes.max(budget_bytes);
+        let mut counts = BTreeMap::from([(page_bytes, usize::MAX)]);
         for bytes in held_bytes.filter(|&bytes| bytes < page_bytes) {
             *counts.entry(bytes).or_insert(0) += 1;
         }
-        let narrow_bytes: usize = counts.iter().map(|(bytes, count)| bytes * count).sum();
-        // A model that is held whole evicts nothing, so pages never get its narrow clusters' memory.
-        let for_pages = if staging_pages == 0 { budget - narrow_bytes } else { budget };
-        counts.insert(page_bytes, for_pages / page_bytes);
         let shelves = counts.into_iter().map(|(bytes, count): (usize, usize)| {
-            let places = count.min(budget / bytes);
+            let places = count.min(most_bytes / bytes);
             let shelf = Shelf::new(places, bytes, alignment)?;
             Ok(LabelledShelf { shelf, occupants: vec![0; places] })
         });
-        Ok(Self { shelves: shelves.collect::<io::Result<_>>()?, page_bytes, unspent_bytes: budget })
+        let shelves = shelves.collect::<io::Result<_>>()?;
+        Ok(Self { shelves, page_bytes, most_bytes, budget_bytes, spent_bytes: 0 })
+    }
+
+    /// The largest budget that can be set.
+    pub fn most_bytes(&self) -> usize {
+        self.most_bytes
+    }
+
+    /// If the budget falls, the caller must release buffers until [`Self::is_overspent`] ends.
+    pub fn set_budget(&mut self, bytes: usize) {
+        assert!(bytes <= self.most_bytes);
+        self.budget_bytes = bytes;
+    }
+
+    pub fn is_overspent(&self) -> bool {
+        self.spent_bytes > self.budget_bytes
+    }
+
+    pub fn spent_bytes(&self) -> usize {
+        self.spent_bytes
     }
 
     pub fn page_bytes(&self) -> usize {
@@ -57,20 +79,20 @@ impl Shelves {
     }
 
     pub fn unspent_bytes(&self) -> usize {
-        self.unspent_bytes
+        self.budget_bytes.saturating_sub(self.spent_bytes)
     }
 
     /// A buffer for a cluster that is held in `bytes`, or a page. `None` if the budget lacks room.
     pub fn take(&mut self, bytes: usize) -> Option<Buffer> {
-        let unspent_bytes = self.unspent_bytes.checked_sub(bytes)?;
+        self.unspent_bytes().checked_sub(bytes)?;
         let buffer = self.of_size(bytes).shelf.take()?;
-        self.unspent_bytes = unspent_bytes;
+        self.spent_bytes += bytes;
         Some(buffer)
     }
 
     /// Gives a buffer's memory to the system, and its bytes back to the budget.
     pub fn release(&mut self, buffer: Buffer) {
-        self.unspent_bytes += buffer.len();
+        self.spent_bytes -= buffer.len();
         self.of_size(buffer.len()).shelf.release(buffer);
     }
 
@@ -80,10 +102,12 @@ impl Shelves {
         occupants[shelf.place_of(buffer).expect("every buffer is from a shelf")] = cluster as u32;
     }
 
-    /// The cluster that was last admitted to the last taken place on the shelf for `bytes`.
-    pub fn last_occupant(&mut self, bytes: usize) -> Option<usize> {
-        let LabelledShelf { shelf, occupants } = self.of_size(bytes);
-        Some(occupants[shelf.last_taken()?] as usize)
+    /// The clusters that were last admitted to the places after `buffer`'s, from the shelf's end.
+    pub fn occupants_after(&mut self, buffer: &Buffer) -> impl Iterator<Item = usize> + use<'_> {
+        let LabelledShelf { shelf, occupants } = self.of_size(buffer.len());
+        let own = shelf.place_of(buffer).expect("every buffer is from a shelf");
+        let later = &occupants[own + 1..=shelf.last_taken().unwrap_or(own)];
+        later.iter().rev().map(|&cluster| cluster as usize)
     }
 
     fn of_size(&mut self, bytes: usize) -> &mut LabelledShelf {

@@ -1,35 +1,105 @@
 //! The two pipelines together, and the pages that they lend to the state of sequences.
 
-use platform::Buffer;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use platform::{Buffer, lock};
 
 use super::bundles::BundlePipeline;
 use super::clusters::ClusterPipeline;
-use super::shares::PageShares;
+use super::page_table::MIN_STAGING;
+use super::shares::{DEFAULT_STAGING, MIN_COLD, PageShares};
 use super::traffic::Traffic;
 use crate::error::{Interrupt, Result};
 
-/// Where a model's FFN weights come from. It starts out with all of the model's pages.
-pub(crate) struct FfnStore {
+/// How a running pass and the thread that watches the system's memory keep each other informed.
+pub(crate) struct CacheGauge {
+    /// The bytes of the pages and clusters that are in use.
+    pub used_bytes: AtomicUsize,
+    /// The most that they may take. A pass obeys this before its next layer.
+    pub limit_bytes: AtomicUsize,
+}
+
+/// Where a model's trunk and FFN weights come from. It starts out with all of the model's pages.
+pub(crate) struct WeightStore {
     pub clusters: ClusterPipeline,
     /// `None` unless there are predictors and some clusters may not be resident.
     pub bundles: Option<BundlePipeline>,
+    pub gauge: Arc<CacheGauge>,
     shares: PageShares,
     lent_pages: usize,
 }
 
-impl FfnStore {
-    /// Both pipelines must have been made with `shares`.
-    pub fn new(
-        clusters: ClusterPipeline,
-        bundles: Option<BundlePipeline>,
-        shares: PageShares,
-    ) -> Self {
-        Self { clusters, bundles, shares, lent_pages: 0 }
+impl WeightStore {
+    /// The pipeline must have been made with `shares`.
+    pub fn new(clusters: ClusterPipeline, shares: PageShares) -> Self {
+        let used_bytes = lock(&clusters.page_table).used_bytes().into();
+        let gauge = Arc::new(CacheGauge { used_bytes, limit_bytes: usize::MAX.into() });
+        Self { clusters, bundles: None, gauge, shares, lent_pages: 0 }
+    }
+
+    /// From now on, predicted neurons are fetched singly.
+    pub fn add_bundles(&mut self, bundles: BundlePipeline) {
+        (self.bundles, self.clusters.leaves_bundles) = (Some(bundles), true);
+    }
+
+    /// The largest [`PageShares::shared_bytes`] that it has address space for.
+    pub fn most_shared_bytes(&self) -> usize {
+        lock(&self.clusters.page_table).most_bytes()
+    }
+
+    /// Divides the pages anew, between layers. What no longer fits goes back to the system at once,
+    /// and new room fills as weights are read. If the store streams, so must `shares`.
+    ///
+    /// The pages that are lent stay so, and the pipelines keep those that they need to work, even if
+    /// `shares` has too few.
+    pub fn reshare(&mut self, shares: PageShares, interrupt: &mut Interrupt) -> Result<()> {
+        let least_bytes = if shares.staging_pages > 0 { self.least_bytes(0) } else { 0 };
+        let shared_bytes = shares.shared_bytes.max(least_bytes);
+        self.apply(PageShares { shared_bytes, ..shares }, interrupt)
+    }
+
+    fn apply(&mut self, shares: PageShares, interrupt: &mut Interrupt) -> Result<()> {
+        let mut cold_pages = 0;
+        if let Some(bundles) = &mut self.bundles {
+            cold_pages = shares.cold_pages(self.lent_pages).min(bundles.pages());
+            bundles.resize(cold_pages, &mut self.clusters, interrupt)?;
+        }
+        self.clusters.resize(shares, self.lent_pages + cold_pages, interrupt)?;
+        self.shares = shares;
+        self.gauge.used_bytes.store(lock(&self.clusters.page_table).used_bytes(), Relaxed);
+        Ok(())
+    }
+
+    /// The memory without which a store that streams could not lend `more_pages`.
+    fn least_bytes(&self, more_pages: usize) -> usize {
+        let cold_pages = if self.shares.predicts { MIN_COLD } else { 0 };
+        (self.lent_pages + more_pages + MIN_STAGING + cold_pages) * self.shares.page_bytes
+    }
+
+    /// Shrinks to the gauge's limit, and reports what is in use. Call it between layers: a whole pass
+    /// can take longer than the system would wait.
+    pub fn heed_gauge(&mut self, interrupt: &mut Interrupt) -> Result<()> {
+        let shared_bytes = self.gauge.limit_bytes.load(Relaxed).max(self.least_bytes(0));
+        let used_bytes = lock(&self.clusters.page_table).used_bytes();
+        // A model that is held whole does not start to stream for pages that it has never touched.
+        let taken_bytes = if self.clusters.streams { self.shares.shared_bytes } else { used_bytes };
+        if shared_bytes < taken_bytes {
+            let staging_pages =
+                if self.clusters.streams { self.shares.staging_pages } else { DEFAULT_STAGING };
+            return self
+                .apply(PageShares { shared_bytes, staging_pages, ..self.shares }, interrupt);
+        }
+        self.gauge.used_bytes.store(used_bytes, Relaxed);
+        Ok(())
     }
 
     /// Lends a page between passes: the hot segment's while it has any, then the cold segment's,
-    /// and then staging's. The caller must leave the pipelines the pages that they need to work.
+    /// and then staging's. A store that the system has squeezed below its minimum grows by the page.
     pub fn lend_page(&mut self, interrupt: &mut Interrupt) -> Result<Buffer> {
+        if self.clusters.streams && self.shares.shared_bytes < self.least_bytes(1) {
+            self.apply(PageShares { shared_bytes: self.least_bytes(1), ..self.shares }, interrupt)?;
+        }
         if let Some(bundles) = &mut self.bundles {
             let cold_pages = self.shares.cold_pages(self.lent_pages + 1).min(bundles.pages());
             bundles.resize(cold_pages, &mut self.clusters, interrupt)?;

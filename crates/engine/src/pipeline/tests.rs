@@ -1,4 +1,4 @@
-//! The page table with clusters of mixed sizes, against a plain list of what it has handed out.
+//! The page table with clusters and pieces of mixed sizes, against a plain list of what it has handed out.
 
 use platform::{Buffer, system_page_bytes};
 use proptest::prelude::{ProptestConfig, any, prop, prop_assert, prop_assert_eq, proptest};
@@ -6,10 +6,15 @@ use proptest::prelude::{ProptestConfig, any, prop, prop_assert, prop_assert_eq, 
 use super::page_table::{MIN_STAGING, PageTable, PendingCopy, PendingRead};
 use super::shares::PageShares;
 use super::shelves::Shelves;
+use super::trunk_cursor::TrunkCursor;
 use crate::cache::{ClusterUse, HotSegment};
 
 const LAYERS: usize = 4;
 const WIDTH: usize = 8;
+const CLUSTERS: usize = LAYERS * WIDTH;
+/// The pieces of the trunk before each layer's clusters.
+const STACK: usize = 3;
+const MOST_PAGES: usize = STAGING + 24;
 /// The size of a page, in the system's pages. A cluster has from one to this many.
 const PAGE_UNITS: usize = 5;
 const STAGING: usize = MIN_STAGING + 2;
@@ -30,31 +35,73 @@ impl Rig {
         let shares = PageShares {
             page_bytes,
             shared_bytes: pages * page_bytes,
+            trunk_bytes: sizes[CLUSTERS..].iter().sum(),
             staging_pages: STAGING,
             most_cold_pages: 0,
             predicts: false,
         };
-        let uses = [[ClusterUse { score: 0.1, density: 1.0 }; WIDTH]; LAYERS];
+        let mut uses = vec![vec![ClusterUse { score: 0.1, density: 1.0 }; WIDTH]; LAYERS];
+        uses.push(vec![ClusterUse::TRUNK; LAYERS * STACK]);
         let segment = HotSegment::new(uses, |cluster| sizes[cluster]);
-        let shelves = Shelves::new(shares, sizes.iter().copied(), 512).unwrap();
-        let table = PageTable::new(segment, sizes.iter().map(|_| false), shelves, STAGING);
+        let shelves =
+            Shelves::new(shares, MOST_PAGES * page_bytes, sizes.iter().copied(), 512).unwrap();
+        let cursor =
+            TrunkCursor::new(CLUSTERS, (0..LAYERS * STACK).map(|i| i / STACK * WIDTH).collect());
+        let table = PageTable::new(segment, sizes.iter().map(|_| false), cursor, shelves, STAGING);
         Self { table, shares, sizes, surrendered: Vec::new() }
     }
 
-    /// Takes `tokens` through a layer. They use the clusters whose bits are set in `used`, with up
+    fn read_what_can_be(&mut self) {
+        while let Some(PendingRead { cluster, mut page }) = self.table.next_read(0) {
+            page.fill_with_copy(&vec![cluster as u8; self.sizes[cluster]]);
+            self.table.arrive(cluster, page, None, false);
+        }
+    }
+
+    fn run_mixer(&mut self, layer: usize) {
+        let pieces = CLUSTERS + layer * STACK..CLUSTERS + (layer + 1) * STACK;
+        self.table.reach_pieces(pieces.clone());
+        self.table.want_pieces(pieces.clone());
+        for id in pieces {
+            self.read_what_can_be();
+            assert_eq!(self.table.available(Some(id)), Some(id), "the mixer is stuck");
+            let buffer = self.table.lend(id);
+            assert!(buffer.filled() == vec![id as u8; self.sizes[id]]);
+            if let Some(copy) = self.table.give_back(id, buffer, true) {
+                self.table.finish_copy(copy.carry_out());
+            }
+        }
+    }
+
+    fn resize(&mut self, pages: usize) {
+        let pages = pages.max(self.surrendered.len() + MIN_STAGING);
+        self.shares.shared_bytes = pages * self.shares.page_bytes;
+        self.table.abandon();
+        self.table.resize(self.shares, self.surrendered.len());
+    }
+
+    /// Takes `tokens` through a layer, which is routed before its mixer if they are even. They use the clusters whose bits are set in `used`, with up
     /// to `workers` in use at once, and each of those must have its own bytes.
     fn run_layer(&mut self, layer: usize, used: u8, tokens: usize, workers: usize) {
-        let Self { table, sizes, .. } = self;
+        let is_early = tokens.is_multiple_of(2);
+        if !is_early {
+            self.run_mixer(layer);
+        }
+        let table = &mut self.table;
         let (clusters, is_used) = (table.segment.layer(layer), |id| used >> (id % WIDTH) & 1 == 1);
         let wanted = Vec::from_iter(clusters.clone().filter(|&id| is_used(id)));
         table.segment.observe(layer, tokens, |id| tokens * usize::from(is_used(id)));
         table.begin(clusters.clone(), &wanted, clusters.end..clusters.end + 2);
+        if is_early {
+            self.table.is_before_mixer = true;
+            self.read_what_can_be();
+            self.run_mixer(layer);
+            self.table.is_before_mixer = false;
+        }
         let mut left = wanted.len();
         while left > 0 {
-            while let Some(PendingRead { cluster, mut page }) = table.next_read(0) {
-                page.fill_with_copy(&vec![cluster as u8; sizes[cluster]]);
-                table.arrive(cluster, page, None, false);
-            }
+            self.read_what_can_be();
+            let Self { table, sizes, .. } = self;
             let lend = || table.available(None).map(|id| (id, table.lend(id)));
             let lent = Vec::from_iter(std::iter::from_fn(lend).take(workers));
             assert!(!lent.is_empty(), "the layer is stuck");
@@ -94,7 +141,9 @@ impl Rig {
         let mut spans = Vec::from_iter(self.surrendered.iter().map(|page| page.as_ptr_range()));
         for id in 0..self.sizes.len() {
             if self.table.holds(id) {
-                self.table.begin(id..id + 1, &[id], 0..0);
+                if id < CLUSTERS {
+                    self.table.begin(id..id + 1, &[id], id + 1..id + 1);
+                }
                 let buffer = self.table.lend(id);
                 assert!(*buffer == *vec![id as u8; self.sizes[id]]);
                 spans.push(buffer.as_ptr_range());
@@ -111,9 +160,9 @@ proptest! {
 
     #[test]
     fn clusters_of_mixed_sizes_share_the_budget_and_lose_none_of_it(
-        units in prop::collection::vec(1..=PAGE_UNITS, LAYERS * WIDTH),
+        units in prop::collection::vec(1..=PAGE_UNITS, CLUSTERS + LAYERS * STACK),
         pages in STAGING..STAGING + 16,
-        events in prop::collection::vec((0..5u8, 0..LAYERS, any::<u8>(), 1..60usize), 0..60),
+        events in prop::collection::vec((0..6u8, 0..LAYERS, any::<u8>(), 1..60usize), 0..60),
     ) {
         let mut rig = Rig::new(&units, pages);
         for (event, layer, used, count) in events {
@@ -121,6 +170,7 @@ proptest! {
                 0 => (0..count % 8).for_each(|_| rig.surrender_page()),
                 1 => rig.surrendered.drain(count % 8 % (rig.surrendered.len() + 1)..)
                     .for_each(|page| rig.table.receive_page(page)),
+                2 => rig.resize(count % MOST_PAGES),
                 _ => rig.run_layer(layer, used, count, 1 + count % 3),
             }
             rig.check();
@@ -128,6 +178,7 @@ proptest! {
 
         // With its pages back, the hot segment fills until no cluster on flash would fit.
         rig.surrendered.drain(..).for_each(|page| rig.table.receive_page(page));
+        rig.resize(pages);
         for id in (0..12).flat_map(|_| 0..LAYERS * WIDTH) {
             rig.run_layer(id / WIDTH, 1 << (id % WIDTH), 1, 1);
         }
@@ -135,6 +186,11 @@ proptest! {
         let unused = rig.shares.hot_bytes(0) - rig.resident_bytes();
         let is_whole = (0..units.len()).all(|id| rig.table.holds(id));
         prop_assert!(is_whole || unused < 2 * rig.shares.page_bytes);
+
+        // The trunk is the last to leave.
+        if rig.shares.hot_bytes(0) >= rig.shares.trunk_bytes + rig.shares.page_bytes {
+            prop_assert!((CLUSTERS..units.len()).all(|id| rig.table.holds(id)));
+        }
 
         // The KV cache can still have all but the least staging.
         (0..pages).for_each(|_| rig.surrender_page());

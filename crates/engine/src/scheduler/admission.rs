@@ -36,6 +36,27 @@ impl Queue {
         }
     }
 
+    /// Sets new limits, and gives up states until the rest fit in `most_cells`. An answer that loses
+    /// its state computes it again when its turn comes.
+    pub fn resize(
+        &mut self,
+        most_rows: usize,
+        comfortable_cells: usize,
+        most_cells: usize,
+        pool: &mut StatePool,
+    ) {
+        (self.most_running, self.comfortable_cells) =
+            (MAX_RUNNING_SEQUENCES.min(most_rows), comfortable_cells);
+        self.retire(pool);
+        while pool.used_cells() > comfortable_cells && self.conversations.shrink(pool) {}
+        while pool.used_cells() > most_cells || self.running.len() > self.most_running {
+            let is_short = pool.used_cells() > most_cells;
+            if !(is_short && (self.conversations.shrink(pool) || self.forget_checkpoint(pool))) {
+                assert!(self.pause_youngest(pool), "only states use cells");
+            }
+        }
+    }
+
     pub fn add(&mut self, sequences: &mut Vec<Sequence>) {
         // With room for the running ones too, pausing one allocates nothing.
         self.waiting.reserve(sequences.len() + self.running.len());

@@ -38,6 +38,11 @@ impl PassPlan {
         Self { parts, takes_shortcuts: false, most_rows, has_shortcuts }
     }
 
+    /// Changes the arguments of [`Self::new`] for the passes to come.
+    pub fn resize(&mut self, most_rows: usize, has_shortcuts: bool) {
+        (self.most_rows, self.has_shortcuts) = (most_rows, has_shortcuts);
+    }
+
     /// The most rows that a lone sequence can check guesses in.
     pub fn most_decode_rows(&self) -> usize {
         MAX_DECODE_ROWS.min(self.most_rows)

@@ -8,7 +8,6 @@ use std::array::from_fn;
 use std::ops::Range;
 use std::slice::{ChunksExactMut, IterMut};
 
-use kernels::f16;
 use platform::Buffer;
 
 use super::shape::{FRAME_POSITIONS, FrameKind, StateShape, Tiles};
@@ -22,6 +21,7 @@ pub(crate) struct FrameId {
 }
 
 /// The frames of one kind.
+#[derive(Default)]
 struct FrameTable {
     /// How many states hold each frame. A frame is free at 0, and may be written only at 1.
     holders: Vec<u32>,
@@ -54,22 +54,73 @@ pub(crate) struct StatePool {
 impl StatePool {
     /// An empty pool that will borrow up to `most_pages`.
     pub fn new(shape: StateShape, most_pages: usize, page_bytes: usize) -> Self {
-        let cells = shape.cells_in(most_pages, page_bytes);
-        let tables = shape.frame_cells.map(|frame_cells| {
-            let frames = cells.checked_div(frame_cells).unwrap_or(0);
-            FrameTable { holders: vec![0; frames], cells: vec![0; frames * frame_cells] }
-        });
-        Self {
+        let mut this = Self {
             has_clamped: false,
             cells_per_page: shape.cells_in(1, page_bytes),
-            tokens: vec![[0; FRAME_POSITIONS]; tables[FrameKind::Lasting as usize].holders.len()],
-            tables,
-            is_used: vec![false; cells],
+            tokens: Vec::new(),
+            tables: Default::default(),
+            is_used: Vec::new(),
             used_cells: 0,
-            slots: (0..most_pages).map(|_| PageSlot::default()).collect(),
+            slots: Vec::new(),
             has_unused_pages: false,
             shape,
+        };
+        this.set_most_pages(most_pages, drop);
+        this
+    }
+
+    /// Changes how many pages it may borrow. The cells in use must fit in those. `give_back` gets the
+    /// pages that it has no more use for.
+    pub fn set_most_pages(&mut self, most_pages: usize, give_back: impl FnMut(Buffer)) {
+        let cells = most_pages * self.cells_per_page;
+        if self.is_used.iter().skip(cells).any(|&is_used| is_used) {
+            self.compact();
         }
+        self.return_unused_pages(give_back);
+        self.is_used.resize(cells, false);
+        self.slots.resize_with(most_pages, PageSlot::default);
+        // States know their frames by number, so these tables never shrink.
+        for (table, frame_cells) in self.tables.iter_mut().zip(self.shape.frame_cells) {
+            let frames = cells.checked_div(frame_cells).unwrap_or(0).max(table.holders.len());
+            table.holders.resize(frames, 0);
+            table.cells.resize(frames * frame_cells, 0);
+        }
+        let lasting_frames = self.tables[FrameKind::Lasting as usize].holders.len();
+        self.tokens.resize(lasting_frames, [0; FRAME_POSITIONS]);
+    }
+
+    /// Moves the cells in use to the front. They keep their order, so each frame's still rise.
+    fn compact(&mut self) {
+        let (per_page, cell_bytes) = (self.cells_per_page, self.shape.cell_bytes);
+        let (mut new_numbers, mut used, mut pages) = (vec![0; self.is_used.len()], 0, 0);
+        for slot in 0..self.slots.len() {
+            if self.slots[slot].page.is_none() {
+                continue;
+            }
+            self.slots.swap(pages, slot);
+            for place in (0..per_page).filter(|place| self.is_used[slot * per_page + place]) {
+                let (from, to) = ((pages * per_page + place) as u32, used as u32);
+                if to < from {
+                    let mut walk = CellWalk::new(&mut self.slots, per_page, cell_bytes);
+                    walk.advance_to(to).copy_from_slice(walk.advance_to(from));
+                }
+                (new_numbers[slot * per_page + place], used) = (to, used + 1);
+            }
+            pages += 1;
+        }
+        self.is_used.iter_mut().enumerate().for_each(|(cell, is_used)| *is_used = cell < used);
+        for (index, slot) in self.slots.iter_mut().enumerate() {
+            slot.used_cells = used.saturating_sub(index * per_page).min(per_page);
+        }
+        // A free frame's list is stale, and is overwritten when the frame is taken.
+        for cell in self.tables.iter_mut().flat_map(|table| &mut table.cells) {
+            *cell = new_numbers.get(*cell as usize).copied().unwrap_or(0);
+        }
+        self.has_unused_pages = true;
+    }
+
+    pub fn most_pages(&self) -> usize {
+        self.slots.len()
     }
 
     pub fn used_cells(&self) -> usize {
@@ -89,10 +140,10 @@ impl StatePool {
     }
 
     /// The `index`-th of a layer's `tiles` in a frame of the KV cache.
-    pub fn tile(&self, frame: FrameId, tiles: Tiles, index: usize) -> &[f16] {
+    pub fn tile(&self, frame: FrameId, tiles: Tiles, index: usize) -> &[u8] {
         let per_cell = self.shape.cell_bytes / tiles.bytes;
         let cell = self.cell(self.cells_of(frame)[tiles.first_cell + index / per_cell]);
-        bytemuck::cast_slice(&cell[index % per_cell * tiles.bytes..][..tiles.bytes])
+        &cell[index % per_cell * tiles.bytes..][..tiles.bytes]
     }
 
     /// All of a layer's `tiles` in a frame of the KV cache.
@@ -100,10 +151,10 @@ impl StatePool {
         &mut self,
         frame: FrameId,
         tiles: Tiles,
-    ) -> impl ExactSizeIterator<Item = &mut [f16]> {
+    ) -> impl ExactSizeIterator<Item = &mut [u8]> {
         let cells = self.cells_mut(frame, tiles.first_cell);
         let mut onwards = cells.flat_map(move |cell| cell.chunks_exact_mut(tiles.bytes));
-        (0..tiles.count).map(move |_| bytemuck::cast_slice_mut(onwards.next().expect("a tile")))
+        (0..tiles.count).map(move |_| onwards.next().expect("a tile"))
     }
 
     /// A layer's `tiles` in the snapshot `target`, each with the one in `source` that it goes on from.

@@ -2,9 +2,9 @@
 //!
 //! A *tile* is what one task works on, such as one head's keys and values in one layer for 64
 //! positions. A *frame* holds the tiles of every layer of one kind, and is what sequences take, share
-//! and save. Frames are made of equal *cells*, each the size of the largest tile.
+//! and save. Frames are made of equal *cells*, each about the size of the largest tile.
 
-use kernels::{KvTile, LANES, TILE_POSITIONS, f16, padded};
+use kernels::{KvPrecision, KvTile, LANES, TILE_POSITIONS, padded};
 
 use crate::format::{Architecture, Convolution, Header, KvSource, Layer, Mamba, Mixer};
 
@@ -49,6 +49,7 @@ pub(crate) struct LayerTiles {
 
 #[derive(Clone)]
 pub(crate) struct StateShape {
+    pub precision: KvPrecision,
     pub cell_bytes: usize,
     /// The cells in a frame of each [`FrameKind`].
     pub(super) frame_cells: [usize; 3],
@@ -59,9 +60,9 @@ pub(crate) struct StateShape {
 
 impl LayerTiles {
     /// The counts and sizes of a layer's own tiles, which have no place yet.
-    fn of(layer: &Layer, architecture: &Architecture) -> Self {
-        let cache = |count, halves: usize| Self {
-            heads: Tiles { count, bytes: halves * size_of::<f16>(), ..Tiles::default() },
+    fn of(layer: &Layer, architecture: &Architecture, precision: KvPrecision) -> Self {
+        let cache = |count, bytes| Self {
+            heads: Tiles { count, bytes, ..Tiles::default() },
             ..Self::default()
         };
         let recurrent = |count, floats: usize| Tiles {
@@ -76,9 +77,9 @@ impl LayerTiles {
         match &layer.mixer {
             Mixer::Attention(attention) => {
                 let heads = attention.heads(architecture);
-                cache(heads.keys, KvTile { head_dim: heads.dim }.halves())
+                cache(heads.keys, KvTile { head_dim: heads.dim, precision }.bytes())
             }
-            Mixer::Latent(latent) => cache(1, latent.tile(architecture).halves()),
+            Mixer::Latent(latent) => cache(1, latent.tile(architecture, precision).bytes()),
             &Mixer::Convolution(convolution) => {
                 Self { history: history(convolution, architecture.hidden), ..Self::default() }
             }
@@ -90,22 +91,42 @@ impl LayerTiles {
     }
 }
 
+/// The size of the largest tile, or up to a sixteenth more if that fits one more of a smaller kind.
+/// An 8-bit tile is a little over half of another tile, because of its scales.
+fn cell_bytes(layers: &[LayerTiles]) -> usize {
+    let sizes = layers.iter().flat_map(|own| [own.heads.bytes, own.history.bytes]);
+    let largest = sizes.clone().max().unwrap_or(0).max(1);
+    let stretched = layers.iter().map(|own| largest.next_multiple_of(own.heads.bytes.max(1)));
+    stretched.filter(|&bytes| bytes <= largest + largest / 16).fold(largest, usize::max)
+}
+
 impl StateShape {
     /// The shape for sequences of up to `context` tokens.
-    pub fn of(header: &Header, context: usize) -> Self {
-        Self::new(&header.architecture, &header.layers, context)
+    pub fn of(header: &Header, context: usize, precision: KvPrecision) -> Self {
+        Self::new(&header.architecture, &header.layers, context, precision)
     }
 
     /// Windows get a ring only if that saves memory, because a ring limits rewinding.
-    pub fn new(architecture: &Architecture, layers: &[Layer], context: usize) -> Self {
-        let [plain, ringed] = [false, true].map(|ring| Self::place(architecture, layers, ring));
+    pub fn new(
+        architecture: &Architecture,
+        layers: &[Layer],
+        context: usize,
+        precision: KvPrecision,
+    ) -> Self {
+        let [plain, ringed] =
+            [false, true].map(|ring| Self::place(architecture, layers, precision, ring));
         if ringed.cells(context) < plain.cells(context) { ringed } else { plain }
     }
 
-    fn place(architecture: &Architecture, layers: &[Layer], has_ring: bool) -> Self {
-        let mut tiles = Vec::from_iter(layers.iter().map(|own| LayerTiles::of(own, architecture)));
-        let sizes = tiles.iter().map(|own| own.heads.bytes.max(own.history.bytes));
-        let (cell_bytes, mut frame_cells) = (sizes.max().unwrap_or(1), [0; 3]);
+    fn place(
+        architecture: &Architecture,
+        layers: &[Layer],
+        precision: KvPrecision,
+        has_ring: bool,
+    ) -> Self {
+        let mut tiles =
+            Vec::from_iter(layers.iter().map(|own| LayerTiles::of(own, architecture, precision)));
+        let (cell_bytes, mut frame_cells) = (cell_bytes(&tiles), [0; 3]);
         for (index, layer) in layers.iter().enumerate() {
             if let Mixer::Attention(attention) = &layer.mixer
                 && let KvSource::Layer(source) = attention.source
@@ -125,7 +146,7 @@ impl StateShape {
         // Even with no tiles a lasting frame takes a cell, so that counting cells bounds the frames.
         frame_cells[FrameKind::Lasting as usize] = frame_cells[FrameKind::Lasting as usize].max(1);
         let window = layers.iter().filter_map(|layer| layer.window).max().filter(|_| has_ring);
-        Self { cell_bytes, frame_cells, window, layers: tiles }
+        Self { precision, cell_bytes, frame_cells, window, layers: tiles }
     }
 
     pub fn frame_cells(&self, kind: FrameKind) -> usize {

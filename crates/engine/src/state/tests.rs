@@ -1,6 +1,6 @@
 //! States that share frames must behave as separate lists of tokens, whatever their shape.
 
-use kernels::f16;
+use kernels::KvPrecision;
 use platform::{Arena, Buffer};
 use proptest::prelude::{prop, prop_assert, prop_assert_eq, proptest};
 
@@ -23,6 +23,7 @@ fn tiles(kind: FrameKind) -> Tiles {
 
 fn shape(has_ring: bool, is_recurrent: bool) -> StateShape {
     StateShape {
+        precision: KvPrecision::F16,
         cell_bytes: CELL_BYTES,
         frame_cells: [2, 2 * usize::from(has_ring), 2 * usize::from(is_recurrent)],
         window: has_ring.then_some(WINDOW),
@@ -48,7 +49,7 @@ fn write(state: &State, tokens: &[u32], pool: &mut StatePool) {
         for (frame, kind) in frames_at(state, position) {
             for tile in frame.map(|frame| pool.tiles_mut(frame, tiles(kind))).into_iter().flatten()
             {
-                tile[position % FRAME_POSITIONS] = f16::from_bits(token as u16);
+                tile.as_chunks_mut().0[position % FRAME_POSITIONS] = (token as u16).to_le_bytes();
             }
         }
     }
@@ -71,9 +72,9 @@ fn check(state: &State, list: &[u32], pool: &StatePool) {
         for (frame, kind) in
             frames_at(state, position).into_iter().take(1 + usize::from(is_in_window))
         {
-            let stored =
-                |tile| pool.tile(frame.unwrap(), tiles(kind), tile)[position % FRAME_POSITIONS];
-            assert!((0..3).all(|tile| u32::from(stored(tile).to_bits()) == token));
+            let slots = |tile| pool.tile(frame.unwrap(), tiles(kind), tile).as_chunks().0;
+            let stored = |tile| u16::from_le_bytes(slots(tile)[position % FRAME_POSITIONS]);
+            assert!((0..3).all(|tile| u32::from(stored(tile)) == token));
         }
     }
     assert_eq!(state.snapshot().is_some(), pool.shape.is_recurrent() && !list.is_empty());
@@ -115,7 +116,13 @@ proptest! {
                     lists[this].truncate(state.length());
                 }
                 (2 | 3, _) => states[this].await_checkpoint(lists[this].len() + count / 2, pool),
-                (4, _) => _ = states[this].forget_checkpoint(pool),
+                (4, _) if count % 2 == 0 => _ = states[this].forget_checkpoint(pool),
+                (4, _) => {
+                    let fewest = pool.shape.pages(pool.used_cells(), PAGE_BYTES);
+                    pool.set_most_pages(fewest, |page| free.push(page));
+                    prop_assert_eq!(free.len(), PAGES - fewest);
+                    pool.set_most_pages(PAGES, |page| free.push(page));
+                }
                 _ => {
                     let state = &mut states[this];
                     let count = (count + 1).min(CONTEXT - state.length());

@@ -1,6 +1,6 @@
 //! What a token's mixers do with the state of its sequence: sweep the KV cache, and scan recurrences.
 
-use kernels::f16;
+use kernels::{KvPrecision, f16};
 
 use crate::format::{Header, Mamba, Mixer};
 
@@ -24,6 +24,8 @@ struct CacheSweep {
 pub struct StateWork {
     sweeps: Vec<CacheSweep>,
     scans: StateCost,
+    /// The precision of the KV cache. The sweeps are counted in f16.
+    pub precision: KvPrecision,
 }
 
 impl StateWork {
@@ -59,11 +61,15 @@ impl StateWork {
 
     /// The work for the token at `position`.
     pub fn at(&self, position: usize) -> StateCost {
+        let share = match self.precision {
+            KvPrecision::F16 => 1.0,
+            KvPrecision::Q8 => 0.5,
+        };
         self.sweeps.iter().fold(self.scans, |total, CacheSweep { for_each_position, window }| {
             let seen = position.min(*window) as f64;
             StateCost {
                 products: total.products + seen * for_each_position.products,
-                bytes: total.bytes + seen * for_each_position.bytes,
+                bytes: total.bytes + seen * share * for_each_position.bytes,
             }
         })
     }

@@ -108,8 +108,8 @@ impl Workload {
         };
         let has = |part| offload.has(part) == (side == Side::Gpu);
         this.head.add_tensor(&header.head.matrices[0], has(Part::Head).into());
-        for matrix in header.held_matrices().filter(|_| side == Side::Cpu) {
-            this.projections.add_tensor(&matrix, 1.0);
+        for stack in header.stacks().iter().filter(|own| own.part.is_none() && side == Side::Cpu) {
+            stack.matrices.iter().for_each(|matrix| this.projections.add_tensor(matrix, 1.0));
         }
         let mut needs = Vec::new();
         for (layer, ffn) in ffns().enumerate() {

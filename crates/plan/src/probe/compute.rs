@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use kernels::{
-    Activation, BLOCK, Encoding, Interleaved, Kernels, KvTile, MAX_INPUTS, MAX_ROWS, Matrix,
-    Queries, SPAN, TILE_POSITIONS, f16,
+    Activation, BLOCK, Encoding, Interleaved, Kernels, KvPrecision, KvTile, MAX_INPUTS, MAX_ROWS,
+    Matrix, Queries, SPAN, TILE_POSITIONS, f16,
 };
 use platform::Team;
 
@@ -109,14 +109,15 @@ impl<'a> Bench<'a> {
 
     /// Two queries to a KV head.
     pub fn attention(&self) -> f64 {
-        let (layout, positions) = (KvTile { head_dim: 64 }, 4 * TILE_POSITIONS);
-        let (tile, queries, mut outputs) =
-            (vec![f16::ONE; layout.halves()], [0.1; 128], [0.0; 128]);
+        let (layout, positions) =
+            (KvTile { head_dim: 64, precision: KvPrecision::F16 }, 4 * TILE_POSITIONS);
+        let (tile, mut queries, mut outputs) =
+            (vec![f16::ONE; layout.bytes() / size_of::<f16>()], [0.1; 128], [0.0; 128]);
         rate(|| {
             self.kernels.attend(
                 layout,
-                Queries::plain(&queries, &[positions; 2]),
-                &|_| &tile,
+                Queries::plain(&mut queries, &[positions; 2]),
+                &|_| bytemuck::cast_slice(&tile),
                 &mut outputs,
             );
             2 * black_box(&outputs).len() * positions

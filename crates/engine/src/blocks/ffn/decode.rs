@@ -19,7 +19,7 @@ use crate::limits::MAX_DECODE_ROWS;
 use crate::ops::{Pass, Predictors, Recall, Worker, add_weighted, multiply};
 use crate::pipeline::{
     BundleFetch, BundleJob, BundlePipeline, ClusterInfo, ClusterMatrices, ClusterPipeline,
-    FetchProgress, FfnStore, Lease, Mask,
+    FetchProgress, Lease, Mask, WeightStore,
 };
 use crate::waiting::CHECK_PERIOD;
 
@@ -30,7 +30,7 @@ pub(super) fn compute_partials(
     pass: Pass,
     input: &Grid<Activation>,
     scratch: &mut FfnScratch,
-    FfnStore { clusters, bundles, .. }: &FfnStore,
+    WeightStore { clusters, bundles, .. }: &WeightStore,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
     let FfnScratch { partial_bounds, needed, routes, .. } = scratch;

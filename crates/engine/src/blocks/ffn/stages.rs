@@ -10,7 +10,7 @@ use super::{decode, predictor, prefill};
 use crate::error::{Interrupt, Result};
 use crate::limits::MAX_DECODE_ROWS;
 use crate::ops::{Pass, Predictors, Site, Stream, add_weighted, quantize_input};
-use crate::pipeline::{ClusterPipeline, FfnStore, LayerDemand};
+use crate::pipeline::{ClusterPipeline, LayerDemand, WeightStore};
 
 /// If the router reads the layer's input, starts the experts' reads before the mixer runs.
 pub(crate) fn route_early(
@@ -19,13 +19,12 @@ pub(crate) fn route_early(
     pass: Pass,
     stream: &Stream,
     scratch: &mut FfnScratch,
-    pipeline: Option<&ClusterPipeline>,
 ) {
     let Some(router) = ffn.router.as_ref().filter(|router| router.is_early) else { return };
     team.share(scratch.expert_scores.rows_mut(0..pass.rows).enumerate(), |(row, scores), _| {
         router.score(pass, stream.residual.row(row), scores);
     });
-    route(ffn, pass, scratch, pipeline);
+    route(ffn, pass, scratch);
 }
 
 /// Does all that reads the residual stream: the norm, the router, and the predictors.
@@ -36,7 +35,6 @@ pub(crate) fn read_input(
     pass: Pass,
     stream: &mut Stream,
     scratch: &mut FfnScratch,
-    pipeline: Option<&ClusterPipeline>,
 ) -> Result<()> {
     let late_router = ffn.router.as_ref().filter(|router| !router.is_early);
     let rows = scratch.expert_scores.rows_mut(0..pass.rows).enumerate();
@@ -60,7 +58,7 @@ pub(crate) fn read_input(
         });
     }
     if ffn.router.is_none() || late_router.is_some() {
-        route(ffn, pass, scratch, pipeline);
+        route(ffn, pass, scratch);
     }
     ffn.shared.iter().for_each(|shared| fill_shared_input(ffn, shared, team, pass, stream));
     let input_rows = if ffn.shared.is_some() { 2 * pass.rows } else { pass.rows };
@@ -76,7 +74,7 @@ pub(crate) fn read_input(
     if let Some(next) = next
         && pass.rows <= MAX_DECODE_ROWS
         && !pass.predicts()
-        && let Some(pipeline) = pipeline.filter(|pipeline| pipeline.streams())
+        && let Some(pipeline) = pass.pipeline.filter(|pipeline| pipeline.streams())
     {
         guess_experts(next, pass, &stream.residual, scratch, pipeline);
     }
@@ -105,7 +103,7 @@ pub(crate) fn add_clusters(
     pass: Pass,
     Stream { input, residual, branch, .. }: &mut Stream,
     scratch: &mut FfnScratch,
-    store: &FfnStore,
+    store: &WeightStore,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
     let sums = ffn.sums(residual, branch);
@@ -160,17 +158,18 @@ pub(crate) fn finish(
 }
 
 /// Chooses the experts from `scratch.expert_scores`, and tells the pipeline what they need.
-fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch, pipeline: Option<&ClusterPipeline>) {
+fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch) {
     let FfnScratch { routes, expert_scores, needed, residence, .. } = scratch;
-    let residence = pipeline
+    let residence = (pass.pipeline)
         .filter(|_| pass.shortcuts.favours_residents && ffn.router.is_some())
         .map(|pipeline| pipeline.residence(ffn.layer, &mut residence[..ffn.experts.len()]));
     routes.choose(ffn, pass, expert_scores, residence);
-    let Some(pipeline) = pipeline else { return };
+    let Some(pipeline) = pass.pipeline else { return };
     let demand = LayerDemand {
         layer: ffn.layer,
         tokens: pass.rows,
         predicting: pass.predicts(),
+        is_early: ffn.router.as_ref().is_some_and(|router| router.is_early),
         read_ahead: ffn.read_ahead(routes.experts_used(), pass),
     };
     pipeline.begin(demand, |expert| routes.to(expert).len(), needed);

@@ -16,6 +16,7 @@ use crate::state::{FRAME_POSITIONS, StatePool, Tiles};
 pub(super) struct Attention {
     options: format::Attention,
     heads: Heads,
+    layout: KvTile,
     /// The gains of an RMS norm of the queries, and then of the keys.
     head_norms: Values<f32>,
     sinks: Values<f32>,
@@ -34,6 +35,7 @@ impl Attention {
         Self {
             options: *options,
             heads: options.heads(shape),
+            layout: KvTile { head_dim: options.heads(shape).dim, precision: state.precision },
             head_norms: fixed.values(layer.head_norms),
             sinks: fixed.values(options.sinks),
             rope: match options.rope {
@@ -83,7 +85,7 @@ impl Attention {
                             |start: usize| &projected.row(row)[start + kv_head * dim..][..dim];
                         rotate(head(keys), angles.of(&self.rope, row), 1.0, key);
                         let slot = member.position(row) % FRAME_POSITIONS;
-                        if !(KvTile { head_dim: dim }).store(tile, slot, key, head(values)) {
+                        if !pass.kernels.store_kv(self.layout, tile, slot, key, head(values)) {
                             has_clamped.store(true, Relaxed);
                         }
                     }
@@ -133,7 +135,7 @@ impl Attention {
         pool: &StatePool,
     ) {
         angles.fill(&self.rope, batch);
-        let (layout, dim) = (KvTile { head_dim: self.heads.dim }, self.heads.dim);
+        let (layout, dim) = (self.layout, self.heads.dim);
         let (width, group) = (layout.value_width(), self.heads.queries / self.heads.keys);
         let tasks = sweeps(self.heads, batch, team.threads(), width, attended);
         team.share(tasks, |Sweep { member, kv_head, queries, outputs }, worker| {
@@ -161,7 +163,7 @@ impl Attention {
     /// Puts what a row's heads attended to side by side.
     pub fn output(&self, pass: Pass, row: usize, scratch: &MixerScratch, gathered: &mut [f32]) {
         let Heads { queries, keys, dim } = self.heads;
-        let (width, group) = (KvTile { head_dim: dim }.value_width(), queries / keys);
+        let (width, group) = (self.layout.value_width(), queries / keys);
         for (head, values) in gathered.chunks_exact_mut(dim).take(queries).enumerate() {
             let query = (head / group * pass.rows + row) * group + head % group;
             values.copy_from_slice(&scratch.attended[query * width..][..dim]);

@@ -8,7 +8,7 @@ use super::latent::Latent;
 use super::recurrent::Recurrent;
 use super::scratch::MixerScratch;
 use crate::blocks::Assembly;
-use crate::error::Result;
+use crate::error::{Interrupt, Result};
 use crate::format;
 use crate::ops::{Batch, Linear, Norm, Output, Pass, Segment, Site, Stream, quantize_input};
 use crate::state::StatePool;
@@ -50,6 +50,7 @@ impl Mixer {
     }
 
     /// Projects every row, and writes what later tokens need of it into its sequence's state.
+    #[expect(clippy::too_many_arguments, reason = "each is a separate borrow")]
     pub fn remember(
         &self,
         team: &Team,
@@ -58,12 +59,13 @@ impl Mixer {
         stream: &mut Stream,
         scratch: &mut MixerScratch,
         pool: &mut StatePool,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         let rows = (0..pass.rows).map(|row| (row, ()));
         let observe = |row, (), values: &[f32]| pass.observe(Site::MixerInput, row, 0, values);
         self.norm.fill_input(team, pass, stream, rows, &self.input.column_scales, observe);
         let unscaled = Output::Replace { scale: 1.0 };
-        self.input.apply(team, pass, &stream.input, &mut scratch.projected, unscaled)?;
+        self.input.apply(team, pass, &stream.input, &mut scratch.projected, unscaled, interrupt)?;
         match &self.kind {
             Kind::Attention(attention) => attention.remember(team, pass, batch, scratch, pool),
             Kind::Latent(latent) => latent.remember(pass, batch, scratch, pool),
@@ -87,6 +89,7 @@ impl Mixer {
     }
 
     /// Fills each row of `mixed` with what the row takes from its sequence.
+    #[expect(clippy::too_many_arguments, reason = "each is a separate borrow")]
     pub fn gather(
         &self,
         team: &Team,
@@ -95,10 +98,13 @@ impl Mixer {
         scratch: &mut MixerScratch,
         pool: &StatePool,
         mixed: &mut Grid<Activation>,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         match &self.kind {
             Kind::Attention(attention) => attention.attend(team, pass, batch, scratch, pool),
-            Kind::Latent(latent) => latent.attend(team, pass, batch, scratch, pool, mixed)?,
+            Kind::Latent(latent) => {
+                latent.attend(team, pass, batch, scratch, pool, mixed, interrupt)?
+            }
             Kind::Recurrent(_) => {}
         }
         let scratch = &*scratch;
@@ -118,19 +124,26 @@ impl Mixer {
     }
 
     /// Projects what the rows gathered, and adds it to the residual stream.
-    pub fn add_output(&self, team: &Team, pass: Pass, stream: &mut Stream) -> Result<()> {
-        let scale = pass.shape.residual_scale;
+    pub fn add_output(
+        &self,
+        team: &Team,
+        pass: Pass,
+        stream: &mut Stream,
+        interrupt: &mut Interrupt,
+    ) -> Result<()> {
+        let (Stream { mixed, residual, branch, .. }, scale) =
+            (&mut *stream, pass.shape.residual_scale);
         let Some(norm) = &self.post_norm else {
-            let sums = &mut stream.residual;
-            return self.output.apply(team, pass, &stream.mixed, sums, Output::Add { scale });
+            return self.output.apply(
+                team,
+                pass,
+                mixed,
+                residual,
+                Output::Add { scale },
+                interrupt,
+            );
         };
-        self.output.apply(
-            team,
-            pass,
-            &stream.mixed,
-            &mut stream.branch,
-            Output::Replace { scale },
-        )?;
+        self.output.apply(team, pass, mixed, branch, Output::Replace { scale }, interrupt)?;
         norm.add_branch(team, pass, stream);
         Ok(())
     }

@@ -12,10 +12,10 @@ use platform::Team;
 use super::scratch::MixerScratch;
 use super::sweeps::{Sweep, rows_by_frame, sweeps};
 use crate::blocks::Assembly;
-use crate::error::Result;
-use crate::format::{self, Heads, Tensor};
+use crate::error::{Interrupt, Result};
+use crate::format::{self, Heads};
 use crate::ops::{
-    Batch, HeldMatrix, Linear, Output, Pass, Rope, Values, Worker, multiply, quantize_input,
+    Batch, Linear, Matrices, Output, Pass, Rope, Values, Worker, multiply, quantize_input,
 };
 use crate::state::{FRAME_POSITIONS, StatePool, Tiles};
 
@@ -29,10 +29,11 @@ pub(super) struct Latent {
     norms: Values<f32>,
     norm_epsilon: f32,
     queries: Linear,
-    /// One for each head.
-    keys: Vec<HeldMatrix>,
-    /// One for each head.
-    values: Vec<HeldMatrix>,
+    heads: usize,
+    /// A matrix for each head.
+    keys: Matrices,
+    /// A matrix for each head.
+    values: Matrices,
     rope: Rope,
     tiles: Tiles,
 }
@@ -41,21 +42,17 @@ impl Latent {
     /// The attention of the `index`-th layer, which is `stored` so.
     pub fn new(stored: &format::Latent, assembly: Assembly, index: usize) -> Self {
         let Assembly { shape, state, rope, fixed, .. } = assembly;
-        let held = |tensors: &[Tensor], columns| {
-            let matrix =
-                |&tensor| fixed.matrix(tensor, padded(columns)).expect("it is always held");
-            tensors.iter().map(matrix).collect()
-        };
         Self {
-            layout: stored.tile(shape),
+            layout: stored.tile(shape, state.precision),
             query_rank: stored.query_rank,
             plain_dim: stored.plain_dim,
             value_dim: stored.value_dim,
             norms: fixed.values(stored.norms),
             norm_epsilon: stored.norm_epsilon,
-            queries: Linear::in_memory(&stored.queries, padded(stored.query_rank), fixed),
-            keys: held(&stored.keys, stored.plain_dim),
-            values: held(&stored.values, stored.rank),
+            queries: Linear::on_cpu(&stored.queries, padded(stored.query_rank), fixed),
+            heads: shape.heads,
+            keys: Matrices::new(&stored.keys, padded(stored.plain_dim), fixed),
+            values: Matrices::new(&stored.values, padded(stored.rank), fixed),
             rope: rope.clone(),
             tiles: state.layers[index].heads,
         }
@@ -69,7 +66,7 @@ impl Latent {
         MixerScratch { projected, angles, .. }: &mut MixerScratch,
         pool: &mut StatePool,
     ) {
-        let (layout @ LatentTile { rank, rotary_dim }, mut fits) = (self.layout, true);
+        let (layout @ LatentTile { rank, rotary_dim, .. }, mut fits) = (self.layout, true);
         angles.fill(&self.rope, batch);
         let cached = &mut pass.worker(0).floats[..layout.row_width()];
         cached.fill(0.0);
@@ -85,7 +82,8 @@ impl Latent {
                     normalize_heads(&mut cached[..rank], gains, self.norm_epsilon);
                     let rotated = &mut cached[layout.value_width()..];
                     rotate(&key[..rotary_dim], angles.of(&self.rope, row), 1.0, rotated);
-                    fits &= layout.store(tile, member.position(row) % FRAME_POSITIONS, cached);
+                    let slot = member.position(row) % FRAME_POSITIONS;
+                    fits &= pass.kernels.store_latent(layout, tile, slot, cached);
                 }
             }
         }
@@ -93,6 +91,7 @@ impl Latent {
     }
 
     /// Has every row attend to its sequence, up to its position. It overwrites `inputs`.
+    #[expect(clippy::too_many_arguments, reason = "each is a separate borrow")]
     pub fn attend(
         &self,
         team: &Team,
@@ -101,10 +100,11 @@ impl Latent {
         scratch: &mut MixerScratch,
         pool: &StatePool,
         inputs: &mut Grid<Activation>,
+        interrupt: &mut Interrupt,
     ) -> Result<()> {
         let MixerScratch { projected, angles, attended, head_outputs, absorbed, .. } = scratch;
         let Self { layout, plain_dim, query_rank, .. } = *self;
-        let (heads, width, dim) = (self.keys.len(), layout.value_width(), layout.rotary_dim);
+        let (heads, width, dim) = (self.heads, layout.value_width(), layout.rotary_dim);
 
         team.share(
             projected.rows_mut(0..pass.rows).zip(inputs.rows_mut(0..pass.rows)),
@@ -118,9 +118,9 @@ impl Latent {
         );
         let queries = &mut *head_outputs;
         let scaled = Output::Replace { scale: pass.shape.attention_scale };
-        self.queries.apply(team, pass, inputs, queries, scaled)?;
+        self.queries.apply(team, pass, inputs, queries, scaled, interrupt)?;
         let plain = |row, head| &queries.row(row)[head * plain_dim..][..plain_dim];
-        multiply_heads(team, pass, &self.keys, plain, absorbed);
+        multiply_heads(team, pass, &self.keys, plain, absorbed, interrupt)?;
 
         angles.fill(&self.rope, batch);
         let tasks =
@@ -144,15 +144,13 @@ impl Latent {
         });
 
         let latent = |row: usize, head: usize| &attended[(row * heads + head) * width..][..width];
-        multiply_heads(team, pass, &self.values, latent, head_outputs);
-        Ok(())
+        multiply_heads(team, pass, &self.values, latent, head_outputs, interrupt)
     }
 
     /// Puts a row's heads side by side.
     pub fn output(&self, row: usize, scratch: &MixerScratch, gathered: &mut [f32]) {
         let heads = scratch.head_outputs.row(row).chunks(padded(self.value_dim));
-        for (values, head) in
-            gathered.chunks_exact_mut(self.value_dim).zip(heads.take(self.values.len()))
+        for (values, head) in gathered.chunks_exact_mut(self.value_dim).zip(heads.take(self.heads))
         {
             values.copy_from_slice(&head[..self.value_dim]);
         }
@@ -164,27 +162,33 @@ impl Latent {
 fn multiply_heads<'a>(
     team: &Team,
     pass: Pass,
-    matrices: &[HeldMatrix],
+    matrices: &Matrices,
     input: impl Fn(usize, usize) -> &'a [f32] + Sync,
     outputs: &mut Grid<f32>,
-) {
-    let (height, columns) = (matrices[0].view().height(), matrices[0].view().columns());
-    let stripes = outputs.stripes(matrices.len() * height, height);
-    team.share(stripes.zip(matrices).enumerate(), |(head, (mut stripe, matrix)), worker| {
-        let Worker { floats, blocks } = &mut *pass.worker(worker);
-        let (padded_input, row_blocks) = (&mut floats[..columns], columns / BLOCK);
-        padded_input.fill(0.0);
-        for first in (0..pass.rows).step_by(MAX_INPUTS) {
-            let count = MAX_INPUTS.min(pass.rows - first);
-            for (row, blocks) in (first..first + count).zip(blocks.chunks_exact_mut(row_blocks)) {
-                let values = input(row, head);
-                padded_input[..values.len()].copy_from_slice(values);
-                pass.kernels.quantize(padded_input, blocks);
+    interrupt: &mut Interrupt,
+) -> Result<()> {
+    let (height, columns) = (matrices.height() / pass.shape.heads, matrices.columns);
+    matrices.sweep(team, pass, interrupt, |wave| {
+        team.share(outputs.stripes_within(wave.rows(), height), |mut stripe, worker| {
+            let Worker { floats, blocks } = &mut *pass.worker(worker);
+            let (padded_input, row_blocks) = (&mut floats[..columns], columns / BLOCK);
+            padded_input.fill(0.0);
+            for first in (0..pass.rows).step_by(MAX_INPUTS) {
+                let count = MAX_INPUTS.min(pass.rows - first);
+                for (row, blocks) in (first..first + count).zip(blocks.chunks_exact_mut(row_blocks))
+                {
+                    let values = input(row, stripe.columns().start / height);
+                    padded_input[..values.len()].copy_from_slice(values);
+                    pass.kernels.quantize(padded_input, blocks);
+                }
+                let rounded = |index: usize| &blocks[index * row_blocks..][..row_blocks];
+                for (top, matrix) in wave.parts(stripe.columns()) {
+                    let offset = top - stripe.columns().start;
+                    multiply(pass.kernels, matrix, count, rounded, |index, column, sums| {
+                        stripe.row(first + index)[offset + column..][..LANES].copy_from_slice(sums);
+                    });
+                }
             }
-            let rounded = |index: usize| &blocks[index * row_blocks..][..row_blocks];
-            multiply(pass.kernels, matrix.view(), count, rounded, |index, column, sums| {
-                stripe.row(first + index)[column..][..LANES].copy_from_slice(sums);
-            });
-        }
-    });
+        });
+    })
 }

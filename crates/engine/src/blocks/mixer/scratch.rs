@@ -1,6 +1,6 @@
 //! The mixers' working memory.
 
-use kernels::{BLOCK, Grid, KvTile, LANES, MAX_INPUTS, MAX_QUERIES, padded};
+use kernels::{BLOCK, Grid, KvPrecision, KvTile, LANES, MAX_INPUTS, MAX_QUERIES, padded};
 
 use crate::format::{Architecture, KvSource, Layer, Mamba, Mixer};
 use crate::limits::MAX_DECODE_ROWS;
@@ -28,7 +28,8 @@ pub(crate) struct MixerSizes {
 
 impl MixerSizes {
     pub fn of(shape: &Architecture, layers: &[Layer]) -> Self {
-        let mut sizes = Self::default();
+        // No width here depends on the precision.
+        let (mut sizes, precision) = (Self::default(), KvPrecision::F16);
         let widen = |size: &mut usize, needed: usize| *size = needed.max(*size);
         for Layer { mixer, embedding_gate, .. } in layers {
             let (heights, mixed_width) = (mixer.input_heights(shape), mixer.mixed_width(shape));
@@ -36,7 +37,7 @@ impl MixerSizes {
             match mixer {
                 Mixer::Attention(attention) => {
                     let heads = attention.heads(shape);
-                    let head_width = KvTile { head_dim: heads.dim }.value_width();
+                    let head_width = KvTile { head_dim: heads.dim, precision }.value_width();
                     projected +=
                         if attention.source == KvSource::KeyMatrix { heights[1] } else { 0 };
                     widen(&mut sizes.head_dim, heads.dim);
@@ -44,7 +45,8 @@ impl MixerSizes {
                     widen(&mut sizes.worker_floats, mixed_width.max(MAX_QUERIES * head_width));
                 }
                 Mixer::Latent(latent) => {
-                    let (tile, queries) = (latent.tile(shape), latent.query_heights(shape));
+                    let (tile, queries) =
+                        (latent.tile(shape, precision), latent.query_heights(shape));
                     let values = shape.heads * padded(latent.value_dim);
                     let widest_input = padded(latent.plain_dim.max(latent.rank));
                     widen(&mut sizes.head_dim, shape.head_dim);

@@ -56,16 +56,27 @@ pub(crate) struct SchemaCache {
     compiler: Option<Schemas>,
     /// The bytes that one schema may take.
     room: usize,
+    /// The peak while the vocabulary is indexed.
+    indexing_bytes: usize,
     in_use: Vec<Weak<CompiledSchema>>,
 }
 
 impl SchemaCache {
-    pub fn new(room: usize) -> Self {
-        Self { compiler: None, room, in_use: Vec::new() }
+    pub fn new(room: usize, indexing_bytes: usize) -> Self {
+        Self { compiler: None, room, indexing_bytes, in_use: Vec::new() }
+    }
+
+    /// Indexes the vocabulary now, if the weights will leave only `later_room`, which is too little.
+    pub fn index_unless_it_fits(
+        &mut self,
+        later_room: usize,
+        vocabulary: &Vocabulary,
+    ) -> Result<()> {
+        if later_room < self.indexing_bytes { self.index(vocabulary).map(drop) } else { Ok(()) }
     }
 
     /// Indexes the vocabulary, unless that has been done.
-    pub fn index(&mut self, vocabulary: &Vocabulary) -> Result<&Schemas> {
+    fn index(&mut self, vocabulary: &Vocabulary) -> Result<&Schemas> {
         let compiler =
             self.compiler.take().map_or_else(|| Schemas::new(vocabulary, self.room), Ok)?;
         Ok(self.compiler.insert(compiler))
@@ -75,13 +86,19 @@ impl SchemaCache {
     ///
     /// A lexer only grows, so a steady flow of requests must not keep one alive until it is full.
     /// Later requests get a successor, which shares the room until the old answers have ended.
-    pub fn compile(&mut self, form: &Form, vocabulary: &Vocabulary) -> Result<Arc<CompiledSchema>> {
+    /// `room` is less than at loading if the ceiling has fallen since.
+    pub fn compile(
+        &mut self,
+        form: &Form,
+        vocabulary: &Vocabulary,
+        room: usize,
+    ) -> Result<Arc<CompiledSchema>> {
         self.in_use.retain(|schema| schema.strong_count() > 0);
         let alive = self.in_use.iter().filter_map(Weak::upgrade);
         let mut copies = Vec::from_iter(alive.filter(|schema| schema.form == *form));
         let compiler = self.index(vocabulary)?;
         let Some(newest) = copies.pop() else {
-            let constraint = compiler.compile(form, compiler.room)?;
+            let constraint = compiler.compile(form, compiler.room.min(Schemas::usable(room)))?;
             return Ok(self.share(form, constraint, None));
         };
         let room = newest.room_for_a_successor().filter(|_| copies.is_empty());

@@ -40,8 +40,13 @@ pub(crate) struct Schemas {
 }
 
 impl Schemas {
+    /// What a schema may take of a request's `room`.
+    pub fn usable(room: usize) -> usize {
+        (room - STEP_BYTES).min(MAX_ROOM)
+    }
+
     pub fn new(vocabulary: &Vocabulary, room: usize) -> Result<Self> {
-        let (count, room) = (vocabulary.count() as u32, (room - STEP_BYTES).min(MAX_ROOM));
+        let (count, room) = (vocabulary.count() as u32, Self::usable(room));
         let extra = ExtraTokens { end: count, handover: count + 1, prose: count + 2 };
 
         // An empty word is never allowed.
