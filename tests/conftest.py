@@ -10,6 +10,7 @@ import pytest
 import steady_device
 
 import powerinfer2
+from powerinfer2 import _core
 from powerinfer2._planning import smt
 
 # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would too.
@@ -88,6 +89,14 @@ def least_memory():
         return refusal.value.minimum
 
     return least
+
+
+@pytest.fixture(scope="session")
+def least_with_trunk(least_memory):
+    """About the least memory in which only clusters stream."""
+    return lambda path, **options: (
+        least_memory(path, **options) + _core.read_header(path).trunk_bytes
+    )
 
 
 @pytest.fixture(scope="session")

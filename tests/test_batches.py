@@ -1,6 +1,7 @@
 """Batches, threads and async streams, scores, encoded prompts, and cancellation."""
 
 import asyncio
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -178,7 +179,12 @@ def test_a_reserve_comes_out_of_the_ceiling_as_far_as_the_model_allows(tiny_file
         ) as model:
             runtime = model.runtime
         assert (runtime.reserved, runtime.memory) == (reserved, least + spare - reserved)
-        assert least <= runtime.most_memory <= min(runtime.memory, least + (16 << 20))
+        # The least allows for a thread on every core, and the plan may have fewer.
+        assert (
+            least - (os.cpu_count() << 18)
+            <= runtime.most_memory
+            <= min(runtime.memory, least + (16 << 20))
+        )
 
 
 @pytest.mark.parametrize("kind", ["bytes", "spaces"])

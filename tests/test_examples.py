@@ -33,6 +33,10 @@ def check_ceiling(names):
     assert names["model"].runtime.memory == 400 << 20
 
 
+def check_resize(names):
+    assert names["model"].runtime.memory == 200 << 20
+
+
 def check_samples(names):
     scores = [sum(score.logprob for score in answer.logprobs) for answer in names["answers"]]
     assert len(set(scores)) == 4
@@ -101,6 +105,7 @@ def caller_of_tools(folder):
 # By a piece of text that only that example has.
 CHECKS = {
     'source, memory="400MiB"': check_ceiling,
+    "model.resize(": check_resize,
     "model.sample(": check_samples,
     "model.batch(": check_batch,
     "model.score(": check_scores,

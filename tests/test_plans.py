@@ -167,12 +167,12 @@ def test_slow_memory_is_predicted_from_the_bytes(counted, plan_with):
 
 
 def test_slow_flash_is_predicted_from_the_bytes_that_do_not_fit(counted, plan_with):
-    """At the least memory, with a context that the KV cache fills, no cluster stays resident."""
+    """At the least memory, with a context that the KV cache fills, no weight stays resident."""
     with pytest.raises(powerinfer2.BudgetError) as refusal:
         plan_with(memory=1, context=POSITION)
     plan = plan_with(memory=refusal.value.minimum, context=POSITION, flash=1e6)
     assert plan.bottleneck == "flash"
-    assert 1e6 / plan.tokens_per_second == pytest.approx(counted.ffn_weights * Q8_BYTES, rel=0.02)
+    assert 1e6 / plan.tokens_per_second == pytest.approx(counted.weights * Q8_BYTES, rel=0.02)
 
 
 @pytest.mark.parametrize("counted", ["dense"], indirect=True)
@@ -262,10 +262,10 @@ def test_the_engine_obeys_the_sizes(streamed_file, plan):
         assert sum(event["name"] == "head" for event in events) == 64 // chunk
 
 
-def test_the_engine_obeys_the_bundle_fields(tmp_path, least_memory):
+def test_the_engine_obeys_the_bundle_fields(tmp_path, least_with_trunk):
     model = Synthetic(hidden=512, layers=6, vocabulary=350)
     path = powerinfer2.convert(checkpoints.write_synthetic(tmp_path, model))
-    memory = least_memory(path, context=CONTEXT, trace=True) + (1 << 20)
+    memory = least_with_trunk(path, context=CONTEXT, trace=True) + (1 << 20)
     plan = make_plan(path, context=CONTEXT)
     plan = replace(plan, memory=memory, prefill_chunk=16, bundle_request_bytes=8192)
 
@@ -361,7 +361,7 @@ def test_a_wrong_field_of_an_edited_plan_is_named(tiny_file, change, why):
 
 def test_the_parts_of_the_memory_add_up_to_the_plans(streamed_file, plan):
     names = ("fixed_weights", "runtime", "draft", "scratch", "kv_cache", "kv_room", "staging")
-    names += ("cold_segment", "embeddings", "hot_segment", "unused")
+    names += ("cold_segment", "embeddings", "trunk", "hot_segment", "unused")
     for memory in (plan.memory, 1 << 30):
         limits = Limits(memory=memory, context=CONTEXT)
         own = request.prepare(streamed_file, "q4", None, limits, None).planner

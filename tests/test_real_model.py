@@ -6,7 +6,9 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 
+import cap
 import hybrid
 import numpy as np
 import pytest
@@ -173,4 +175,75 @@ def test_the_ceiling_holds_through_a_full_context(small, python, least_memory, s
             print(status("VmHWM:") - before)
     """
     memory = least_memory(small.path, context=1024) + spare
-    assert 0.7 * memory < int(python(code, small.path, memory)) <= memory
+    # The room for a request, and the code that this run never uses, stay untouched.
+    assert memory - (30 << 20) < int(python(code, small.path, memory)) <= memory
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_resident_memory_stays_under_each_new_ceiling(small, python):
+    code = """
+        import json, random
+
+        def status(key):
+            return int(open("/proc/self/status").read().partition(key)[2].split()[0]) << 10
+
+        before, whole = status("VmRSS:"), 300 << 20
+        model = powerinfer2.load(sys.argv[1], memory=whole, context=256)
+        try:
+            model.resize(1)
+        except powerinfer2.BudgetError as refusal:
+            floor = refusal.minimum
+        draw, prompts = random.Random(0), json.loads(sys.argv[2])
+        between = [draw.randrange(floor, floor + (140 << 20)) for _ in range(4)]
+        streams = [model.stream(prompt, max_tokens=8, temperature=0) for prompt in prompts]
+        tokens, peaks = [[] for _ in prompts], []
+        for memory in [whole, floor, *between, floor, whole]:
+            model.resize(memory)
+            open("/proc/self/clear_refs", "w").write("5")
+            for own, stream in zip(tokens, streams):
+                own += next(stream).tokens
+            peaks.append((status("VmHWM:") - before, memory))
+        model.generate("Harbours", max_tokens=3)
+        print(json.dumps([tokens, peaks, status("VmRSS:") - before]))
+    """
+    prompts = ["Once upon a time", "The history of the railways begins"]
+    tokens, peaks, regrown = json.loads(python(code, small.path, json.dumps(prompts)))
+    assert tokens == [own.tokens for own in small.batch(prompts, max_tokens=8, temperature=0)]
+    assert all(peak <= memory for peak, memory in peaks), peaks
+    floor = peaks[1][1]
+    assert min(peaks[0][0], regrown) > floor + (100 << 20)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a cgroup")
+def test_a_model_without_memory_gives_way_to_another_process(small):
+    """The neighbour and the whole model do not fit the cap together, so one would be killed."""
+    code = """
+        import subprocess, sys, time, warnings, powerinfer2
+
+        def answer():
+            return model.generate("Once upon a time", max_tokens=4, temperature=0).tokens
+
+        with warnings.catch_warnings(record=True) as notices:
+            warnings.simplefilter("always")
+            model = powerinfer2.load(sys.argv[1], context=256)
+            expected, at_first = answer(), model.plan.memory
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            with subprocess.Popen([sys.executable, sys.argv[2], "150", "50"], **pipes) as other:
+                assert other.stdout.readline(), "the neighbour was killed"
+                shrunk = model.runtime.memory
+                assert shrunk < 0.8 * at_first, (shrunk, at_first)
+                assert answer() == expected
+            assert other.returncode == 0
+            deadline = time.monotonic() + 120
+            while model.runtime.memory < shrunk + (30 << 20):
+                assert time.monotonic() < deadline, "it did not grow again"
+                time.sleep(0.05)
+            assert answer() == expected
+        assert len(notices) == 1, [str(notice.message) for notice in notices]
+    """
+    try:
+        cap.run(["true"], "", 64)
+    except (SystemExit, OSError):
+        pytest.skip("no memory cgroup can be made here")
+    neighbour = ROOT / "benches" / "race" / "neighbour.py"
+    cap.run([sys.executable, "-c", textwrap.dedent(code), small.path, neighbour], "", 300)

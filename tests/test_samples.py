@@ -37,12 +37,12 @@ def together(model, prompt, count, **options):
 
 
 @pytest.mark.parametrize(("length", "count"), [(3, 4), (64, 2), (63, 11), (200, 5)])
-def test_each_sample_is_the_answer_for_its_seed(streamed_file, least_memory, length, count):
+def test_each_sample_is_the_answer_for_its_seed(streamed_file, least_with_trunk, length, count):
     expected = alone(powerinfer2.load(streamed_file, context=300), "0" * length, count, **WARM)
     assert len({len(tokens) for tokens, _, _ in expected}) > 1
     for spare in (0, 3 << 20, 1 << 30):
         options = {"context": 300, "threads": 3 if spare else 1}
-        memory = least_memory(streamed_file, **options) + spare
+        memory = least_with_trunk(streamed_file, **options) + spare
         with powerinfer2.load(streamed_file, memory=memory, **options) as model:
             assert together(model, "0" * length, count, **WARM) == expected, spare
 

@@ -35,19 +35,27 @@ def test_random_schemas_are_answered_validly_or_refused(model):
 
 def test_no_extreme_crashes_a_thread_with_a_small_stack(tiny_file, python):
     code = """
-        import threading
+        import contextlib, threading
         sys.path.append(sys.argv[2])
         import schemas
 
         def attack():
             for make in schemas.EXTREMES.values():
                 for size in (30, 900, 1200, 20_000):
-                    assert schemas.attempt(model, make(size), 0, 4).ending != "invalid"
+                    options = {"json_schema": make(size), "seed": 0, "temperature": 1.5}
+                    with contextlib.suppress(powerinfer2.ArgumentError):
+                        answer = model.generate("JSON:", max_tokens=4, **options)
+                        answers.append((answer, options["json_schema"]))
             print("survived")
 
-        model = powerinfer2.load(sys.argv[1])
+        model, answers = powerinfer2.load(sys.argv[1]), []
         threading.stack_size(512 << 10)
-        threading.Thread(target=attack).start()
+        thread = threading.Thread(target=attack)
+        thread.start()
+        thread.join()
+        # The validator itself needs a large stack.
+        for answer, schema in answers:
+            assert answer.finish_reason != "stop" or schemas.is_valid(answer.text, schema)
     """
     assert python(code, tiny_file, Path(schemas.__file__).parent) == "survived"
 

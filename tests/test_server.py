@@ -343,11 +343,11 @@ def test_the_queue_is_limited_and_leaving_stops_the_work(slow_files):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_storm_changes_no_answer_and_leaks_nothing(tmp_path, least_memory):
+def test_a_storm_changes_no_answer_and_leaks_nothing(tmp_path, least_with_trunk):
     path = powerinfer2.convert(checkpoints.write(tmp_path, checkpoints.STREAMED["moe"]))
     prompts = [f"{index} the sky " * (1 + index) for index in range(6)]
     with serving.serve(
-        path, "--memory", least_memory(path, context=256), "--context", 256
+        path, "--memory", least_with_trunk(path, context=256), "--context", 256
     ) as server:
         serving.storm(server, 48, prompts, 16)
         memory, threads, files = server.usage()

@@ -95,9 +95,10 @@ def test_a_dense_model_on_a_slow_disk_runs_at_the_disks_speed(models):
     least = planner_for(models["dense"], device).costs.minimum
     plan = planner_for(models["dense"], device, memory=least).plan()
     ffn_bytes = 16 * 3 * 2048 * 7168 * 18 / 32
+    trunk_bytes = planner_for(models["dense"], device).costs.layout(plan).full_trunk
     assert plan.bottleneck == "flash"
     bandwidth = device.classes[0].reads[-1].bandwidth
-    assert plan.tokens_per_second == pytest.approx(bandwidth / ffn_bytes, rel=0.1)
+    assert plan.tokens_per_second == pytest.approx(bandwidth / (ffn_bytes + trunk_bytes), rel=0.1)
 
 
 def test_cores_that_only_get_in_the_way_issue_the_reads(models):
