@@ -1,9 +1,12 @@
 //! Reading a file from flash without the page cache.
 //!
 //! A [`Reader`] aligns reads, resumes short ones and retries failed ones. Beneath it a [`Device`]
-//! moves the bytes: io_uring, or a pool of threads that call `pread`. A buffer belongs to the
-//! device from submission to completion, so nothing can use or free it while it is being filled.
+//! moves the bytes: io_uring, Linux's native AIO, or a pool of threads that call `pread`. A buffer
+//! belongs to the device from submission to completion, so nothing can use or free it while it is
+//! being filled.
 
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod aio;
 mod file;
 mod reader;
 mod threads;
@@ -21,6 +24,10 @@ use crate::Buffer;
 
 /// The most reads that can be in flight.
 pub const QUEUE_DEPTH: usize = 64;
+
+/// How long dropping a device waits for the kernel's reads, before it leaks their buffers.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+const DROP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A run of bytes in a file.
 #[derive(Clone, Copy, Debug)]

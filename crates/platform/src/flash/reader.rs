@@ -23,11 +23,13 @@ pub fn stalled() -> io::Error {
 /// Which device to read with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ReaderKind {
-    /// io_uring where it is safe and allowed, else the pread pool.
+    /// The first that is safe and allowed of io_uring, AIO and the pread pool.
     #[default]
     Auto,
     /// io_uring, or an error that says why not.
     IoUring,
+    /// Linux's native AIO, or an error that says why not.
+    Aio,
     /// A pool of threads that call `pread`.
     Pread,
 }
@@ -37,7 +39,7 @@ pub enum ReaderKind {
 pub struct ReaderOptions<'a> {
     /// The device.
     pub kind: ReaderKind,
-    /// The core that issues the reads. Without one, io_uring is driven by whoever polls.
+    /// The core that issues the reads. Without one, whoever polls drives io_uring or AIO.
     pub core: Option<usize>,
     /// Without that core: those that a pread pool may use, or none for any.
     pub shared_cores: &'a [usize],
@@ -78,15 +80,18 @@ impl Reader {
         let cores = options.core.as_ref().map_or(options.shared_cores, std::slice::from_ref);
         let threads = if options.one_at_a_time { 1 } else { threads::THREADS };
         let pool = || Threads::pread(file, cores, threads).map(boxed);
-        let ring = || match options.core {
-            Some(core) => Threads::relay(uring(file)?, core).map(boxed),
-            None => uring(file),
+        let on_io_core = |device| match options.core {
+            Some(core) => Threads::relay(device, core).map(boxed),
+            None => Ok(device),
         };
         let mut this = match options.kind {
             // A pool's few threads bound what buffered reads hold of the page cache.
             ReaderKind::Auto if !file.is_direct() => pool(),
-            ReaderKind::Auto => ring().or_else(|_| pool()),
-            ReaderKind::IoUring => ring(),
+            ReaderKind::Auto => {
+                uring(file).or_else(|_| aio(file)).and_then(on_io_core).or_else(|_| pool())
+            }
+            ReaderKind::IoUring => uring(file).and_then(on_io_core),
+            ReaderKind::Aio => aio(file).and_then(on_io_core),
             ReaderKind::Pread => pool(),
         }
         .map(|device| Self::on(file, device))?;
@@ -225,4 +230,14 @@ fn uring(file: &Arc<FlashFile>) -> io::Result<Box<dyn Device>> {
 #[cfg(not(target_os = "linux"))]
 fn uring(_: &Arc<FlashFile>) -> io::Result<Box<dyn Device>> {
     Err(io::Error::other("it is used only on Linux, and never on Android"))
+}
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+fn aio(file: &Arc<FlashFile>) -> io::Result<Box<dyn Device>> {
+    Ok(Box::new(super::aio::Aio::new(file)?))
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+fn aio(_: &Arc<FlashFile>) -> io::Result<Box<dyn Device>> {
+    Err(io::Error::other("it exists only on Linux and Android"))
 }

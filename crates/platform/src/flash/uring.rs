@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use io_uring::{IoUring, Probe, opcode, types};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::{Device, FlashFile, Outcome, QUEUE_DEPTH, Transfer};
+use super::{DROP_PATIENCE, Device, FlashFile, Outcome, QUEUE_DEPTH, Transfer};
 
 pub(super) struct Uring {
     ring: IoUring,
@@ -78,7 +78,7 @@ impl Device for Uring {
 
 impl Drop for Uring {
     fn drop(&mut self) {
-        let deadline = Instant::now() + Duration::from_secs(2);
+        let deadline = Instant::now() + DROP_PATIENCE;
         while self.in_flight.iter().any(Option::is_some) && Instant::now() < deadline {
             self.reap(Duration::from_millis(100));
         }
