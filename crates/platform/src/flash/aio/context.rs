@@ -85,7 +85,8 @@ struct RingHeader {
 
 const _: () = assert!(size_of::<Iocb>() == 64 && size_of::<Event>() == 32);
 
-/// A kernel queue for [`QUEUE_DEPTH`] requests. Dropping it blocks until all of them are over.
+/// A kernel queue for [`QUEUE_DEPTH`] requests. Dropping it blocks until all of them are over,
+/// and then for some tens of milliseconds, while the kernel waits out an RCU grace period.
 pub(super) struct Context {
     /// The kernel's name for the context, which is also the address of its completion ring.
     id: c_ulong,

@@ -3,7 +3,7 @@
 
 mod context;
 mod permission;
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests;
 
 use std::io::{self, ErrorKind};
