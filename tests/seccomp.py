@@ -4,14 +4,16 @@ import ctypes
 import os
 import struct
 
-TRAP = 0x0003_0000
+TRAP, KILL = 0x0003_0000, 0x8000_0000
 _ALLOW, _ERRNO = 0x7FFF_0000, 0x0005_0000
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 NUMBERS = {
     "x86_64": {"io_uring_setup": 425, "mlock": 149, "mlockall": 151, "mlock2": 325}
-    | {"sched_setaffinity": 203, "fcntl": 72, "flock": 73},
+    | {"sched_setaffinity": 203, "fcntl": 72, "flock": 73}
+    | {"io_setup": 206, "io_destroy": 207, "io_getevents": 208, "io_submit": 209},
     "aarch64": {"io_uring_setup": 425, "mlock": 228, "mlockall": 230, "mlock2": 284}
-    | {"sched_setaffinity": 122, "fcntl": 25, "flock": 32},
+    | {"sched_setaffinity": 122, "fcntl": 25, "flock": 32}
+    | {"io_setup": 0, "io_destroy": 1, "io_getevents": 4, "io_submit": 2},
 }.get(os.uname().machine)
 
 

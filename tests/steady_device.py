@@ -36,5 +36,10 @@ def profile(*, gemv=2e10, gemm=6e10, attention=1e10, stream=1e10, flash=1e9, rea
 
 def store():
     """In the cache folder, where this process and its children find it and so measure nothing."""
-    for limits in (Limits(), Limits(reader="pread"), Limits(kernels="scalar")):
+    for limits in (
+        Limits(),
+        Limits(reader="aio"),
+        Limits(reader="pread"),
+        Limits(kernels="scalar"),
+    ):
         _cache.store(host.Host(None, limits)._saved, profile().to_json())

@@ -9,6 +9,7 @@ import zlib
 
 import checkpoints
 import pytest
+from readers import READERS
 
 import powerinfer2
 
@@ -86,7 +87,7 @@ def test_absurd_values_under_a_valid_checksum(tiny_file, load_bytes):
     assert refused > 200  # Some values are valid, such as another epsilon.
 
 
-@pytest.mark.parametrize("reader", ["auto", "pread"])
+@pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize("damage", ["truncate", "overwrite"])
 def test_damage_while_loaded(streamed_file, least_memory, tmp_path, reader, damage):
     path, good = shutil.copy(streamed_file, tmp_path / "model.pi2"), streamed_file.read_bytes()

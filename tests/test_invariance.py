@@ -2,6 +2,7 @@
 
 import checkpoints
 import pytest
+from readers import READERS
 
 import powerinfer2
 
@@ -20,7 +21,7 @@ def expected(streamed_file):
 
 
 @pytest.mark.parametrize(
-    ("reader", "threads"), [("auto", 1), ("auto", 5), ("pread", 2), ("auto", 2)]
+    ("reader", "threads"), [("auto", 1), ("auto", 5), *((reader, 2) for reader in READERS)]
 )
 @pytest.mark.parametrize(("spare", "hit_rates"), [(0, (0, 0.3)), (0.6, (0.3, 0.95))])
 def test_streaming(streamed_file, least_memory, expected, spare, hit_rates, reader, threads):

@@ -5,6 +5,7 @@ import re
 
 import checkpoints
 import pytest
+from readers import HAS_AIO
 
 import powerinfer2
 
@@ -63,7 +64,7 @@ def test_the_default_context_shrinks_with_a_notice(tmp_path, least_memory):
 
 def test_android_never_gets_io_uring(tiny_file, monkeypatch):
     monkeypatch.setenv("TERMUX_VERSION", "0.118")
-    assert powerinfer2.load(tiny_file).runtime.reader == "pread"
+    assert powerinfer2.load(tiny_file).runtime.reader == ("aio" if HAS_AIO else "pread")
     with pytest.raises(powerinfer2.ArgumentError, match="Android"):
         powerinfer2.load(tiny_file, reader="io_uring")
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import checkpoints
 import pytest
 import steady_device
+from readers import READERS
 from synthetic import Synthetic
 from test_cli import cli
 from test_damaged_files import leaves
@@ -212,7 +213,7 @@ def test_wrong_limits_are_refused_by_name(tiny_file, name, values):
 
 
 @on_linux
-@pytest.mark.parametrize("reader", ["auto", "pread"])
+@pytest.mark.parametrize("reader", READERS)
 def test_the_engine_obeys_the_cores(streamed_file, plan, reader):
     first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
     placed = {"prefill_threads": 3, "prefill_cores": [last], "io_core": last}

@@ -23,7 +23,7 @@ assert estimate.model_checksum is None
 path = powerinfer2.convert(name, weights="q8")
 model = powerinfer2.load(path, plan=powerinfer2.make_plan(path, memory="150MiB", context=256))
 answer = model.chat([{"role": "user", "content": "What is the capital of France?"}])
-assert model.runtime.reader == "pread" and answer.stats.flash_bytes > 0
+assert model.runtime.reader in ("aio", "pread") and answer.stats.flash_bytes > 0
 print(answer)
 """
 

@@ -20,6 +20,8 @@ CONTEXT = 512
 QUOTE = "{0}\n\nThe same text again, with every sentence in the present tense:\n\n{0:.40}"
 # The model, the cap, and what differs from the defaults.
 TRIALS: dict[str, tuple[str, int | None, dict[str, Any]]] = {
+    "aio-moe": ("moe", 400, {"reader": "aio"}),
+    "aio-synthetic": ("synthetic", 2600, {"reader": "aio"}),
     "pread-moe": ("moe", 400, {"reader": "pread"}),
     "pread-synthetic": ("synthetic", 2600, {"reader": "pread"}),
     "fast": ("moe", 500, {"mode": "fast"}),

@@ -33,7 +33,7 @@ def load(
     prompt_cache: _arguments.PathLike | None = None,
     prompt_cache_size: int | str = "2GiB",
     revision: str | None = None,
-    reader: Literal["auto", "io_uring", "pread"] = "auto",
+    reader: Literal["auto", "io_uring", "aio", "pread"] = "auto",
     kernels: str = "auto",
     bundle_reads: Literal["auto"] | BundleReads = "auto",
     trace: bool = False,

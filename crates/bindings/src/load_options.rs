@@ -16,8 +16,11 @@ pub fn reader_named(name: &str) -> engine::Result<ReaderKind> {
     match name {
         "auto" => Ok(ReaderKind::Auto),
         "io_uring" => Ok(ReaderKind::IoUring),
+        "aio" => Ok(ReaderKind::Aio),
         "pread" => Ok(ReaderKind::Pread),
-        _ => Err(Error::Argument(format!("`reader` is {name:?}; choose auto, io_uring or pread"))),
+        _ => Err(Error::Argument(format!(
+            "`reader` is {name:?}; choose auto, io_uring, aio or pread"
+        ))),
     }
 }
 

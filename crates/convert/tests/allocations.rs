@@ -16,7 +16,9 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 #[test]
 fn a_step_allocates_nothing() {
     for tiny in Tiny::all().into_iter().chain(Tiny::with_checkpoints()) {
-        for (reader, extra_samples) in [(ReaderKind::Auto, 0), (ReaderKind::Pread, 2)] {
+        let aio = cfg!(target_os = "linux").then_some((ReaderKind::Aio, 0));
+        let readers = [(ReaderKind::Auto, 0), (ReaderKind::Pread, 2)].into_iter().chain(aio);
+        for (reader, extra_samples) in readers {
             let options = LoadOptions {
                 reader,
                 speculate: true,

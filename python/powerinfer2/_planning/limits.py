@@ -14,7 +14,7 @@ Mode = Literal["auto", "exact", "fast"]
 MODES = ("auto", "exact", "fast")
 BUNDLE_READS: tuple[BundleReads, ...] = ("whole", "two-phase", "blocking")
 KV_PRECISIONS: tuple[KvPrecision, ...] = ("f16", "q8")
-READERS = ("auto", "io_uring", "pread")
+READERS = ("auto", "io_uring", "aio", "pread")
 MAX_THREADS = 256
 
 

@@ -166,6 +166,9 @@ impl ModelFile {
             ReaderKind::IoUring => Error::Argument(format!(
                 "io_uring cannot be used: {source}; leave `reader` out, or choose \"pread\""
             )),
+            ReaderKind::Aio => Error::Argument(format!(
+                "aio cannot be used: {source}; leave `reader` out, or choose \"pread\""
+            )),
             _ => Error::Resource { what: "threads for reading", source },
         })
     }
