@@ -27,6 +27,7 @@ mod model;
 mod nudges;
 mod offload;
 mod ops;
+mod parsing;
 mod pipeline;
 mod readers;
 mod resizing;

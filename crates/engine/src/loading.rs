@@ -9,13 +9,14 @@ use platform::MemoryProbe;
 use platform::flash::{Reader, ReaderKind};
 
 use crate::blocks::PanelReader;
-use crate::error::{Interrupt, Result};
+use crate::error::{Error, Interrupt, Result};
 use crate::format::{Header, ModelFile};
 use crate::memory::{
     Budget, Ceiling, MemoryNeeds, ModelOutline, NeedsOptions, Schedule, automatic_ceiling,
 };
 use crate::offload::{Gpu, Offload};
 use crate::ops::{Batch, FixedSegment, Predictors, Shortcuts};
+use crate::parsing::{Parsed, Parsing};
 use crate::pipeline::{ClusterPipeline, HasRoom, PipelineParts, WeightStore};
 use crate::readers::{Readers, WrapDevice};
 use crate::resizing::{Automatic, FillGuard, Resizer};
@@ -24,7 +25,7 @@ use crate::sampling::Sampler;
 use crate::scheduler::{PassPlan, Queue, Scheduler};
 use crate::speculation::{Draft, Speculator};
 use crate::state::StatePool;
-use crate::text::{Footprint, SchemaCache, Tokenizer};
+use crate::text::{Footprint, SchemaCache};
 use crate::threads::Threads;
 use crate::trace::Trace;
 use crate::transformer::Transformer;
@@ -127,12 +128,6 @@ pub(crate) fn load(
     let budget = Budget::divide(&needs, schedule, context, ceiling)?;
     let split = Arc::clone(&needs.split);
     let header = outline.header;
-    let tokenizer =
-        Tokenizer::parse(json.filled(), header.text.bos).map_err(|why| file.damaged(why))?;
-    drop(json);
-    platform::trim_heap();
-    let mut schemas = SchemaCache::new(budget.request_room, footprint.indexing);
-    schemas.index_unless_it_fits(budget.request_room, tokenizer.vocabulary())?;
     let prompt_cache = options.prompt_cache.as_ref().map(|cache| {
         // A GPU rounds differently from the CPU, and one GPU from another.
         let adapter = if split.is_empty() { String::new() } else { gpu::Adapter::find()?.name() };
@@ -144,9 +139,6 @@ pub(crate) fn load(
     });
     let prompt_cache = prompt_cache.transpose()?;
 
-    let gpu =
-        (!split.is_empty()).then(|| Gpu::load(&file, &header, split, budget.chunk, interrupt));
-    let gpu = gpu.transpose()?;
     let kernels = options.kernels.unwrap_or_else(Kernels::best);
     let readers = Readers {
         kind: options.reader,
@@ -155,27 +147,30 @@ pub(crate) fn load(
         trace: options.trace.then(Trace::new),
     };
     let loader = Loader { readers: &readers, wrap, kernels };
-    let draft = (options.draft.as_ref().zip(budget.for_draft(&needs)).zip(needs.draft.as_deref()))
-        .map(|((file, budget), needs)| -> Result<_> {
-            let (reader, usage) =
-                (readers.single(file, wrap)?, &ExpertUsage::stored(&needs.header));
-            let offload = &Offload::default();
-            let source = WeightSource { file, needs, usage, reader, offload, gpu: None };
-            let transformer = loader.transformer(source, &budget, &mut |_| true, interrupt)?;
-            Ok(Draft::new(Transformer { trace: None, ..transformer }, budget.context, budget.chunk))
-        })
-        .transpose()?;
-
     let reader = readers.for_clusters(&file, wrap)?;
     let reader_name = reader.name();
     let usage_file = options.usage_file.as_deref();
     let usage = &usage_file
         .map_or_else(|| ExpertUsage::stored(&header), |path| ExpertUsage::recall(&header, path));
-    let source = WeightSource { file: &file, needs: &needs, usage, reader, offload, gpu };
     let mut guard =
         FillGuard::new(options.automatic.map(|_| &options.memory_probe), budget.claimed_bytes);
-    let has_room = &mut |bytes| guard.has_room(bytes);
-    let mut transformer = loader.transformer(source, &budget, has_room, interrupt)?;
+    let schemas = SchemaCache::new(budget.request_room, footprint.indexing);
+    let (mut transformer, draft, Parsed { tokenizer, schemas }) = std::thread::scope(|scope| {
+        let room = budget.room_while_parsing(&needs);
+        let mut parsing = Parsing::start(scope, &file, &header, json, schemas, room)?;
+        parsing.make_room(needs.unpaged(context, budget.chunk) - needs.runtime(context));
+        let gpu =
+            (!split.is_empty()).then(|| Gpu::load(&file, &header, split, budget.chunk, interrupt));
+        let gpu = gpu.transpose()?;
+        let draft = loader.draft(options.draft.as_ref(), &needs, &budget, interrupt)?;
+        let source = WeightSource { file: &file, needs: &needs, usage, reader, offload, gpu };
+        let has_room = &mut |bytes| {
+            parsing.make_room(bytes);
+            guard.has_room(bytes)
+        };
+        let transformer = loader.transformer(source, &budget, has_room, interrupt)?;
+        Ok::<_, Error>((transformer, draft, parsing.finish()?))
+    })?;
     transformer.recorder =
         usage_file.and_then(|path| UsageRecorder::new(&header, path, usage.learned_tokens()));
 
@@ -229,6 +224,29 @@ struct WeightSource<'a> {
 }
 
 impl Loader<'_> {
+    /// Reads all of the draft, if the model with these `needs` and this `budget` has one.
+    fn draft(
+        &self,
+        file: Option<&ModelFile>,
+        needs: &MemoryNeeds,
+        budget: &Budget,
+        interrupt: &mut Interrupt,
+    ) -> Result<Option<Draft>> {
+        let (Some(file), Some(budget), Some(needs)) = (file, budget.for_draft(needs), &needs.draft)
+        else {
+            return Ok(None);
+        };
+        let (reader, offload) = (self.readers.single(file, self.wrap)?, &Offload::default());
+        let usage = &ExpertUsage::stored(&needs.header);
+        let source = WeightSource { file, needs, usage, reader, offload, gpu: None };
+        let transformer = self.transformer(source, &budget, &mut |_| true, interrupt)?;
+        Ok(Some(Draft::new(
+            Transformer { trace: None, ..transformer },
+            budget.context,
+            budget.chunk,
+        )))
+    }
+
     /// Reads the fixed and the hot segment, and allocates the rest.
     fn transformer(
         &self,

@@ -229,6 +229,13 @@ impl Budget {
         needs.cacheable_bytes() + pages * self.page_bytes
     }
 
+    /// The bytes of weights that fit beside the peak of parsing the tokenizer. A request's room is
+    /// left over, so that the system's margin is not touched meanwhile.
+    pub(crate) fn room_while_parsing(&self, needs: &MemoryNeeds) -> usize {
+        let allowed = self.claimed_bytes.saturating_add(self.request_room - REQUEST_BYTES);
+        allowed.saturating_sub(needs.parsing_peak + REQUEST_BYTES)
+    }
+
     /// What the model takes besides the cache, the KV cache and staging.
     pub(crate) fn unshared_bytes(&self) -> usize {
         self.claimed_bytes - self.shared_bytes

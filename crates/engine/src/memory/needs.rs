@@ -111,8 +111,8 @@ pub struct MemoryNeeds {
     pub(super) fixed_weights: usize,
     /// The tokenizer, the room for a request, code and bookkeeping.
     base_runtime: usize,
-    /// The peak while the tokenizer is parsed, which is over before the weights arrive.
-    parsing_peak: usize,
+    /// The peak while the tokenizer is parsed, with no weights beside it.
+    pub(super) parsing_peak: usize,
     /// An embedding table that can stay on flash: an untied one, or a head that is on the GPU.
     pub(super) embedding: usize,
     pub(crate) draft: Option<Box<Self>>,
@@ -214,7 +214,7 @@ impl MemoryNeeds {
         })
     }
 
-    pub(super) fn runtime(&self, context: usize) -> usize {
+    pub(crate) fn runtime(&self, context: usize) -> usize {
         self.base_runtime + context * BYTES_PER_PROMPT_TOKEN
     }
 

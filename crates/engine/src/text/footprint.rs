@@ -19,7 +19,7 @@ pub(crate) struct Footprint {
     pub resident: usize,
     /// What building the index for schemas takes for a moment, on top of `resident`.
     pub indexing: usize,
-    /// The peak while loading, which is over before the weights arrive.
+    /// The peak while loading, which is over before the last weights arrive.
     pub peak: usize,
 }
 
