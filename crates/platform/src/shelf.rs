@@ -17,7 +17,8 @@ pub fn system_page_bytes() -> usize {
 /// taken, and not released since, can take memory.
 ///
 /// A huge page would fill a vacant place too, at a fault or whenever the kernel merges small pages.
-/// So huge pages are allowed only below the first vacant place.
+/// So huge pages are allowed only below the first vacant place. Small pages can halve a model's speed
+/// in a virtual machine, so a shelf that shrinks and grows again has to get its huge pages back.
 pub struct Shelf {
     map: Arc<MmapRaw>,
     /// The offset of the first place in `map`.
@@ -69,6 +70,29 @@ impl Shelf {
         self.mixed = self.mixed.start.min(place)..last_taken.map_or(0, |last| last + 1);
         self.limit_huge_pages();
         system::discard(whole_pages(&mut buffer));
+        drop(buffer);
+        self.renew_vacant_huge_pages(place);
+    }
+
+    /// Maps afresh each huge page's range that `place` touches and that is now all vacant. Otherwise
+    /// its emptied page table would stay, and later faults there would get small pages.
+    fn renew_vacant_huge_pages(&mut self, place: usize) {
+        let (base, own) = (self.map.as_ptr().addr(), self.offset(place)..self.offset(place + 1));
+        let first = (base + own.start) / Arena::HUGE_PAGE * Arena::HUGE_PAGE;
+        for address in (first..base + own.end).step_by(Arena::HUGE_PAGE) {
+            let Some(start) = address.checked_sub(base + self.start) else { continue };
+            let end = (start + Arena::HUGE_PAGE).div_ceil(self.buffer_bytes);
+            if self
+                .is_taken
+                .get(start / self.buffer_bytes..end)
+                .is_some_and(|own| !own.contains(&true))
+            {
+                // SAFETY: the range lies within places that are vacant, so no buffer has its bytes.
+                unsafe {
+                    system::renew(&self.map, address - base..address - base + Arena::HUGE_PAGE)
+                };
+            }
+        }
     }
 
     /// Where a buffer belongs, unless it is from elsewhere.
@@ -95,6 +119,9 @@ impl Shelf {
         if new != old {
             system::allow_huge_pages(&self.map, old.min(new)..old.max(new), new > old);
         }
+        if new > old {
+            system::merge_into_huge_pages(&self.map, old..new);
+        }
     }
 }
 
@@ -111,7 +138,7 @@ mod system {
     use std::ops::Range;
 
     use memmap2::MmapRaw;
-    use rustix::mm::{Advice, madvise};
+    use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
     /// Sets up a new mapping. After a fork, a write would copy its page, past the ceiling.
     pub fn prepare(map: &MmapRaw) {
@@ -125,6 +152,36 @@ mod system {
         let start = map.as_mut_ptr().wrapping_add(bytes.start);
         // SAFETY: either advice is a hint that changes no contents, wherever it applies.
         let _ = unsafe { madvise(start.cast(), bytes.len(), advice) };
+    }
+
+    /// Merges the small pages that are in use now, which the kernel's own thread would take minutes
+    /// for. It leaves ranges that were never touched alone, and does nothing before Linux 6.1. On a
+    /// phone, finding a free huge page could take long.
+    pub fn merge_into_huge_pages(map: &MmapRaw, bytes: Range<usize>) {
+        const MADV_COLLAPSE: i32 = 25;
+        if cfg!(target_os = "linux") {
+            let start = map.as_mut_ptr().wrapping_add(bytes.start);
+            // SAFETY: merging pages changes no contents, wherever it applies.
+            unsafe { libc::madvise(start.cast(), bytes.len(), MADV_COLLAPSE) };
+        }
+    }
+
+    /// Replaces a part of the mapping by one that is set up as [`prepare`] would.
+    ///
+    /// # Safety
+    /// `bytes` must be whole pages of `map` that nothing refers to.
+    pub unsafe fn renew(map: &MmapRaw, bytes: Range<usize>) {
+        let start = map.as_mut_ptr().wrapping_add(bytes.start).cast();
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the caller vouches that the contents may go, and the range stays mapped.
+        unsafe {
+            // A failure could leave a hole in the mapping, which nothing here could mend.
+            mmap_anonymous(start, bytes.len(), access, flags | MapFlags::FIXED)
+                .expect("it was mapped");
+            let _ = madvise(start, bytes.len(), Advice::LinuxDontFork);
+        }
+        allow_huge_pages(map, bytes, false);
     }
 
     /// `MADV_DONTNEED` alone would leave a part of a huge page allocated until memory runs short.
@@ -149,6 +206,12 @@ mod system {
     pub fn prepare(_: &MmapRaw) {}
 
     pub fn allow_huge_pages(_: &MmapRaw, _: Range<usize>, _: bool) {}
+
+    pub fn merge_into_huge_pages(_: &MmapRaw, _: Range<usize>) {}
+
+    /// # Safety
+    /// It does nothing here.
+    pub unsafe fn renew(_: &MmapRaw, _: Range<usize>) {}
 
     /// On macOS only `MADV_FREE_REUSABLE` takes pages out of the process's footprint at once.
     pub fn discard(pages: &mut [u8]) {
