@@ -316,9 +316,9 @@ impl<'a> CostModel<'a> {
         graph.pick(&choices.prefill_threads, |threads| {
             let team = machine.team(io_core, threads);
             let (attention, ffn) = (team.prefill_attention, team.prefill_ffn);
-            // The leader alone claims a wave's clusters, and so issues their reads and checks them.
+            // The leader alone claims a wave's clusters, and so issues their reads. All check them.
             let handling =
-                (reading.cpu * team.issuing + reading.bytes * team.checking) * team.threads;
+                reading.cpu * (team.issuing * team.threads) + reading.bytes * team.checking;
             // The leader does so between waves, and a wave keeps up to half of staging meanwhile.
             let lost = self.per_staging_page(graph.cost(2.0 * ffn))
                 + self.if_streaming(graph.cost((attention + ffn) * team.crowding));

@@ -5,6 +5,7 @@
 //! among all of the model's clusters, in the stored order.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -194,11 +195,12 @@ impl ClusterPipeline {
 
     /// Waits for the needed cluster `only`, or else for any needed one. Returns `None` if a read or a
     /// checksum has failed, or if nothing came within [`CHECK_PERIOD`] and the caller must try again.
+    /// The caller must [`Lease::check`] the cluster before it uses it.
     ///
     /// The wait counts as `1 / sharers` of the threads standing still.
     pub fn claim(&self, only: Option<usize>, sharers: usize, may_spin: bool) -> Option<Lease<'_>> {
         let (page_table, id) = self.wait_for(only, sharers, may_spin)?;
-        self.lend(page_table, id)
+        Some(self.lend(page_table, id))
     }
 
     /// The wait of [`Self::claim`]. Returns the locked table, and the id that is available in it.
@@ -248,22 +250,12 @@ impl ClusterPipeline {
         page_table
             .available(Some(id))
             .filter(|_| taken + staged(id) <= page_table.staging() / 2)?;
-        self.lend(page_table, id)
+        Some(self.lend(page_table, id))
     }
 
-    fn lend(&self, mut page_table: MutexGuard<PageTable>, id: usize) -> Option<Lease<'_>> {
-        let (page, resident) = (page_table.lend(id), page_table.segment.contains(id));
-        drop(page_table);
-        // Every read is checked. That also brings the page into this core's cache for the kernels.
-        if !resident
-            && let Err(error) = self.file.verify(self.entries[id].cluster.data, page.filled())
-        {
-            let mut page_table = lock(&self.page_table);
-            page_table.give_back(id, page, false);
-            page_table.failure = Some(error);
-            return None;
-        }
-        Some(Lease { pipeline: self, id, page: Some(page) })
+    fn lend(&self, mut page_table: MutexGuard<PageTable>, id: usize) -> Lease<'_> {
+        let (page, is_resident) = (page_table.lend(id), page_table.segment.contains(id));
+        Lease { pipeline: self, id, page: Some(page), is_checked: is_resident.into() }
     }
 
     /// Why a claim came back empty, unless it only ran out of time.
@@ -326,6 +318,7 @@ pub(crate) struct Lease<'a> {
     pipeline: &'a ClusterPipeline,
     pub id: usize,
     page: Option<Buffer>,
+    is_checked: AtomicBool,
 }
 
 impl Lease<'_> {
@@ -333,7 +326,26 @@ impl Lease<'_> {
         self.pipeline.entries[self.id]
     }
 
+    /// False while a cluster that has just been read awaits [`Self::check`].
+    pub fn is_checked(&self) -> bool {
+        self.is_checked.load(Relaxed)
+    }
+
+    /// Compares a cluster that has just been read with its checksum, which also brings it into this
+    /// core's cache. If it differs, the pipeline has a failure.
+    pub fn check(&self) -> bool {
+        let Self { pipeline, id, page, is_checked } = self;
+        if let Some(page) = page.as_ref().filter(|_| !self.is_checked()) {
+            match pipeline.file.verify(pipeline.extent(*id), page.filled()) {
+                Ok(()) => is_checked.store(true, Relaxed),
+                Err(error) => lock(&pipeline.page_table).failure = Some(error),
+            }
+        }
+        self.is_checked()
+    }
+
     fn bytes(&self) -> &[u8] {
+        assert!(self.is_checked(), "every read is checked");
         self.page.as_ref().map_or(&[], Buffer::filled)
     }
 
@@ -364,7 +376,7 @@ impl Drop for Lease<'_> {
         let (Some(page), page_table) = (self.page.take(), &self.pipeline.page_table) else {
             return;
         };
-        let pending = lock(page_table).give_back(self.id, page, true);
+        let pending = lock(page_table).give_back(self.id, page, self.is_checked());
         if let Some(finished) = pending.map(PendingCopy::carry_out) {
             lock(page_table).finish_copy(finished);
         }

@@ -114,7 +114,8 @@ impl<'a> Decode<'a> {
                 self.advance(bundles, job, worker);
                 waiting_since = None;
             } else if !self.bundles.is_some_and(BundlePipeline::is_blocking) && take_turn() {
-                let Some(lease) = self.clusters.claim(None, self.threads, self.may_spin) else {
+                let lease = self.clusters.claim(None, self.threads, self.may_spin);
+                let Some(lease) = lease.filter(Lease::check) else {
                     self.unclaimed.fetch_add(1, Relaxed);
                     return false;
                 };

@@ -40,10 +40,14 @@ impl Prefill<'_> {
         let mut remaining = &needed.whole[..];
         while let Some(&first) = remaining.first() {
             let wave = claim_wave(pipeline, remaining, self.team.may_spin());
+            let size = wave.iter().flatten().count();
+            if !wave.iter().flatten().all(Lease::is_checked) {
+                self.team
+                    .share(wave[..size].iter(), |lease, _| _ = lease.as_ref().map(Lease::check));
+            }
             if let Some(error) = pipeline.take_failure() {
                 return Err(error);
             }
-            let size = wave.iter().flatten().count();
             if size > 0 {
                 let _span = self.pass.span("wave", 0);
                 if pipeline.entry(first).first_bundle.is_none() {
