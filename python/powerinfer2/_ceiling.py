@@ -44,7 +44,7 @@ class Ceiling:
     def move(self, memory: int | None) -> None:
         """`memory` covers the model and the caller's reserve. `None` follows the system."""
         reserve = self._planned.wanted_reserve
-        useful, held = self._planned.ample + reserve, self.runtime().most_memory
+        useful, held = self._planned.ample + reserve, self._engine.resident_bytes() or 0
         if memory is None:
             self._engine.resize(None, reserve)
         elif excess := beyond_the_limit(memory, useful, held):

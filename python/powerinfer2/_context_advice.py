@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ._results import Runtime
 from .errors import ContextError
 
-_OFFER = '; `kv="q8"` fits a longer context in the same memory'
+_OFFER = '; `kv="q8"` halves the memory that each token of context takes'
 
 
 def q8_offer(kv: str, context: int, wanted_context: int) -> str:

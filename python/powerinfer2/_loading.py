@@ -51,7 +51,7 @@ def load(
             it. `Runtime.reserved` says how much that came to.
         context: The most tokens in a prompt and its answer together. By default 4096, or less if
             the model or the memory allows no more.
-        kv: The KV cache's precision. `"q8"` takes about half the memory of `"f16"`, and changes
+        kv: The KV cache's precision. `"q8"` about halves the memory of each token, and changes
             the logits a little. By default `"f16"`, unless `plan` has the other.
         threads: Compute threads. By default, the planner chooses.
         mode: `"exact"` skips nothing that could change the result. `"auto"` may also use a

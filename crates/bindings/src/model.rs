@@ -65,6 +65,10 @@ impl Engine {
         Ok(Self { model: ModelHandle::new(model), info })
     }
 
+    fn resident_bytes(&self, py: Python) -> PyResult<Option<usize>> {
+        self.model.run(py, |model, _| Ok(model.resident_bytes()))
+    }
+
     fn tokenizer(&self, py: Python) -> PyResult<Tokenizer> {
         self.model.run(py, |model, _| Ok(Tokenizer(Arc::clone(model.tokenizer()))))
     }

@@ -154,20 +154,15 @@ pub(crate) fn load(
         .map_or_else(|| ExpertUsage::stored(&header), |path| ExpertUsage::recall(&header, path));
     let mut guard =
         FillGuard::new(options.automatic.map(|_| &options.memory_probe), budget.claimed_bytes);
-    let schemas = SchemaCache::new(budget.request_room, footprint.indexing);
     let (mut transformer, draft, Parsed { tokenizer, schemas }) = std::thread::scope(|scope| {
-        let room = budget.room_while_parsing(&needs);
-        let mut parsing = Parsing::start(scope, &file, &header, json, schemas, room)?;
+        let mut parsing = Parsing::start(scope, &file, &needs, json, footprint.indexing, &budget)?;
         parsing.make_room(needs.unpaged(context, budget.chunk) - needs.runtime(context));
         let gpu =
             (!split.is_empty()).then(|| Gpu::load(&file, &header, split, budget.chunk, interrupt));
         let gpu = gpu.transpose()?;
         let draft = loader.draft(options.draft.as_ref(), &needs, &budget, interrupt)?;
         let source = WeightSource { file: &file, needs: &needs, usage, reader, offload, gpu };
-        let has_room = &mut |bytes| {
-            parsing.make_room(bytes);
-            guard.has_room(bytes)
-        };
+        let has_room = &mut |bytes| parsing.make_room(bytes) && guard.has_room(bytes);
         let transformer = loader.transformer(source, &budget, has_room, interrupt)?;
         Ok::<_, Error>((transformer, draft, parsing.finish()?))
     })?;

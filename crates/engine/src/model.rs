@@ -156,6 +156,11 @@ impl Model {
         self.ceiling.budget()
     }
 
+    /// How much of its budget the model has really taken. `None` where the system does not say.
+    pub fn resident_bytes(&self) -> Option<usize> {
+        self.ceiling.resident_bytes()
+    }
+
     /// The instruction set in use.
     pub fn kernels(&self) -> Kernels {
         self.kernels

@@ -8,7 +8,8 @@ use std::thread::{Scope, ScopedJoinHandle};
 use platform::Buffer;
 
 use crate::error::{Error, Result};
-use crate::format::{Header, ModelFile};
+use crate::format::ModelFile;
+use crate::memory::{Budget, MemoryNeeds};
 use crate::text::{SchemaCache, Tokenizer};
 
 /// What a model needs in order to handle text.
@@ -26,35 +27,38 @@ pub(crate) struct Parsing<'scope> {
 }
 
 impl<'scope> Parsing<'scope> {
-    /// Starts on the tokenizer's `json`. Up to `room` bytes of weights may be loaded meanwhile.
+    /// Starts on the tokenizer's `json`.
     pub fn start(
         scope: &'scope Scope<'scope, '_>,
         file: &'scope ModelFile,
-        header: &'scope Header,
+        needs: &'scope MemoryNeeds,
         json: Buffer,
-        mut schemas: SchemaCache,
-        room: usize,
+        indexing_bytes: usize,
+        budget: &'scope Budget,
     ) -> Result<Self> {
         let parse = move || {
-            let tokenizer = Tokenizer::parse(json.filled(), header.text.bos)
+            let tokenizer = Tokenizer::parse(json.filled(), needs.header.text.bos)
                 .map_err(|why| file.damaged(why))?;
             drop(json);
             platform::trim_heap();
-            schemas.index_unless_it_fits(schemas.room(), tokenizer.vocabulary())?;
+            let mut schemas = SchemaCache::new(budget.request_room, indexing_bytes);
+            schemas.index_unless_it_fits(budget.request_room, tokenizer.vocabulary())?;
             Ok(Parsed { tokenizer, schemas })
         };
         let builder = std::thread::Builder::new().name("pi2-tokenizer".into()).stack_size(8 << 20);
         let thread = builder.spawn_scoped(scope, parse);
         let thread = thread.map_err(|source| Error::Resource { what: "a thread", source })?;
-        Ok(Self { thread: Some(thread), outcome: None, room })
+        Ok(Self { thread: Some(thread), outcome: None, room: budget.room_while_parsing(needs) })
     }
 
-    /// Returns once `bytes` more may be allocated.
-    pub fn make_room(&mut self, bytes: usize) {
-        match self.room.checked_sub(bytes) {
+    /// Returns once `bytes` more may be allocated, or with false if parsing has failed.
+    pub fn make_room(&mut self, bytes: usize) -> bool {
+        let is_finished = self.thread.as_ref().is_some_and(ScopedJoinHandle::is_finished);
+        match self.room.checked_sub(bytes).filter(|_| !is_finished) {
             Some(left) => self.room = left,
             None => self.wait(),
         }
+        !matches!(self.outcome, Some(Err(_)))
     }
 
     pub fn finish(mut self) -> Result<Parsed> {

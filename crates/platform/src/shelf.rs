@@ -136,9 +136,12 @@ fn whole_pages(bytes: &mut [u8]) -> &mut [u8] {
 #[cfg(any(target_os = "linux", target_os = "android"))]
 mod system {
     use std::ops::Range;
+    use std::sync::LazyLock;
 
     use memmap2::MmapRaw;
     use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+
+    pub const MADV_COLLAPSE: i32 = 25;
 
     /// Sets up a new mapping. After a fork, a write would copy its page, past the ceiling.
     pub fn prepare(map: &MmapRaw) {
@@ -158,8 +161,8 @@ mod system {
     /// for. It leaves ranges that were never touched alone, and does nothing before Linux 6.1. On a
     /// phone, finding a free huge page could take long.
     pub fn merge_into_huge_pages(map: &MmapRaw, bytes: Range<usize>) {
-        const MADV_COLLAPSE: i32 = 25;
-        if cfg!(target_os = "linux") {
+        static IS_PHONE: LazyLock<bool> = LazyLock::new(crate::android::is_android);
+        if !*IS_PHONE {
             let start = map.as_mut_ptr().wrapping_add(bytes.start);
             // SAFETY: merging pages changes no contents, wherever it applies.
             unsafe { libc::madvise(start.cast(), bytes.len(), MADV_COLLAPSE) };
@@ -260,7 +263,7 @@ mod tests {
     #[test]
     fn only_taken_places_are_resident_even_with_huge_pages() {
         const BYTES: usize = 54 << 12;
-        const MADV_COLLAPSE: i32 = 25;
+        use system::MADV_COLLAPSE;
         let resident_bytes = |shelf: &Shelf| {
             let (start, length) = (shelf.map.as_mut_ptr().cast(), shelf.map.len());
             let mut flags = vec![0u8; length.div_ceil(system_page_bytes())];

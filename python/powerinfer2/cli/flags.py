@@ -65,7 +65,7 @@ def add_limits(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     add(
         "--kv",
         choices=KV_PRECISIONS,
-        help="precision of the KV cache; q8 takes about half the memory, and is lossy "
+        help="precision of the KV cache; q8 about halves the memory per token, and is lossy "
         "(default: f16)",
     )
     add("--threads", type=int, metavar="N", help="compute threads (default: the planner chooses)")

@@ -162,14 +162,14 @@ impl ModelFile {
 
     /// A reader of this file, which keeps many reads in flight.
     pub fn reader(&self, options: ReaderOptions) -> Result<Reader> {
-        Reader::new(&self.flash, options).map_err(|source| match options.kind {
-            ReaderKind::IoUring => Error::Argument(format!(
-                "io_uring cannot be used: {source}; leave `reader` out, or choose \"pread\""
-            )),
-            ReaderKind::Aio => Error::Argument(format!(
-                "aio cannot be used: {source}; leave `reader` out, or choose \"pread\""
-            )),
-            _ => Error::Resource { what: "threads for reading", source },
+        Reader::new(&self.flash, options).map_err(|source| {
+            let name = match options.kind {
+                ReaderKind::IoUring => "io_uring",
+                ReaderKind::Aio => "aio",
+                _ => return Error::Resource { what: "threads for reading", source },
+            };
+            let way_out = "leave `reader` out, or choose \"pread\"";
+            Error::Argument(format!("{name} cannot be used: {source}; {way_out}"))
         })
     }
 

@@ -163,7 +163,12 @@ impl Budget {
         if ceiling.is_given && bytes < minimum {
             return Err(needs.refusal(bytes, minimum, context, true));
         }
-        let bare = Self::held_whole(needs, bytes, context, first.chunk_for(needs, schedule, bytes));
+        let bare = Self::held_whole(
+            needs,
+            bytes,
+            context,
+            first.chunk_for(needs, schedule, bytes, streams),
+        );
         if !streams && bare.claimed_bytes <= bytes {
             return Ok(bare.with_extras(needs, ceiling));
         }
@@ -204,8 +209,14 @@ impl Budget {
     }
 
     /// The prefill chunk for a ceiling of `bytes`. Near this budget's ceiling it stays as planned,
-    /// unless a smaller one lets every weight fit.
-    fn chunk_for(&self, needs: &MemoryNeeds, schedule: &Schedule, bytes: usize) -> usize {
+    /// unless a smaller one lets a model that is held whole stay so.
+    fn chunk_for(
+        &self,
+        needs: &MemoryNeeds,
+        schedule: &Schedule,
+        bytes: usize,
+        streams: bool,
+    ) -> usize {
         let context = self.context;
         let modest = needs.modest_chunk(context, bytes.saturating_sub(needs.unpaged(context, 1)));
         let most = match () {
@@ -215,7 +226,7 @@ impl Budget {
             () => self.chunk.max(modest),
         };
         let chunks = [most].into_iter().chain(CHUNKS.into_iter().rev().filter(|&own| own < most));
-        let holds_all = |&chunk: &usize| needs.whole(context, chunk) <= bytes;
+        let holds_all = |&chunk: &usize| !streams && needs.whole(context, chunk) <= bytes;
         let loads =
             |&chunk: &usize| needs.minimum_with(context, chunk, schedule.bundle_request) <= bytes;
         let best = chunks.clone().find(holds_all).or_else(|| chunks.clone().find(loads));
@@ -229,8 +240,8 @@ impl Budget {
         needs.cacheable_bytes() + pages * self.page_bytes
     }
 
-    /// The bytes of weights that fit beside the peak of parsing the tokenizer. A request's room is
-    /// left over, so that the system's margin is not touched meanwhile.
+    /// The bytes that can be allocated beside the peak of parsing the tokenizer. A request's room is
+    /// kept free, so that the system's margin is not touched meanwhile.
     pub(crate) fn room_while_parsing(&self, needs: &MemoryNeeds) -> usize {
         let allowed = self.claimed_bytes.saturating_add(self.request_room - REQUEST_BYTES);
         allowed.saturating_sub(needs.parsing_peak + REQUEST_BYTES)

@@ -114,7 +114,7 @@ pub struct MemoryNeeds {
     /// The peak while the tokenizer is parsed, with no weights beside it.
     pub(super) parsing_peak: usize,
     /// An embedding table that can stay on flash: an untied one, or a head that is on the GPU.
-    pub(super) embedding: usize,
+    pub(crate) embedding: usize,
     pub(crate) draft: Option<Box<Self>>,
     is_draft: bool,
 }
@@ -298,7 +298,9 @@ impl MemoryNeeds {
     /// The error for a `budget` that is below the `minimum` for `context`.
     pub fn refusal(&self, budget: usize, minimum: usize, context: usize, given: bool) -> Error {
         let narrow = StateShape::of(&self.header, context, KvPrecision::Q8);
-        let saving = self.kv_bytes(context).saturating_sub(narrow.bytes(context));
+        let narrow_pages =
+            narrow.pages(narrow.cells(context), self.page_bytes.max(narrow.cell_bytes));
+        let saving = self.kv_pages(context).saturating_sub(narrow_pages) * self.page_bytes;
         let with_q8 = minimum.saturating_sub(saving).max(self.parsing_peak);
         let helps = with_q8 <= budget || with_q8 < minimum / 10 * 9;
         Error::Budget { budget, minimum, minimum_with_q8: helps.then_some(with_q8), context, given }

@@ -26,6 +26,10 @@ impl CeilingControl {
         self.model.resizer.budget()
     }
 
+    pub fn resident_bytes(&self) -> Option<usize> {
+        self.model.resident_bytes()
+    }
+
     /// The budget for a given `memory`, of which the caller gets `reserved` bytes as far as the model
     /// can do without them.
     pub fn budget_for(

@@ -38,6 +38,8 @@ pub struct Automatic {
 pub(super) struct ModelMemory {
     /// What it could take under its present budget.
     pub claimed: usize,
+    /// `claimed`, and an embedding table that the budget has no room for.
+    pub wanted: usize,
     /// What it has really taken.
     pub resident: usize,
 }
@@ -103,7 +105,7 @@ impl Policy {
             allowed
         } else if time >= self.next_rise
             && affordable > self.ceiling + tolerance
-            && model.claimed + UNCLAIMED_BYTES > self.ceiling
+            && model.wanted + UNCLAIMED_BYTES > self.ceiling
         {
             self.next_rise = time + STEP_PERIOD;
             affordable.min(self.ceiling + LEAST_STEP_BYTES.max(self.ceiling / 16))
@@ -163,7 +165,7 @@ mod tests {
             let held = self.policy.ceiling;
             self.status.spare = self.total.checked_sub(held + others).expect("one was killed");
             self.time += TICK;
-            let model = ModelMemory { claimed: held, resident: held };
+            let model = ModelMemory { claimed: held, wanted: held, resident: held };
             self.moves += usize::from(self.policy.next(self.time, self.status, model).is_some());
             self.policy.ceiling
         }

@@ -55,6 +55,11 @@ impl Resizer {
         self.needs.gpu_ram
     }
 
+    /// The size of an embedding table that is held only if there is memory to spare.
+    pub fn embedding_bytes(&self) -> usize {
+        self.needs.embedding
+    }
+
     /// The budget for a ceiling that the user gave. Further conversations keep within `system_spare`.
     pub fn given_budget(
         &self,

@@ -16,7 +16,7 @@ use crate::turns::Turns;
 /// of the spare memory, within the two bounds.
 const FASTEST_GROWTH: f64 = (2u64 << 30) as f64;
 const SHORTEST_SLEEP: Duration = Duration::from_millis(25);
-const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 /// The model that a [`Watcher`] looks after.
 #[derive(Clone)]
@@ -37,6 +37,11 @@ impl WatchedModel {
         self.probe.status().map(|status| bounds.affordable(status, self.memory(status)))
     }
 
+    /// The bytes that the model really takes. `None` if the system gives no figures.
+    pub fn resident_bytes(&self) -> Option<usize> {
+        self.probe.status().map(|status| self.memory(status).resident)
+    }
+
     /// The budget has parts that were never touched, and the process's growth may be the caller's.
     /// So the model holds no more than the lesser of the two, and no less than its cache.
     fn memory(&self, status: MemoryStatus) -> ModelMemory {
@@ -44,7 +49,9 @@ impl WatchedModel {
         let cached = resizer.gauge.used_bytes.load(Relaxed);
         let growth = status.resident.saturating_sub(self.resident_before + resizer.gpu_ram());
         let resident = growth.clamp(cached, cached + budget.unshared_bytes());
-        ModelMemory { claimed: budget.claimed_bytes, resident }
+        let wanted = budget.claimed_bytes
+            + if budget.holds_embedding { 0 } else { resizer.embedding_bytes() };
+        ModelMemory { claimed: budget.claimed_bytes, wanted, resident }
     }
 }
 
@@ -94,6 +101,9 @@ struct WatchLoop {
 
 impl WatchLoop {
     fn run(mut self) {
+        if self.model.probe.status().is_none() {
+            return;
+        }
         while let Some(spare) = self.look() {
             // Storage that fails now is the next pass's to report, and the move is tried again.
             if self.pending.is_some() && matches!(self.move_ceiling(), Err(Error::Closed)) {
@@ -111,11 +121,13 @@ impl WatchLoop {
     /// Reads the system's figures, and decides. A running pass learns of a lower ceiling at once.
     /// Returns the spare bytes, or `None` if the watch is over.
     fn look(&mut self) -> Option<usize> {
-        let (status, resizer) = (self.model.probe.status()?, &self.model.resizer);
+        let (status, resizer) = (self.model.probe.status(), &self.model.resizer);
         let is_asked = lock(&self.stop.is_asked);
         if *is_asked {
             return None;
         }
+        // A reading can fail for a while, as when the process is out of file descriptors.
+        let Some(status) = status else { return Some(usize::MAX) };
         let model = self.model.memory(status);
         self.peak_resident = self.peak_resident.max(model.resident);
         if let Some(ceiling) = self.policy.next(self.began.elapsed(), status, model) {

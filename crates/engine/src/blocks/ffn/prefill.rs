@@ -41,6 +41,7 @@ impl Prefill<'_> {
         while let Some(&first) = remaining.first() {
             let wave = claim_wave(pipeline, remaining, self.team.may_spin());
             let size = wave.iter().flatten().count();
+            // A cluster that fails its check becomes the pipeline's failure.
             if !wave.iter().flatten().all(Lease::is_checked) {
                 self.team
                     .share(wave[..size].iter(), |lease, _| _ = lease.as_ref().map(Lease::check));

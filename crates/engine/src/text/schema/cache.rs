@@ -66,10 +66,6 @@ impl SchemaCache {
         Self { compiler: None, room, indexing_bytes, in_use: Vec::new() }
     }
 
-    pub fn room(&self) -> usize {
-        self.room
-    }
-
     /// Indexes the vocabulary now, if the weights will leave only `later_room`, which is too little.
     pub fn index_unless_it_fits(
         &mut self,

@@ -36,7 +36,9 @@ pub(super) fn check() -> io::Result<()> {
     static VERDICT: OnceLock<Result<(), Refusal>> = OnceLock::new();
     VERDICT.get_or_init(try_safely).map_err(|refusal| match refusal {
         Refusal::CallFailed(errno) => io::Error::from_raw_os_error(errno),
-        Refusal::NoAnswer => io::Error::other("a child process that tried it was killed"),
+        Refusal::NoAnswer => {
+            io::Error::other("a child process that tried it was killed, or timed out")
+        }
         Refusal::NoChild(errno) => io::Error::other(format!(
             "no child process could be started to try it: {}",
             io::Error::from_raw_os_error(errno)
