@@ -34,6 +34,8 @@ pub struct Shelf {
 impl Shelf {
     /// Reserves vacant `places` of `buffer_bytes` each, from a multiple of `alignment`.
     pub fn new(places: usize, buffer_bytes: usize, alignment: usize) -> io::Result<Self> {
+        // Starting at a huge page's boundary leaves only the shelf's end in small pages.
+        let alignment = alignment.max(Arena::HUGE_PAGE);
         let length = places.checked_mul(buffer_bytes).and_then(|all| all.checked_add(alignment));
         let length = length.ok_or(io::ErrorKind::OutOfMemory)?;
         // A shelf has places for the largest budget, which may be more than the device has.
