@@ -1,4 +1,6 @@
 //! Generating allocates nothing, whatever is sampled, read or evicted.
+//!
+//! This runs without the test harness, which allocates when it reports a test as slow.
 
 mod tiny;
 
@@ -13,11 +15,11 @@ use tiny::{CONTEXT, Tiny, scarce};
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 /// It uses one thread: with more, rayon allocates one job as each step enters the pool.
-#[test]
-fn a_step_allocates_nothing() {
+fn main() {
+    // No model uses a reader in its own way, so one of them is enough for a third reader.
+    let mut aio = cfg!(target_os = "linux").then_some((ReaderKind::Aio, 0));
     for tiny in Tiny::all().into_iter().chain(Tiny::with_checkpoints()) {
-        let aio = cfg!(target_os = "linux").then_some((ReaderKind::Aio, 0));
-        let readers = [(ReaderKind::Auto, 0), (ReaderKind::Pread, 2)].into_iter().chain(aio);
+        let readers = [(ReaderKind::Auto, 0), (ReaderKind::Pread, 2)].into_iter().chain(aio.take());
         for (reader, extra_samples) in readers {
             let options = LoadOptions {
                 reader,

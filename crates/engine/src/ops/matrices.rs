@@ -118,7 +118,7 @@ impl Matrices {
 }
 
 impl RowsInMemory<'_> {
-    /// Their numbers in the stack.
+    /// The rows' numbers in the stack.
     pub fn rows(&self) -> Range<usize> {
         let slices = &self.matrices.slices;
         slices[self.slices.start].rows.start..slices[self.slices.end - 1].rows.end

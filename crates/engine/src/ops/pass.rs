@@ -94,7 +94,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// The same pass, with its weights from `pipeline`.
+    /// A copy of this pass that takes its weights from `pipeline`.
     pub fn through(self, pipeline: &'a ClusterPipeline) -> Self {
         Self { pipeline: Some(pipeline), ..self }
     }
