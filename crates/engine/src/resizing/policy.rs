@@ -204,7 +204,7 @@ mod tests {
         device.status.stalled = Some(Duration::from_millis(20));
         assert_eq!(device.wait(2, 0), before);
         device.status.stalled = Some(Duration::from_millis(300));
-        assert!(device.wait(1, 0) <= before / 8 * 7);
+        assert_eq!(device.wait(1, 0), before - before / 8);
         let before = device.wait(10, 0);
         device.status.swapped = 100 * MIB;
         assert_eq!(device.wait(2, 0), before, "memory is not scarce");
