@@ -31,7 +31,7 @@ def expected(path):
 
 @pytest.fixture(scope="module")
 def long_file(tmp_path_factory):
-    """Its KV cache is large enough for memory to decide the context."""
+    """A model whose KV cache is large enough for memory to decide the context."""
     config = checkpoints.LLAMA | {"max_position_embeddings": 9000, "num_hidden_layers": 4}
     config |= {"head_dim": 64, "num_key_value_heads": 6}
     folder = checkpoints.write(tmp_path_factory.mktemp("long"), config)

@@ -24,7 +24,7 @@ def floor_of(model):
 
 
 def streamed(chunks):
-    """The same as `outcome` gives for the whole answer."""
+    """What `outcome` would give for the answer that these chunks make."""
     tokens = [token for chunk in chunks for token in chunk.tokens]
     return tokens, [own for chunk in chunks for own in chunk.logprobs], chunks[-1].finish_reason
 
@@ -164,7 +164,7 @@ def test_more_than_the_system_has_gets_a_notice(streamed_file, monkeypatch):
         floor = floor_of(model)
         limit = types.SimpleNamespace(total=256 * MIB, left=0, is_cgroup=True)
         monkeypatch.setattr(powerinfer2._core, "memory_limit", lambda: limit)
-        model.resize(floor)  # What the model already holds is free for it.
+        model.resize(floor)  # Shrinking gets no warning, however little is left.
         with pytest.warns(powerinfer2.PowerInferWarning, match="1 GiB.*limited to 256 MiB"):
             model.resize("1GiB")
         assert floor <= model.runtime.memory <= 1 << 30

@@ -36,7 +36,7 @@ class EngineEnded(Exception):
 @dataclass(frozen=True)
 class Answer:
     content: list[int] | str
-    """Its token ids, or the server's text."""
+    """The answer's token ids, or the server's text."""
     speed: float
 
 

@@ -44,10 +44,9 @@ class Ceiling:
     def move(self, memory: int | None) -> None:
         """`memory` covers the model and the caller's reserve. `None` follows the system."""
         reserve = self._planned.wanted_reserve
-        useful, held = self._planned.ample + reserve, self._engine.resident_bytes() or 0
         if memory is None:
             self._engine.resize(None, reserve)
-        elif excess := beyond_the_limit(memory, useful, held):
+        elif excess := self._excess_of(memory):
             warn_of_excess(excess, stacklevel=3)
             self._engine.resize_automatically(_core.Automatic(reserved=reserve, most=memory))
         else:
@@ -57,3 +56,10 @@ class Ceiling:
         left = reserve if memory is None else max(memory - self.runtime().memory, 0)
         self._reserved = min(reserve, left)
         self.runtime()
+
+    def _excess_of(self, memory: int) -> str | None:
+        """Says which limit `memory` is beyond, if any. Shrinking is never a new danger."""
+        if memory <= self.runtime().most_memory:
+            return None
+        useful = self._planned.ample + self._planned.wanted_reserve
+        return beyond_the_limit(memory, useful, self._engine.resident_bytes() or 0)
