@@ -27,6 +27,7 @@ def cache(tmp_path_factory):
         patch.setenv("POWERINFER2_SOLVER", "search")  # Z3 takes a process for each new plan.
         # A test's hit rates and plans must not depend on the tests that ran before it.
         patch.setenv("POWERINFER2_LEARN_USAGE", "0")
+        patch.setenv("POWERINFER2_LEARN_SPEED", "0")
         patch.setenv("POWERINFER2_GPU", "llvmpipe")
         # That layer of Mesa's complains if there is no screen.
         patch.setenv("NODEVICE_SELECT", "1")

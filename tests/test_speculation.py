@@ -73,6 +73,20 @@ def test_answers_are_the_same_with_a_draft(pair, least_memory, threads):
         assert 0 < chunks[-1].stats.accepted_tokens <= chunks[-1].stats.guessed_tokens
 
 
+def test_a_draft_that_is_often_second_best_changes_no_turn(pair, least_memory):
+    """At a high temperature the races are close, so runners-up are checked and often right."""
+    path, draft, _ = pair
+    options = {"context": CONTEXT, "draft": draft}
+    model = powerinfer2.load(path, memory=least_memory(path, **options), **options)
+    plain = powerinfer2.load(path, context=CONTEXT, speculate=False)
+    ids = model.tokenize(PROMPT)
+    for seed in range(20):
+        sampling = {"max_tokens": 2 + seed % 7, "temperature": 2.0, "seed": seed}
+        answer, expected = (each.generate(ids, **sampling) for each in (model, plain))
+        assert answer.tokens == expected.tokens
+        ids += answer.tokens
+
+
 def test_wrong_guesses_leave_no_trace(pair, least_memory, tmp_path):
     """With its last norm negated, the draft guesses the token that it finds least likely."""
     path, _, config = pair

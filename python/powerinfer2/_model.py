@@ -4,9 +4,11 @@ import contextlib
 import math
 import os
 import warnings
+import weakref
 from array import array
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -59,6 +61,10 @@ class Model:
         self._at_load = self._ceiling.runtime()
         self._files, self._engine, self._process = files, engine, os.getpid()
         self._calls = CallsInProgress()
+        run_file = planned.run_file
+        add_run = partial(run_file.add, plan, engine.pace_meter()) if run_file else lambda: None
+        # This runs once: when it is called, when the model is collected, or when the script ends.
+        self._remember_speed: Callable[[], None] = weakref.finalize(self, add_run)
         self._encoder_if_open: PromptEncoder | None = PromptEncoder(
             engine.tokenizer(), info, self._at_load
         )
@@ -306,6 +312,7 @@ class Model:
             for ended in calls:
                 ended.wait()
             self._engine.close()
+            self._remember_speed()
         self._encoder_if_open = None
 
     def __enter__(self) -> Self:

@@ -14,6 +14,7 @@ mod model;
 mod origin;
 mod planning;
 mod records;
+mod runs;
 mod sha256;
 mod smt;
 mod tokenizer;
@@ -56,6 +57,8 @@ mod _core {
         check_placement, check_plan, placement_from_json, placement_to_json, plan_from_json,
         plan_to_json,
     };
+    #[pymodule_export]
+    use crate::runs::{PaceMeter, RunHistory};
     #[pymodule_export]
     use crate::sha256::Sha256;
     #[pymodule_export]

@@ -13,6 +13,7 @@ use crate::boundary::detached;
 use crate::ceiling::{Automatic, Budget};
 use crate::handle::ModelHandle;
 use crate::load_options::LoadOptions;
+use crate::runs::PaceMeter;
 use crate::tokenizer::Tokenizer;
 
 /// What was loaded, and how.
@@ -67,6 +68,10 @@ impl Engine {
 
     fn resident_bytes(&self, py: Python) -> PyResult<Option<usize>> {
         self.model.run(py, |model, _| Ok(model.resident_bytes()))
+    }
+
+    fn pace_meter(&self, py: Python) -> PyResult<PaceMeter> {
+        self.model.run(py, |model, _| Ok(PaceMeter(model.pace().clone())))
     }
 
     fn tokenizer(&self, py: Python) -> PyResult<Tokenizer> {

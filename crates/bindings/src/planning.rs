@@ -43,7 +43,7 @@ fn limits_of(limits: &Bound<PyAny>) -> PyResult<Limits> {
 /// See [`plan::ModelFacts`].
 #[pyclass(frozen, module = "powerinfer2._core")]
 pub struct ModelFacts {
-    facts: plan::ModelFacts,
+    pub facts: plan::ModelFacts,
     /// The size of the checkpoint's weights. `None` if the model has been converted.
     #[pyo3(get)]
     download_bytes: Option<u64>,
@@ -210,6 +210,17 @@ impl ModelCosts {
             full_kv_cache: parts.full_kv_cache,
             full_hot_segment: parts.full_hot_segment,
         })
+    }
+
+    /// The bytes of weights and state that a decode step at `position` goes through.
+    fn step_bytes(&self, position: usize) -> f64 {
+        self.0.work.step_bytes(position)
+    }
+
+    /// The int8 multiply-adds for each token of a long prompt.
+    #[getter]
+    fn prefill_products(&self) -> f64 {
+        self.0.work.prefill_products()
     }
 
     /// The memory that holds the model whole, with a prefill chunk of `chunk` tokens.

@@ -59,7 +59,7 @@ pub use pipeline::BundleReads;
 pub use resizing::Automatic;
 pub use reuse::PromptCacheOptions;
 pub use sampling::{Likelihood, Sampling};
-pub use scheduler::{Cancellation, FinishReason, Stats, Step};
+pub use scheduler::{Cancellation, FinishReason, Pace, PaceMeter, Stats, Step};
 pub use text::{Form, Guide, ValueForm};
 pub use usage::ExpertUsage;
 pub use waiting::patiently;

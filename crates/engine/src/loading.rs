@@ -22,7 +22,7 @@ use crate::readers::{Readers, WrapDevice};
 use crate::resizing::{Automatic, FillGuard, Resizer};
 use crate::reuse::{Conversations, PromptCache, PromptCacheOptions};
 use crate::sampling::Sampler;
-use crate::scheduler::{PassPlan, Queue, Scheduler};
+use crate::scheduler::{PaceMeter, PassPlan, Queue, Scheduler};
 use crate::speculation::{Draft, Speculator};
 use crate::state::StatePool;
 use crate::text::{Footprint, SchemaCache};
@@ -184,7 +184,7 @@ pub(crate) fn load(
             comfortable_cells,
         ),
         sampler: Sampler::new(kernels, header.architecture.vocabulary, &tokenizer),
-        speculator: options.speculate.then(|| Speculator::new(draft)),
+        speculator: options.speculate.then(|| Speculator::new(draft, &header, shortcuts)),
         prompt_cache,
         shortcuts,
         tokenizer: Arc::new(tokenizer),
@@ -192,6 +192,8 @@ pub(crate) fn load(
         file,
         plan: PassPlan::new(budget.chunk, !shortcuts.is_exact()),
         passes: 0,
+        pace: PaceMeter::default(),
+        is_as_planned: true,
     };
     let favours_residents = options.mode == Mode::Fast;
     let resizer = Resizer::new(needs, readers, budget, favours_residents, &scheduler);

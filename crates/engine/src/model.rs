@@ -15,7 +15,7 @@ use crate::memory::Budget;
 use crate::ops::{Audit, Predictors, Recall, Shortcuts};
 use crate::resizing::{Automatic, CeilingControl, WatchedModel};
 use crate::sampling::{Likelihood, MAX_ALTERNATIVES, log_probability};
-use crate::scheduler::{Cancellation, Goal, Origin, Outbox, Scheduler, Sequence};
+use crate::scheduler::{Cancellation, Goal, Origin, Outbox, PaceMeter, Scheduler, Sequence};
 use crate::text::{CompiledSchema, Form, SchemaCache, Tokenizer};
 use crate::trace::Trace;
 use crate::turns::Turns;
@@ -34,6 +34,7 @@ pub struct Model {
     reads_directly: bool,
     uses_gpu: bool,
     trace: Option<Trace>,
+    pace: PaceMeter,
     scheduler: Arc<Turns<Scheduler>>,
     /// Sequences that the next step adds to the scheduler's queue.
     arrivals: Mutex<Vec<Sequence>>,
@@ -83,7 +84,7 @@ impl Model {
         let Scheduler { tokenizer, transformer, file, .. } = &scheduler;
         let (tokenizer, trace) = (Arc::clone(tokenizer), transformer.trace.clone());
         let (kernels, uses_gpu) = (transformer.kernels, transformer.weights.gpu.is_some());
-        let reads_directly = file.flash.is_direct();
+        let (reads_directly, pace) = (file.flash.is_direct(), scheduler.pace.clone());
         let (scheduler, notices) = (Arc::new(Turns::new(scheduler)), Arc::default());
         let this = Self {
             header,
@@ -102,6 +103,7 @@ impl Model {
             reads_directly,
             uses_gpu,
             trace,
+            pace,
             scheduler,
             arrivals: Mutex::default(),
             notices,
@@ -174,6 +176,11 @@ impl Model {
     /// Whether reads bypass the page cache.
     pub fn reads_directly(&self) -> bool {
         self.reads_directly
+    }
+
+    /// How long plain decode steps take.
+    pub fn pace(&self) -> &PaceMeter {
+        &self.pace
     }
 
     /// A Chrome trace of the work since the last call, if the model was loaded to record one.

@@ -103,19 +103,51 @@ fn random(state: u64, index: u64) -> u64 {
     z ^ z >> 31
 }
 
+/// The first two tokens in a draw.
+#[derive(Clone, Copy)]
+pub(crate) struct Finish {
+    pub winner: u32,
+    pub runner_up: Option<u32>,
+    /// By how many nats the winner is ahead. Another model that nearly agrees with this one has the
+    /// same winner unless this is small, and then it often has the runner-up.
+    pub margin: f32,
+}
+
+/// The two tokens with the lowest costs so far. Of equals, the first that was offered is ahead.
+struct Podium {
+    costs: [f64; 2],
+    tokens: [Option<u32>; 2],
+}
+
+impl Podium {
+    const EMPTY: Self = Self { costs: [f64::MAX; 2], tokens: [None; 2] };
+
+    fn offer(&mut self, token: u32, cost: f64) {
+        if cost < self.costs[0] {
+            *self = Self { costs: [cost, self.costs[0]], tokens: [Some(token), self.tokens[0]] };
+        } else if cost < self.costs[1] {
+            (self.costs[1], self.tokens[1]) = (cost, Some(token));
+        }
+    }
+
+    /// `nats` turns a cost into a negative log-probability, give or take a constant.
+    fn finish(self, nats: fn(f64) -> f64) -> Option<Finish> {
+        let margin = (nats(self.costs[1]) - nats(self.costs[0])) as f32;
+        Some(Finish { winner: self.tokens[0]?, runner_up: self.tokens[1], margin })
+    }
+}
+
 /// The first of `runners` to finish, each given with its odds.
-fn race(runners: impl Iterator<Item = (f32, u32)>, seed: u64, position: usize) -> Option<u32> {
-    let key = random(random(seed, 0), position as u64);
-    let (mut best, mut winner) = (f64::MAX, None);
+fn race(runners: impl Iterator<Item = (f32, u32)>, seed: u64, position: usize) -> Option<Finish> {
+    let (key, mut podium) = (random(random(seed, 0), position as u64), Podium::EMPTY);
     for (odds, id) in runners {
         let uniform = (random(key, id.into()) >> 11).cast_signed() as f64 / (1u64 << 53) as f64;
         // The exponential is never below `uniform`, so nearly all lose without their logarithm.
-        if uniform < best * f64::from(odds) {
-            let time = -(-uniform).ln_1p() / f64::from(odds);
-            (best, winner) = if time < best { (time, Some(id)) } else { (best, winner) };
+        if uniform < podium.costs[1] * f64::from(odds) {
+            podium.offer(id, -(-uniform).ln_1p() / f64::from(odds));
         }
     }
-    winner
+    podium.finish(f64::ln)
 }
 
 /// Working memory for sampling.
@@ -143,12 +175,8 @@ impl Sampler {
         Self { kernels, vocabulary, padding, scores, candidates, is_counted }
     }
 
-    /// The token after `seen`. `None` if the logits are not finite.
-    pub fn sample(&mut self, logits: &[f32], seen: &[u32], draw: &Draw) -> Option<u32> {
-        self.sample_among(logits, seen, draw, |_| {})
-    }
-
-    /// As [`Self::sample`], after `restrict` has set the scores of some tokens to minus infinity.
+    /// The token after `seen`, once `restrict` has set the scores of some tokens to minus infinity.
+    /// `None` if the logits are not finite.
     pub fn sample_among(
         &mut self,
         logits: &[f32],
@@ -156,10 +184,23 @@ impl Sampler {
         draw: &Draw,
         restrict: impl FnOnce(&mut [f32]),
     ) -> Option<u32> {
+        self.run(logits, seen, draw, restrict).map(|finish| finish.winner)
+    }
+
+    /// As [`Self::sample_among`], with the token that came second.
+    pub fn run(
+        &mut self,
+        logits: &[f32],
+        seen: &[u32],
+        draw: &Draw,
+        restrict: impl FnOnce(&mut [f32]),
+    ) -> Option<Finish> {
         let options = &draw.sampling;
         let peak = self.score(logits, seen, Some(draw), restrict)?;
         if options.is_greedy() {
-            return self.scores.iter().position(|&score| score == peak).map(|id| id as u32);
+            let mut podium = Podium::EMPTY;
+            (0..).zip(&self.scores).for_each(|(id, &score)| podium.offer(id, -f64::from(score)));
+            return podium.finish(|cost| cost);
         }
         self.kernels.exp(&mut self.scores, peak, options.temperature.recip());
         if options.top_k == 0 && options.top_p == 1.0 && options.min_p == 0.0 {
@@ -167,15 +208,6 @@ impl Sampler {
         }
         self.filter(options);
         race(self.candidates.iter().copied(), draw.seed, seen.len())
-    }
-
-    /// The probability of `token`, which has just been sampled, before the filters.
-    pub fn confidence(&mut self, token: u32, options: &Sampling) -> f32 {
-        if options.is_greedy() {
-            let peak = self.scores[token as usize];
-            self.kernels.exp(&mut self.scores, peak, 1.0);
-        }
-        self.scores[token as usize] / self.total()
     }
 
     /// How likely the model itself finds `token`, and the `count` likeliest.
@@ -271,6 +303,12 @@ fn mass(candidates: &[(f32, u32)]) -> f64 {
 mod tests {
     use super::*;
 
+    impl Sampler {
+        fn sample(&mut self, logits: &[f32], seen: &[u32], draw: &Draw) -> Option<u32> {
+            self.sample_among(logits, seen, draw, |_| {})
+        }
+    }
+
     const DRAWS: u64 = 20_000;
     const WARM: Sampling =
         Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0 };
@@ -316,6 +354,22 @@ mod tests {
         };
         // They are 0.05 apart in total variation. Independent draws would agree 2% of the time.
         assert!((0..2000).filter(agrees).count() > 1800);
+    }
+
+    #[test]
+    fn the_runner_up_is_what_would_be_drawn_without_the_winner() {
+        let mut sampler = Sampler::with_padding(Kernels::best(), 50, Vec::new());
+        let logits = Vec::from_iter((0..50).map(|i| (i * 7 % 11) as f32 / 4.0));
+        for (seed, sampling) in (0..100).zip([WARM, Sampling::default()].into_iter().cycle()) {
+            let draw = Draw { sampling, seed, ..Draw::default() };
+            let Finish { winner, runner_up, margin } =
+                sampler.run(&logits, &[], &draw, |_| {}).unwrap();
+            let mut after = |handicap: f32| {
+                sampler.sample_among(&logits, &[], &draw, |all| all[winner as usize] -= handicap)
+            };
+            assert_eq!(after(margin + 0.01), runner_up);
+            assert_eq!(after(margin - 0.01), Some(winner));
+        }
     }
 
     #[test]

@@ -92,6 +92,12 @@ impl Kernels {
         dispatch!(self, isa => isa.name())
     }
 
+    /// Does `rounds` of int8 multiply-adds that load and store nothing, and returns their number. Their
+    /// rate is the core's limit. The scalar set does none.
+    pub fn bare_products(self, rounds: usize) -> usize {
+        dispatch!(self, isa => isa.bare_products(rounds))
+    }
+
     /// Rounds `values` to int8, block by block.
     pub fn quantize(self, values: &[f32], blocks: &mut [Activation]) {
         assert_eq!(values.len(), blocks.len() * BLOCK);
@@ -104,7 +110,8 @@ impl Kernels {
 
     /// Multiplies `weights` by each of up to [`MAX_INPUTS`] inputs: GEMV for one, GEMM for more.
     ///
-    /// `sink(input, row, sums)` receives that input's products with rows `row..row + LANES`.
+    /// `sink(input, row, sums)` receives that input's products with rows `row..row + LANES`, in
+    /// any order.
     pub fn multiply(
         self,
         weights: Matrix,
@@ -131,7 +138,7 @@ impl Kernels {
         });
     }
 
-    /// Passes `sink(row, input, product)` the dot product of each row with each input.
+    /// Passes `sink(row, input, product)` the dot product of each row with each input, in any order.
     ///
     /// Here and in [`Self::add_rows`], `encoding` must [suit rows](Encoding::suits_rows).
     pub fn dot_rows(
@@ -272,10 +279,27 @@ impl Kernels {
 
     /// Takes one head's `state` through `steps`, of which there is at least one. The state has a
     /// row for each value of a key. Its rows, and a step's row of `outputs`, are padded to vectors.
-    pub fn scan(self, rule: ScanRule, state: &mut [f32], steps: &[ScanStep], outputs: &mut [f32]) {
+    ///
+    /// Given an `earlier` state, it starts from that one, and `state` is only written.
+    pub fn scan(
+        self,
+        rule: ScanRule,
+        earlier: Option<&[f32]>,
+        state: &mut [f32],
+        steps: &[ScanStep],
+        outputs: &mut [f32],
+    ) {
         let width = steps[0].value.len().next_multiple_of(LANES);
         assert!(state.len() == steps[0].key.len() * width && outputs.len() == steps.len() * width);
-        dispatch!(self, isa => recurrence::scan(isa, rule, state, steps, outputs))
+        assert!(earlier.is_none_or(|earlier| earlier.len() == state.len()));
+        match rule {
+            ScanRule::Add => {
+                dispatch!(self, isa => recurrence::scan::<_, false>(isa, earlier, state, steps, outputs))
+            }
+            ScanRule::Delta => {
+                dispatch!(self, isa => recurrence::scan::<_, true>(isa, earlier, state, steps, outputs))
+            }
+        }
     }
 
     /// RMS normalization of a vector whose first `width` values are real and the rest zero.

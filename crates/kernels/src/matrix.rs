@@ -47,12 +47,6 @@ impl<'a> Matrix<'a> {
         Self { bytes: &self.bytes[offset(range.start)..offset(range.end)], ..self }
     }
 
-    /// The bytes of each panel.
-    #[inline]
-    pub(crate) fn panels(self) -> std::slice::ChunksExact<'a, u8> {
-        self.bytes.chunks_exact(self.encoding.bytes(LANES, self.columns))
-    }
-
     /// The `block`-th block of one row.
     pub fn get(self, row: usize, block: usize) -> RowBlock {
         let BlockBytes { units, block } = BlockBytes::of(self.encoding, self.columns, row, block);

@@ -61,39 +61,44 @@ pub struct ScanStep<'a> {
     pub strength: f32,
 }
 
-/// Takes `state` through `steps`, and gives each a padded row of `outputs`.
+/// Takes a head through `steps`, and gives each a padded row of `outputs`. It starts from `earlier`
+/// or, without that, from `state`, and ends in `state`.
 ///
 /// Columns never meet, so the state is stored as one vector of columns after another. A few of those
 /// stay in the L1 cache through all the steps.
 #[inline(always)]
-pub(crate) fn scan<I: Isa>(
+pub(crate) fn scan<I: Isa, const DELTA: bool>(
     isa: I,
-    rule: ScanRule,
+    earlier: Option<&[f32]>,
     state: &mut [f32],
     steps: &[ScanStep],
     outputs: &mut [f32],
 ) {
+    let earlier = earlier.map(|earlier| earlier.as_chunks().0);
     let (state, outputs) = (state.as_chunks_mut().0, outputs.as_chunks_mut().0);
     let (vectors, mut first) = (steps[0].value.len().div_ceil(LANES), 0);
     while 8 <= I::ACCUMULATORS && first + 4 <= vectors {
-        scan_columns::<I, 4>(isa, rule, first, state, steps, outputs);
+        scan_columns::<I, 4, DELTA>(isa, first, earlier, state, steps, outputs);
         first += 4;
     }
     while first + 2 <= vectors {
-        scan_columns::<I, 2>(isa, rule, first, state, steps, outputs);
+        scan_columns::<I, 2, DELTA>(isa, first, earlier, state, steps, outputs);
         first += 2;
     }
     if first < vectors {
-        scan_columns::<I, 1>(isa, rule, first, state, steps, outputs);
+        scan_columns::<I, 1, DELTA>(isa, first, earlier, state, steps, outputs);
     }
 }
 
 /// [`scan`] for `C` vectors of columns, from the `first`.
+///
+/// The delta rule first needs what a step's key recalls. That is summed while the state is written
+/// by the step before, or is copied from `earlier`, so each step is one sweep of the state.
 #[inline(always)]
-fn scan_columns<I: Isa, const C: usize>(
+fn scan_columns<I: Isa, const C: usize, const DELTA: bool>(
     isa: I,
-    rule: ScanRule,
     first: usize,
+    earlier: Option<&[[f32; LANES]]>,
     state: &mut [[f32; LANES]],
     steps: &[ScanStep],
     outputs: &mut [[f32; LANES]],
@@ -101,30 +106,41 @@ fn scan_columns<I: Isa, const C: usize>(
     let (height, vectors) = (steps[0].key.len(), outputs.len() / steps.len());
     let mut parts = state[first * height..].chunks_exact_mut(height);
     let columns: [_; C] = std::array::from_fn(|_| parts.next().expect("the state has them"));
-    for (step, outputs) in steps.iter().zip(outputs.chunks_exact_mut(vectors)) {
-        let (query, key) = (&step.query[..height], &step.key[..height]);
-        let (decay, mut recalled) = (isa.splat(step.decay), [isa.splat(0.0); C]);
-        if rule == ScanRule::Delta {
-            for row in 0..height {
-                for c in 0..C {
-                    let held = isa.load(&columns[c][row]);
-                    recalled[c] = isa.fma(isa.splat(key[row]), held, recalled[c]);
-                }
+    let earlier = earlier
+        .map(|all| -> [_; C] { std::array::from_fn(|c| &all[(first + c) * height..][..height]) });
+    let mut recalled = [isa.splat(0.0); C];
+    for (row, &key) in steps[0].key.iter().enumerate() {
+        for c in 0..C {
+            if let Some(earlier) = earlier {
+                isa.prefetch(&earlier[c][row], size_of_val(earlier[c]).cast_signed() * C as isize);
+                columns[c][row] = earlier[c][row];
+            }
+            if DELTA {
+                recalled[c] = isa.fma(isa.splat(key), isa.load(&columns[c][row]), recalled[c]);
             }
         }
-        let mut written = recalled;
+    }
+    for (index, (step, outputs)) in steps.iter().zip(outputs.chunks_exact_mut(vectors)).enumerate()
+    {
+        let (query, key) = (&step.query[..height], &step.key[..height]);
+        let next_key = &steps.get(index + 1).unwrap_or(step).key[..height];
+        let (decay, mut written) = (isa.splat(step.decay), recalled);
         for c in 0..C {
             let value = isa.load(&padded_vector(&step.value[(first + c) * LANES..]));
             let change = isa.sub(value, isa.mul(decay, recalled[c]));
             written[c] = isa.mul(change, isa.splat(step.strength));
         }
         let mut read = [isa.splat(0.0); C];
+        recalled = read;
         for row in 0..height {
             for c in 0..C {
                 let decayed = isa.mul(decay, isa.load(&columns[c][row]));
                 let held = isa.fma(isa.splat(key[row]), written[c], decayed);
                 columns[c][row] = isa.unload(held);
                 read[c] = isa.fma(isa.splat(query[row]), held, read[c]);
+                if DELTA {
+                    recalled[c] = isa.fma(isa.splat(next_key[row]), held, recalled[c]);
+                }
             }
         }
         for c in 0..C {

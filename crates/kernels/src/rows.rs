@@ -8,7 +8,7 @@ use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
 use crate::formats::{Encoding, RowFormat};
 use crate::isa::{Isa, Panel, Sums};
-use crate::matmul::{MAX_INPUTS, PREFETCH_BYTES, PanelSink, sweep_many, sweep_one};
+use crate::matmul::{MAX_INPUTS, PanelSink, Streams, sweep_many, sweep_one};
 use crate::vector::sum;
 
 /// The columns in one block of a row. Rows are padded to it with zeros.
@@ -56,34 +56,34 @@ pub fn fold_row(row: &[f32]) -> Vec<f32> {
 
 /// Passes `sink` the dot product of each row with each input.
 #[inline(always)]
-pub(crate) fn dot(
-    isa: impl Isa,
+pub(crate) fn dot<I: Isa>(
+    isa: I,
     format: impl RowFormat,
     rows: &[&[u8]],
     inputs: &[&[Interleaved]],
     sink: PanelSink<f32>,
 ) {
     // The rows lie far apart, so each prefetches a later one, and not what follows it in memory.
-    let lead = rows.first().map_or(0, |row| PREFETCH_BYTES.div_ceil(row.len()));
-    for (line, _) in
-        rows.iter().take(lead).flat_map(|row| row.chunks(64)).filter_map(<[u8]>::split_first)
-    {
-        isa.prefetch(line, 0);
+    let row_bytes = rows.first().map_or(1, |row| row.len());
+    let streams = Streams::new::<I>(rows.len(), row_bytes, inputs.len());
+    let lead = streams.prefetch_bytes.div_ceil(row_bytes);
+    for row in rows.chunks(streams.length).flat_map(|stream| stream.iter().take(lead)) {
+        row.chunks(64).for_each(|line| isa.prefetch(&line[0], 0));
     }
-    let panels = rows.iter().enumerate().map(|(index, &row)| {
-        let later = rows.get(index + lead).unwrap_or(&row);
+    let panel = |index: usize| {
+        let (row, later) = (rows[index], rows.get(index + lead).unwrap_or(&rows[index]));
         let ahead = later.as_ptr().addr().wrapping_sub(row.as_ptr().addr()).cast_signed();
         Panel { bytes: row, blocks: inputs[0].len(), ahead }
-    });
+    };
     let total = |sums: Sums| sum(isa, isa.load(&sums.0));
     if let [input] = inputs {
-        return sweep_one(isa, format, panels, input, total, sink);
+        return sweep_one(isa, format, streams, panel, input, total, sink);
     }
     let products = &mut [0.0; MAX_INPUTS][..inputs.len()];
     sweep_many(
         isa,
         format,
-        panels,
+        (0..rows.len()).map(panel),
         inputs,
         #[inline(always)]
         |row, sums| {

@@ -137,12 +137,15 @@ proptest! {
         let scanned = |at_once: usize| agreed(|kernels| {
             let (mut state, mut outputs) = (vec![0.0; key_dim * width], vec![f32::NAN; tokens * width]);
             for (steps, outputs) in steps.chunks(at_once).zip(outputs.chunks_mut(at_once * width)) {
-                kernels.scan(rule, &mut state, steps, outputs);
+                // Single steps go from one state to another, as decoding does.
+                let earlier = (at_once == 1).then(|| std::mem::replace(&mut state, vec![f32::NAN; key_dim * width]));
+                kernels.scan(rule, earlier.as_deref(), &mut state, steps, outputs);
             }
             outputs
         });
         let outputs = scanned(tokens);
         prop_assert_eq!(bits(&scanned(1)), bits(&outputs));
+        prop_assert_eq!(bits(&scanned(3)), bits(&outputs));
 
         for column in 0..value_dim {
             let mut held = vec![0.0; key_dim];

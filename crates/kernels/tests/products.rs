@@ -94,6 +94,20 @@ fn extreme_weights_and_activations_do_not_overflow() {
 }
 
 #[test]
+fn every_size_of_a_leading_tile_and_uneven_streams() {
+    // The last shape is long enough for two streams, which fill more than one batch of results.
+    let shapes = (2..=9).map(|batch| (1, 9, batch)).chain([(19, 12, 1)]);
+    for (panels, blocks, batch) in shapes {
+        let mut noise = Noise(batch);
+        let inputs: Vec<_> = (0..batch).map(|_| noise.floats(blocks * BLOCK, 5.0)).collect();
+        for encoding in Encoding::examples() {
+            let rows = (0..panels * LANES).map(|_| random_row(encoding, blocks, &mut noise));
+            check_product(encoding, &Vec::from_iter(rows), &inputs);
+        }
+    }
+}
+
+#[test]
 fn sizes_are_as_documented() {
     let bits_per_weight = |bits, scales| {
         let encoding = Encoding::examples().find(|e| (e.bits(), e.scales()) == (bits, scales));

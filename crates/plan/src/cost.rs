@@ -1,7 +1,7 @@
 //! The cost model: the time of a token, as the engine overlaps its compute and its reads.
 
 use engine::BundleReads;
-use engine::work::{Foresight, IDLE_DEPTH};
+use engine::work::Foresight;
 
 use crate::choices::Choices;
 use crate::formula::{Builder, Choice, Cost, Formula, Operand};
@@ -11,8 +11,8 @@ use crate::traffic::BundleCurves;
 
 /// Far less than any real difference, and far more than the rounding of one.
 const TIE_SECONDS: f64 = 1e-7;
-/// The share of a layer's experts that its router does not choose from the residual a layer earlier.
-const UNGUESSED: f64 = 0.12;
+/// The share of a layer's experts that are not guessed from the residual a layer earlier.
+const UNGUESSED: f64 = 0.2;
 
 /// The costs of every combination of `choices`, with the memory left open.
 pub(crate) fn formula(machine: &Machine, choices: &Choices) -> Formula {
@@ -53,6 +53,8 @@ pub(crate) struct Forecast {
     pub decode: f64,
     /// Seconds for each token of a prompt.
     pub prefill: f64,
+    /// The part of `decode` in which the threads do not wait for flash.
+    pub busy: f64,
     pub bottleneck: Bottleneck,
 }
 
@@ -63,18 +65,18 @@ pub(crate) fn forecast(machine: &Machine, settled: &Choices, memory: usize) -> F
     let io_core = settled.io_core.options[0];
     let team = machine.team(io_core, settled.decode_threads.options[0]);
     let total = |part: fn(Stage) -> f64| part(team.head) + part(team.attention) + part(team.ffn);
-    let flash = model.overlap(io_core, &team, &model.decode_reading(io_core)).flash.number();
+    let Step { flash, busy, .. } = model.overlap(io_core, &team, &model.decode_reading(io_core));
     // What decode would take if each resource were all that counted.
     let alone = [
         (Bottleneck::Compute, total(|stage| stage.compute)),
         (Bottleneck::Memory, total(|stage| stage.memory)),
-        (Bottleneck::Flash, flash),
+        (Bottleneck::Flash, flash.number()),
         (Bottleneck::Gpu, total(|stage| stage.gpu)),
     ];
     let (bottleneck, _) =
         alone.into_iter().fold(alone[0], |worst, next| if next.1 > worst.1 { next } else { worst });
     let (decode, prefill) = (model.decode(io_core).number(), model.prefill(io_core).number());
-    Forecast { decode, prefill, bottleneck }
+    Forecast { decode, prefill, busy: busy.number(), bottleneck }
 }
 
 /// The reads of one step.
@@ -98,6 +100,8 @@ struct Step<'a> {
     total: Cost<'a>,
     /// The step's time if only flash counted.
     flash: Cost<'a>,
+    /// The step's time if no read were waited for.
+    busy: Cost<'a>,
 }
 
 struct CostModel<'a> {
@@ -275,16 +279,14 @@ impl<'a> CostModel<'a> {
                 let pauses =
                     graph.peak(0.0, lead + head) + graph.peak(0.0, lead * layers + attention);
                 let flash = reading.disk + self.if_streaming(pauses + busy * team.crowding);
-                Step { total: graph.peak(busy, flash), flash }
+                Step { total: graph.peak(busy, flash), flash, busy }
             }
-            // Guesses bridge attention as far as they last. Compute waits for what they missed.
+            // Guesses bridge attention, but not the head. Compute waits for what they missed.
             Foresight::Guessed => {
-                let one_read = self.machine.cluster_read(io_core, None).disk;
-                let bridged = one_read * IDLE_DEPTH as f64 * layers;
-                let pauses = busy * team.crowding + (head + (attention - bridged).max(0.0));
+                let pauses = busy * team.crowding + head;
                 let flash = reading.disk + self.if_streaming(pauses);
                 let surprises = (reading.disk + reading.idle) * UNGUESSED;
-                Step { total: graph.peak(busy + surprises, flash), flash }
+                Step { total: graph.peak(busy + surprises, flash), flash, busy }
             }
             // Reads start once a layer has chosen. They share the disk, and so land at about the
             // same time: what they bring is computed after them, and only the rest meanwhile.
@@ -301,7 +303,7 @@ impl<'a> CostModel<'a> {
                 } else {
                     graph.peak(ffn, flash) + (head + attention)
                 };
-                Step { total, flash }
+                Step { total, flash, busy }
             }
         }
     }

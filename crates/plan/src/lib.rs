@@ -7,10 +7,12 @@
 //! - The `solver`s minimize that formula: by a direct search, or as a [`Program`] that is handed to
 //!   an external [`Optimizer`], which is Z3.
 //! - [`Planner`] joins all that into a [`Plan`]. With a GPU, [`place`] first decides what goes there.
+//! - A [`RunHistory`] corrects the device by the speeds that earlier plans have reached.
 
 #![forbid(unsafe_code)]
 
 mod choices;
+mod correction;
 mod cost;
 mod device;
 mod error;
@@ -26,6 +28,7 @@ mod record;
 mod solver;
 mod traffic;
 
+pub use correction::RunHistory;
 pub use device::{ClassName, CoreClass, CoreSet, Device, Gpu, Reads};
 pub use error::{Error, Result};
 pub use limits::{AllowedCores, Limits};

@@ -86,21 +86,13 @@ impl Planner {
 
     /// The speeds of any plan, even an edited one, on any turn.
     pub fn predict(&self, plan: &Plan, turn: Turn) -> Result<Speeds> {
-        let mut settled = self.choices.clone();
-        settled.settle_as(plan, &self.model);
-        let on = |own: &[usize]| -> Result<Forecast> {
-            let mut cores = self.device.cores();
-            cores.retain(|&core| own.contains(&core) || plan.io_core == Some(core));
-            require(!cores.is_empty(), format!("the plan uses no core of {}", self.device.name))?;
-            let machine = Machine::new(&self.model, &self.device, &cores, turn);
-            Ok(forecast(&machine, &settled, plan.memory))
-        };
+        let on = |cores| forecast_plan(plan, cores, &self.model, &self.device, turn);
         let (prefill, decode) = (on(&plan.prefill_cores)?.prefill, on(&plan.decode_cores)?.decode);
         Ok(Speeds { prefill: prefill.recip(), decode: decode.recip() })
     }
 
-    /// Whether the experts' usage has moved so far since this planner made `plan`, that it should
-    /// plan again.
+    /// Whether the experts' usage or the device's corrections have moved so far since `plan` was
+    /// made, that it should be made again.
     pub fn has_outgrown(&self, plan: &Plan) -> bool {
         let is_near =
             |speeds: Speeds| (speeds.decode / plan.tokens_per_second - 1.0).abs() < MATERIAL_CHANGE;
@@ -113,7 +105,7 @@ impl Planner {
 
     fn plan_of(&self, settled: &Choices, memory: usize) -> Plan {
         let (ModelCosts { facts, needs, context, .. }, machine) = (&*self.model, self.machine());
-        let Forecast { decode, prefill, bottleneck } = forecast(&machine, settled, memory);
+        let Forecast { decode, prefill, bottleneck, .. } = forecast(&machine, settled, memory);
         let (io_core, staging_bytes) =
             (settled.io_core.options[0], settled.staging_bytes.options[0]);
         let reads_bundles = staging_bytes > 0 && needs.predicts();
@@ -154,4 +146,20 @@ impl Planner {
             gpu: self.limits.gpu.clone(),
         }
     }
+}
+
+/// What any plan is expected to do in the phase that has `phase_cores`.
+pub(crate) fn forecast_plan(
+    plan: &Plan,
+    phase_cores: &[usize],
+    model: &ModelCosts,
+    device: &Device,
+    turn: Turn,
+) -> Result<Forecast> {
+    let mut cores = device.cores();
+    cores.retain(|&core| phase_cores.contains(&core) || plan.io_core == Some(core));
+    require(!cores.is_empty(), format!("the plan uses no core of {}", device.name))?;
+    let mut settled = Choices::new(model, device, &cores, &Limits::default());
+    settled.settle_as(plan, model);
+    Ok(forecast(&Machine::new(model, device, &cores, turn), &settled, plan.memory))
 }

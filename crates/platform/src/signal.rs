@@ -8,8 +8,9 @@ use crate::lock;
 
 /// Waking a sleeping core takes about this long, so spinning any less would not pay.
 const SPIN: Duration = Duration::from_micros(50);
-/// Until this, a waiter stays runnable but lets any other thread have the core.
-const YIELD: Duration = Duration::from_micros(1000);
+/// Until this, a waiter stays runnable but lets any other thread have the core. A longer wait is
+/// for the disk, and in a virtual machine a runnable thread takes time from whatever serves that.
+const YIELD: Duration = Duration::from_micros(200);
 
 /// Spins, then yields, then sleeps. Conditions must read, and be made true, with `SeqCst`.
 #[derive(Default)]

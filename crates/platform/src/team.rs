@@ -107,11 +107,6 @@ impl Team<'_> {
         self.threads
     }
 
-    /// Whether each worker has a core to itself.
-    pub fn may_spin(&self) -> bool {
-        self.board.spin
-    }
-
     /// Calls `work(item, worker)` for every item, each on whichever worker is free first.
     pub fn share<I>(&self, items: I, work: impl Fn(I::Item, usize) + Sync)
     where

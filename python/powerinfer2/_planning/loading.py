@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import _arguments, _cache, _core
 from .._memory import beyond_the_limit, warn_of_excess
 from ..errors import PlanError
-from . import host, usage
+from . import host, runs, usage
 from .limits import Limits
 from .plan import GpuPlacement, Plan
 from .planner import Planner
@@ -40,6 +40,8 @@ class Planned:
     """Bytes of the ceiling that the plan has no use for. Schemas and the KV cache may take them."""
     usage_file: Path | None
     """Where the engine remembers which experts get chosen."""
+    run_file: runs.RunFile | None = None
+    """Where the speed that the plan reaches is remembered."""
 
 
 def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
@@ -59,7 +61,8 @@ def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
         warn_of_excess(excess, stacklevel=2)
         limits = replace(limits, memory=None)
         costs = _core.ModelCosts(facts, limits, here.usable_cores)
-    plan = _fastest(facts, costs, profile(), limits)
+    corrected = runs.corrected(facts, profile(), uses_gpu=bool(limits.gpu_memory))
+    plan = _fastest(facts, costs, profile(), corrected, limits)
     automatic = _core.Automatic(reserved=costs.reserved, most=given_memory)
     return Planned(
         plan=plan,
@@ -70,27 +73,33 @@ def plan_for(path: Path, limits: Limits, given: Plan | None = None) -> Planned:
         automatic=automatic if limits.memory is None else None,
         headroom=max(costs.ceiling - plan.memory, 0),
         usage_file=usage.file_of(facts),
+        run_file=corrected.file,
     )
 
 
 def _fastest(
-    facts: _core.ModelFacts, costs: _core.ModelCosts, device: _core.Device, limits: Limits
+    facts: _core.ModelFacts,
+    costs: _core.ModelCosts,
+    device: _core.Device,
+    corrected: runs.Corrected,
+    limits: Limits,
 ) -> Plan:
     fits = limits.memory is None and costs.ceiling >= costs.ample
     key = [facts.name, facts.checksum, facts.draft, device.to_json(), astuple(limits), fits]
     # The sizes depend on the disk too. Under a ceiling that varies, its margin covers that.
     sizes = [costs.context, costs.minimum, costs.ample] if fits or limits.memory else None
-    # A plan that rests on learned usage is kept apart, so that it goes when the usage is forgotten.
-    is_learned = facts.learned_tokens > 0
+    # A plan that rests on earlier runs is kept apart, so that it goes when they are forgotten.
+    is_learned = facts.learned_tokens > 0 or corrected.run_count > 0
     saved = _cache.entry("plans", [*key, sizes, *["learned"] * is_learned])
+    planner = cache(lambda: Planner(costs, corrected.device, limits))
     with contextlib.suppress(PlanError):
         plan = Plan.from_json(_cache.recall(saved))
         low, high = (share * costs.ceiling for share in _TOLERANCE)
         is_near = not limits.memory and low <= plan.memory <= high
         is_sized = fits or plan.memory == costs.ceiling or is_near
-        if is_sized and not (is_learned and Planner(costs, device, limits).core.has_outgrown(plan)):
+        if is_sized and not (is_learned and planner().core.has_outgrown(plan)):
             return plan
-    plan = Planner(costs, device, limits).plan()
+    plan = planner().plan()
     _cache.store(saved, plan.to_json())
     return plan
 

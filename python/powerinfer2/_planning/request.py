@@ -9,7 +9,7 @@ from .. import _arguments, _core, _sources
 from .._cache_names import Weights
 from .._model_file import ModelFile, open_repairing
 from .._results import KvPrecision
-from . import usage
+from . import runs, usage
 from .host import Host, load_device
 from .limits import Limits, Mode, checked_limits
 from .plan import Plan
@@ -74,6 +74,9 @@ class Prepared:
     facts: _core.ModelFacts
     download_bytes: int | None
     """`None` if the model has been converted."""
+    profile: _core.Device
+    """The device as it was measured. The planner's has been corrected by `run_count` runs."""
+    run_count: int
 
 
 def prepare(
@@ -116,4 +119,6 @@ def prepare(
         limits = replace(limits, gpu=placement)
     memory = other.memory if other and limits.memory is None else limits.memory
     costs = _core.ModelCosts(facts, replace(limits, memory=memory), cores)
-    return Prepared(Planner(costs, device(), limits), facts, download)
+    corrected = runs.corrected(facts, device(), uses_gpu=bool(limits.gpu_memory))
+    planner = Planner(costs, corrected.device, limits)
+    return Prepared(planner, facts, download, device(), corrected.run_count)

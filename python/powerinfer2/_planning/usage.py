@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .. import _cache, _core
 from ..errors import PowerInferError
+from . import runs
 
 
 def file_of(facts: _core.ModelFacts) -> Path | None:
@@ -25,9 +26,11 @@ def read_facts(path: Path, draft: Path | None) -> _core.ModelFacts:
 
 
 def forget(path: Path) -> None:
-    """Removes what has been learned about the model at `path`, if that can still be read."""
+    """Removes the usage and the runs of the model at `path`, if that can still be read."""
     with contextlib.suppress(OSError, PowerInferError):
-        file = _path(_core.ModelFacts.read(path, None))
+        facts = _core.ModelFacts.read(path, None)
+        runs.forget(facts)
+        file = _path(facts)
         for own in file.parent.glob(f"{file.stem}.*"):  # With any that a crash left unfinished.
             own.unlink()
 

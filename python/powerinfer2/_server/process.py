@@ -37,12 +37,18 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(application: Application, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Serves until a signal comes. uvicorn then raises that again, so SIGTERM ends the process."""
+def serve(
+    application: Application,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
+    on_stop: Callable[[], None],
+) -> None:
+    """Serves until a signal comes. uvicorn then raises that again, so SIGTERM ends the process
+    right after `on_stop`."""
     # A warning about a request quotes it, and Python would remember each new text for ever.
     warnings.simplefilter("ignore", PowerInferWarning)
     try:
-        _Server(application, on_ready).run([listener])
+        _Server(application, on_ready, on_stop).run([listener])
     finally:
         if not application.worker.wait_until_idle(_GRACE_SECONDS):
             # Closing the model would wait for that thread, and so would Python's own exit.
@@ -50,7 +56,9 @@ def serve(application: Application, listener: socket.socket, on_ready: Callable[
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, application: Application, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, application: Application, on_ready: Callable[[], None], on_stop: Callable[[], None]
+    ) -> None:
         config = uvicorn.Config(
             application,
             http=cast(Any, partial(Connection, application.clients)),
@@ -62,7 +70,7 @@ class _Server(uvicorn.Server):
             h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         )
         super().__init__(config)
-        self._application, self._on_ready = application, on_ready
+        self._application, self._on_ready, self._on_stop = application, on_ready, on_stop
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -87,3 +95,4 @@ class _Server(uvicorn.Server):
         clients.drop_all()
         if tasks := self.server_state.tasks:
             await asyncio.wait(tasks, timeout=_GRACE_SECONDS)
+        self._on_stop()

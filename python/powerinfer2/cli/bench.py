@@ -10,6 +10,7 @@ from .._arguments import spell_size
 from .._planning import request, usage
 from .._planning.host import Host
 from .._planning.limits import checked_limits
+from .._planning.runs import corrected
 from . import flags
 from .screen import notify
 
@@ -55,9 +56,10 @@ def main(arguments: argparse.Namespace) -> None:
         for seed in range(rounds):
             runs.append(_run(model, prompt, tokens, seed))
             ceilings.append(model.runtime.memory)
+        steps = median(last.generated_tokens for _, last in runs)
+        # Closing the model adds this run to those that correct the prediction.
+        predicted = _predict(model, arguments, runs[0][1].prompt_tokens, int(steps))
     _report_resizing(model.plan, ceilings)
-    steps = median(last.generated_tokens for _, last in runs)
-    predicted = _predict(model, arguments, runs[0][1].prompt_tokens, int(steps))
     speeds = {
         phase: {
             "measured": median(getattr(last, f"{phase}_tokens_per_second") for _, last in runs),
@@ -131,6 +133,8 @@ def _predict(
     limits = replace(limits, gpu=plan.gpu, gpu_memory=plan.gpu.memory if plan.gpu else None)
     facts = usage.read_facts(model.path, limits.draft)
     costs = _core.ModelCosts(facts, limits, max(plan.prefill_threads, plan.decode_threads))
-    planner = _core.Planner(costs, Host(model.path, limits).profile(), limits)
+    profile = Host(model.path, limits).profile()
+    device = corrected(facts, profile, uses_gpu=plan.gpu is not None).device
+    planner = _core.Planner(costs, device, limits)
     speeds = planner.predict(plan, prompt, prompt + answer // 2)
     return speeds.prefill, speeds.decode

@@ -48,7 +48,9 @@ def main(arguments: argparse.Namespace) -> None:
     )
     planner = prepared.planner
     if arguments.save_device:
-        write_text(_arguments.path("save_device", arguments.save_device), planner.device.to_json())
+        write_text(
+            _arguments.path("save_device", arguments.save_device), prepared.profile.to_json()
+        )
     plan = planner.plan()
     if arguments.output:
         plan.save(arguments.output)
@@ -104,6 +106,9 @@ def _subject(prepared: request.Prepared, plan: Plan) -> dict[str, str]:
     rows["device"] = device.name
     if device.origin != "measured":
         rows["its figures"] = device.origin
+    if count := prepared.run_count:
+        runs = f"{count} runs" if count > 1 else "run"
+        rows["corrected by"] = f"the speed of this model's last {runs}"
     offer = q8_offer(plan.kv, plan.context, costs.wanted_context)
     shrunk = f" ({costs.wanted_context} do not fit{offer})" * (plan.context < costs.wanted_context)
     rows["context"] = f"{plan.context} tokens{shrunk}"

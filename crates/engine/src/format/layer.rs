@@ -8,7 +8,7 @@ use kernels::padded;
 use serde::{Deserialize, Serialize};
 
 use super::architecture::Architecture;
-use super::attention::Attention;
+use super::attention::{Attention, KvSource};
 use super::bounds::{Checked, check_range};
 use super::ffn::Ffn;
 use super::latent::Latent;
@@ -88,6 +88,11 @@ impl Default for Mixer {
 impl Mixer {
     fn is_plain(&self) -> bool {
         matches!(self, Self::Attention(attention) if is_default(attention))
+    }
+
+    /// Whether one pass can try two tokens at a position: the mixer is attention with its own cache.
+    pub fn can_branch(&self) -> bool {
+        matches!(self, Self::Attention(own) if !matches!(own.source, KvSource::Layer(_)))
     }
 
     /// Whether the mixer remembers a sequence in a state of fixed size, and has no KV cache.

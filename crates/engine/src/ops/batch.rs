@@ -1,7 +1,8 @@
 //! A ragged batch: the next tokens of several sequences, one row for each token.
 //!
 //! Prefill is one member with hundreds of rows, speculation one with a few, and concurrent answers
-//! several with one each. A row's result never depends on the other members.
+//! several with one each. A row's result never depends on the other sequences. A second guess at a
+//! position, an *alternative*, is a member of its own that shares its sequence's frames.
 
 use std::ops::Range;
 
@@ -44,8 +45,10 @@ pub(crate) struct Batch {
     /// A frame that the ring has dropped has a stand-in, which no window reaches.
     ring_frames: Vec<FrameId>,
     segments: Vec<Segment>,
-    /// Whether the batch is one token and guesses after it, some of which may not be committed.
+    /// Whether the batch is one sequence with guesses, some of which may not be committed.
     pub has_guesses: bool,
+    /// How many of the last members are alternatives.
+    alternative_count: usize,
 }
 
 impl Batch {
@@ -59,6 +62,7 @@ impl Batch {
             ring_frames: Vec::with_capacity(frames),
             segments: Vec::with_capacity(MAX_RUNNING_SEQUENCES * (MAX_CHECKPOINTS + 1)),
             has_guesses: false,
+            alternative_count: 0,
         }
     }
 
@@ -68,7 +72,7 @@ impl Batch {
         self.lasting_frames.clear();
         self.ring_frames.clear();
         self.segments.clear();
-        self.has_guesses = false;
+        (self.has_guesses, self.alternative_count) = (false, 0);
     }
 
     /// Adds the `tokens` that `state` has been prepared for. The last `scored_rows` get logits.
@@ -96,6 +100,30 @@ impl Batch {
         }
     }
 
+    /// Adds another `token` for one of the first member's positions, after those for any later one.
+    /// It gets logits, sees the member's earlier rows, and leaves nothing in the state.
+    pub fn push_alternative(&mut self, position: usize, token: u32) {
+        let row = self.tokens.len();
+        self.tokens.push(token);
+        self.members.push(Member {
+            rows: row..row + 1,
+            start: position,
+            scored_rows: 1,
+            first_frame: 0,
+        });
+        self.alternative_count += 1;
+    }
+
+    /// The members that are not alternatives.
+    pub fn sequences(&self) -> &[Member] {
+        &self.members[..self.members.len() - self.alternative_count]
+    }
+
+    /// The members that are alternatives, from the last position to the first.
+    pub fn alternatives(&self) -> &[Member] {
+        &self.members[self.sequences().len()..]
+    }
+
     /// The segments of all the members. A model without a recurrence has none.
     pub fn segments(&self) -> &[Segment] {
         &self.segments
@@ -110,6 +138,7 @@ impl Batch {
         self.tokens.len()
     }
 
+    /// The sequences, and then the alternatives.
     pub fn members(&self) -> &[Member] {
         &self.members
     }

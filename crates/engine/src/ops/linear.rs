@@ -111,6 +111,8 @@ impl Linear {
             Residence::Cpu(matrices) => matrices.sweep(team, pass, interrupt, |wave| {
                 let width = stripe_width(wave.rows().len(), team.threads(), pass.rows);
                 team.share(outputs.stripes_within(wave.rows(), width), |mut stripe, _| {
+                    // A large matrix outlasts the few guessed reads that are in flight.
+                    pass.pipeline.inspect(|pipeline| pipeline.pump());
                     for (top, matrix) in wave.parts(stripe.columns()) {
                         let offset = top - stripe.columns().start;
                         multiply(

@@ -22,8 +22,6 @@ use crate::error::{Error, Interrupt, Result};
 use crate::format::{Extent, ModelFile};
 use crate::waiting::CHECK_PERIOD;
 
-/// How long a waiter polls before it sleeps.
-const POLLING: Duration = Duration::from_millis(1);
 /// The longest sleep, after which a waiter looks whether another thread has freed a page.
 const PATIENCE: Duration = Duration::from_millis(2);
 
@@ -107,7 +105,7 @@ impl ClusterPipeline {
             page_table.traffic.hits += neurons * u64::from(resident);
         }
         page_table.segment.observe(layer, tokens, uses);
-        page_table.is_before_mixer = is_early;
+        page_table.order.is_before_mixer = is_early;
         page_table.begin(clusters, &needs.whole, reads.upcoming.clone());
     }
 
@@ -120,6 +118,7 @@ impl ClusterPipeline {
         let before = |expert| self.entries[clusters.clone()].partition_point(|e| e.expert < expert);
         for expert in experts {
             page_table
+                .order
                 .guesses
                 .extend((before(expert)..before(expert + 1)).map(|i| clusters.start + i));
         }
@@ -197,9 +196,10 @@ impl ClusterPipeline {
     /// checksum has failed, or if nothing came within [`CHECK_PERIOD`] and the caller must try again.
     /// The caller must [`Lease::check`] the cluster before it uses it.
     ///
-    /// The wait counts as `1 / sharers` of the threads standing still.
-    pub fn claim(&self, only: Option<usize>, sharers: usize, may_spin: bool) -> Option<Lease<'_>> {
-        let (page_table, id) = self.wait_for(only, sharers, may_spin)?;
+    /// Up to `sharers` threads wait at once, but no more than there are clusters to come. Each wait
+    /// counts for its share of those.
+    pub fn claim(&self, only: Option<usize>, sharers: usize) -> Option<Lease<'_>> {
+        let (page_table, id) = self.wait_for(only, sharers)?;
         Some(self.lend(page_table, id))
     }
 
@@ -207,8 +207,7 @@ impl ClusterPipeline {
     pub(super) fn wait_for(
         &self,
         only: Option<usize>,
-        sharers: usize,
-        may_spin: bool,
+        mut sharers: usize,
     ) -> Option<(MutexGuard<'_, PageTable>, usize)> {
         let mut waiting_since: Option<Instant> = None;
         loop {
@@ -217,21 +216,21 @@ impl ClusterPipeline {
             if page_table.failure.is_some() {
                 return None;
             }
-            page_table.is_before_mixer &= only.is_some_and(|id| page_table.is_piece(id));
+            page_table.order.is_before_mixer &=
+                only.is_some_and(|id| page_table.order.is_piece(id));
             let available = page_table.available(only);
             let waited = waiting_since.map(|since| since.elapsed()).unwrap_or_default();
             if available.is_some() || waited > CHECK_PERIOD {
                 page_table.traffic.waited += waited / sharers as u32;
                 return Some((page_table, available?));
             }
-            drop(page_table);
-            // Most reads land sooner than a core that slept would be back. Yielding lets whatever
-            // serves them run.
-            if waiting_since.get_or_insert_with(Instant::now).elapsed() < POLLING && may_spin {
-                std::thread::yield_now();
-                continue;
+            if waiting_since.is_none() {
+                let to_come = page_table.order.missing.len() + page_table.order.awaited;
+                (waiting_since, sharers) = (Some(Instant::now()), to_come.clamp(1, sharers));
             }
-            // One waiter sleeps on the reader, and any others on its lock.
+            drop(page_table);
+            // One waiter sleeps on the reader, and any others on its lock. Polling would take a core
+            // from whatever serves the reads, which costs a virtual machine more than waking does.
             let mut reads = lock(&self.reads);
             if lock(&self.page_table).is_starved(only) {
                 self.exchange(&mut reads, PATIENCE);

@@ -1,7 +1,8 @@
 //! Brings weights to the compute threads, from memory or from flash, while they compute.
 //!
 //! A [`WeightStore`] has two pipelines. The [`ClusterPipeline`] reads whole clusters, and the pieces
-//! of the [`Trunk`], into pages. It keeps its books in a `PageTable`, whose memory lies on `Shelves`.
+//! of the [`Trunk`], into pages. It keeps its books in a `PageTable`, whose memory lies on `Shelves`
+//! and whose `ReadOrder` says what to read next.
 //! The [`BundlePipeline`] reads the single neurons that a predictor picks, and keeps its books in
 //! `BundleFetches`. The books do no I/O, and `cache` decides what stays in memory.
 
@@ -15,6 +16,7 @@ mod filling;
 mod jobs;
 mod mask;
 mod page_table;
+mod read_order;
 mod shares;
 mod shelves;
 mod sizes;
@@ -37,7 +39,6 @@ pub use fetches::{MAX_MERGED_BUNDLES, longest_merged_gap};
 pub(crate) use filling::{HasRoom, PipelineParts};
 pub(crate) use jobs::BundleJob;
 pub(crate) use mask::{Mask, members};
-pub use page_table::IDLE_DEPTH;
 pub(crate) use page_table::MIN_STAGING;
 pub(crate) use shares::{DEFAULT_STAGING, MIN_COLD, PageShares};
 pub(crate) use sizes::{HeldSizes, page_bytes};

@@ -5,7 +5,7 @@
 //! to a sequence's state. A miss of a page's size that the hot segment admits keeps its page, and
 //! the victim's page goes to staging instead. A narrower one moves into a buffer of its own size.
 //!
-//! The trunk's pieces have the ids after the clusters'. Only the order of reading tells them apart.
+//! The trunk's pieces count as clusters here. Only the [`ReadOrder`] tells them apart.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -13,18 +13,16 @@ use std::ops::Range;
 
 use platform::Buffer;
 
+use super::read_order::{Occupancy, ReadOrder};
 use super::shares::PageShares;
 use super::shelves::Shelves;
 use super::traffic::Traffic;
-use super::trunk_cursor::{NextPiece, TrunkCursor};
+use super::trunk_cursor::TrunkCursor;
 use crate::cache::HotSegment;
 use crate::error::Error;
 
 /// With fewer staging pages, reads and compute could not overlap.
 pub(crate) const MIN_STAGING: usize = 4;
-
-/// With fewer reads than this in flight, the disk is about to fall idle, and a guess may start.
-pub const IDLE_DEPTH: usize = 3;
 
 /// Where a cluster's bytes are.
 enum ClusterState {
@@ -83,19 +81,9 @@ pub(super) struct PageTable {
     staging: usize,
     /// The size that `staging` grows back to when surrendered pages return.
     preferred_staging: usize,
-    /// Wanted clusters that need a read, in order.
-    missing: VecDeque<usize>,
+    pub order: ReadOrder,
     /// Wanted clusters in memory. Clusters in staging come first, so that their pages recycle.
     ready: VecDeque<usize>,
-    /// Clusters to read while nothing is missing. The range wraps around into the next pass.
-    ahead: Range<usize>,
-    /// Where `ahead` started: the cluster after the running layer's.
-    next_layer_start: usize,
-    trunk: TrunkCursor,
-    /// Whether the wanted clusters were asked for before a mixer, whose pieces must go first.
-    pub is_before_mixer: bool,
-    /// Clusters that the next layer may need, the likeliest first.
-    pub guesses: VecDeque<usize>,
     pub failure: Option<Error>,
     pub traffic: Traffic,
 }
@@ -124,13 +112,8 @@ impl PageTable {
             in_transit: 0,
             staging,
             preferred_staging: staging,
-            missing: VecDeque::with_capacity(clusters),
+            order: ReadOrder::new(clusters, trunk),
             ready: VecDeque::with_capacity(clusters),
-            ahead: 0..0,
-            next_layer_start: 0,
-            trunk,
-            is_before_mixer: false,
-            guesses: VecDeque::with_capacity(clusters),
             failure: None,
             traffic: Traffic::default(),
         };
@@ -209,8 +192,7 @@ impl PageTable {
     /// Starts the layer that has `clusters`. It needs the `wanted` ones, a sorted list, and the
     /// clusters `ahead` are read while none of them is missing.
     pub fn begin(&mut self, clusters: Range<usize>, wanted: &[usize], ahead: Range<usize>) {
-        (self.ahead, self.next_layer_start) = (ahead, clusters.end);
-        self.guesses.clear();
+        self.order.begin(clusters.end, ahead);
         for cluster in clusters {
             if wanted.binary_search(&cluster).is_err() {
                 self.discard_if_staged(cluster);
@@ -218,35 +200,34 @@ impl PageTable {
             }
             self.records[cluster].wanted = true;
             match self.records[cluster].state {
-                ClusterState::Flash => self.missing.push_back(cluster),
+                ClusterState::Flash => self.order.missing.push_back(cluster),
                 ClusterState::Memory(_) => self.mark_ready(cluster),
-                ClusterState::Reading | ClusterState::Lent | ClusterState::Gpu => {}
+                ClusterState::Reading => self.order.awaited += 1,
+                ClusterState::Lent | ClusterState::Gpu => {}
             }
         }
     }
 
     /// Notes that the pass has come to the pieces `ids`, so that reading ahead goes on from there.
     pub fn reach_pieces(&mut self, ids: Range<usize>) {
-        self.trunk.move_to(ids).for_each(|skipped| self.discard_if_staged(skipped));
+        self.order.trunk.move_to(ids).for_each(|skipped| self.discard_if_staged(skipped));
     }
 
     /// Asks for the pieces `ids`, before any clusters.
     pub fn want_pieces(&mut self, ids: Range<usize>) {
         for id in ids.rev() {
             self.records[id].wanted = true;
-            if matches!(self.records[id].state, ClusterState::Flash) {
-                self.missing.push_front(id);
+            match self.records[id].state {
+                ClusterState::Flash => self.order.missing.push_front(id),
+                ClusterState::Reading => self.order.awaited += 1,
+                ClusterState::Memory(_) | ClusterState::Lent | ClusterState::Gpu => {}
             }
         }
     }
 
-    pub fn is_piece(&self, id: usize) -> bool {
-        id >= self.trunk.first_id
-    }
-
     /// Pieces are claimed by their ids, and so need no queue.
     fn mark_ready(&mut self, cluster: usize) {
-        if self.is_piece(cluster) {
+        if self.order.is_piece(cluster) {
             return;
         }
         if self.segment.contains(cluster) {
@@ -257,57 +238,25 @@ impl PageTable {
     }
 
     /// The next read to start, given the number of reads `in_flight`.
-    ///
-    /// Reading ahead always leaves one staging page alone, and so do clusters that are wanted only
-    /// after a mixer. What is missing is read in order, so whatever compute needs next can always get
-    /// a page, and nothing deadlocks.
     pub fn next_read(&mut self, in_flight: usize) -> Option<PendingRead> {
         self.free.last()?;
-        let is_last_page = self.in_transit + 1 >= self.staging;
-        let cluster = match self.missing.front() {
-            Some(&id) if is_last_page && self.is_before_mixer && !self.is_piece(id) => None,
-            Some(_) => self.missing.pop_front(),
-            None if is_last_page => None,
-            None => self.next_ahead(in_flight),
-        }?;
+        let now = Occupancy { in_flight, in_transit: self.in_transit, staging: self.staging };
+        let is_on_flash = |id: usize| matches!(self.records[id].state, ClusterState::Flash);
+        let cluster = self.order.next(now, is_on_flash)?;
         self.records[cluster].state = ClusterState::Reading;
         self.in_transit += 1;
+        self.order.awaited += usize::from(self.records[cluster].wanted);
         Some(PendingRead { cluster, page: self.free.pop()? })
-    }
-
-    /// What to read while nothing is missing: whichever certain piece or cluster a pass comes to
-    /// first, and then guesses. A piece beyond a layer whose clusters are not known yet only fills a
-    /// gap, and leaves half of staging to those clusters.
-    fn next_ahead(&mut self, in_flight: usize) -> Option<usize> {
-        let Self { records, ahead, trunk, guesses, .. } = self;
-        let is_on_flash = |id: usize| matches!(records[id].state, ClusterState::Flash);
-        let clusters = trunk.first_id.max(1);
-        let certain = ahead.clone().find(|&index| is_on_flash(index % clusters));
-        ahead.start = certain.unwrap_or(ahead.end);
-        let known_clusters = ahead.start - self.next_layer_start;
-        let piece = trunk.next(is_on_flash);
-        // This counts on through the end of the pass, into the next one.
-        let clusters_until = |piece: NextPiece| {
-            (piece.clusters_before + clusters - self.next_layer_start) % clusters
-        };
-        let is_piece_first = piece.is_some_and(|piece| clusters_until(piece) <= known_clusters);
-        if !is_piece_first {
-            let guess = || (in_flight < IDLE_DEPTH).then(|| guesses.pop_front()).flatten();
-            let cluster = (ahead.next().map(|index| index % clusters))
-                .or_else(|| std::iter::from_fn(guess).find(|&id| is_on_flash(id)));
-            if cluster.is_some() || self.in_transit >= self.staging / 2 {
-                return cluster;
-            }
-        }
-        piece.inspect(|_| trunk.step()).map(|piece| piece.id)
     }
 
     /// Takes in a finished read. `stale` says that the layer that a cluster was read for has passed.
     pub fn arrive(&mut self, cluster: usize, page: Buffer, error: Option<Error>, stale: bool) {
-        let stale = if self.is_piece(cluster) { !self.trunk.awaits(cluster) } else { stale };
+        let stale =
+            if self.order.is_piece(cluster) { !self.order.trunk.awaits(cluster) } else { stale };
         self.traffic.flash_bytes += page.filled().len() as u64;
         let record = &mut self.records[cluster];
         record.state = ClusterState::Memory(page);
+        self.order.awaited -= usize::from(record.wanted);
         match (error, record.wanted) {
             (None, true) => self.mark_ready(cluster),
             (None, false) if !stale => {}
@@ -337,7 +286,7 @@ impl PageTable {
 
     /// Hands out an available cluster's buffer.
     pub fn lend(&mut self, cluster: usize) -> Buffer {
-        if !self.is_piece(cluster) {
+        if !self.order.is_piece(cluster) {
             let at = self.ready.iter().position(|&ready| ready == cluster);
             self.ready.remove(at.expect("the cluster is wanted"));
         }
@@ -457,11 +406,9 @@ impl PageTable {
 
     /// Forgets the running layer and everything that was staged. Reads in flight go on.
     pub fn abandon(&mut self) {
-        self.missing.clear();
+        self.order.abandon();
         self.ready.clear();
-        self.guesses.clear();
-        self.trunk.abandon();
-        (self.ahead, self.next_layer_start, self.failure) = (0..0, 0, None);
+        self.failure = None;
         for cluster in 0..self.records.len() {
             self.records[cluster].wanted = false;
             self.discard_if_staged(cluster);

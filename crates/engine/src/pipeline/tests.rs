@@ -93,10 +93,10 @@ impl Rig {
         table.segment.observe(layer, tokens, |id| tokens * usize::from(is_used(id)));
         table.begin(clusters.clone(), &wanted, clusters.end..clusters.end + 2);
         if is_early {
-            self.table.is_before_mixer = true;
+            self.table.order.is_before_mixer = true;
             self.read_what_can_be();
             self.run_mixer(layer);
-            self.table.is_before_mixer = false;
+            self.table.order.is_before_mixer = false;
         }
         let mut left = wanted.len();
         while left > 0 {
@@ -197,4 +197,20 @@ proptest! {
         rig.check();
         prop_assert_eq!((rig.surrendered.len(), rig.resident_bytes()), (pages - MIN_STAGING, 0));
     }
+}
+
+#[test]
+fn guesses_wait_for_the_reads_that_the_running_layer_needs() {
+    let mut rig = Rig::new(&[PAGE_UNITS; CLUSTERS + LAYERS * STACK], MOST_PAGES);
+    (0..LAYERS).for_each(|layer| rig.run_mixer(layer));
+    let table = &mut rig.table;
+    table.abandon();
+    table.begin(0..WIDTH, &[1], WIDTH..WIDTH);
+    table.order.guesses.extend([WIDTH + 4, WIDTH + 5]);
+    let mut started = Vec::from_iter(std::iter::from_fn(|| table.next_read(1)));
+    assert_eq!(started[0].cluster, 1);
+    assert_eq!(table.order.guesses.len(), 2);
+    table.arrive(1, started.remove(0).page, None, false);
+    started.extend(std::iter::from_fn(|| table.next_read(1)));
+    assert!(started.iter().any(|read| read.cluster == WIDTH + 4));
 }

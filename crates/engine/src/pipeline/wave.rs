@@ -36,7 +36,7 @@ impl ClusterPipeline {
         let mut ids = self.ids_of(pieces);
         lock(&self.page_table).want_pieces(ids.clone());
         while !ids.is_empty() {
-            if let Some(mut wave) = self.claim_wave(ids.clone(), team.may_spin()) {
+            if let Some(mut wave) = self.claim_wave(ids.clone()) {
                 wave.check(team)?;
                 work(&wave);
                 ids.start += wave.lent.len();
@@ -57,8 +57,8 @@ impl ClusterPipeline {
 
     /// Waits as [`Self::claim`] does for the first of `ids`, and takes those after it that are in
     /// memory. Half of staging is left to reads in flight.
-    fn claim_wave(&self, ids: Range<usize>, may_spin: bool) -> Option<Wave<'_>> {
-        let (mut page_table, first_id) = self.wait_for(Some(ids.start), 1, may_spin)?;
+    fn claim_wave(&self, ids: Range<usize>) -> Option<Wave<'_>> {
+        let (mut page_table, first_id) = self.wait_for(Some(ids.start), 1)?;
         let (mut lent, mut staged) = (lock(&self.wave), 0);
         for id in ids {
             let is_resident = page_table.holds(id);

@@ -93,6 +93,15 @@ impl Resizer {
         self.apply(self.budget_for(automatic(bytes), true)?, scheduler, interrupt)
     }
 
+    /// Whether the speed that was predicted for the first budget holds for `budget` too.
+    fn is_near_first(&self, budget: &Budget) -> bool {
+        let first = &self.first;
+        match first.staging_pages {
+            0 => budget.staging_pages == 0,
+            _ => budget.ceiling.abs_diff(first.ceiling) <= first.ceiling / 20,
+        }
+    }
+
     fn budget_for(&self, ceiling: Ceiling, streams: bool) -> Result<Budget> {
         Budget::resized(&self.first, &self.needs, &self.readers.schedule, ceiling, streams)
     }
@@ -105,7 +114,7 @@ impl Resizer {
         scheduler: &mut Scheduler,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
-        let Scheduler { transformer, queue, plan, shortcuts, file, .. } = scheduler;
+        let Scheduler { transformer, queue, plan, shortcuts, file, is_as_planned, .. } = scheduler;
         transformer.recover(interrupt)?;
         let Transformer { store, pool, embedding_reader, scratch, batch, .. } = transformer;
         let (Self { needs, readers, .. }, old) = (self, self.budget());
@@ -139,6 +148,7 @@ impl Resizer {
         shortcuts.favours_residents = self.favours_residents && budget.staging_pages > 0;
         plan.resize(budget.chunk, !shortcuts.is_exact());
         *lock(&self.current) = budget.clone();
+        *is_as_planned = self.is_near_first(&budget);
         self.gauge.limit_bytes.store(usize::MAX, Relaxed);
         platform::trim_heap();
 

@@ -5,17 +5,18 @@ use std::time::{Duration, Instant};
 
 use super::admission::Queue;
 use super::checkpoints;
+use super::pace::PaceMeter;
 use super::pass_plan::{PassPart, PassPlan};
 use super::sequence::{Drawing, Goal, Sequence};
 use crate::blocks::LogitSink;
 use crate::error::{Error, Interrupt, Result};
 use crate::format::ModelFile;
-use crate::limits::{MAX_DECODE_ROWS, MAX_RUNNING_SEQUENCES};
+use crate::limits::MAX_RUNNING_SEQUENCES;
 use crate::ops::Shortcuts;
 use crate::pipeline::Traffic;
 use crate::reuse::PromptCache;
 use crate::sampling::Sampler;
-use crate::speculation::{GuessLimits, Outcome, Speculator};
+use crate::speculation::{GuessLimits, Guesses, Outcome, Speculator};
 use crate::state::State;
 use crate::text::Tokenizer;
 use crate::threads::Threads;
@@ -37,19 +38,9 @@ pub(crate) struct Scheduler {
     pub plan: PassPlan,
     /// The number of passes so far.
     pub passes: u64,
-}
-
-/// A lone answer's last token and the guesses after it, which one pass checks together.
-#[derive(Clone, Copy)]
-struct Guesses {
-    tokens: [u32; MAX_DECODE_ROWS],
-    count: usize,
-}
-
-impl Guesses {
-    fn rows(&self) -> &[u32] {
-        &self.tokens[..=self.count]
-    }
+    pub pace: PaceMeter,
+    /// False while a resize has the memory far from what the model was loaded with.
+    pub is_as_planned: bool,
 }
 
 impl Scheduler {
@@ -76,10 +67,13 @@ impl Scheduler {
             let tokens = &self.queue.running[0].tokens;
             speculator.learn(Outcome {
                 drawn: &tokens[tokens.len() - accepted - 1..],
-                checked: guesses.count,
+                checked: guesses.rows() - 1,
                 pass_time: pass_began.elapsed(),
                 step_time: began.elapsed(),
             });
+        }
+        if accepted.is_some() && guesses.is_none_or(|guesses| guesses.count() == 0) {
+            self.note_pace(pass_began.elapsed(), traffic_before);
         }
         self.publish(began.elapsed(), traffic_before, guesses, accepted.unwrap_or(0));
         match outcome {
@@ -134,22 +128,27 @@ impl Scheduler {
             return Ok(None);
         };
         let [sequence] = &mut queue.running[..] else { return Ok(None) };
-        if !sequence.is_decoding() || sequence.pending().len() != 1 {
+        // An alternative that was right is not in the state, and goes through the model again.
+        let most_pending = plan.most_decode_rows().min(1 + usize::from(speculator.branches));
+        if !sequence.is_decoding() || sequence.pending().len() > most_pending {
             return Ok(None);
         }
         let reply_start = checkpoints::reply_start(sequence);
-        let Sequence { goal: Goal::Answer(answer), tokens, limit, .. } = sequence else {
+        let Sequence { goal: Goal::Answer(answer), tokens, limit, state, .. } = sequence else {
             return Ok(None);
         };
         let known = tokens.len();
-        let most = (*limit - known).min(plan.most_decode_rows()) - 1;
-        let limits = GuessLimits { most, reply_start };
+        let limits = GuessLimits {
+            computed: state.length(),
+            longest: *limit - known - 1,
+            most_rows: plan.most_decode_rows(),
+            reply_start,
+        };
         let guessed = speculator.guess(tokens, limits, &answer.draw, threads, sampler, interrupt);
-        let mut guesses = Guesses { tokens: [0; MAX_DECODE_ROWS], count: tokens.len() - known };
-        guesses.tokens[..=guesses.count].copy_from_slice(&tokens[known - 1..]);
         tokens.truncate(known);
-        plan.parts[0].rows += guesses.count;
-        guessed.map(|()| Some(guesses))
+        let guesses = guessed?;
+        plan.parts[0].rows = guesses.chain().len();
+        Ok(Some(guesses))
     }
 
     /// Frees the cells that the planned pass needs. If idle conversations and checkpoints have too
@@ -180,16 +179,19 @@ impl Scheduler {
         let Self { transformer, threads, queue: Queue { running, waiting, .. }, plan, .. } = self;
         self.passes += 1;
         transformer.batch.clear();
-        transformer.batch.has_guesses = guesses.is_some_and(|guesses| guesses.count > 0);
+        transformer.batch.has_guesses = guesses.is_some_and(|guesses| guesses.count() > 0);
         let mut outboxes = [const { None }; MAX_RUNNING_SEQUENCES];
         for (part, outbox) in plan.parts.iter().zip(&mut outboxes) {
             let sequence = &mut running[part.sequence];
             let (start, first_scored) = (sequence.state.length(), sequence.next_scored());
             let known = sequence.tokens.get(start..start + part.rows).unwrap_or_default();
-            let rows = guesses.as_ref().map_or(known, Guesses::rows);
+            let rows = guesses.as_ref().map_or(known, Guesses::chain);
             transformer.prepare(&mut sequence.state, rows, interrupt)?;
             let scored_rows = (start + rows.len()).saturating_sub(first_scored);
             transformer.batch.push(&sequence.state, rows, scored_rows);
+            for alternative in guesses.iter().flat_map(Guesses::alternatives) {
+                transformer.batch.push_alternative(alternative.position, alternative.token);
+            }
             (sequence.last_pass, *outbox) =
                 (self.passes, Some(Arc::clone(&sequence.origin.outbox)));
         }
@@ -202,19 +204,19 @@ impl Scheduler {
         let vocabulary = self.tokenizer.vocabulary();
         let drawing =
             &mut Drawing { sampler: &mut self.sampler, vocabulary, not_finite: &not_finite };
-        let mut accepted = 0;
+        let mut draws = 0usize;
         let mut sink = |member: usize, position: usize, logits: &[f32]| {
-            let sequence = &mut running[plan.parts[member].sequence];
+            let part = plan.parts[if guesses.is_some() { 0 } else { member }];
+            let sequence = &mut running[part.sequence];
             if sequence.has_ended || position != sequence.next_scored() {
                 return;
             }
             // A guess's logits count only if the token that was just drawn is that guess.
-            let row = position - sequence.state.length();
-            if let Some(guesses) = guesses.filter(|_| row > 0) {
-                if guesses.tokens[row] != sequence.tokens[position] {
+            if let Some(guesses) = &guesses {
+                if guesses.token(member, position) != sequence.tokens[position] {
                     return;
                 }
-                accepted += 1;
+                draws += 1;
             }
             let is_first_token = sequence.awaits_first_token();
             sequence.advance(logits, drawing);
@@ -234,16 +236,17 @@ impl Scheduler {
             outcome => outcome?,
         }
 
-        if transformer.batch.has_guesses {
-            transformer.drop_guesses(threads, accepted + 1);
+        let right_rows = guesses.map(|guesses| guesses.right_rows(&running[0].tokens));
+        if let Some(rows) = right_rows.filter(|_| transformer.batch.has_guesses) {
+            transformer.drop_guesses(threads, rows);
         }
         for part in &plan.parts {
             let sequence = &mut running[part.sequence];
-            let valid_rows = if guesses.is_some() { accepted + 1 } else { part.rows };
+            let valid_rows = right_rows.unwrap_or(part.rows);
             sequence.state.commit(valid_rows, shortcuts.is_exact(), &mut transformer.pool);
             sequence.is_suspect = false;
         }
-        Ok(Some(accepted))
+        Ok(Some(draws.saturating_sub(1)))
     }
 
     /// Deals with a pass that failed. A damaged expert must fail only the jobs that need it, so if
@@ -255,6 +258,19 @@ impl Scheduler {
             first.outbox.fail_pass(error);
         } else {
             parts.iter().for_each(|part| running[part.sequence].is_suspect = true);
+        }
+    }
+
+    /// Adds a pass without guesses to the pace, if it is the kind that a plan predicts.
+    fn note_pace(&self, time: Duration, before: Traffic) {
+        if let [PassPart { sequence, rows: 1, is_prefill: false }] = self.plan.parts[..]
+            && self.is_as_planned
+            && !self.shortcuts.favours_residents
+            && self.transformer.trace.is_none()
+            && !self.queue.running[sequence].is_score()
+        {
+            let waited = self.transformer.traffic().waited - before.waited;
+            self.pace.add_step(self.queue.running[sequence].state.length(), time, waited);
         }
     }
 
@@ -272,7 +288,7 @@ impl Scheduler {
             let stats = &mut origin.outbox.results().stats[origin.request];
             stats.add_traffic(before, after, rows as f64 / self.plan.rows() as f64);
             *if part.is_prefill { &mut stats.prefill_time } else { &mut stats.decode_time } += time;
-            stats.guessed_tokens += guesses.map_or(0, |guesses| guesses.count);
+            stats.guessed_tokens += guesses.map_or(0, |guesses| guesses.count());
             stats.accepted_tokens += accepted;
         }
         parts.iter().for_each(|part| origin_of(part).outbox.publish());

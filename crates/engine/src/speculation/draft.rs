@@ -3,7 +3,7 @@
 use crate::error::{Error, Interrupt, Result};
 use crate::format::Header;
 use crate::ops::Shortcuts;
-use crate::sampling::{Draw, Sampler};
+use crate::sampling::{Draw, Finish, Sampler};
 use crate::state::State;
 use crate::threads::Threads;
 use crate::transformer::Transformer;
@@ -41,9 +41,7 @@ pub(super) struct Marks {
 }
 
 pub(super) struct DraftGuess {
-    pub token: u32,
-    /// The draft's probability of the token.
-    pub confidence: f32,
+    pub finish: Finish,
     /// How many tokens the draft had to compute for it.
     pub computed: usize,
 }
@@ -71,8 +69,8 @@ impl Draft {
         if tokens.len() > self.context || new.iter().any(|&id| id as usize >= vocabulary) {
             return Ok(None);
         }
-        let mut token = None;
-        let sink = &mut |_, _, logits: &[f32]| token = sampler.sample(logits, tokens, draw);
+        let mut finish = None;
+        let sink = &mut |_, _, logits: &[f32]| finish = sampler.run(logits, tokens, draw, |_| {});
         let fork_at = Some(reply_start).filter(|_| !transformer.pool.shape.rewinds_freely());
         while state.length() < tokens.len() {
             let start = state.length();
@@ -86,10 +84,7 @@ impl Draft {
                 (usize::from(start + rows.len() == tokens.len()), Shortcuts::default());
             transformer.extend(threads, state, rows, scored_rows, exact, sink, interrupt)?;
         }
-        Ok(token.map(|token| {
-            let confidence = sampler.confidence(token, &draw.sampling);
-            DraftGuess { token, confidence, computed: new.len() }
-        }))
+        Ok(finish.map(|finish| DraftGuess { finish, computed: new.len() }))
     }
 
     /// Leaves the state with as many of the first `tokens` as it or its fork can give.

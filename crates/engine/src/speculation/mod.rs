@@ -5,10 +5,14 @@
 //! many to make can change an answer.
 
 mod draft;
+mod guesses;
 mod lookup;
 mod policy;
 mod speculator;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::draft::Draft;
 pub use self::draft::checked_draft;
+pub(crate) use self::guesses::Guesses;
 pub(crate) use self::speculator::{GuessLimits, Outcome, Speculator};

@@ -4,6 +4,7 @@
 //! all before it are right, exceeds what it adds to the step. Old evidence fades towards hopeful
 //! priors, so what was given up is tried again now and then.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::lookup::LONGEST;
@@ -11,14 +12,21 @@ use super::lookup::LONGEST;
 /// What is left of the evidence after each step.
 const MEMORY: f64 = 1.0 - 1.0 / 128.0;
 /// The chance of each kind before any evidence, which counts for as much as `PRIOR_TRIALS`.
-const PRIORS: [f64; KINDS] = [0.1, 0.25, 0.4, 0.55, 0.65, 0.8, 0.3, 0.5, 0.7, 0.9, 0.7];
+#[rustfmt::skip]
+const PRIORS: [f64; KINDS] = [
+    0.1, 0.25, 0.4, 0.55, 0.65, 0.8, // Lookup, by the length of its match.
+    0.3, 0.45, 0.6, 0.8, 0.9, // A draft's winner, by its margin.
+    0.3, 0.2, 0.15, 0.1, 0.0, // Its runner-up, by the same.
+    0.7, // Any draft's winner.
+];
 const PRIOR_TRIALS: f64 = 3.0;
 /// What a guess adds to a pass before any evidence, as a share of the pass.
 const PRIOR_SLOPE: f64 = 0.15;
 const PRIOR_SLOPE_WEIGHT: f64 = 0.5;
-/// The probabilities that part a draft's guesses into kinds.
-const CONFIDENCES: [f32; 3] = [0.15, 0.45, 0.8];
-const KINDS: usize = LONGEST + CONFIDENCES.len() + 2;
+/// The margins, in nats, that part a draft's guesses into kinds.
+const MARGINS: [f32; 4] = [0.5, 1.0, 2.0, 4.0];
+const DRAFT_KINDS: Range<usize> = LONGEST..LONGEST + MARGINS.len() + 1;
+const KINDS: usize = DRAFT_KINDS.end + MARGINS.len() + 2;
 
 /// Guesses that are about as often right as each other.
 #[derive(Clone, Copy)]
@@ -32,8 +40,12 @@ impl GuessKind {
         Self(matched - 1)
     }
 
-    pub fn draft(confidence: f32) -> Self {
-        Self(LONGEST + CONFIDENCES.partition_point(|&bound| bound <= confidence))
+    pub fn draft(margin: f32) -> Self {
+        Self(DRAFT_KINDS.start + MARGINS.partition_point(|&bound| bound <= margin))
+    }
+
+    pub fn runner_up(margin: f32) -> Self {
+        Self(Self::draft(margin).0 + DRAFT_KINDS.len())
     }
 }
 
@@ -69,7 +81,7 @@ impl Mean {
 
 /// What one step did, and how long it took.
 pub(super) struct StepTiming {
-    /// The guesses in its pass.
+    /// The rows of its pass beyond the first.
     pub checked: usize,
     /// The tokens that it gave.
     pub drawn: usize,
@@ -119,7 +131,7 @@ impl SpeculationPolicy {
 
     pub fn count(&mut self, kind: GuessKind, right: bool) {
         self.right[kind.0].add(right.into(), 1.0);
-        if kind.0 >= LONGEST {
+        if DRAFT_KINDS.contains(&kind.0) {
             self.right[GuessKind::ANY_DRAFT.0].add(right.into(), 1.0);
         }
     }

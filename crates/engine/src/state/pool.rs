@@ -317,11 +317,17 @@ pub(crate) struct CarriedTile<'a> {
 impl<'a> CarriedTile<'a> {
     /// The tile to update, which starts as a copy of the earlier one, or as zeros.
     pub fn open(self) -> &'a mut [f32] {
-        match self.source {
-            Some(source) => self.target.copy_from_slice(source),
-            None => self.target.fill(0),
+        let (earlier, tile) = self.open_uncopied();
+        earlier.inspect(|earlier| tile.copy_from_slice(earlier));
+        tile
+    }
+
+    /// The earlier tile, and the one to fill from it. Without an earlier one, that has zeros.
+    pub fn open_uncopied(self) -> (Option<&'a [f32]>, &'a mut [f32]) {
+        if self.source.is_none() {
+            self.target.fill(0);
         }
-        bytemuck::cast_slice_mut(self.target)
+        (self.source.map(bytemuck::cast_slice), bytemuck::cast_slice_mut(self.target))
     }
 }
 

@@ -13,4 +13,4 @@ pub use mass::Mass;
 pub use workload::{Foresight, Side, Workload};
 
 pub use self::state_work::{StateCost, StateWork};
-pub use crate::pipeline::{IDLE_DEPTH, MAX_MERGED_BUNDLES, longest_merged_gap};
+pub use crate::pipeline::{MAX_MERGED_BUNDLES, longest_merged_gap};

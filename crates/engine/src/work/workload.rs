@@ -188,6 +188,19 @@ impl Workload {
         self.fired.add_bytes(down, fired * (bundle_bytes - gate_bytes) as f64);
     }
 
+    /// The bytes of weights and state that a decode step at `position` goes through.
+    pub fn step_bytes(&self, position: usize) -> f64 {
+        let matrices = [self.projections, self.head, self.narrow, self.widen, self.dense];
+        let matrix_bytes: f64 = matrices.iter().map(|mass| mass.bytes).sum();
+        matrix_bytes + self.row_bytes() + self.state.at(position).bytes
+    }
+
+    /// The int8 multiply-adds for each token of a long prompt, which skips the last layer's FFN.
+    pub fn prefill_products(&self) -> f64 {
+        let ffn = self.dense.weights + self.all_gates.weights + self.fired.weights;
+        self.projections.weights + ffn * (1.0 - 1.0 / self.layers as f64)
+    }
+
     /// The bytes of the rows of bundles that decode computes.
     pub fn row_bytes(&self) -> f64 {
         self.picked_gates.bytes + self.fired.bytes

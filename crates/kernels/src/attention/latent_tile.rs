@@ -182,7 +182,7 @@ impl TileLayout for LatentTile {
         queries: &[f32],
         scores: &mut [[f32; TILE_POSITIONS]],
     ) {
-        with_group_size!(E, scores.len(), R => {
+        with_group_size!(I, E, scores.len(), R => {
             if const { R * 4 <= I::ACCUMULATORS } {
                 self.score_by::<I, E, R, 4>(isa, tile, positions, queries, scores);
             } else {

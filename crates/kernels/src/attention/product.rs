@@ -29,7 +29,7 @@ impl<E: Element> Product<'_, E> {
     pub fn run<I: Isa>(&mut self, isa: I, count: usize) {
         isa.enabled(
             #[inline(always)]
-            || with_group_size!(E, count, R => self.cover::<I, R>(isa)),
+            || with_group_size!(I, E, count, R => self.cover::<I, R>(isa)),
         );
     }
 

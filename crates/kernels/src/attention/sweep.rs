@@ -158,7 +158,7 @@ pub(crate) fn attend<'a, I: Isa, E: Element>(
         let begun = visible.partition_point(|n| n.saturating_sub(window) < start + TILE_POSITIONS);
         let mut first = finished;
         while first < begun {
-            let end = first + group_size::<E>(begun - first);
+            let end = first + group_size::<I, E>(begun - first);
             let group = Group {
                 layout,
                 tile: current,

@@ -19,6 +19,9 @@ pub(crate) struct Panel<'a> {
     pub ahead: isize,
 }
 
+/// The most panels that GEMV reads side by side. The x86 kernels are written out for one and two.
+pub(crate) const MAX_STREAMS: usize = 2;
+
 /// The rows of an axpy whose factors share a scale. Sums of narrow weights then fit 16-bit lanes.
 pub(crate) const GROUP: usize = 16;
 
@@ -46,14 +49,26 @@ pub(crate) type SpanSums = [[f32; BLOCK]; LANES];
 pub(crate) trait Isa: Lanes {
     /// How many vectors a loop can accumulate in without spilling registers.
     const ACCUMULATORS: usize;
+    /// How many places in memory GEMV reads side by side, up to [`MAX_STREAMS`]. An x86 core keeps
+    /// more cache misses in flight for two streams than for one, whatever is prefetched.
+    const STREAMS: usize = 1;
 
     fn name(self) -> &'static str;
     /// Runs `body` with the set's features on. Only code inlined into it gains from them.
     fn enabled<R>(self, body: impl FnOnce() -> R) -> R;
 
+    /// Does `rounds` of bare int8 multiply-adds, and returns their number. 0 without SIMD.
+    fn bare_products(self, rounds: usize) -> usize;
+
     fn quantize(self, values: &[f32; BLOCK]) -> Activation;
-    fn gemv<F: Format, const N: usize>(self, format: F, panel: Panel, input: &[Operand<N>])
-    -> Sums;
+    /// `panels` are up to [`Self::STREAMS`] of one length. Each has an entry in `sums`, which is zero.
+    fn gemv<F: Format, const N: usize>(
+        self,
+        format: F,
+        panels: &[Panel],
+        input: &[Operand<N>],
+        sums: &mut [Sums],
+    );
     /// `sums` has one entry for each input, and must be zero. Each input must be as long as the
     /// panel, because it is read unchecked: every caller goes through `dispatch.rs`, which checks.
     fn gemm<F: Format, const N: usize>(

@@ -16,9 +16,13 @@ mod avx512;
 mod interface;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod peak;
 mod scalar;
+#[cfg(target_arch = "x86_64")]
+mod streams;
 
-pub(crate) use interface::{GROUP, Isa, Panel, SpanSums, Sums, Terms};
+pub(crate) use interface::{GROUP, Isa, MAX_STREAMS, Panel, SpanSums, Sums, Terms};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::{Dotprod, I8mm, Neon, to_f16};
 pub(crate) use scalar::Scalar;

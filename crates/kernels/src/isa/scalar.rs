@@ -63,6 +63,10 @@ impl Lanes for Scalar {
 impl Isa for Scalar {
     const ACCUMULATORS: usize = 4;
 
+    fn bare_products(self, _: usize) -> usize {
+        0
+    }
+
     fn name(self) -> &'static str {
         "scalar"
     }
@@ -85,10 +89,11 @@ impl Isa for Scalar {
     fn gemv<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel,
+        panels: &[Panel],
         input: &[Operand<N>],
-    ) -> Sums {
-        let mut sums = Sums::default();
+        sums: &mut [Sums],
+    ) {
+        let (panel, sums) = (panels[0], &mut sums[0]);
         for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
             for (block, input) in blocks.iter().zip(&input[first..]) {
                 let scales = F::scales(self, units, block);
@@ -99,7 +104,6 @@ impl Isa for Scalar {
                 }
             }
         }
-        sums
     }
 
     fn gemm<F: Format, const N: usize>(
@@ -110,7 +114,7 @@ impl Isa for Scalar {
         sums: &mut [Sums],
     ) {
         for (input, sums) in inputs.iter().zip(sums) {
-            *sums = self.gemv(format, panel, input);
+            self.gemv(format, &[panel], input, std::slice::from_mut(sums));
         }
     }
 

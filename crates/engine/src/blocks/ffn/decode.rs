@@ -50,7 +50,6 @@ pub(super) fn compute_partials(
         clusters,
         bundles,
         threads: team.threads(),
-        may_spin: team.may_spin(),
     };
     // Only the leader can see an interrupt, so workers that wait long for the disk come back here.
     loop {
@@ -97,7 +96,6 @@ struct Decode<'a> {
     /// How many whole clusters no worker has set out to claim yet.
     unclaimed: AtomicUsize,
     threads: usize,
-    may_spin: bool,
 }
 
 impl<'a> Decode<'a> {
@@ -114,7 +112,7 @@ impl<'a> Decode<'a> {
                 self.advance(bundles, job, worker);
                 waiting_since = None;
             } else if !self.bundles.is_some_and(BundlePipeline::is_blocking) && take_turn() {
-                let lease = self.clusters.claim(None, self.threads, self.may_spin);
+                let lease = self.clusters.claim(None, self.threads);
                 let Some(lease) = lease.filter(Lease::check) else {
                     self.unclaimed.fetch_add(1, Relaxed);
                     return false;

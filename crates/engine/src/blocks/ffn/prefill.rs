@@ -39,7 +39,7 @@ impl Prefill<'_> {
         let FfnScratch { needed, routes, activations, interleaved, .. } = scratch;
         let mut remaining = &needed.whole[..];
         while let Some(&first) = remaining.first() {
-            let wave = claim_wave(pipeline, remaining, self.team.may_spin());
+            let wave = claim_wave(pipeline, remaining);
             let size = wave.iter().flatten().count();
             // A cluster that fails its check becomes the pipeline's failure.
             if !wave.iter().flatten().all(Lease::is_checked) {
@@ -182,17 +182,13 @@ impl Prefill<'_> {
 
 /// Waits a while for the first of the clusters `ids`, and takes as many more of its kind as have
 /// arrived. The wave is empty if the first has not come.
-fn claim_wave<'a>(
-    pipeline: &'a ClusterPipeline,
-    ids: &[usize],
-    may_spin: bool,
-) -> [Option<Lease<'a>>; WAVE] {
+fn claim_wave<'a>(pipeline: &'a ClusterPipeline, ids: &[usize]) -> [Option<Lease<'a>>; WAVE] {
     let is_dense = |id| pipeline.entry(id).first_bundle.is_none();
     let alike = ids.iter().take(WAVE).take_while(|&&id| is_dense(id) == is_dense(ids[0]));
     let mut wave = [const { None }; WAVE];
     for (slot, &id) in alike.enumerate() {
         wave[slot] = match slot {
-            0 => pipeline.claim(Some(id), 1, may_spin),
+            0 => pipeline.claim(Some(id), 1),
             _ => pipeline.claim_beside(id, &wave),
         };
         if wave[slot].is_none() {

@@ -1,6 +1,7 @@
 //! An MoE layer's router: scoring the experts for a token, and ranking them.
 
-use kernels::f16;
+use kernels::{Grid, LANES, Stripe, f16};
+use platform::Team;
 
 use crate::format::{self, ExpertScore, Mixing, rank_experts, sigmoid};
 use crate::ops::{FixedSegment, Norm, Pass, Values, add_weighted};
@@ -10,7 +11,7 @@ pub(super) struct Router {
     weights: Values<f16>,
     pub is_early: bool,
     mixing: Mixing,
-    pub norm: Option<Norm>,
+    norm: Option<Norm>,
     biases: Values<f32>,
     choice_biases: Values<f32>,
     scales: Values<f32>,
@@ -29,12 +30,42 @@ impl Router {
         }
     }
 
-    /// Fills the first of `scores` with the logit of each routed expert.
-    pub fn score(&self, pass: Pass, input: &[f32], scores: &mut [f32]) {
-        for (score, weights) in scores.iter_mut().zip(self.weights.chunks_exact(input.len())) {
-            *score = pass.kernels.dot_f16(weights, input);
+    /// Fills the start of each of the pass's rows of `scores` with the logits of the routed experts.
+    /// `ffn_norm` is the norm of the router's FFN.
+    ///
+    /// A task is a few experts, whose weights stay in the L2 cache while all the rows pass. A router
+    /// that is too small for that is shared out by rows.
+    pub fn score(
+        &self,
+        team: &Team,
+        pass: Pass,
+        ffn_norm: &Norm,
+        residual: &Grid<f32>,
+        scores: &mut Grid<f32>,
+    ) {
+        let width = residual.width();
+        let experts = self.weights.len() / width;
+        let task = |mut part: Stripe<f32>, worker| {
+            let normalized = &mut pass.worker(worker).floats[..width];
+            let first = part.columns().start;
+            for row in part.rows().take_while(|&row| row < pass.rows) {
+                let mut input = residual.row(row);
+                if !self.is_early {
+                    self.norm.as_ref().unwrap_or(ffn_norm).apply(pass, input, normalized);
+                    input = normalized;
+                }
+                let (scores, weights) = (part.row(row), &self.weights[first * width..]);
+                for (score, weights) in scores.iter_mut().zip(weights.chunks_exact(width)) {
+                    *score = pass.kernels.dot_f16(weights, input);
+                }
+                add_weighted(scores, 1.0, self.biases.get(first..).unwrap_or_default());
+            }
+        };
+        if experts < LANES * team.threads().max(4) && pass.rows >= team.threads() {
+            team.share(scores.bands(pass.rows, 1), task);
+        } else {
+            team.share(scores.stripes(experts, LANES), task);
         }
-        add_weighted(scores, 1.0, &self.biases);
     }
 
     /// Fills `ranked` with every expert and the score that it is chosen by, the best first.

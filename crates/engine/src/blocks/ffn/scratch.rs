@@ -78,10 +78,9 @@ impl FfnSizes {
 }
 
 pub(crate) struct FfnScratch {
-    /// For each row, the router's score of each expert.
+    /// For each row, the router's score of each expert. Once the rows are routed, it has the next
+    /// layer's scores for this layer's input.
     pub(super) expert_scores: Grid<f32>,
-    /// The next layer's scores, if it had this layer's input.
-    pub(super) guessed_scores: Vec<f32>,
     /// For each of the next layer's experts, how highly all the rows ranked it by those scores.
     pub(super) guess_votes: Vec<f32>,
     /// The share of each expert that is in memory.
@@ -150,7 +149,6 @@ impl FfnScratch {
         };
         Self {
             expert_scores: memory.grid(rows, experts),
-            guessed_scores: memory.vec(experts),
             guess_votes: memory.vec(experts),
             residence: memory.vec(experts),
             routes: Routes::new(experts, rows, memory),

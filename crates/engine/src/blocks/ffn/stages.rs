@@ -21,9 +21,7 @@ pub(crate) fn route_early(
     scratch: &mut FfnScratch,
 ) {
     let Some(router) = ffn.router.as_ref().filter(|router| router.is_early) else { return };
-    team.share(scratch.expert_scores.rows_mut(0..pass.rows).enumerate(), |(row, scores), _| {
-        router.score(pass, stream.residual.row(row), scores);
-    });
+    router.score(team, pass, &ffn.norm, &stream.residual, &mut scratch.expert_scores);
     route(ffn, pass, scratch);
 }
 
@@ -40,22 +38,12 @@ pub(crate) fn read_input(
     let rows = scratch.expert_scores.rows_mut(0..pass.rows).enumerate();
     ffn.norm.fill_input(team, pass, stream, rows, &ffn.column_scales, |row, scores, normalized| {
         pass.observe(Site::FfnInput, row, 0, normalized);
-        if let Some(router) = late_router.filter(|router| router.norm.is_none()) {
-            router.score(pass, normalized, scores);
-        }
         if let Some(shared) = ffn.shared.as_ref().filter(|shared| !shared.gate.is_empty()) {
             scores[ffn.routed()] = pass.kernels.dot_f16(&shared.gate, normalized);
         }
     });
-    if let Some(router) = late_router
-        && let Some(norm) = &router.norm
-    {
-        let rows = scratch.expert_scores.rows_mut(0..pass.rows).enumerate();
-        team.share(rows, |(row, scores), worker| {
-            let normalized = &mut pass.worker(worker).floats[..stream.residual.width()];
-            norm.apply(pass, stream.residual.row(row), normalized);
-            router.score(pass, normalized, scores);
-        });
+    if let Some(router) = late_router {
+        router.score(team, pass, &ffn.norm, &stream.residual, &mut scratch.expert_scores);
     }
     if ffn.router.is_none() || late_router.is_some() {
         route(ffn, pass, scratch);
@@ -76,7 +64,7 @@ pub(crate) fn read_input(
         && !pass.predicts()
         && let Some(pipeline) = pass.pipeline.filter(|pipeline| pipeline.streams())
     {
-        guess_experts(next, pass, &stream.residual, scratch, pipeline);
+        guess_experts(next, team, pass, &stream.residual, scratch, pipeline);
     }
     if !matches!(pass.shortcuts.predictors, Predictors::Unused) {
         predictor::begin(ffn, team, pass, stream, &scratch.routes, &mut scratch.prediction)?;
@@ -177,26 +165,23 @@ fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch) {
 }
 
 /// Has the `next` layer's router choose from this layer's `residual`, which differs little from
-/// what it will get. The pipeline reads those experts if the disk falls idle.
+/// what it will get. The pipeline reads those experts once this layer's own reads have landed.
 fn guess_experts(
     next: &Ffn,
+    team: &Team,
     pass: Pass,
     residual: &Grid<f32>,
-    FfnScratch { guessed_scores, guess_votes, routes, .. }: &mut FfnScratch,
+    FfnScratch { expert_scores, guess_votes, routes, .. }: &mut FfnScratch,
     pipeline: &ClusterPipeline,
 ) {
     let Some(router) = &next.router else { return };
-    let (experts, top_k) = (next.routed(), pass.shape.active_experts);
-    let (scores, votes) = (&mut guessed_scores[..experts], &mut guess_votes[..experts]);
+    // The last eighth of the top-k is left out. It nearly ties with the experts that miss the cut.
+    let (experts, top_k) =
+        (next.routed(), pass.shape.active_experts - pass.shape.active_experts / 8);
+    router.score(team, pass, &next.norm, residual, expert_scores);
+    let votes = &mut guess_votes[..experts];
     votes.fill(0.0);
-    for row in (0..pass.rows).map(|row| residual.row(row)) {
-        if router.is_early {
-            router.score(pass, row, scores);
-        } else {
-            let normalized = &mut pass.worker(0).floats[..row.len()];
-            router.norm.as_ref().unwrap_or(&next.norm).apply(pass, row, normalized);
-            router.score(pass, normalized, scores);
-        }
+    for scores in (0..pass.rows).map(|row| &expert_scores.row(row)[..experts]) {
         for (rank, expert) in routes.likeliest(router, scores, top_k).enumerate() {
             votes[expert] += (top_k - rank) as f32;
         }

@@ -9,7 +9,7 @@ use super::scratch::MixerScratch;
 use super::sweeps::{Sweep, rows_by_frame, sweeps};
 use crate::blocks::Assembly;
 use crate::format::{self, Heads, KvSource};
-use crate::ops::{Batch, Pass, Rope, Values};
+use crate::ops::{Batch, Member, Pass, Rope, Values};
 use crate::state::{FRAME_POSITIONS, StatePool, Tiles};
 
 /// A projected row has the queries, the keys, the values and the gates, each padded.
@@ -60,21 +60,34 @@ impl Attention {
         team: &Team,
         pass: Pass,
         batch: &Batch,
-        MixerScratch { projected, angles, .. }: &mut MixerScratch,
+        scratch: &mut MixerScratch,
         pool: &mut StatePool,
     ) {
         let format::Attention { source, normalizes_values, clamp, gated, .. } = self.options;
         let has_norms = !self.head_norms.is_empty() || normalizes_values;
         if has_norms || gated || clamp.is_some() || source == KvSource::KeyMatrix {
-            team.share(projected.rows_mut(0..pass.rows), |row, _| self.finish_row(pass, row));
+            let rows = scratch.projected.rows_mut(0..pass.rows);
+            team.share(rows, |row, _| self.finish_row(pass, row));
         }
-        if matches!(source, KvSource::Layer(_)) {
-            return;
+        if !matches!(source, KvSource::Layer(_)) {
+            self.store(team, pass, batch, batch.sequences(), scratch, pool);
         }
+    }
+
+    /// Writes the keys and values of some `members` into their frames.
+    fn store(
+        &self,
+        team: &Team,
+        pass: Pass,
+        batch: &Batch,
+        members: &[Member],
+        MixerScratch { projected, angles, .. }: &mut MixerScratch,
+        pool: &mut StatePool,
+    ) {
         angles.fill(&self.rope, batch);
         let (dim, [keys, values, _]) = (self.heads.dim, self.offsets());
         let has_clamped = AtomicBool::new(false);
-        for member in batch.members() {
+        for member in members {
             for (frame, rows) in rows_by_frame(member) {
                 let tiles =
                     pool.tiles_mut(batch.frames(member, self.tiles.kind)[frame], self.tiles);
@@ -126,18 +139,41 @@ impl Attention {
     }
 
     /// Has every row attend to its sequence, up to its position.
+    ///
+    /// An alternative takes the place of the row that it competes with, for as long as it attends.
+    /// Its keys then lie where they would without any guess, and so are summed in the same order.
     pub fn attend(
         &self,
         team: &Team,
         pass: Pass,
         batch: &Batch,
+        scratch: &mut MixerScratch,
+        pool: &mut StatePool,
+    ) {
+        self.sweep(team, pass, batch, batch.sequences(), scratch, pool);
+        for alternative in batch.alternatives().chunks(1) {
+            self.store(team, pass, batch, alternative, scratch, pool);
+            self.sweep(team, pass, batch, alternative, scratch, pool);
+        }
+        if !batch.alternatives().is_empty() {
+            self.store(team, pass, batch, batch.sequences(), scratch, pool);
+        }
+    }
+
+    /// Fills the parts of `attended` that belong to some `members`.
+    fn sweep(
+        &self,
+        team: &Team,
+        pass: Pass,
+        batch: &Batch,
+        members: &[Member],
         MixerScratch { projected, angles, attended, .. }: &mut MixerScratch,
         pool: &StatePool,
     ) {
         angles.fill(&self.rope, batch);
         let (layout, dim) = (self.layout, self.heads.dim);
         let (width, group) = (layout.value_width(), self.heads.queries / self.heads.keys);
-        let tasks = sweeps(self.heads, batch, team.threads(), width, attended);
+        let tasks = sweeps(self.heads, members, pass.rows, team.threads(), width, attended);
         team.share(tasks, |Sweep { member, kv_head, queries, outputs }, worker| {
             let rotated = &mut pass.worker(worker).floats[..outputs.len()];
             let visible = &mut [0; MAX_QUERIES][..queries.len()];

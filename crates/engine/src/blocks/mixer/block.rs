@@ -96,7 +96,7 @@ impl Mixer {
         pass: Pass,
         batch: &Batch,
         scratch: &mut MixerScratch,
-        pool: &StatePool,
+        pool: &mut StatePool,
         mixed: &mut Grid<Activation>,
         interrupt: &mut Interrupt,
     ) -> Result<()> {

@@ -123,8 +123,14 @@ impl Latent {
         multiply_heads(team, pass, &self.keys, plain, absorbed, interrupt)?;
 
         angles.fill(&self.rope, batch);
-        let tasks =
-            sweeps(Heads { queries: heads, keys: 1, dim }, batch, team.threads(), width, attended);
+        let tasks = sweeps(
+            Heads { queries: heads, keys: 1, dim },
+            batch.members(),
+            pass.rows,
+            team.threads(),
+            width,
+            attended,
+        );
         team.share(tasks, |Sweep { member, queries: numbers, outputs, .. }, worker| {
             let rows = &mut pass.worker(worker).floats[..numbers.len() * layout.row_width()];
             let visible = &mut [0; MAX_QUERIES][..numbers.len()];

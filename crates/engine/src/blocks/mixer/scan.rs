@@ -88,7 +88,8 @@ impl Scan {
         let stripes = head_outputs.stripes(self.shape.heads * width, width);
         let states = pool.carry(segment.source, segment.target, self.tiles);
         team.share(stripes.zip(states).enumerate(), |(head, (mut stripe, state)), worker| {
-            let (state, floats) = (state.open(), &mut pass.worker(worker).floats);
+            let (mut earlier, state) = state.open_uncopied();
+            let floats = &mut pass.worker(worker).floats;
             for first in rows.clone().step_by(MAX_STEPS) {
                 let steps =
                     &mut [ScanStep::default(); MAX_STEPS][..MAX_STEPS.min(rows.end - first)];
@@ -96,7 +97,7 @@ impl Scan {
                     *step = self.step(head, projected.row(row));
                 }
                 let outputs = &mut floats[..steps.len() * width];
-                pass.kernels.scan(rule, state, steps, outputs);
+                pass.kernels.scan(rule, earlier.take(), state, steps, outputs);
                 for (output, row) in outputs.chunks_exact(width).zip(first..) {
                     stripe.row(row).copy_from_slice(output);
                 }

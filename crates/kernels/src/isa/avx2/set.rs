@@ -9,7 +9,8 @@ use super::{axpy, products, rounding};
 use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
 use crate::formats::{Format, Lanes, RowFormat};
-use crate::isa::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
+use crate::isa::interface::{Factors, Isa, MAX_STREAMS, Panel, SpanSums, Sums, Terms};
+use crate::isa::peak;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -62,7 +63,12 @@ impl Lanes for Avx2 {
 }
 
 impl Isa for Avx2 {
+    const STREAMS: usize = MAX_STREAMS;
     const ACCUMULATORS: usize = 4;
+
+    fn bare_products(self, rounds: usize) -> usize {
+        detected!(peak::avx2(rounds))
+    }
 
     fn name(self) -> &'static str {
         "avx2"
@@ -91,10 +97,14 @@ impl Isa for Avx2 {
     fn gemv<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel,
+        panels: &[Panel],
         input: &[Operand<N>],
-    ) -> Sums {
-        detected!(products::gemv(self, format, panel, input))
+        sums: &mut [Sums],
+    ) {
+        match panels.len() {
+            1 => detected!(products::gemv::<F, N, 1>(self, format, panels, input, sums)),
+            _ => detected!(products::gemv::<F, N, 2>(self, format, panels, input, sums)),
+        }
     }
 
     #[inline(always)]

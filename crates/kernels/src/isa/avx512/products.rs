@@ -14,6 +14,7 @@ use crate::formats::{
     WeightRange,
 };
 use crate::isa::interface::{Isa, Panel, Sums};
+use crate::isa::streams::interleave_blocks;
 
 /// Only [`Unpacked`] makes one, so a value proves that the CPU has AVX-512.
 #[derive(Clone, Copy)]
@@ -178,21 +179,24 @@ impl<F: Format> Unpacked<F> {
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
-pub(super) fn gemv<F: Format, const N: usize>(
+pub(super) fn gemv<F: Format, const N: usize, const STREAMS: usize>(
     isa: Avx512,
     format: F,
-    panel: Panel,
+    panels: &[Panel],
     input: &[Operand<N>],
-) -> Sums {
-    let mut sum = _mm512_setzero_ps();
-    for Superblock { first, units, blocks } in F::superblocks(panel.bytes, panel.blocks) {
-        isa.prefetch(units, panel.ahead);
-        for (block, input) in blocks.iter().zip(&input[first..]) {
-            isa.prefetch(block, panel.ahead);
-            sum = Unpacked::new(isa, format, units, block).accumulate(input, sum);
-        }
-    }
-    Sums(cast(sum))
+    sums: &mut [Sums],
+) {
+    interleave_blocks::<F, N, STREAMS>(
+        isa,
+        panels,
+        input,
+        sums,
+        #[inline(always)]
+        |units, block, operand, sums| {
+            sums.0 =
+                cast(Unpacked::new(isa, format, units, block).accumulate(operand, cast(sums.0)));
+        },
+    );
 }
 
 /// Unpacks each block into registers once, and streams the inputs past it.

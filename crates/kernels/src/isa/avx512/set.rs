@@ -10,7 +10,8 @@ use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
 use crate::formats::{Format, Lanes, RowFormat};
 use crate::isa::avx2::Avx2;
-use crate::isa::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
+use crate::isa::interface::{Factors, Isa, MAX_STREAMS, Panel, SpanSums, Sums, Terms};
+use crate::isa::peak;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(Avx2);
@@ -57,7 +58,12 @@ impl Lanes for Avx512 {
 }
 
 impl Isa for Avx512 {
+    const STREAMS: usize = MAX_STREAMS;
     const ACCUMULATORS: usize = 16;
+
+    fn bare_products(self, rounds: usize) -> usize {
+        detected!(peak::avx512(rounds))
+    }
 
     fn name(self) -> &'static str {
         "avx512-vnni"
@@ -87,10 +93,14 @@ impl Isa for Avx512 {
     fn gemv<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel,
+        panels: &[Panel],
         input: &[Operand<N>],
-    ) -> Sums {
-        detected!(gemv(self, format, panel, input))
+        sums: &mut [Sums],
+    ) {
+        match panels.len() {
+            1 => detected!(gemv::<F, N, 1>(self, format, panels, input, sums)),
+            _ => detected!(gemv::<F, N, 2>(self, format, panels, input, sums)),
+        }
     }
 
     #[inline(always)]

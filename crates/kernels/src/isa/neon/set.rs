@@ -13,6 +13,7 @@ use crate::activation::{Activation, Operand};
 use crate::blocks::{BLOCK, LANES};
 use crate::formats::{Format, Lanes, RowFormat, WeightRange};
 use crate::isa::interface::{Factors, Isa, Panel, SpanSums, Sums, Terms};
+use crate::isa::peak;
 
 const BASELINE: u8 = 0;
 const DOTPROD: u8 = 1;
@@ -89,6 +90,17 @@ impl<const LEVEL: u8> Lanes for Arm<LEVEL> {
 impl<const LEVEL: u8> Isa for Arm<LEVEL> {
     const ACCUMULATORS: usize = 4;
 
+    fn bare_products(self, rounds: usize) -> usize {
+        // SAFETY: `self` comes only from `detect`, which found its level's features.
+        unsafe {
+            match LEVEL {
+                BASELINE => peak::neon(rounds),
+                DOTPROD => peak::dotprod(rounds),
+                _ => peak::i8mm(rounds),
+            }
+        }
+    }
+
     fn name(self) -> &'static str {
         ["neon", "neon-dotprod", "neon-i8mm"][usize::from(LEVEL)]
     }
@@ -122,10 +134,11 @@ impl<const LEVEL: u8> Isa for Arm<LEVEL> {
     fn gemv<F: Format, const N: usize>(
         self,
         format: F,
-        panel: Panel,
+        panels: &[Panel],
         input: &[Operand<N>],
-    ) -> Sums {
-        multiplying!(gemv::<F, N>(format, panel, input))
+        sums: &mut [Sums],
+    ) {
+        sums[0] = multiplying!(gemv::<F, N>(format, panels[0], input));
     }
 
     #[inline(always)]
