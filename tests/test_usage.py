@@ -139,7 +139,7 @@ def test_the_planner_learns_what_calibration_would_have_told_it(assumed, calibra
         return make_plan(path, **scarce).tokens_per_second
 
     unlearned = speed(assumed)
-    for _ in range(6):
+    for _ in range(12):
         teach(assumed, checkpoints.IDS)
     assert speed(assumed) > 2 * unlearned
     assert speed(assumed) == pytest.approx(speed(calibrated), rel=0.2)

@@ -44,7 +44,7 @@ def serve(
     on_stop: Callable[[], None],
 ) -> None:
     """Serves until a signal comes. uvicorn then raises that again, so SIGTERM ends the process
-    right after `on_stop`."""
+    at once. So `on_stop` is called before that, unless a pass is still running."""
     # A warning about a request quotes it, and Python would remember each new text for ever.
     warnings.simplefilter("ignore", PowerInferWarning)
     try:
@@ -95,4 +95,5 @@ class _Server(uvicorn.Server):
         clients.drop_all()
         if tasks := self.server_state.tasks:
             await asyncio.wait(tasks, timeout=_GRACE_SECONDS)
-        self._on_stop()
+        if self._application.worker.wait_until_idle(0):
+            self._on_stop()

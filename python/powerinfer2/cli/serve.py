@@ -90,7 +90,7 @@ def main(arguments: argparse.Namespace) -> None:
             page = f"http://{address}:{port}/"
             greeting = f"Serving {settings.name} at {page}v1, with a chat page at {page}"
             greet = partial(print, greeting, file=sys.stderr, flush=True)
-            process.serve(application, listener, greet, on_stop=model._remember_speed)
+            process.serve(application, listener, greet, on_stop=model.close)
 
 
 def _served(model: Model, arguments: argparse.Namespace) -> "Served":

@@ -5,6 +5,7 @@ use std::path::Path;
 use kernels::KvPrecision;
 
 use crate::format::ModelFile;
+use crate::limits::MAX_DECODE_ROWS;
 use crate::loading::{LoadOptions, load};
 use crate::ops::Shortcuts;
 use crate::scheduler::Scheduler;
@@ -50,7 +51,9 @@ fn alternatives_get_the_logits_of_their_own_texts_and_leave_no_trace() {
         let Scheduler { transformer, threads, .. } = &mut scheduler;
         let (mut state, mut found, go_on) = (State::new(tokens.len()), Vec::new(), &mut || Ok(()));
         let sink = &mut |_, _, logits: &[f32]| found.push(bits(logits));
-        transformer.extend(threads, &mut state, prompt, 0, exact, sink, go_on).unwrap();
+        for rows in prompt.chunks(MAX_DECODE_ROWS) {
+            transformer.extend(threads, &mut state, rows, 0, exact, sink, go_on).unwrap();
+        }
         transformer.prepare(&mut state, chain, go_on).unwrap();
         transformer.batch.clear();
         transformer.batch.push(&state, chain, chain.len() - 1);
