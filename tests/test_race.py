@@ -15,6 +15,7 @@ import evaluation
 import flagship
 import flagship_weights
 import gguf
+import headline
 import models
 import nemotron_weights
 import numpy as np
@@ -23,6 +24,7 @@ import publish
 import pytest
 import quality
 import regression
+import rivals
 import speed
 import weights
 import zeros
@@ -42,62 +44,116 @@ def pages(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def contests(monkeypatch):
-    """Lists the engine and the cap of each run. llama.cpp gains from flash attention."""
+def contests(monkeypatch, tmp_path):
+    """Lists the engine and the cap of each run. llama.cpp decodes faster with flash attention, and
+    prefills faster repacked."""
     runs = []
 
     def contest(_, engine, job, mib):
         runs.append((engine, mib))
         if engine == "powerinfer2":
             decode = mib / 10 + job["seed"] if mib else 120
+            prefill = 10 * decode
         else:
-            decode = (0.3 if mib else 80 + job["seed"]) * (1 if job["flash_attention"] else 0.5)
-        result = {"decode": decode, "prefill": 10 * decode, "peak": (mib or 999) << 20}
+            best = 0.3 if mib else 80 + job["seed"]
+            decode = best * (1 if job["flash_attention"] and not job["repack"] else 0.5)
+            prefill = best * (10 if job["flash_attention"] and (job["repack"] or mib) else 5)
+        result = {"decode": decode, "prefill": prefill, "peak": (mib or 999) << 20, "disk_bytes": 0}
         return result | {"flash_per_token": 1e7, "hit_rate": 0.5, "answer": [1, 2]}
 
+    (gguf := tmp_path / "theirs.gguf").touch()
     monkeypatch.setattr(cap, "contest", contest)
     monkeypatch.setattr(models, "prompt", lambda _, length, memory=None: ("text", [0] * length))
     monkeypatch.setattr(models.Subject, "converted", lambda *_, **__: Path("ours.pi2"))
     monkeypatch.setattr(peer.Peer, "install", lambda _: None)
-    monkeypatch.setattr(peer.Peer, "gguf", lambda *_: Path("theirs.gguf"))
-    monkeypatch.setattr(speed.Race, "limit", lambda *_: 1e9)
+    monkeypatch.setattr(peer.Peer, "gguf", lambda *_: gguf)
+    monkeypatch.setattr(publish, "commit", lambda: "abc1234")
+    monkeypatch.setattr(rivals, "available_bytes", lambda: 1 << 30)
+    monkeypatch.setattr(
+        speed.Race, "limits", lambda _: {"flash": 1e9, "memory": 1e10, "int8": 1e11}
+    )
+    monkeypatch.setattr(speed.Race, "work", lambda _: {"bytes": 5e7, "products": 1e8})
+    monkeypatch.setattr(flagship, "HOME", tmp_path)
+    files = flagship.Flagship(40)
+    files.cache.mkdir()
+    for path in (files.gguf, files.cache / "imported.pi2"):
+        path.touch()
     return runs
+
+
+def program(path, version, output):
+    """A stand-in for a peer's program."""
+    path.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo "{version}" || echo "{output}" >&2\n')
+    path.chmod(0o755)
+    return str(path)
 
 
 def test_the_readme_has_the_rows_of_the_benchmarks(pages):
     before = list(map(pages, PAGES))
-    publish.tables([])
+    headline.write(publish.merge("race", [], headline.RACE_KEY))
     assert list(map(pages, PAGES)) == before
 
 
-def test_a_capped_row_is_set_beside_llama_cpp_in_ram_from_the_same_rounds(pages, contests):
+def test_a_capped_row_is_set_beside_llama_cpps_best_in_ram_from_the_same_rounds(pages, contests):
     speed.main(["--publish", "--models", "moe", "--only", "capped"])
-    one_round = [("powerinfer2", 400), *[("llama.cpp", None)] * 2, *[("llama.cpp", 400)] * 2]
-    assert contests == 3 * one_round
+
+    def one_round(in_ram, capped):
+        return [
+            ("powerinfer2", 400),
+            *[("llama.cpp", None)] * in_ram,
+            *[("llama.cpp", 400)] * capped,
+        ]
+
+    assert contests == one_round(4, 2) + 2 * one_round(2, 1)
     readme, benchmarks = pages("README.md"), pages("docs/benchmarks.md")
-    assert "| Granite 1B-A400M | 400 MiB | 41.0 / 81.0 | 0.51x | 410.0 / 810.0 | 0.51x |" in readme
-    assert "context is 512 tokens" in readme
-    assert "| moe | 400 MiB | 512 | 256 | 41.0 / 0.3 | 140 |" in benchmarks
-    assert "/ 0.3 " not in readme
+    assert (
+        "| Granite 1B-A400M | 400 MiB | 41.0 / 410.0 | 0.51x / 0.51x |  | commit abc1234" in readme
+    )
+    assert "Measured at" not in readme
+    assert "| moe | 400 MiB | 256 | llama.cpp, same cap | 41.0 / 0.3 | 140 |" in benchmarks
+    assert "| 41% of flash's 1.0 GB/s | 41% of 100 GMAC/s |" in benchmarks
+    assert "140x" not in readme
 
 
-def test_a_whole_run_replaces_its_rows_and_the_chart(pages, contests):
-    before = pages("docs/benchmarks.md")
-    speed.main(["--publish", "--models", "small", "moe", "dense", "synthetic", "--threads", "7"])
-    readme, chart = pages("README.md"), ElementTree.fromstring(pages("docs/speed.svg"))
-    assert pages("docs/benchmarks.md").count("\n") == before.count("\n")
-    assert len(re.findall(r"^\| Synthetic sparse 7B † \|", readme, re.MULTILINE)) == 2
+def test_a_whole_run_is_led_by_the_flagship_and_names_its_peers(
+    pages, contests, tmp_path, monkeypatch
+):
+    start_tables("race", "limits", "peers")
+    monkeypatch.setattr(cap, "_capped", lambda command, _: contextlib.nullcontext(command))
+    times = "main: prompt eval time = 9 ms (1 ms per token, 600.00 tokens per second)\n"
+    times += "main:        eval time = 9 ms (2 ms per token, 60.00 tokens per second)"
+    rates = "generation: 9 tokens, 1 s/token (4.1 tok/s)\nprefill: 9 tokens, 1 s (41.0 tok/s) | x"
+    programs = ["--ik-llama", program(tmp_path / "ik", "version: 7 (f00)", times)]
+    programs += ["--big-moe", program(tmp_path / "big", "0.1.2", rates)]
+    speed.main(["--publish", "--reuse", "--models", *reversed(headline.NAMES), *programs])
+    readme, benchmarks = pages("README.md"), pages("docs/benchmarks.md")
+    rows = re.findall(r"^\| (.+?) \| (?:\d+ MiB|none) \|", readme, re.MULTILINE)
+    assert list(dict.fromkeys(rows)) == list(headline.NAMES.values())
+    assert "**synthetic** \\* | none | 120.0 / 1200.0 | 1.5x / 1.5x | 2.0x / 2.0x |" in readme
     assert "**lossy** and **not like for like**" in readme
-    assert "‡" not in readme
-    assert "Machine: 7 threads" in readme
-    labels = {element.text for element in chart}
-    assert {"31", "91", "120", "llama.cpp with all the memory it wants: 81"} <= labels
+    assert "Measured at commit abc1234; 2 threads" in readme
+    assert "| BigMoeOnEdge, same cap | 41.0 / 4.1 | 10 | 410.0 / 41.0 | 10 |" in benchmarks
+    assert "| ik_llama.cpp | 7 (f00) |\n| BigMoeOnEdge | 0.1.2 |" in benchmarks
+    labels = {element.text for element in ElementTree.fromstring(pages("docs/speed.svg"))}
+    assert {"powerinfer2 in 4 GiB", "410.6", "ik_llama.cpp in RAM", "60.0"} <= labels
 
 
-def test_rows_from_two_machines_each_name_theirs(pages, contests):
-    speed.main(["--publish", "--models", "small", "--threads", "7"])
-    assert "Machine:" not in pages("README.md")
-    assert re.search(r"^\| SmolLM2 135M \|.*\| 7 threads, ", pages("README.md"), re.MULTILINE)
+def test_a_peer_that_is_missing_or_prints_no_speed_is_named(contests, tmp_path):
+    race = ["--models", "small", "--ik-llama"]
+    with pytest.raises(SystemExit, match=r"Cannot run .*absent --version"):
+        speed.main([*race, str(tmp_path / "absent")])
+    with pytest.raises(SystemExit, match="ik printed no speed for prefill"):
+        speed.main([*race, program(tmp_path / "ik", "1", "usage")])
+
+
+def test_a_llama_cpp_that_is_not_in_ram_is_no_baseline(contests, monkeypatch):
+    race, contest = ["--models", "flagship", "--reuse"], cap.contest
+    monkeypatch.setattr(cap, "contest", lambda *job: contest(*job) | {"disk_bytes": 100 << 20})
+    with pytest.raises(SystemExit, match="read 100 MiB from the disk"):
+        speed.main(race)
+    monkeypatch.setattr(rivals, "available_bytes", lambda: 1 << 20)
+    with pytest.raises(SystemExit, match="1 MiB are available"):
+        speed.main(race)
 
 
 def test_ratios_have_two_significant_digits():
@@ -143,8 +199,8 @@ def test_an_import_races_llama_cpp_on_its_own_source(pages, contests, monkeypatc
         weights.powerinfer2, "convert", lambda gguf, _, **options: imports.append((gguf, options))
     )
     weights.main(["imported", "--models", "moe", "--publish"])
-    assert imports == [(Path("theirs.gguf"), {"weights": "auto"})]
-    assert contests == 3 * [("powerinfer2", None), *[("llama.cpp", None)] * 2]
+    assert imports == [(tmp_path / "theirs.gguf", {"weights": "auto"})]
+    assert {mib for _, mib in contests} == {None}
     assert "| moe | Q4_K_M-imatrix | 120.0 / 81.0 | 1.48 |" in pages("docs/benchmarks.md")
 
 
@@ -210,49 +266,6 @@ def test_a_sixth_of_the_flagships_experts_serve_two_thirds_of_the_uses():
         uses = np.bincount(np.argsort(tokens @ router.T)[:, -8:].ravel(), minlength=256)
         shares.append(np.sort(uses)[-41:].sum() / uses.sum())
     assert np.mean(shares) == pytest.approx(0.65, abs=0.04)
-
-
-@pytest.fixture
-def flagship_peer(contests, monkeypatch, tmp_path):
-    """An imported flagship, and a llama.cpp that prefills faster repacked and decodes slower."""
-    state, ours = SimpleNamespace(disk_bytes=0), cap.contest
-
-    def contest(python, engine, job, mib):
-        if engine == "powerinfer2":
-            return ours(python, engine, job, mib)
-        contests.append((engine, mib))
-        speeds = (
-            {"decode": 400, "prefill": 2000} if job["repack"] else {"decode": 500, "prefill": 9}
-        )
-        return speeds | {"peak": 999 << 20, "disk_bytes": state.disk_bytes}
-
-    monkeypatch.setattr(cap, "contest", contest)
-    monkeypatch.setattr(flagship, "HOME", tmp_path)
-    monkeypatch.setattr(flagship, "available_bytes", lambda: 1 << 30)
-    files = flagship.Flagship(40)
-    files.cache.mkdir()
-    for path in (files.gguf, files.cache / "imported.pi2"):
-        path.touch()
-    return state
-
-
-def test_each_cap_of_the_flagship_faces_llama_cpps_best_in_ram(pages, contests, flagship_peer):
-    start_tables("flagship")
-    flagship.main(["--only", "race", "--publish"])
-    one_round = [("powerinfer2", 4096), ("powerinfer2", 2048), *[("llama.cpp-large", None)] * 2]
-    assert contests == 3 * one_round
-    benchmarks = pages("docs/benchmarks.md")
-    assert "-40 | 4096 MiB | 410.6 / 500.0 | 0.82 | 4106.0 / 2000.0 | 2.1 |" in benchmarks
-    assert "-40 | 2048 MiB | 205.8 / 500.0 | 0.41 |" in benchmarks
-
-
-def test_a_llama_cpp_that_is_not_in_ram_is_no_baseline(flagship_peer, monkeypatch):
-    flagship_peer.disk_bytes = 100 << 20
-    with pytest.raises(SystemExit, match="read 100 MiB from the disk"):
-        flagship.main(["--only", "race"])
-    monkeypatch.setattr(flagship, "available_bytes", lambda: 1 << 20)
-    with pytest.raises(SystemExit, match="1 MiB are available"):
-        flagship.main(["--only", "race"])
 
 
 def test_the_synthetic_nemotron_has_its_share_of_zeros_at_every_depth(tmp_path):

@@ -55,13 +55,15 @@ def _capped(command: Command, mib: int | None) -> Iterator[Command]:
             group.rmdir()
 
 
-def run(command: Command, request: str, mib: int | None) -> str:
-    """The command's output."""
+def run(command: Command, request: str, mib: int | None, *, with_errors: bool = False) -> str:
+    """The command's output, and then perhaps what it wrote to stderr."""
     with _capped(command, mib) as capped:
-        done = subprocess.run(capped, input=request, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            capped, input=request, capture_output=True, text=True, errors="replace", check=False
+        )
     if done.returncode:
         sys.exit(f"{done.stderr[-2000:]}\n{command} ended with status {done.returncode}.")
-    return done.stdout
+    return done.stdout + done.stderr * with_errors
 
 
 def contest(python: str | Path, engine: str, job: dict[str, Any], mib: int | None) -> Any:

@@ -15,6 +15,7 @@ def loaded(job: dict[str, Any]) -> Any:
 
     # Expert usage that earlier rounds had saved would flatter the cache.
     os.environ.setdefault("POWERINFER2_LEARN_USAGE", "0")
+    os.environ.setdefault("POWERINFER2_LEARN_SPEED", "0")
     loading = {"context": job["context"], "threads": job["threads"], "speculate": False}
     return powerinfer2.load(job["path"], **loading | job.get("loading", {}))
 
@@ -107,19 +108,8 @@ def llama_timed(model: Any, job: dict[str, Any]) -> dict[str, Any]:
 
 
 def llama_cpp(job: dict[str, Any]) -> dict[str, Any]:
-    # Repacked weights are faster, but they are a second copy, which under a cap gets it killed.
-    return llama_timed(llama_loaded(job["path"], repack=job["warm_up"], mapped=True), job)
-
-
-def llama_cpp_large(job: dict[str, Any]) -> dict[str, Any]:
-    """For a file that nearly fills the memory. One load serves both kinds of attention.
-
-    The weights are read without a memory map. Repacking them then makes no second copy, and the
-    kernel cannot drop them from its page cache.
-    """
-    model = llama_loaded(job["path"], repack=job["repack"], mapped=False)
-    tries = [llama_timed(model, job | {"flash_attention": on}) for on in (False, True)]
-    return {key: max(result[key] for result in tries) for key in tries[0]}
+    """Unless the weights are `mapped`, repacking makes no second copy, and none can be dropped."""
+    return llama_timed(llama_loaded(job["path"], repack=job["repack"], mapped=job["mapped"]), job)
 
 
 def disk_bytes() -> int:
@@ -137,6 +127,5 @@ if __name__ == "__main__":
     if sys.argv[1] == "resident":
         stay_resident()
     else:
-        engines = {"powerinfer2": powerinfer2, "llama.cpp": llama_cpp}
-        engine = (engines | {"llama.cpp-large": llama_cpp_large})[sys.argv[1]]
+        engine = {"powerinfer2": powerinfer2, "llama.cpp": llama_cpp}[sys.argv[1]]
         print(json.dumps(engine(json.load(sys.stdin)) | {"peak": peak_bytes()}))

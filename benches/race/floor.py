@@ -1,7 +1,7 @@
 """Runs models in so little memory that attention and the head stream from flash too.
 
 It checks that the tokens are those of ample memory, and compares the rate of reading in decode with
-the disk's measured bandwidth. Run `flagship.py --only import` first, for the synthetic flagship.
+the disk's measured bandwidth. Run `flagship.py` first, for the synthetic flagship.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import flagship_weights
 import models
 import publish
 from flagship import Flagship
-from speed import Result
+from rivals import Result
 
 PROMPT = "The history of the railways begins long before the steam engine, when"
 
@@ -39,7 +39,7 @@ def model_file(name: str, layers: int) -> Path:
     if name != "flagship":
         return models.SUBJECTS[name].converted(reuse=True)
     if (path := Flagship(layers).imported()) is None:
-        sys.exit(f"Import the flagship first: flagship.py --only import --layers {layers}")
+        sys.exit(f"Import the flagship first: flagship.py --layers {layers}")
     return path
 
 

@@ -16,7 +16,6 @@ import publish
 from evaluation import Evaluation
 from models import HOME, REAL, SUBJECTS
 from peer import Peer
-from speed import machine
 
 import powerinfer2
 
@@ -108,7 +107,7 @@ def import_speed(gguf: Path, rounds: int) -> publish.Row:
         "CPU seconds": f"{middle['cpu_seconds']:.1f}",
         "MiB/s": f"{mib / middle['seconds']:.0f}",
         "peak MiB": f"{middle['peak_kib'] / 1024:.0f}",
-        "machine": machine(len(os.sched_getaffinity(0))),
+        "machine": publish.machine(len(os.sched_getaffinity(0))),
     }
 
 

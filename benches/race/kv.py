@@ -22,7 +22,6 @@ import models
 import numpy as np
 import publish
 from divergence import divergence
-from speed import machine
 
 import powerinfer2
 from powerinfer2 import _core
@@ -124,7 +123,7 @@ def main(command_line: list[str] | None = None) -> None:
     for name in arguments.models:
         row = measure(models.SUBJECTS[name].converted(reuse=True), text, arguments)
         subject = {"model": name, "tokens": str(arguments.tokens)}
-        rows.append(subject | row | {"machine": machine(arguments.threads)})
+        rows.append(subject | row | {"machine": publish.machine(arguments.threads)})
         publish.print_last(rows)
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import subprocess
+import os
 import sys
 import tempfile
 from dataclasses import replace
@@ -10,18 +10,26 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import cap
+import flagship_weights
+from flagship import Flagship
 from models import SUBJECTS
 
 import powerinfer2
 
 KIB, MIB, CONTEXT = 1 << 10, 1 << 20, 512
-# In MiB. The first of each leaves most of the FFN on flash, and the last holds all of it.
-BUDGETS = {"dense": (550, 750, 1200), "moe": (250, 400, 900), "synthetic": (2000, 2600, 4800)}
+# In MiB. The first of each leaves most of the FFN on flash. The sweep uses the second.
+BUDGETS = {
+    "dense": (600, 768, 1400),
+    "moe": (300, 400, 1100),
+    "flagship": (2048, 4096, 8192),
+    "synthetic": (2000, 2600, 4800),
+}
 
 
-def command(*arguments: object) -> Any:
+def command(*arguments: object, cap_mib: int | None = None) -> Any:
     program = [sys.executable, "-m", "powerinfer2", *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(program, capture_output=True, check=True).stdout)
+    return json.loads(cap.run(program, "", cap_mib))
 
 
 def variants(plan: powerinfer2.Plan) -> dict[str, powerinfer2.Plan]:
@@ -50,30 +58,36 @@ def variants(plan: powerinfer2.Plan) -> dict[str, powerinfer2.Plan]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=("predictions", "sweep"))
-    parser.add_argument("--models", nargs="+", choices=BUDGETS, default=list(BUDGETS))
+    parser.add_argument("--models", nargs="+", choices=BUDGETS, default=["dense", "moe"])
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
-    parser.add_argument("--tokens", type=int, default=32, help="the length of an answer")
+    parser.add_argument("--tokens", type=int, default=64, help="the length of an answer")
     parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
     arguments = parser.parse_args()
     work = ("--prompt-tokens", 16, "--max-tokens", arguments.tokens, "--rounds", 1)
 
-    def predictions(path: Path, budgets: tuple[int, ...]) -> list[str]:
-        runs: dict[int, list[Any]] = {mib: [] for mib in budgets}
-        for _ in range(arguments.rounds):
-            command("plan", path, "--remeasure")  # A shared machine drifts.
-            for mib, results in runs.items():
-                limits = ("--memory", mib * MIB, "--context", CONTEXT)
-                results.append(command("bench", path, *limits, *work))
+    def predictions(path: Path, caps: tuple[int, ...]) -> list[str]:
+        """A first run under each cap is predicted by the probe alone, and teaches nothing. After
+        one more run, each is predicted with what earlier runs have taught, under whichever caps."""
+
+        def bench(mib: int, *, learns: bool) -> Any:
+            for subject in ("SPEED", "USAGE"):
+                os.environ[f"POWERINFER2_LEARN_{subject}"] = str(int(learns))
+            cap.evict(path)
+            return command("bench", path, "--context", CONTEXT, *work, cap_mib=mib)["decode"]
+
+        command("plan", path, "--remeasure")  # This also forgets the earlier runs.
+        by_probe = {mib: bench(mib, learns=False)["predicted"] for mib in caps}
+        bench(caps[1], learns=True)
+        rounds = [{mib: bench(mib, learns=True) for mib in caps} for _ in range(arguments.rounds)]
         rows = []
-        for mib, results in runs.items():
-            cells = [str(mib)]
-            for phase in ("decode", "prefill"):
-                predicted, measured = (
-                    median(result[phase][key] for result in results)
-                    for key in ("predicted", "measured")
-                )
-                cells += [f"{predicted:.1f} / {measured:.1f}", f"{predicted / measured - 1:+.0%}"]
-            rows.append(" | ".join(cells))
+        for mib in caps:
+            runs = [results[mib] for results in rounds]
+            measured = median(run["measured"] for run in runs)
+            errors = sorted(run["predicted"] / run["measured"] - 1 for run in runs)
+            corrected = f"{median(errors):+.0%} ({errors[0]:+.0%} to {errors[-1]:+.0%})"
+            rows.append(
+                f"{mib} | {measured:.1f} | {by_probe[mib] / measured - 1:+.0%} | {corrected}"
+            )
         return rows
 
     def sweep(path: Path, budgets: tuple[int, ...]) -> list[str]:
@@ -94,10 +108,13 @@ def main() -> None:
 
     titles = ["model", "MiB", "configuration", "decode tok/s", "of the best"]
     if arguments.table == "predictions":
-        titles[2:] = ["decode tok/s, predicted / measured", "error", "prefill", "error"]
+        titles[2:] = ["measured tok/s", "error, probe alone", "error, corrected"]
     print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|")
     for name in arguments.models:
-        path = SUBJECTS[name].converted(reuse=arguments.reuse)
+        if name != "flagship":
+            path = SUBJECTS[name].converted(reuse=arguments.reuse)
+        elif not (path := Flagship(flagship_weights.LAYERS).imported()):
+            sys.exit("Import the flagship first, with flagship.py.")
         for row in (sweep if arguments.table == "sweep" else predictions)(path, BUDGETS[name]):
             print(f"| {name} | {row} |", flush=True)
 

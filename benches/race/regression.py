@@ -15,7 +15,7 @@ import models
 import numpy as np
 import publish
 from models import HOME, REAL, SUBJECTS
-from speed import PHASES, Result, machine
+from rivals import PHASES, Result
 
 # A burst is one prompt, and an answer of this length.
 BURST_TOKENS = 32
@@ -120,7 +120,7 @@ def main(command_line: list[str] | None = None) -> None:
         "--own-files", action="store_true", help="this installation runs its own last q4 files"
     )
     arguments = parser.parse_args(command_line)
-    print(f"Pairs are this installation / the other, on {machine(arguments.threads)}.\n")
+    print(f"Pairs are this installation / the other, on {publish.machine(arguments.threads)}.\n")
     rows: list[publish.Row] = []
     for name in arguments.models:
         other = Side(arguments.other, converted_by(arguments.other, name))

@@ -1,193 +1,206 @@
-"""Races powerinfer2 against a natively built llama.cpp, in RAM and under a memory cap.
+"""Races powerinfer2 against llama.cpp and other peers, in RAM and under memory caps.
 
-A capped row is compared with llama.cpp in RAM: under a cap it only thrashes.
+Each round runs every engine in turn, and measures the hardware's limits beside our first run.
 """
 
 import argparse
 import json
-import platform
-import re
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import NamedTuple
 
 import cap
+import flagship_weights
+import headline
 import models
 import publish
+import rivals
+from flagship import CAP_MIB, Flagship
 from models import HOME, REAL, SUBJECTS
 from peer import Peer
+from rivals import PHASES, Result, Rival
+
+from powerinfer2 import _core
+from powerinfer2._planning.limits import Limits
 
 HERE = Path(__file__).parent
+OURS = "powerinfer2"
 ANSWER_TOKENS = 128
-# llama.cpp stops decoding after this long, at the rate that it has reached.
-PEER_SECONDS = 8
-PHASES = ("decode", "prefill")
-CHART_CAPS = (300, 400, 500, 600, 700, 900)
-Result = dict[str, Any]
+FLAGSHIP_CAPS = (2048, 4096)
+# The expert cache that BigMoeOnEdge gets under each cap, in MiB. It needs the rest of the cap.
+BIG_MOE_CACHES = {"moe": {400: 240}}
+
+
+class Side(NamedTuple):
+    engine: str
+    cap_mib: int | None
 
 
 @dataclass
 class Race:
-    """One model under one cap. The engines and the hardware's limits are measured in turn."""
+    """One model, under each of our caps, against some rivals."""
 
     name: str
-    cap_mib: int | None
     ours: Path
-    theirs: Path
-    peer: Peer
+    caps: list[int | None]
+    rivals: list[Rival]
     threads: int
-    prompt_tokens: int
+    prompt_tokens: int = 256
+    answer_tokens: int = ANSWER_TOKENS
     context: int = 512
 
-    def job(self, seed: int) -> Result:
-        prompt, ids = models.prompt(self.ours, self.prompt_tokens)
-        job = {"prompt": prompt, "prompt_ids": ids, "tokens": ANSWER_TOKENS, "seed": seed}
-        return job | {"context": self.context, "threads": self.threads}
+    def round(
+        self, seed: int, after_our_first: Callable[[], None] = lambda: None
+    ) -> dict[Side, Result]:
+        memory = min(filter(None, self.caps), default=None)
+        prompt, ids = models.prompt(self.ours, self.prompt_tokens, memory and memory << 20)
+        job = {"prompt": prompt, "prompt_ids": ids, "tokens": self.answer_tokens, "seed": seed}
+        job |= {"context": self.context, "threads": self.threads, "path": str(self.ours)}
+        results: dict[Side, Result] = {}
 
-    def run_ours(self, job: Result, cap_mib: int | None) -> Result:
-        return cap.contest(sys.executable, "powerinfer2", job | {"path": str(self.ours)}, cap_mib)
+        def note(side: Side, result: Result) -> None:
+            results[side] = result
+            speeds = ", ".join(f"{phase} {result[phase]:.1f}" for phase in PHASES)
+            print(f"{self.name}, {side.engine}, {spell(side.cap_mib)}: {speeds}", file=sys.stderr)
 
-    def run_peer(self, job: Result, answer: list[int], cap_mib: int | None) -> Result:
-        """Which of llama.cpp's two kinds of attention is faster varies, so it gets the better."""
-        job = job | {"answer": answer, "path": str(self.theirs), "seconds": PEER_SECONDS}
-        tries = [
-            cap.contest(self.peer.python, "llama.cpp", job | {"flash_attention": on}, cap_mib)
-            for on in (False, True)
-        ]
-        best = {phase: max(result[phase] for result in tries) for phase in PHASES}
-        return best | {"peak": min(result["peak"] for result in tries)}
-
-    def round(self, seed: int) -> dict[str, Result]:
-        """Ours, then llama.cpp with all the memory that it wants, then llama.cpp under our cap."""
-        job = self.job(seed)
-        ours = self.run_ours(job, self.cap_mib)
-        results = {"ours": ours, "in RAM": self.run_peer(job, ours["answer"], None)}
-        if self.cap_mib:
-            results["thrashing"] = self.run_peer(job, ours["answer"], self.cap_mib)
+        for mib in self.caps:
+            note(Side(OURS, mib), cap.contest(sys.executable, OURS, job, mib))
+            if mib == self.caps[0]:
+                after_our_first()
+        job["answer"] = results[Side(OURS, self.caps[0])]["answer"]
+        for rival in self.rivals:
+            note(Side(rival.name, rival.cap_mib), rival.best(job))
         return results
 
-    def curve(self, count: int) -> publish.Curve:
-        """Each round runs ours under every cap, and then llama.cpp under none."""
-        ours: dict[int | None, list[float]] = {mib: [] for mib in (*CHART_CAPS, None)}
-        peer = []
-        for job in map(self.job, range(count)):
-            for mib, speeds in ours.items():
-                result = self.run_ours(job, mib)
-                speeds.append(result["decode"])
-            peer.append(self.run_peer(job, result["answer"], None)["decode"])
-        return publish.Curve(
-            ours={mib: median(speeds) for mib, speeds in ours.items()},
-            peer_in_ram=median(peer),
-            context=self.context,
-            prompt_tokens=self.prompt_tokens,
-            machine=machine(self.threads),
-        )
-
-    def limit(self, medium: str) -> float:
+    def limits(self) -> Result:
         tool = ["cargo", "run", "--quiet", "--release", "--package", "pi2-benches"]
-        tool += ["--bin", "limits", "--", medium, str(self.ours), str(self.threads)]
-        return float(subprocess.check_output(tool, cwd=HERE))
+        tool += ["--bin", "limits", "--", str(self.ours), str(self.threads)]
+        return json.loads(subprocess.check_output(tool, cwd=HERE))
 
-    def run(self, count: int) -> publish.Rows:
-        medium, rounds, limit = "flash" if self.cap_mib else "memory", [], 0.0
+    def work(self) -> Result:
+        """What the planner counts for a token of each phase."""
+        limits = Limits(memory=1 << 60, context=self.context)
+        costs = _core.ModelCosts(_core.ModelFacts.read(self.ours, None), limits, self.threads)
+        position = self.prompt_tokens + self.answer_tokens // 2
+        return {"bytes": costs.step_bytes(position), "products": costs.prefill_products}
+
+    def run(self, count: int) -> dict[str, list[publish.Row]]:
+        """The new rows of each table, by its marker."""
+        rounds, all_limits = [], []
         for seed in range(count):
-            rounds.append(self.round(seed))
-            limit = max(limit, self.limit(medium))
-
-        def middle(side: str, key: str) -> float:
-            return median(result[side][key] for result in rounds)
-
-        def compared(peer: str) -> publish.Row:
-            row = {"model": self.name, "cap": f"{self.cap_mib} MiB" if self.cap_mib else "none"}
-            row |= {"context": str(self.context), "prompt": str(self.prompt_tokens)}
-            for phase in PHASES:
-                ours, theirs = middle("ours", phase), middle(peer, phase)
-                row[f"{phase} tok/s"] = f"{ours:.1f} / {theirs:.1f}"
-                row[f"{phase} ratio"] = publish.two_digits(ours / theirs)
-            peaks = (f"{middle(side, 'peak') / 2**20:.0f}" for side in ("ours", peer))
-            return row | {"peak MiB": " / ".join(peaks)}
-
-        per_token = middle("ours", "flash_per_token") or touched_bytes(
-            self.ours, self.prompt_tokens
-        )
-        share = per_token * middle("ours", "decode") / limit
-        in_ram = compared("in RAM") | {
-            "our decode uses": f"{share:.0%} of {medium}'s {limit / 1e9:.1f} GB/s",
-            "hit rate": f"{middle('ours', 'hit_rate'):.0%}",
-            "rounds": "alternating",
-            "machine": machine(self.threads),
+            # A virtual machine is slow for a while after a peer has freed many GiB.
+            rounds.append(
+                self.round(seed, after_our_first=lambda: all_limits.append(self.limits()))
+            )
+        middle = {side: medians([results[side] for results in rounds]) for side in rounds[0]}
+        limits, work = medians(all_limits), self.work()
+        origin = {"commit": publish.commit(), "machine": publish.machine(self.threads)}
+        tables = {"race": [], "limits": []}
+        for mib in self.caps:
+            ours = middle[Side(OURS, mib)]
+            row = {"model": self.name, "cap": spell(mib), "prompt": str(self.prompt_tokens)}
+            tables["limits"].append(row | usage(ours, work, limits, is_capped=bool(mib)) | origin)
+            for rival in (rival for rival in self.rivals if rival.cap_mib in (None, mib)):
+                against = f"{rival.name}{', same cap' if rival.cap_mib else ' in RAM'}"
+                speeds = compared(ours, middle[Side(rival.name, rival.cap_mib)])
+                tables["race"].append(row | {"against": against} | speeds | origin)
+        return tables | {
+            "peers": [{"peer": own.name, "version": own.version} for own in self.rivals]
         }
-        return publish.Rows(in_ram, compared("thrashing") if self.cap_mib else None)
 
 
-def machine(threads: int) -> str:
-    """Each row names its own, because a table keeps the rows that were not measured again."""
-    name = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    words = re.sub(r"\((R|TM)\)|Processor|@.*", "", name[1] if name else platform.machine())
-    return f"{threads} threads, {' '.join(words.split())}"
+def spell(cap_mib: int | None) -> str:
+    return f"{cap_mib} MiB" if cap_mib else "none"
 
 
-def touched_bytes(path: Path, prompt_tokens: int) -> float:
-    """The matrices and the KV cache that one decode step reads, halfway through the answer."""
-    show = [sys.executable, "-m", "powerinfer2", "show", "--json", path]
-    header = json.loads(subprocess.check_output(show))
-    shape = header["architecture"]
-    kv = 4 * shape["kv_heads"] * shape["head_dim"] * (prompt_tokens + ANSWER_TOKENS // 2)
-    total = header["head"]["matrices"][0]["data"]["bytes"]
-    for layer in header["layers"]:
-        attention = layer["qkv"]["matrices"] + layer["output"]["matrices"]
-        total += kv + sum(matrix["data"]["bytes"] for matrix in attention)
-        for expert in layer["ffn"]["experts"]:
-            cold = expert["cold"] or {"clusters": [], "predictor": None}
-            clusters = expert["clusters"] + cold["clusters"]
-            needed = sum(cluster["data"]["bytes"] * cluster["density"] for cluster in clusters)
-            if predictor := cold["predictor"]:
-                needed += predictor["narrow"]["data"]["bytes"] + predictor["widen"]["data"]["bytes"]
-            total += expert["usage"] * needed
-    return total
+def medians(results: list[Result]) -> Result:
+    return {key: median(own[key] for own in results) for key in results[0] if key != "answer"}
+
+
+def compared(ours: Result, theirs: Result) -> publish.Row:
+    row = {}
+    for phase in PHASES:
+        row[f"{phase} tok/s"] = f"{ours[phase]:.1f} / {theirs[phase]:.1f}"
+        row[f"{phase} ratio"] = publish.two_digits(ours[phase] / theirs[phase])
+    return row
+
+
+def usage(ours: Result, work: Result, limits: Result, *, is_capped: bool) -> publish.Row:
+    medium = "flash" if is_capped else "memory"
+    read = ours["decode"] * (ours["flash_per_token"] if is_capped else work["bytes"])
+    products = ours["prefill"] * work["products"]
+    return {
+        "peak MiB": f"{ours['peak'] / 2**20:.0f}",
+        "hit rate": f"{ours['hit_rate']:.0%}",
+        "MiB read per token": f"{ours['flash_per_token'] / 2**20:.0f}",
+        "decode uses": f"{read / limits[medium]:.0%} of {medium}'s {limits[medium] / 1e9:.1f} GB/s",
+        "prefill uses": f"{products / limits['int8']:.0%} of {limits['int8'] / 1e9:.0f} GMAC/s",
+    }
+
+
+def race_of(name: str, peer: Peer, arguments: argparse.Namespace) -> Race:
+    """Converts what is missing. Every peer gets the same GGUF file."""
+    if name == "flagship":
+        flagship = Flagship(arguments.layers)
+        flagship.write(peer)
+        if not (arguments.reuse and flagship.imported()):
+            flagship.first_use(CAP_MIB)
+        ours, theirs, caps = flagship.imported(), flagship.gguf, [*FLAGSHIP_CAPS]
+    else:
+        subject = SUBJECTS[name]
+        ours = subject.converted(reuse=arguments.reuse)
+        theirs = peer.gguf(name, subject.for_peer, "Q4_0")
+        caps = [subject.cap_mib] if subject.cap_mib else []
+    caps = caps * (arguments.only != "ram") + [None] * (arguments.only != "capped")
+
+    field = [rivals.llama_cpp(peer, theirs, None)]
+    if arguments.ik_llama:
+        field.append(rivals.ik_llama_cpp(arguments.ik_llama, theirs))
+    for mib in filter(None, caps):
+        # The larger models would thrash for many minutes.
+        if name in REAL:
+            field.append(rivals.llama_cpp(peer, theirs, mib))
+        if arguments.big_moe and (cache_mib := BIG_MOE_CACHES.get(name, {}).get(mib)):
+            field.append(rivals.big_moe_on_edge(arguments.big_moe, theirs, mib, cache_mib))
+    answer_tokens = ANSWER_TOKENS if name in REAL else ANSWER_TOKENS // 2
+    context = 1 << (arguments.prompt_tokens + answer_tokens).bit_length()
+    return Race(
+        name, ours, caps, field, peer.threads, arguments.prompt_tokens, answer_tokens, context
+    )
 
 
 def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*REAL, "synthetic"], default=REAL)
+    parser.add_argument("--models", nargs="+", choices=headline.NAMES, default=REAL)
+    parser.add_argument("--ik-llama", type=Path, metavar="PROGRAM", help="ik_llama.cpp's llama-cli")
+    parser.add_argument("--big-moe", type=Path, metavar="PROGRAM", help="BigMoeOnEdge's bmoe-cli")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--prompt-tokens", type=int, default=256, help="up to 384")
+    parser.add_argument("--prompt-tokens", type=int, default=256)
+    parser.add_argument("--layers", type=int, default=flagship_weights.LAYERS, help="flagship's")
     parser.add_argument("--publish", action="store_true", help="rewrite the docs' rows and chart")
     parser.add_argument("--reuse", action="store_true", help="keep the last run's .pi2 files")
-    parser.add_argument("--only", choices=("ram", "capped", "chart"), help="do one part only")
+    parser.add_argument("--only", choices=("ram", "capped"), help="leave out our other runs")
     arguments = parser.parse_args(command_line)
+    if arguments.publish and arguments.layers != flagship_weights.LAYERS:
+        parser.error("only the flagship at its full size is published; leave out --layers")
 
     peer = Peer(HOME, arguments.threads)
     peer.install()
-    races = []
-    for name in arguments.models:
-        subject = SUBJECTS[name]
-        ours = subject.converted(reuse=arguments.reuse)
-        theirs = peer.gguf(name, subject.for_peer, "Q4_0")
-        caps = dict.fromkeys([None, subject.cap_mib])
-        races += [
-            Race(name, mib, ours, theirs, peer, arguments.threads, arguments.prompt_tokens)
-            for mib in caps
-        ]
-        if name == "moe":
-            races.append(replace(races[-1], cap_mib=None, prompt_tokens=4000, context=8192))
-
-    print("Pairs are powerinfer2 / llama.cpp with all the memory that it wants.\n")
-    in_ram: list[publish.Row] = []
-    for race in races:
-        if arguments.only in (None, "capped" if race.cap_mib else "ram"):
-            rows = race.run(arguments.rounds)
-            in_ram.append(rows.in_ram)
-            publish.print_last(in_ram)
-            if arguments.publish:  # At once, so that a later failure loses no row.
-                publish.tables([rows])
-    if arguments.publish and arguments.only in (None, "chart"):
-        for race in (race for race in races if race.name == "moe" and race.cap_mib):
-            publish.chart(replace(race, prompt_tokens=32).curve(arguments.rounds))
+    races = [race_of(name, peer, arguments) for name in arguments.models]
+    print("Pairs are powerinfer2 / the peer.\n")
+    for race in (race for race in races if race.caps):
+        tables = race.run(arguments.rounds)
+        for rows in tables.values():
+            print(*publish.table(rows), "", sep="\n", flush=True)
+        if arguments.publish:  # At once, so that a later failure loses no row.
+            publish.merge("peers", tables["peers"], key=("peer",))
+            publish.merge("limits", tables["limits"], key=("model", "cap", "prompt"))
+            headline.write(publish.merge("race", tables["race"], key=headline.RACE_KEY))
 
 
 if __name__ == "__main__":

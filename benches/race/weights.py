@@ -12,7 +12,8 @@ import models
 import publish
 from models import HOME, REAL, SUBJECTS
 from peer import Peer
-from speed import ANSWER_TOKENS, PHASES, Race, machine
+from rivals import PHASES, llama_cpp
+from speed import ANSWER_TOKENS, Race
 
 import powerinfer2
 
@@ -28,15 +29,15 @@ def imported_rows(arguments: argparse.Namespace) -> Iterator[publish.Row]:
             gguf = peer.gguf(name, SUBJECTS[name].checkpoint, kind)
             with tempfile.TemporaryDirectory(dir=HOME) as folder:
                 ours = powerinfer2.convert(gguf, Path(folder, "imported.pi2"), weights="auto")
-                race = Race(name, None, ours, gguf, peer, arguments.threads, PROMPT_TOKENS, CONTEXT)
+                race = Race(name, ours, [None], [llama_cpp(peer, gguf, None)], arguments.threads)
                 rounds = [race.round(seed) for seed in range(arguments.rounds)]
             row = {"model": name, "file": kind}
             for phase in PHASES:
-                our_speed = median(results["ours"][phase] for results in rounds)
-                their_speed = median(results["in RAM"][phase] for results in rounds)
+                our_speed = median(results["powerinfer2", None][phase] for results in rounds)
+                their_speed = median(results["llama.cpp", None][phase] for results in rounds)
                 row[f"{phase} tok/s"] = f"{our_speed:.1f} / {their_speed:.1f}"
                 row[f"{phase} ratio"] = f"{our_speed / their_speed:.2f}"
-            yield row | {"machine": machine(arguments.threads)}
+            yield row | {"machine": publish.machine(arguments.threads)}
 
 
 def capped_rows(arguments: argparse.Namespace) -> Iterator[publish.Row]:
@@ -63,7 +64,7 @@ def capped_rows(arguments: argparse.Namespace) -> Iterator[publish.Row]:
         row |= {f"{phase} tok/s": f"{middle[phase]:.1f}" for phase in PHASES}
         row["hit rate"] = f"{middle['hit_rate']:.0%}"
         row["MiB read per token"] = f"{middle['flash_per_token'] / 2**20:.0f}"
-        yield row | {"machine": machine(arguments.threads)}
+        yield row | {"machine": publish.machine(arguments.threads)}
 
 
 def main(command_line: list[str] | None = None) -> None:

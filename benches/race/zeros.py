@@ -9,7 +9,6 @@ import publish
 from models import HOME, Subject
 from nemotron_weights import TOP_K, Nemotron
 from regression import Side, Work, compare
-from speed import machine
 
 import powerinfer2
 
@@ -45,7 +44,10 @@ def main(command_line: list[str] | None = None) -> None:
     files = [converted(checkpoint, skip_zeros=on, reuse=arguments.reuse) for on in (True, False)]
     _, ids = models.prompt(files[0], COUNTED_TOKENS)
     shares = weights.zero_shares(checkpoint, ids)
-    common = {"zeros": f"{sum(shares) / len(shares):.1%}", "machine": machine(arguments.threads)}
+    common = {
+        "zeros": f"{sum(shares) / len(shares):.1%}",
+        "machine": publish.machine(arguments.threads),
+    }
 
     print("Pairs are with the skipping / without it.\n")
     rows: list[publish.Row] = []
