@@ -13,9 +13,9 @@ const OUTLIER: u32 = 20;
 pub struct Pace {
     /// The number of passes.
     pub steps: usize,
-    /// The sum of their positions.
+    /// The sum of the positions of the passes' tokens.
     pub positions: usize,
-    /// Their time, with that of sampling.
+    /// The time of the passes, sampling included.
     pub time: Duration,
     /// The part of `time` for which compute waited for flash.
     pub waited: Duration,

@@ -141,7 +141,7 @@ impl Attention {
     /// Has every row attend to its sequence, up to its position.
     ///
     /// An alternative takes the place of the row that it competes with, for as long as it attends.
-    /// Its keys then lie where they would without any guess, and so are summed in the same order.
+    /// The KV cache is then laid out as in a plain step, so the alternative gets that step's bits.
     pub fn attend(
         &self,
         team: &Team,
