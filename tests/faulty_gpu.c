@@ -47,6 +47,7 @@ static void *device_lookup(void *device, const char *wanted) {
 }
 
 void *vk_icdGetInstanceProcAddr(void *instance, const char *wanted) {
+    if (fails("instance") && !strcmp(wanted, "vkCreateInstance")) return NULL;
     void *found = ((Lookup *)real("vk_icdGetInstanceProcAddr"))(instance, wanted);
     if (!found || strcmp(wanted, "vkGetDeviceProcAddr")) return found;
     real_device_lookup = found;

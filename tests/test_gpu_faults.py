@@ -109,3 +109,13 @@ def test_too_little_memory_for_the_weights(python, tmp_path, faulty_driver):
     refusal, share = python(code, path, FAULT="much memory", **faulty_driver).splitlines()
     assert refusal.startswith("the GPU is out of memory; lower `gpu_memory`")
     assert float(share) > 0
+
+
+def test_the_driver_is_loaded_only_once(python, tiny_file, faulty_driver):
+    code = """
+        for fault in ("none", "instance", "instance"):
+            os.environ["FAULT"] = fault
+            with powerinfer2.load(sys.argv[1], gpu_memory="64MiB") as model:
+                print(model.generate("the", max_tokens=1).stats.gpu_share)
+    """
+    assert python(code, tiny_file, **faulty_driver).split() == ["1.0"] * 3

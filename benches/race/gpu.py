@@ -1,6 +1,10 @@
 """Measures the hybrid on the best adapter: its agreement, its share of the firings, its speed."""
 
 import argparse
+import functools
+import json
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,6 +30,10 @@ CANDIDATES: dict[str, tuple[Subject, float | None]] = {
 
 
 def converted(name: str, *, reuse: bool) -> Path:
+    """The `.pi2` file of one of the `CANDIDATES`, or of anything that `load` takes."""
+    if name not in CANDIDATES:
+        with powerinfer2.load(name, context=CONTEXT) as model:
+            return model.path
     subject, sparsity = CANDIDATES[name]
     if sparsity is None:
         return subject.converted(reuse=reuse)
@@ -35,8 +43,22 @@ def converted(name: str, *, reuse: bool) -> Path:
     return powerinfer2.convert(subject.checkpoint(), path, sparsity=sparsity)
 
 
+@functools.cache
+def eager_profile(path: Path) -> Path:
+    """This device's profile, but with a GPU that costs no time. A real one would get nothing of a
+    small model, because waiting for it takes longer than computing."""
+    saved = HOME / "eager-gpu.json"
+    plan = [sys.executable, "-m", "powerinfer2", "plan", path, "--gpu-memory", str(AMPLE)]
+    subprocess.run([*plan, "--save-device", saved], check=True, capture_output=True)
+    profile = json.loads(saved.read_text())
+    profile["gpu"] |= {"stream": 1e14, "rows": 1e14, "sync_seconds": 1e-9}
+    saved.write_text(json.dumps(profile))
+    return saved
+
+
 def placement(path: Path, gpu_memory: int) -> powerinfer2.GpuPlacement:
-    gpu = powerinfer2.make_plan(path, context=CONTEXT, gpu_memory=gpu_memory).gpu
+    device = eager_profile(path)
+    gpu = powerinfer2.make_plan(path, context=CONTEXT, gpu_memory=gpu_memory, device=device).gpu
     assert gpu is not None
     return gpu
 
@@ -100,20 +122,23 @@ def shares(path: Path, flags: argparse.Namespace) -> Iterator[publish.Row]:
 
 def speed(path: Path, flags: argparse.Namespace) -> Iterator[publish.Row]:
     text = models.prompt(path, 256)[0]
-
-    def run(gpu_memory: int | str, seed: int) -> powerinfer2.Stats:
-        with powerinfer2.load(path, context=CONTEXT, gpu_memory=gpu_memory, speculate=False) as own:
-            own.generate("Once", max_tokens=4)
-            return own.generate(text, max_tokens=flags.tokens, temperature=1, seed=seed).stats
-
-    sizes = flags.gpu_memory or [path.stat().st_size // 2, 2 * path.stat().st_size]
-    rounds = [[run(size, seed) for size in (0, *sizes)] for seed in range(flags.rounds)]
-    for size, runs in zip((0, *sizes), zip(*rounds, strict=True), strict=True):
+    sizes = flags.gpu_memory or [path.stat().st_size // 4, 2 * path.stat().st_size]
+    for size in (0, *sizes):
+        with powerinfer2.load(path, context=CONTEXT, gpu_memory=size, speculate=False) as model:
+            runs = []
+            for seed in range(1 + flags.rounds):
+                model.reset()
+                answer = model.generate(text, max_tokens=flags.tokens, temperature=1, seed=seed)
+                runs.append(answer.stats)
+            plan, timed = model.plan, runs[1:]
         yield {
             "gpu_memory": size if isinstance(size, str) else f"{size >> 20} MiB",
-            "gpu_share": f"{median(own.gpu_share for own in runs):.0%}",
-            "decode tok/s": f"{median(own.decode_tokens_per_second for own in runs):.1f}",
-            "prefill tok/s": f"{median(own.prefill_tokens_per_second for own in runs):.1f}",
+            "threads": str(plan.decode_threads),
+            "gpu_share": f"{median(own.gpu_share for own in timed):.0%}",
+            "mixers there": str(len(plan.gpu.attention) if plan.gpu else 0),
+            "decode tok/s": f"{median(own.decode_tokens_per_second for own in timed):.1f}",
+            "predicted": f"{plan.tokens_per_second:.1f}",
+            "prefill tok/s": f"{median(own.prefill_tokens_per_second for own in timed):.0f}",
         }
 
 
@@ -122,7 +147,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument(
-        "--models", nargs="+", choices=CANDIDATES, default=["small", "synthetic-small"]
+        "--models",
+        nargs="+",
+        default=["small", "synthetic-small"],
+        help=f"model files, or some of {', '.join(CANDIDATES)}",
     )
     parser.add_argument("--tokens", type=int, default=64, help="those compared, or generated")
     parser.add_argument("--gpu-memory", nargs="+", metavar="SIZE", help="the sizes to time")

@@ -31,11 +31,15 @@ impl Device {
         match *self {}
     }
 
-    pub fn forget(&mut self) {
+    pub fn forget(&mut self) -> Result<()> {
         match *self {}
     }
 
-    pub fn submit(&mut self, _: &mut Program) -> Result<()> {
+    pub fn add(&mut self, _: &mut Program) -> Result<()> {
+        match *self {}
+    }
+
+    pub fn submit(&mut self) -> Result<()> {
         match *self {}
     }
 

@@ -1,7 +1,7 @@
 //! Neuron-aware shaders, and the GPU that runs them.
 //!
 //! A [`Layout`] says where weights lie in the GPU's buffers, which hold them as the file does. A
-//! [`Program`] is the work of one submission, and a [`Device`] runs it while the caller does
+//! [`Program`] is the work for a few tokens, and a [`Device`] runs it while the caller does
 //! something else. Every output is summed in a fixed order, whatever else is in its batch.
 
 #![forbid(unsafe_code)]

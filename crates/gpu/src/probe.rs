@@ -74,7 +74,8 @@ impl Profile {
             program.begin(std::iter::repeat_n(&input[..], tokens), tokens, WIDTH);
             let visit = |token| Visit { input: token, output: token, weight: 1.0 };
             slabs.iter().for_each(|slab| program.visit(slab, tokens, visit, |_, _| u128::MAX / 15));
-            device.submit(&mut program)?;
+            device.add(&mut program)?;
+            device.submit()?;
             device.collect(|_| {}).map(|_| start.elapsed())
         };
         let sync = median(31, || time(std::slice::from_ref(&least), 1))?;

@@ -1,4 +1,4 @@
-//! The work of one submission, laid out as the shaders read it.
+//! The work for a few tokens, laid out as the shaders read it.
 //!
 //! Everything that the GPU is told goes up in one *inbox*: the inputs, the masks, the terms of the
 //! final sums, and the jobs. All addresses count quads of 16 bytes.
@@ -149,7 +149,7 @@ impl Room {
         self.inbox + self.fired + self.partials + self.results
     }
 
-    /// What one submission takes on the host until it is collected.
+    /// What one program takes on the host until it is collected.
     pub fn host_bytes(self) -> usize {
         self.inbox + self.results
     }
@@ -342,6 +342,10 @@ impl Program {
             let first_job = std::mem::replace(next, *next + jobs.len()) as u32;
             Some(Dispatch { stage, buffer, first_job, workgroups })
         })
+    }
+
+    pub(crate) fn has_neurons(&self) -> bool {
+        !self.terms.is_empty()
     }
 
     pub(crate) fn result_bytes(&self) -> usize {

@@ -112,6 +112,7 @@ fn distance(found: &[f32], expected: &[f32]) -> f32 {
 
 fn collect(device: &mut Device) -> (Vec<f32>, u32) {
     let mut values = Vec::new();
+    device.submit().unwrap();
     let firings = device.collect(|results| values.extend(results)).unwrap();
     (values, firings)
 }
@@ -208,7 +209,7 @@ fn check_slabs(noise: &mut Noise, function: Function, has_up: bool, width: usize
     let masks: Vec<u128> =
         (0..3 * tokens).map(|_| bytemuck::cast([(); 4].map(|()| draw()))).collect();
     let mut program = Program::new(room);
-    let mut submit = |device: &mut Device, batch: std::ops::Range<usize>| {
+    let mut add = |device: &mut Device, batch: std::ops::Range<usize>| {
         program.begin(inputs[batch.clone()].iter().map(Vec::as_slice), batch.len(), width);
         for (index, (slab, ..)) in slabs.iter().enumerate() {
             let own: Vec<_> = batch.clone().filter(|token| token % 4 != index).collect();
@@ -216,11 +217,11 @@ fn check_slabs(noise: &mut Noise, function: Function, has_up: bool, width: usize
             let visit = |i| Visit { input: row(i), output: row(i), weight: weights[own[i]] };
             program.visit(slab, own.len(), visit, |i, cluster| masks[3 * own[i] + cluster]);
         }
-        device.submit(&mut program).unwrap();
+        device.add(&mut program).unwrap();
     };
-    submit(&mut device, 0..tokens);
+    add(&mut device, 0..tokens);
     let (together, firings) = collect(&mut device);
-    (0..tokens).for_each(|token| submit(&mut device, token..token + 1));
+    (0..tokens).for_each(|token| add(&mut device, token..token + 1));
     assert_eq!(collect(&mut device), (together.clone(), firings), "a batch changes no bit");
 
     let mut expected_firings = 0;
@@ -272,7 +273,7 @@ fn check_products(
             for (index, (matrix, _)) in matrices.iter().enumerate() {
                 program.multiply(matrix, index * rows);
             }
-            device.submit(&mut program).unwrap();
+            device.add(&mut program).unwrap();
         }
         collect(&mut device).0
     });

@@ -11,5 +11,5 @@ pub use choice::Offload;
 pub(crate) use choice::ranking;
 pub(crate) use resident::Gpu;
 pub(crate) use split::{
-    GpuPredictor, LayerOnGpu, NeuronTable, SUBMISSION_TOKENS, Split, cluster_shape, predictor_shape,
+    GpuPredictor, LayerOnGpu, NeuronTable, PROGRAM_TOKENS, Split, cluster_shape, predictor_shape,
 };

@@ -26,7 +26,7 @@ pub(crate) struct Gpu {
 
 struct Submitter {
     device: Device,
-    /// Rewritten for each submission, so that a pass allocates nothing.
+    /// Rewritten for each program, so that a pass allocates nothing.
     program: Program,
 }
 
@@ -73,12 +73,12 @@ impl Gpu {
         mut write: impl FnMut(&mut Program, T),
     ) -> Result<()> {
         let Submitter { device, program } = &mut *lock(&self.submitter);
-        device.forget(); // A pass that ended early has left its results behind.
+        device.forget()?; // A pass that ended early has left its results behind.
         for item in items {
             write(program, item);
-            device.submit(program)?;
+            device.add(program)?;
         }
-        Ok(())
+        Ok(device.submit()?)
     }
 
     /// Waits for the programs of the last [`Self::start`], passes all their outputs to `read`, and

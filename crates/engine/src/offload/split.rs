@@ -10,8 +10,8 @@ use crate::format::{Architecture, Expert, Ffn, Header, Part, Scanner, Tensor};
 use crate::limits::MAX_DECODE_ROWS;
 use crate::pipeline::ClusterInfo;
 
-/// The most tokens in one submission. It bounds the working memory, whatever the prefill chunk.
-pub(crate) const SUBMISSION_TOKENS: usize = 32;
+/// The most tokens in one program. It bounds the working memory, whatever the prefill chunk.
+pub(crate) const PROGRAM_TOKENS: usize = 32;
 
 /// A neuron table: which of one expert's clusters a slab has, and so where its rows belong among
 /// the expert's biases, thresholds and scores.
@@ -47,10 +47,10 @@ pub(crate) struct Split {
     /// Empty if the head is on the CPU.
     pub head: Vec<Matrix>,
     pub(super) layout: Layout,
-    /// The working memory for a submission of attention or of an FFN. A pass makes one of those for
-    /// every [`SUBMISSION_TOKENS`] tokens, and has them all in flight at once.
+    /// The working memory for a program of attention or of an FFN. A pass makes one of those for
+    /// every [`PROGRAM_TOKENS`] tokens, and has them all in flight at once.
     batched: Room,
-    /// The working memory for a submission of predictors or of the head, which is in flight alone.
+    /// The working memory for a program of predictors or of the head, which is in flight alone.
     single: Room,
 }
 
@@ -123,7 +123,7 @@ impl Split {
                 on_gpu.input = this.projection(&layer.input.matrices, &heights, width, &mut room);
                 on_gpu.output =
                     this.projection(&layer.output.matrices, &[width], mixed_width, &mut room);
-                this.batched = this.batched.or(room.times(SUBMISSION_TOKENS));
+                this.batched = this.batched.or(room.times(PROGRAM_TOKENS));
             }
             if predicts && offload.has(Part::Predictors(index)) {
                 this.place_predictors(shape, &layer.ffn, &mut on_gpu);
@@ -190,7 +190,7 @@ impl Split {
                 }
             }
             let token = Room::row(width, width).and(room.times(shape.active_experts));
-            self.batched = self.batched.or(token.times(SUBMISSION_TOKENS));
+            self.batched = self.batched.or(token.times(PROGRAM_TOKENS));
         }
         tables
     }
@@ -204,7 +204,7 @@ impl Split {
         self.layers.iter().flat_map(|on_gpu| &on_gpu.tables).flat_map(|table| &table.entries)
     }
 
-    /// The working memory of the largest submission.
+    /// The working memory of the largest program.
     pub fn room(&self) -> Room {
         self.batched.or(self.single)
     }
@@ -214,10 +214,10 @@ impl Split {
         self.layout.bytes() + self.room().bytes()
     }
 
-    /// The room for all the submissions that are in flight at once, in a pass of up to `chunk`
+    /// The room for all the programs that are in flight at once, in a pass of up to `chunk`
     /// tokens.
     pub(super) fn in_flight(&self, chunk: usize) -> Room {
-        self.batched.times(chunk.div_ceil(SUBMISSION_TOKENS)).or(self.single)
+        self.batched.times(chunk.div_ceil(PROGRAM_TOKENS)).or(self.single)
     }
 
     /// What driving the GPU takes in memory: the transfers, the program, and the upload's buffers.

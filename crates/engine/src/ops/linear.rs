@@ -12,7 +12,7 @@ use super::pass::Pass;
 use super::tensors::{FixedSegment, Values};
 use crate::error::{Interrupt, Result};
 use crate::format::{Projection, Tensor};
-use crate::offload::{Gpu, SUBMISSION_TOKENS, Split};
+use crate::offload::{Gpu, PROGRAM_TOKENS, Split};
 
 /// Matrices that read the same input, and whose outputs follow one another.
 pub(crate) struct Linear {
@@ -52,11 +52,9 @@ impl Output {
     }
 }
 
-/// The rows of each submission to the GPU, for a batch of `rows`.
-pub(crate) fn submissions(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..rows)
-        .step_by(SUBMISSION_TOKENS)
-        .map(move |first| first..rows.min(first + SUBMISSION_TOKENS))
+/// The rows of each of the GPU's programs, for a batch of `rows`.
+pub(crate) fn program_rows(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows).step_by(PROGRAM_TOKENS).map(move |first| first..rows.min(first + PROGRAM_TOKENS))
 }
 
 impl Linear {
@@ -130,7 +128,7 @@ impl Linear {
                 });
             })?,
             Residence::Gpu { gpu, matrices } => {
-                gpu.start(submissions(pass.rows), |program, rows| {
+                gpu.start(program_rows(pass.rows), |program, rows| {
                     program.begin(rows.clone().map(input), rows.len(), width);
                     matrices.iter().fold(0, |column, matrix| {
                         program.multiply(matrix, column);

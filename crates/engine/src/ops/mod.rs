@@ -16,7 +16,7 @@ mod tensors;
 
 pub(crate) use self::allocator::ScratchAllocator;
 pub(crate) use self::batch::{Batch, Member, Segment};
-pub(crate) use self::linear::{Linear, Output, submissions};
+pub(crate) use self::linear::{Linear, Output, program_rows};
 pub(crate) use self::matmul::{add_weighted, multiply, quantize_input, stripe_width};
 pub(crate) use self::matrices::Matrices;
 pub(crate) use self::norm::Norm;

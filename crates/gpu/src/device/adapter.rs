@@ -1,10 +1,24 @@
 //! Finding a GPU.
 
+use std::sync::LazyLock;
+
 use pollster::block_on;
 use wgpu::{Backends, DeviceType, Features, InstanceDescriptor, InstanceFlags};
 
 use super::Device;
 use crate::{Error, Kind, Layout, Result, Room};
+
+const BACKENDS: Backends = Backends::VULKAN.union(Backends::METAL);
+
+/// It lasts as long as the process. Each new one loads the drivers again, and NVIDIA's stops
+/// loading after some dozens of times.
+static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
+    wgpu::Instance::new(InstanceDescriptor {
+        backends: BACKENDS,
+        flags: InstanceFlags::empty(),
+        ..InstanceDescriptor::new_without_display_handle()
+    })
+});
 
 /// A GPU that can run the shaders.
 pub struct Adapter(wgpu::Adapter);
@@ -13,13 +27,7 @@ impl Adapter {
     /// The best, of those whose name contains `POWERINFER2_GPU` if that is set. Nothing loads a
     /// driver before this is called.
     pub fn find() -> Result<Self> {
-        let backends = Backends::VULKAN | Backends::METAL;
-        let instance = wgpu::Instance::new(InstanceDescriptor {
-            backends,
-            flags: InstanceFlags::empty(),
-            ..InstanceDescriptor::new_without_display_handle()
-        });
-        let all = block_on(instance.enumerate_adapters(backends)).into_iter().map(Self);
+        let all = block_on(INSTANCE.enumerate_adapters(BACKENDS)).into_iter().map(Self);
         let usable: Vec<_> = all.filter(Self::is_usable).collect();
         let found: Vec<_> = usable.iter().map(Self::name).collect();
         let wanted = std::env::var_os("POWERINFER2_GPU").unwrap_or_default();
@@ -71,6 +79,6 @@ impl Adapter {
             ..Default::default()
         }))
         .map_err(|error| Error::Refused(error.to_string()))?;
-        Device::new(device, queue, &layout.buffers, working, in_flight.results)
+        Device::new(device, queue, &layout.buffers, working, in_flight)
     }
 }

@@ -6,11 +6,11 @@ mod shaders;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use wgpu::{Buffer, BufferUsages, MapMode};
+use wgpu::{Buffer, BufferUsages, CommandEncoder, MapMode};
 
 pub use self::adapter::Adapter;
 use self::shaders::Shaders;
-use crate::{Error, Place, Program, Result};
+use crate::{Error, Place, Program, Result, Room};
 
 /// Drivers reset a GPU that hangs long before this. It ends the wait where one does not.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -18,6 +18,16 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const UNSENT_BYTES: usize = 2 << 20;
 /// The count of firings comes back before the results, in a whole quad.
 const HEAD: u64 = 16;
+
+/// The programs since the last results were collected.
+#[derive(Default)]
+struct Batch {
+    /// Their commands, until they are submitted.
+    commands: Option<CommandEncoder>,
+    is_submitted: bool,
+    upload_bytes: u64,
+    result_bytes: u64,
+}
 
 /// A GPU with its buffers. After an error, every call gives that error again.
 pub struct Device {
@@ -27,12 +37,17 @@ pub struct Device {
     shaders: Shaders,
     most_workgroups: usize,
     weights: Vec<Buffer>,
+    /// The host writes the programs here, one after another, and each is copied to the `inbox` in
+    /// its turn. It is mapped except from a submission until its results are collected.
+    upload: Buffer,
     inbox: Buffer,
     results: Buffer,
+    /// It counts the neurons that fire, and is never cleared.
     firings: Buffer,
-    /// The host reads results here, once so many bytes of them have landed.
+    collected_firings: u32,
+    /// The host reads the count of firings here, and then the results of one program after another.
     outbox: Buffer,
-    expected: u64,
+    batch: Batch,
     unsent: usize,
 }
 
@@ -42,25 +57,33 @@ impl Device {
         queue: wgpu::Queue,
         weights: &[usize],
         working: [usize; 4],
-        results: usize,
+        in_flight: Room,
     ) -> Result<Self> {
         let failure = watch(&device);
-        let allocate = |bytes: usize, usage| {
-            let (size, usage) = (HEAD.max(bytes as u64), usage | BufferUsages::COPY_DST);
-            let descriptor =
-                &wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-            device.create_buffer(descriptor)
+        let allocate = |bytes: usize, usage: BufferUsages| {
+            device.create_buffer(&wgpu::BufferDescriptor {
+                label: None,
+                size: HEAD.max(bytes as u64),
+                usage,
+                mapped_at_creation: false,
+            })
         };
-        let storage = |bytes| allocate(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC);
+        let both_ways = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let storage = |bytes| allocate(bytes, BufferUsages::STORAGE | both_ways);
         let weights: Vec<_> = weights.iter().copied().map(storage).collect();
         let (working, firings) = (working.map(storage), storage(0));
         let (shaders, [inbox, .., own]) =
             (Shaders::new(&device, &weights, &working, &firings), working);
         let this = Self {
-            outbox: allocate(HEAD as usize + results, BufferUsages::MAP_READ),
+            upload: allocate(in_flight.inbox, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC),
+            outbox: allocate(
+                HEAD as usize + in_flight.results,
+                BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+            ),
             most_workgroups: device.limits().max_compute_workgroups_per_dimension as usize,
             results: own,
-            expected: 0,
+            collected_firings: 0,
+            batch: Batch::default(),
             unsent: 0,
             device,
             queue,
@@ -70,7 +93,9 @@ impl Device {
             inbox,
             firings,
         };
-        this.check().map(|()| this)
+        this.check()?;
+        this.upload.map_async(MapMode::Write, .., drop);
+        this.wait().map(|()| this)
     }
 
     /// Stores some weights.
@@ -85,29 +110,48 @@ impl Device {
         self.check()
     }
 
-    /// Gives up on the results of what has been submitted.
-    pub fn forget(&mut self) {
-        self.expected = 0;
+    /// Gives up on the programs that have not been collected.
+    pub fn forget(&mut self) -> Result<()> {
+        if self.batch.is_submitted {
+            self.collect(|_| {})?;
+        }
+        self.batch = Batch::default();
+        Ok(())
     }
 
-    /// Starts `program`, and returns without waiting for it.
-    pub fn submit(&mut self, program: &mut Program) -> Result<()> {
+    /// Adds `program` to the next submission.
+    pub fn add(&mut self, program: &mut Program) -> Result<()> {
         self.check()?;
-        self.queue.write_buffer(&self.inbox, 0, program.finish());
-        let mut encoder = self.device.create_command_encoder(&Default::default());
-        if self.expected == 0 {
-            encoder.clear_buffer(&self.firings, 0, None);
-        }
-        let mut pass = encoder.begin_compute_pass(&Default::default());
+        let (contents, start) = (program.finish(), self.batch.upload_bytes);
+        let inbox_bytes = contents.len() as u64;
+        let place = self.upload.get_mapped_range_mut(start..start + inbox_bytes);
+        place.map_err(|error| self.fail(error))?.copy_from_slice(contents);
+
+        let begin = || self.device.create_command_encoder(&Default::default());
+        let commands = self.batch.commands.get_or_insert_with(begin);
+        commands.copy_buffer_to_buffer(&self.upload, start, &self.inbox, 0, inbox_bytes);
+        let mut pass = commands.begin_compute_pass(&Default::default());
         for dispatch in program.dispatches(self.most_workgroups) {
             self.shaders.record(&mut pass, dispatch);
         }
         drop(pass);
-        let bytes = program.result_bytes() as u64;
-        encoder.copy_buffer_to_buffer(&self.firings, 0, &self.outbox, 0, HEAD);
-        encoder.copy_buffer_to_buffer(&self.results, 0, &self.outbox, HEAD + self.expected, bytes);
-        self.expected += bytes;
-        self.queue.submit([encoder.finish()]);
+        if program.has_neurons() {
+            commands.copy_buffer_to_buffer(&self.firings, 0, &self.outbox, 0, HEAD);
+        }
+        let (bytes, landing) = (program.result_bytes() as u64, HEAD + self.batch.result_bytes);
+        commands.copy_buffer_to_buffer(&self.results, 0, &self.outbox, landing, bytes);
+        self.batch.upload_bytes += inbox_bytes;
+        self.batch.result_bytes += bytes;
+        Ok(())
+    }
+
+    /// Starts the programs that were added, and returns without waiting for them. The next call must
+    /// be [`Self::collect`] or [`Self::forget`].
+    pub fn submit(&mut self) -> Result<()> {
+        self.check()?;
+        self.upload.unmap();
+        self.queue.submit(self.batch.commands.take().map(CommandEncoder::finish));
+        self.batch.is_submitted = true;
         self.check()
     }
 
@@ -115,16 +159,17 @@ impl Device {
     /// It returns the number of neurons that fired in them.
     pub fn collect(&mut self, read: impl FnOnce(&[f32])) -> Result<u32> {
         self.check()?;
-        let landed = ..HEAD + std::mem::take(&mut self.expected);
+        let landed = ..HEAD + std::mem::take(&mut self.batch).result_bytes;
         self.outbox.map_async(MapMode::Read, landed, drop);
+        self.upload.map_async(MapMode::Write, .., drop);
         self.wait()?;
         let bytes = self.outbox.get_mapped_range(landed).map_err(|error| self.fail(error))?;
         let (firings, results) = bytes.split_at(HEAD as usize);
+        let firings: u32 = bytemuck::cast_slice(firings)[0];
         read(bytemuck::cast_slice(results));
-        let firings = bytemuck::cast_slice(firings)[0];
         drop(bytes);
         self.outbox.unmap();
-        Ok(firings)
+        Ok(firings.wrapping_sub(std::mem::replace(&mut self.collected_firings, firings)))
     }
 
     fn wait(&self) -> Result<()> {

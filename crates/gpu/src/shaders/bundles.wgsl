@@ -114,6 +114,17 @@ fn scaled(words: vec4<u32>, by: vec4<f32>) -> mat4x4<f32> {
     );
 }
 
+// The levels of one strip of the block at `at`, from only the planes that have it. The codes of a
+// row have 4 or 8 bits.
+fn row_strip(weights: Weights, at: u32, quad: u32, strip: u32) -> Codes {
+    let planes = code_bits(weights) / 4;
+    let first = first_plane(weights, at, quad) + 4 * planes * strip;
+    let front = stored[first];
+    let back = stored[first + 4 * (planes - 1)];
+    if planes == 2 { return Codes(front, back); }
+    return levels(weights, Codes(field(front, 0, 4), field(front, 4, 4)));
+}
+
 // Down, as an axpy. A workgroup makes one span: its threads are 4 quads of lanes, by 4 strips of
 // their columns, by 4 slices of the neurons.
 @compute @workgroup_size(THREADS)
@@ -131,8 +142,10 @@ fn add_rows(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_inde
         for (var rest = source[fired].x; rest != 0; rest &= rest - 1) {
             let neuron = firstTrailingBit(rest);
             let at = weights.offset + (32 * group + neuron) * weights.stride + id.y * weights.block;
-            let by = widen_f16(at, quad) * bitcast<f32>(source[fired + 1 + neuron / 4][neuron % 4]);
-            let own = codes(weights, at, quad, strip);
+            let scales = load_f16(at, quad);
+            let output = bitcast<f32>(source[fired + 1 + neuron / 4][neuron % 4]);
+            let own = row_strip(weights, at, quad, strip);
+            let by = widen_f16(scales) * output;
             low += scaled(own.low, by);
             high += scaled(own.high, by);
         }

@@ -10,7 +10,7 @@ use super::scratch::FfnScratch;
 use super::weights::Ffn;
 use crate::error::Result;
 use crate::offload::{Gpu, NeuronTable};
-use crate::ops::{Pass, add_weighted, submissions};
+use crate::ops::{Pass, add_weighted, program_rows};
 use crate::pipeline::ClusterPipeline;
 
 /// Work that the GPU is doing.
@@ -32,7 +32,7 @@ impl<'a> GpuWork<'a> {
             return Ok(None);
         }
         let (_span, mut hits) = (pass.span("submit to GPU", 0), 0);
-        gpu.start(submissions(pass.rows), |program, rows| {
+        gpu.start(program_rows(pass.rows), |program, rows| {
             program.begin(rows.clone().map(|row| input.row(row)), rows.len(), pass.shape.width());
             for NeuronTable { slab, expert, entries } in needed.clone() {
                 let routes = routes.within(*expert, rows.clone());
