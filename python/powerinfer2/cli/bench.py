@@ -57,7 +57,10 @@ def main(arguments: argparse.Namespace) -> None:
             runs.append(_run(model, prompt, tokens, seed))
             ceilings.append(model.runtime.memory)
         steps = median(last.generated_tokens for _, last in runs)
-        # Closing the model adds this run to those that correct the prediction.
+        # A given plan's device may not have been measured yet, and that needs the model's memory.
+        # Other models stay open: closing adds this run to those that correct the prediction.
+        if arguments.plan:
+            model.close()
         predicted = _predict(model, arguments, runs[0][1].prompt_tokens, int(steps))
     _report_resizing(model.plan, ceilings)
     speeds = {
