@@ -78,6 +78,7 @@ impl Transformer {
         let pass =
             Pass { kernels, shape, rows, shortcuts, workers, pipeline, trace, choices, observer };
         self.is_mid_pass = true;
+        store.widen_staging(rows, weights.layers.len());
         threads.enter(pass.rows, |team| {
             let (first, reader) = (pass.through(&store.clusters), embedding_reader.as_mut());
             weights.embedding.embed(team, first, batch, &mut stream.residual, reader, interrupt)?;
@@ -94,6 +95,7 @@ impl Transformer {
                 layer.forward(later, team, pass, workspace, store, interrupt)?;
                 store.heed_gauge(interrupt)?;
             }
+            store.narrow_staging(interrupt)?;
             let pass = pass.through(&store.clusters);
             weights.head.score(team, pass, batch, stream, logits, sink, interrupt)
         })?;

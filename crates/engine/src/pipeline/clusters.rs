@@ -5,17 +5,16 @@
 //! among all of the model's clusters, in the stored order.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use kernels::Matrix;
 use platform::flash::{Completion, QUEUE_DEPTH, Reader};
 use platform::{Buffer, lock};
 
 use super::cluster_info::ClusterInfo;
 use super::demand::{LayerDemand, NeededClusters, ReadAhead};
-use super::page_table::{PageTable, PendingCopy, PendingRead};
+use super::lease::Lease;
+use super::page_table::{PageTable, PendingRead};
 use super::shares::PageShares;
 use super::traffic::Traffic;
 use crate::error::{Error, Interrupt, Result};
@@ -148,6 +147,11 @@ impl ClusterPipeline {
         self.streams
     }
 
+    /// Whether staging has borrowed pages for the guesses of a long batch.
+    pub fn has_borrowed_pages(&self) -> bool {
+        lock(&self.page_table).order.borrowed_pages > 0
+    }
+
     /// Counts the neurons that a predictor picked from a resident cluster.
     pub fn count_hits(&self, neurons: u32) {
         let traffic = &mut lock(&self.page_table).traffic;
@@ -194,7 +198,7 @@ impl ClusterPipeline {
 
     /// Waits for the needed cluster `only`, or else for any needed one. Returns `None` if a read or a
     /// checksum has failed, or if nothing came within [`CHECK_PERIOD`] and the caller must try again.
-    /// The caller must [`Lease::check`] the cluster before it uses it.
+    /// The caller must [`Self::take_failure`] after the lease ends, before it trusts its results.
     ///
     /// Up to `sharers` threads wait at once, but no more than there are clusters to come. Each wait
     /// counts for its share of those.
@@ -254,7 +258,7 @@ impl ClusterPipeline {
 
     fn lend(&self, mut page_table: MutexGuard<PageTable>, id: usize) -> Lease<'_> {
         let (page, is_resident) = (page_table.lend(id), page_table.segment.contains(id));
-        Lease { pipeline: self, id, page: Some(page), is_checked: is_resident.into() }
+        Lease { pipeline: self, id, page: Some(page), is_resident }
     }
 
     /// Why a claim came back empty, unless it only ran out of time.
@@ -262,7 +266,7 @@ impl ClusterPipeline {
         lock(&self.page_table).failure.take()
     }
 
-    /// Makes a clean start after a pass that ended early, waiting for the reads in flight.
+    /// Makes a clean start: it waits for the reads in flight, and empties staging.
     pub fn abandon(&self, interrupt: &mut Interrupt) -> Result<()> {
         lock(&self.page_table).abandon();
         let mut reads = lock(&self.reads);
@@ -270,6 +274,7 @@ impl ClusterPipeline {
             let Completion { tag, buffer, .. } = self.file.wait(&mut reads.reader, interrupt)?;
             lock(&self.page_table).arrive(tag, buffer, None, true);
         }
+        lock(&self.page_table).return_borrowed_pages();
         Ok(())
     }
 
@@ -298,86 +303,5 @@ impl ClusterPipeline {
     /// Takes a page back: into staging until that is whole again, and then into the hot segment.
     pub fn receive_page(&mut self, page: Buffer) {
         lock(&self.page_table).receive_page(page);
-    }
-}
-
-/// The matrices of a dense cluster.
-#[derive(Clone, Copy)]
-pub(crate) struct ClusterMatrices<'a> {
-    /// `neurons` rows of `width` columns.
-    pub gate: Matrix<'a>,
-    /// `neurons` rows of `width` columns, or no rows if the activation function has no up.
-    pub up: Matrix<'a>,
-    /// `width` rows of `neurons` columns.
-    pub down: Matrix<'a>,
-}
-
-/// A cluster in memory, which cannot be evicted until the lease is dropped.
-pub(crate) struct Lease<'a> {
-    pipeline: &'a ClusterPipeline,
-    pub id: usize,
-    page: Option<Buffer>,
-    is_checked: AtomicBool,
-}
-
-impl Lease<'_> {
-    pub fn entry(&self) -> ClusterInfo {
-        self.pipeline.entries[self.id]
-    }
-
-    /// False while a cluster that has just been read awaits [`Self::check`].
-    pub fn is_checked(&self) -> bool {
-        self.is_checked.load(Relaxed)
-    }
-
-    /// Compares a cluster that has just been read with its checksum, which also brings it into this
-    /// core's cache. If it differs, the pipeline has a failure.
-    pub fn check(&self) -> bool {
-        let Self { pipeline, id, page, is_checked } = self;
-        if let Some(page) = page.as_ref().filter(|_| !self.is_checked()) {
-            match pipeline.file.verify(pipeline.extent(*id), page.filled()) {
-                Ok(()) => is_checked.store(true, Relaxed),
-                Err(error) => lock(&pipeline.page_table).failure = Some(error),
-            }
-        }
-        self.is_checked()
-    }
-
-    fn bytes(&self) -> &[u8] {
-        assert!(self.is_checked(), "every read is checked");
-        self.page.as_ref().map_or(&[], Buffer::filled)
-    }
-
-    /// For a cluster of bundles: a function from a bundle's index to the bytes that start with it.
-    pub fn bundles<'a>(&'a self) -> impl Fn(usize) -> &'a [u8] {
-        let bytes = self.bytes();
-        let size = bytes.len() / self.entry().cluster.neurons;
-        move |index| &bytes[index * size..]
-    }
-
-    /// A dense cluster's gate, up and down.
-    pub fn matrices(&self) -> ClusterMatrices<'_> {
-        let ClusterInfo { cluster, formats, .. } = self.entry();
-        let width = self.pipeline.width;
-        let [gate_bytes, up_bytes, _] = formats.bytes(cluster.neurons, width);
-        let (gate, rest) = self.bytes().split_at(gate_bytes);
-        let (up, down) = rest.split_at(up_bytes);
-        ClusterMatrices {
-            gate: Matrix::new(formats.gate.0, width, gate),
-            up: Matrix::new(formats.up.unwrap_or(formats.gate).0, width, up),
-            down: Matrix::new(formats.down.0, cluster.neurons, down),
-        }
-    }
-}
-
-impl Drop for Lease<'_> {
-    fn drop(&mut self) {
-        let (Some(page), page_table) = (self.page.take(), &self.pipeline.page_table) else {
-            return;
-        };
-        let pending = lock(page_table).give_back(self.id, page, self.is_checked());
-        if let Some(finished) = pending.map(PendingCopy::carry_out) {
-            lock(page_table).finish_copy(finished);
-        }
     }
 }

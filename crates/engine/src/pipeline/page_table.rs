@@ -136,6 +136,24 @@ impl PageTable {
         self.shelves.set_budget(shared_bytes);
         self.preferred_staging = staging_pages;
         self.staging = staging_pages.min(shared_bytes / page_bytes - surrendered);
+        self.fit_budget();
+    }
+
+    /// Has staging borrow the memory of the weakest residents, as so many more pages.
+    pub fn borrow_for_staging(&mut self, pages: usize) {
+        self.order.borrowed_pages += pages;
+        self.staging += pages;
+        self.fit_budget();
+    }
+
+    /// Lets the hot segment fill what staging has borrowed. No page may be in transit.
+    pub fn return_borrowed_pages(&mut self) {
+        self.staging -= std::mem::take(&mut self.order.borrowed_pages);
+    }
+
+    /// Evicts until staging has its pages and the budget is kept.
+    fn fit_budget(&mut self) {
+        let page_bytes = self.shelves.page_bytes();
         self.free.sort_unstable_by_key(|page| page.as_ptr());
         loop {
             let pages = self.free.len() + self.in_transit;
@@ -149,7 +167,10 @@ impl PageTable {
                 self.release(spare);
             } else {
                 let victim = self.segment.evict().and_then(|victim| self.take_buffer(victim));
-                self.release(victim.expect("the budget covers staging"));
+                match victim.expect("the budget covers staging") {
+                    page if is_short && page.len() == page_bytes => self.free.push(page),
+                    buffer => self.release(buffer),
+                }
             }
         }
     }
@@ -206,6 +227,12 @@ impl PageTable {
                 ClusterState::Lent | ClusterState::Gpu => {}
             }
         }
+    }
+
+    /// The memory that the hot segment would need for all that it lacks.
+    pub fn lacking_bytes(&self) -> usize {
+        let lacking = (0..self.records.len()).filter(|&id| !self.holds(id));
+        lacking.map(|id| self.segment.held_bytes(id)).sum()
     }
 
     /// Notes that the pass has come to the pieces `ids`, so that reading ahead goes on from there.

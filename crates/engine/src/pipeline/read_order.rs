@@ -34,6 +34,8 @@ pub(super) struct ReadOrder {
     pub is_before_mixer: bool,
     /// Clusters that the next layer may need, the likeliest first.
     pub guesses: VecDeque<usize>,
+    /// The pages that staging has borrowed for a long batch, and which its guesses may fill.
+    pub borrowed_pages: usize,
 }
 
 impl ReadOrder {
@@ -47,6 +49,7 @@ impl ReadOrder {
             trunk,
             is_before_mixer: false,
             guesses: VecDeque::with_capacity(count),
+            borrowed_pages: 0,
         }
     }
 
@@ -91,7 +94,8 @@ impl ReadOrder {
         now: Occupancy,
         is_on_flash: &impl Fn(usize) -> bool,
     ) -> Option<usize> {
-        let Self { ahead, trunk, guesses, awaited, next_layer_start, .. } = self;
+        let may_guess = self.may_guess(now);
+        let Self { ahead, trunk, guesses, next_layer_start, .. } = self;
         let clusters = trunk.first_id.max(1);
         let certain = ahead.clone().find(|&index| is_on_flash(index % clusters));
         ahead.start = certain.unwrap_or(ahead.end);
@@ -102,9 +106,6 @@ impl ReadOrder {
             |piece: NextPiece| (piece.clusters_before + clusters - *next_layer_start) % clusters;
         let is_piece_first = piece.is_some_and(|piece| clusters_until(piece) <= known_clusters);
         if !is_piece_first {
-            // Reads in flight share the disk, and some disks report them all at once. A guess beside
-            // an awaited read would hold up this layer, and leave the disk idle during the next mixer.
-            let may_guess = *awaited == 0 && now.in_flight < GUESS_DEPTH;
             let guess = || may_guess.then(|| guesses.pop_front()).flatten();
             let cluster = (ahead.next().map(|index| index % clusters))
                 .or_else(|| std::iter::from_fn(guess).find(|&id| is_on_flash(id)));
@@ -113,5 +114,15 @@ impl ReadOrder {
             }
         }
         piece.inspect(|_| trunk.step()).map(|piece| piece.id)
+    }
+
+    fn may_guess(&self, now: Occupancy) -> bool {
+        if self.borrowed_pages > 0 {
+            // A long batch's guesses wait a whole mixer, so they leave the planned pages to misses.
+            return now.in_transit < self.borrowed_pages;
+        }
+        // Reads in flight share the disk, and some disks report them all at once. A guess beside
+        // an awaited read would hold up this layer, and leave the disk idle during the next mixer.
+        self.awaited == 0 && now.in_flight < GUESS_DEPTH
     }
 }

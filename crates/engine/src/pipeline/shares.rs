@@ -6,6 +6,13 @@ pub(crate) const MIN_COLD: usize = 4;
 /// The pages of staging for a model that was planned to be held whole, and has to stream after all.
 pub(crate) const DEFAULT_STAGING: usize = 32;
 
+/// A pass of fewer rows borrows no staging. Its mixers are short, and it may be the decode step of
+/// many requests, each of which would evict.
+pub(super) const LONG_BATCH_ROWS: usize = 32;
+
+/// While one row goes through so many bytes of the trunk in a long batch, a disk reads about one.
+const TRUNK_BYTES_PER_READ_BYTE: usize = 32;
+
 /// The memory that one model's pages and clusters share, and who gets it. The hot segment gets all
 /// that is not in a page of staging or of the cold segment, or in one that is lent out.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +37,21 @@ impl PageShares {
         let pages = self.shared_bytes.saturating_sub(self.trunk_bytes) / self.page_bytes;
         let room = pages.saturating_sub(self.staging_pages + lent_pages);
         room.max(MIN_COLD).min(self.most_cold_pages)
+    }
+
+    /// The pages that staging should borrow for a pass of `rows` through `layers`, of which the hot
+    /// segment lacks `lacking_bytes`. They take what the disk can read during one mixer, but no more
+    /// than one layer lacks, and no more than half of the resident clusters' memory.
+    pub fn pages_to_borrow(
+        &self,
+        rows: usize,
+        layers: usize,
+        lacking_bytes: usize,
+        lent_pages: usize,
+    ) -> usize {
+        let readable_bytes = self.trunk_bytes / TRUNK_BYTES_PER_READ_BYTE * rows;
+        let room = self.hot_bytes(lent_pages).saturating_sub(self.trunk_bytes) / 2;
+        (readable_bytes.min(lacking_bytes) / layers).min(room) / self.page_bytes
     }
 
     /// The hot segment's share while `lent_pages` are lent out.

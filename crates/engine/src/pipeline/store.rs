@@ -8,7 +8,7 @@ use platform::{Buffer, lock};
 use super::bundles::BundlePipeline;
 use super::clusters::ClusterPipeline;
 use super::page_table::MIN_STAGING;
-use super::shares::{DEFAULT_STAGING, MIN_COLD, PageShares};
+use super::shares::{DEFAULT_STAGING, LONG_BATCH_ROWS, MIN_COLD, PageShares};
 use super::traffic::Traffic;
 use crate::error::{Interrupt, Result};
 
@@ -119,6 +119,23 @@ impl WeightStore {
     pub fn rebalance(&mut self, interrupt: &mut Interrupt) -> Result<()> {
         let Some(bundles) = &mut self.bundles else { return Ok(()) };
         bundles.resize(self.shares.cold_pages(self.lent_pages), &mut self.clusters, interrupt)
+    }
+
+    /// Widens staging for a pass of `rows` through the `layers` of a mixture. A long batch reads
+    /// most of the experts, and the planned staging would leave the disk idle during each mixer.
+    pub fn widen_staging(&mut self, rows: usize, layers: usize) {
+        let is_mixture = || self.clusters.entries.iter().any(|entry| entry.expert > 0);
+        if rows >= LONG_BATCH_ROWS && self.clusters.streams && is_mixture() {
+            let mut page_table = lock(&self.clusters.page_table);
+            let lacking_bytes = page_table.lacking_bytes();
+            let pages = self.shares.pages_to_borrow(rows, layers, lacking_bytes, self.lent_pages);
+            page_table.borrow_for_staging(pages);
+        }
+    }
+
+    /// Gives the hot segment back what [`Self::widen_staging`] took. Call it after the last layer.
+    pub fn narrow_staging(&mut self, interrupt: &mut Interrupt) -> Result<()> {
+        if self.clusters.has_borrowed_pages() { self.clusters.abandon(interrupt) } else { Ok(()) }
     }
 
     /// What one more page would save the hot segment, in pages read for each token: from 0, if no

@@ -115,6 +115,18 @@ impl Rig {
         }
     }
 
+    /// Takes a long batch through all the layers, with staging widened and every cluster guessed.
+    fn run_long_batch(&mut self, used: u8, rows: usize) {
+        let (lacking, lent) = (self.table.lacking_bytes(), self.surrendered.len());
+        self.table.borrow_for_staging(self.shares.pages_to_borrow(rows, LAYERS, lacking, lent));
+        for layer in 0..LAYERS {
+            self.run_layer(layer, used.rotate_left(layer as u32), rows, 2);
+            self.table.order.guesses.extend(((layer + 1) * WIDTH..CLUSTERS).take(WIDTH).rev());
+        }
+        self.table.abandon();
+        self.table.return_borrowed_pages();
+    }
+
     /// Takes a page as the KV cache would, unless only the least staging is left.
     fn surrender_page(&mut self) {
         if self.surrendered.len() + MIN_STAGING < self.shares.shared_bytes / self.shares.page_bytes
@@ -161,8 +173,8 @@ proptest! {
     #[test]
     fn clusters_of_mixed_sizes_share_the_budget_and_lose_none_of_it(
         units in prop::collection::vec(1..=PAGE_UNITS, CLUSTERS + LAYERS * STACK),
-        pages in STAGING..STAGING + 16,
-        events in prop::collection::vec((0..6u8, 0..LAYERS, any::<u8>(), 1..60usize), 0..60),
+        pages in STAGING..=MOST_PAGES,
+        events in prop::collection::vec((0..7u8, 0..LAYERS, any::<u8>(), 1..60usize), 0..60),
     ) {
         let mut rig = Rig::new(&units, pages);
         for (event, layer, used, count) in events {
@@ -171,6 +183,7 @@ proptest! {
                 1 => rig.surrendered.drain(count % 8 % (rig.surrendered.len() + 1)..)
                     .for_each(|page| rig.table.receive_page(page)),
                 2 => rig.resize(count % MOST_PAGES),
+                3 => rig.run_long_batch(used, count),
                 _ => rig.run_layer(layer, used, count, 1 + count % 3),
             }
             rig.check();
@@ -213,4 +226,23 @@ fn guesses_wait_for_the_reads_that_the_running_layer_needs() {
     table.arrive(1, started.remove(0).page, None, false);
     started.extend(std::iter::from_fn(|| table.next_read(1)));
     assert!(started.iter().any(|read| read.cluster == WIDTH + 4));
+}
+
+#[test]
+fn a_long_batch_guesses_into_the_borrowed_pages_alone() {
+    const BORROWED: usize = 5;
+    let mut rig = Rig::new(&[PAGE_UNITS; CLUSTERS + LAYERS * STACK], MOST_PAGES);
+    (0..LAYERS).for_each(|layer| rig.run_layer(layer, 0x0f, 1, 1));
+    let (resident_before, page_bytes) = (rig.resident_bytes(), rig.shares.page_bytes);
+    rig.table.abandon();
+    rig.table.borrow_for_staging(BORROWED);
+    assert_eq!(rig.resident_bytes(), resident_before - BORROWED * page_bytes);
+
+    let table = &mut rig.table;
+    table.begin(0..WIDTH, &[], WIDTH..WIDTH);
+    table.order.guesses.extend(WIDTH..CLUSTERS);
+    let guessed = Vec::from_iter(std::iter::from_fn(|| table.next_read(WIDTH)));
+    assert_eq!(guessed.len(), BORROWED);
+    table.begin(0..WIDTH, &[4, 5, 6, 7], WIDTH..WIDTH);
+    assert_eq!(std::iter::from_fn(|| table.next_read(WIDTH)).count(), 4);
 }

@@ -25,7 +25,8 @@ impl ClusterPipeline {
         lock(&self.page_table).reach_pieces(self.ids_of(pieces));
     }
 
-    /// Passes `work` the `pieces` with these indices in order, a checked wave at a time.
+    /// Passes `work` the `pieces` with these indices in order, a wave at a time. Each wave is checked
+    /// afterwards, as a [`Lease`](super::Lease) is.
     pub fn for_each_wave(
         &self,
         pieces: Range<usize>,
@@ -37,8 +38,8 @@ impl ClusterPipeline {
         lock(&self.page_table).want_pieces(ids.clone());
         while !ids.is_empty() {
             if let Some(mut wave) = self.claim_wave(ids.clone()) {
-                wave.check(team)?;
                 work(&wave);
+                wave.check(team)?;
                 ids.start += wave.lent.len();
             } else if let Some(error) = self.take_failure() {
                 return Err(error);

@@ -112,8 +112,7 @@ impl<'a> Decode<'a> {
                 self.advance(bundles, job, worker);
                 waiting_since = None;
             } else if !self.bundles.is_some_and(BundlePipeline::is_blocking) && take_turn() {
-                let lease = self.clusters.claim(None, self.threads);
-                let Some(lease) = lease.filter(Lease::check) else {
+                let Some(lease) = self.clusters.claim(None, self.threads) else {
                     self.unclaimed.fetch_add(1, Relaxed);
                     return false;
                 };

@@ -39,16 +39,8 @@ impl Prefill<'_> {
         let FfnScratch { needed, routes, activations, interleaved, .. } = scratch;
         let mut remaining = &needed.whole[..];
         while let Some(&first) = remaining.first() {
-            let wave = claim_wave(pipeline, remaining);
+            let mut wave = claim_wave(pipeline, remaining);
             let size = wave.iter().flatten().count();
-            // A cluster that fails its check becomes the pipeline's failure.
-            if !wave.iter().flatten().all(Lease::is_checked) {
-                self.team
-                    .share(wave[..size].iter(), |lease, _| _ = lease.as_ref().map(Lease::check));
-            }
-            if let Some(error) = pipeline.take_failure() {
-                return Err(error);
-            }
             if size > 0 {
                 let _span = self.pass.span("wave", 0);
                 if pipeline.entry(first).first_bundle.is_none() {
@@ -60,6 +52,13 @@ impl Prefill<'_> {
                 } else {
                     self.sweep_bundles(&wave[..size], routes, interleaved, sums);
                 }
+            }
+            // Ending a lease can take a checksum and a copy, so the threads share that too.
+            if wave.iter().flatten().any(|lease| !lease.is_resident) {
+                self.team.share(wave[..size].iter_mut(), |lease, _| *lease = None);
+            }
+            if let Some(error) = pipeline.take_failure() {
+                return Err(error);
             }
             remaining = &remaining[size..];
             interrupt()?;

@@ -6,6 +6,9 @@ use platform::Team;
 use crate::format::{self, ExpertScore, Mixing, rank_experts, sigmoid};
 use crate::ops::{FixedSegment, Norm, Pass, Values, add_weighted};
 
+/// Each task normalizes every row again, so fewer tasks are better while their weights fit the L2 cache.
+const MOST_EXPERTS_IN_TASK: usize = 64;
+
 /// [`format::Router`] explains the fields.
 pub(super) struct Router {
     weights: Values<f16>,
@@ -64,7 +67,8 @@ impl Router {
         if experts < LANES * team.threads().max(4) && pass.rows >= team.threads() {
             team.share(scores.bands(pass.rows, 1), task);
         } else {
-            team.share(scores.stripes(experts, LANES), task);
+            let each = experts.div_ceil(2 * team.threads()).next_multiple_of(LANES);
+            team.share(scores.stripes(experts, each.min(MOST_EXPERTS_IN_TASK)), task);
         }
     }
 

@@ -12,6 +12,10 @@ use crate::limits::MAX_DECODE_ROWS;
 use crate::ops::{Pass, Predictors, Site, Stream, add_weighted, quantize_input};
 use crate::pipeline::{ClusterPipeline, LayerDemand, WeightStore};
 
+/// So many rows name more experts than a mixer has time to read, and the rest of a batch is spared
+/// the second router.
+const MOST_GUESSING_ROWS: usize = 64;
+
 /// If the router reads the layer's input, starts the experts' reads before the mixer runs.
 pub(crate) fn route_early(
     ffn: &Ffn,
@@ -60,7 +64,7 @@ pub(crate) fn read_input(
     }
     // With predictors, an expert's reads are not known until they have run.
     if let Some(next) = next
-        && pass.rows <= MAX_DECODE_ROWS
+        && Ffn::guesses_experts(pass)
         && !pass.predicts()
         && let Some(pipeline) = pass.pipeline.filter(|pipeline| pipeline.streams())
     {
@@ -175,6 +179,7 @@ fn guess_experts(
     pipeline: &ClusterPipeline,
 ) {
     let Some(router) = &next.router else { return };
+    let pass = Pass { rows: pass.rows.min(MOST_GUESSING_ROWS), ..pass };
     // The last eighth of the top-k is left out. It nearly ties with the experts that miss the cut.
     let (experts, top_k) =
         (next.routed(), pass.shape.active_experts - pass.shape.active_experts / 8);

@@ -153,12 +153,17 @@ impl Ffn {
             _ if is_wary && self.next_is_read_whole => ReadAhead::NextLayer,
             _ if is_wary => ReadAhead::Nothing,
             1 => ReadAhead::Onwards,
-            // A few rows' experts are guessed, one layer ahead.
-            _ if pass.rows <= MAX_DECODE_ROWS => ReadAhead::Nothing,
+            _ if Self::guesses_experts(pass) => ReadAhead::Nothing,
             // The next layer's experts are unknown, but a batch that used most here will there too.
             experts if 4 * experts_used >= 3 * experts => ReadAhead::ThisStep,
             _ => ReadAhead::Nothing,
         }
+    }
+
+    /// Whether the `pass` reads the next layer's experts by a guess. A batch needs more staging for
+    /// that than a plan has.
+    pub fn guesses_experts(pass: Pass) -> bool {
+        pass.rows <= MAX_DECODE_ROWS || pass.pipeline.is_some_and(|own| own.has_borrowed_pages())
     }
 
     /// The GPU and what it has of this layer, if the model uses one.
