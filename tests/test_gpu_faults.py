@@ -111,11 +111,14 @@ def test_too_little_memory_for_the_weights(python, tmp_path, faulty_driver):
     assert float(share) > 0
 
 
-def test_the_driver_is_loaded_only_once(python, tiny_file, faulty_driver):
+def test_a_driver_is_tried_until_it_loads_and_is_then_kept(python, tiny_file, faulty_driver):
     code = """
-        for fault in ("none", "instance", "instance"):
+        for fault in ("instance", "none", "instance"):
             os.environ["FAULT"] = fault
-            with powerinfer2.load(sys.argv[1], gpu_memory="64MiB") as model:
-                print(model.generate("the", max_tokens=1).stats.gpu_share)
+            try:
+                with powerinfer2.load(sys.argv[1], gpu_memory="64MiB") as model:
+                    print(model.generate("the", max_tokens=1).stats.gpu_share)
+            except powerinfer2.GpuError:
+                print("missing")
     """
-    assert python(code, tiny_file, **faulty_driver).split() == ["1.0"] * 3
+    assert python(code, tiny_file, **faulty_driver).split() == ["missing", "1.0", "1.0"]

@@ -49,7 +49,7 @@ def eager_profile(path: Path) -> Path:
     small model, because waiting for it takes longer than computing."""
     saved = HOME / "eager-gpu.json"
     plan = [sys.executable, "-m", "powerinfer2", "plan", path, "--gpu-memory", str(AMPLE)]
-    subprocess.run([*plan, "--save-device", saved], check=True, capture_output=True)
+    subprocess.run([*plan, "--save-device", saved], check=True, stdout=subprocess.DEVNULL)
     profile = json.loads(saved.read_text())
     profile["gpu"] |= {"stream": 1e14, "rows": 1e14, "sync_seconds": 1e-9}
     saved.write_text(json.dumps(profile))
@@ -134,11 +134,11 @@ def speed(path: Path, flags: argparse.Namespace) -> Iterator[publish.Row]:
         yield {
             "gpu_memory": size if isinstance(size, str) else f"{size >> 20} MiB",
             "threads": str(plan.decode_threads),
-            "gpu_share": f"{median(own.gpu_share for own in timed):.0%}",
+            "gpu_share": f"{median(stats.gpu_share for stats in timed):.0%}",
             "mixers there": str(len(plan.gpu.attention) if plan.gpu else 0),
-            "decode tok/s": f"{median(own.decode_tokens_per_second for own in timed):.1f}",
+            "decode tok/s": f"{median(stats.decode_tokens_per_second for stats in timed):.1f}",
             "predicted": f"{plan.tokens_per_second:.1f}",
-            "prefill tok/s": f"{median(own.prefill_tokens_per_second for own in timed):.0f}",
+            "prefill tok/s": f"{median(stats.prefill_tokens_per_second for stats in timed):.0f}",
         }
 
 
@@ -159,6 +159,7 @@ def main() -> None:
     flags = parser.parse_args()
     warnings.filterwarnings("ignore", ".* is a software adapter")
 
+    HOME.mkdir(parents=True, exist_ok=True)
     rows: list[publish.Row] = []
     for name in flags.models:
         path = converted(name, reuse=flags.reuse)

@@ -58,7 +58,7 @@ def main(arguments: argparse.Namespace) -> None:
             ceilings.append(model.runtime.memory)
         steps = median(last.generated_tokens for _, last in runs)
         # A given plan's device may not have been measured yet, and that needs the model's memory.
-        # Other models stay open: closing adds this run to those that correct the prediction.
+        # Without --plan it stays open: closing adds this run to those that correct the prediction.
         if arguments.plan:
             model.close()
         predicted = _predict(model, arguments, runs[0][1].prompt_tokens, int(steps))

@@ -62,7 +62,10 @@ impl Layer {
         store: &WeightStore,
         interrupt: &mut Interrupt,
     ) -> Result<()> {
-        let next_ffn = later_layers.iter().find_map(|layer| layer.ffn.as_ref());
+        // Experts are not guessed for rows that will have been dropped.
+        let with_all_rows = |layer: &&Self| !layer.drops_rows(workspace.batch);
+        let next_ffn =
+            later_layers.iter().take_while(with_all_rows).find_map(|layer| layer.ffn.as_ref());
         self.begin(next_ffn, team, pass, workspace, interrupt)?;
         let Workspace { batch, stream, mixer, ffn: scratch, .. } = workspace;
         let pass = Pass { rows: batch.rows(), ..pass };
@@ -92,8 +95,7 @@ impl Layer {
     ) -> Result<()> {
         let Self { mixer, ffn, is_parallel, .. } = self;
         let mut pass = Pass { rows: batch.rows(), ..pass };
-        let drops_rows = self.is_last_to_remember
-            && batch.members().iter().any(|member| member.scored_rows < member.rows.len());
+        let drops_rows = self.drops_rows(batch);
         if let Some(ffn) = ffn.as_ref().filter(|_| !drops_rows) {
             ffn::route_early(ffn, team, pass, stream, scratch);
         }
@@ -118,6 +120,11 @@ impl Layer {
         drop(span);
         let Some(ffn) = ffn else { return Ok(()) };
         ffn::read_input(ffn, next_ffn, team, pass, stream, scratch)
+    }
+
+    fn drops_rows(&self, batch: &Batch) -> bool {
+        self.is_last_to_remember
+            && batch.members().iter().any(|member| member.scored_rows < member.rows.len())
     }
 
     /// Finishes the FFN and the mixer, once the FFN's clusters have been added up.

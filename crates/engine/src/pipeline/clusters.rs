@@ -266,7 +266,8 @@ impl ClusterPipeline {
         lock(&self.page_table).failure.take()
     }
 
-    /// Makes a clean start: it waits for the reads in flight, and empties staging.
+    /// Makes a clean start: it waits for the reads in flight, empties staging, and returns the
+    /// pages that staging has borrowed.
     pub fn abandon(&self, interrupt: &mut Interrupt) -> Result<()> {
         lock(&self.page_table).abandon();
         let mut reads = lock(&self.reads);

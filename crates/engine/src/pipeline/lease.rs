@@ -20,9 +20,9 @@ pub(crate) struct ClusterMatrices<'a> {
 
 /// A cluster in memory, which cannot be evicted until the lease is dropped.
 ///
-/// A cluster that has just been read is compared with its checksum only then. The kernels are safe
-/// on any bytes, they hide the wait for memory behind their arithmetic, and they leave the cluster
-/// in the CPU's cache. If it differs, the pipeline has a failure, which ends the pass.
+/// A cluster that has just been read is compared with its checksum when the lease ends. The kernels
+/// are safe on any bytes, they hide the wait for memory behind their arithmetic, and they leave the
+/// cluster in the CPU's cache. If it differs, the pipeline has a failure, which ends the pass.
 pub(crate) struct Lease<'a> {
     pub(super) pipeline: &'a ClusterPipeline,
     pub id: usize,

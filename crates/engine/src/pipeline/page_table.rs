@@ -470,6 +470,6 @@ impl PageTable {
 
     pub fn receive_page(&mut self, page: Buffer) {
         self.free.push(page);
-        self.staging = self.preferred_staging.min(self.staging + 1);
+        self.staging = (self.preferred_staging + self.order.borrowed_pages).min(self.staging + 1);
     }
 }

@@ -6,11 +6,8 @@ pub(crate) const MIN_COLD: usize = 4;
 /// The pages of staging for a model that was planned to be held whole, and has to stream after all.
 pub(crate) const DEFAULT_STAGING: usize = 32;
 
-/// A pass of fewer rows borrows no staging. Its mixers are short, and it may be the decode step of
-/// many requests, each of which would evict.
-pub(super) const LONG_BATCH_ROWS: usize = 32;
-
-/// While one row goes through so many bytes of the trunk in a long batch, a disk reads about one.
+/// A disk reads about one byte while a row of a long batch goes through this many of the trunk's.
+/// Two cores multiply some 80 GB of 4-bit weights a second, beside a disk that reads 2.5 GB.
 const TRUNK_BYTES_PER_READ_BYTE: usize = 32;
 
 /// The memory that one model's pages and clusters share, and who gets it. The hot segment gets all
@@ -51,7 +48,9 @@ impl PageShares {
     ) -> usize {
         let readable_bytes = self.trunk_bytes / TRUNK_BYTES_PER_READ_BYTE * rows;
         let room = self.hot_bytes(lent_pages).saturating_sub(self.trunk_bytes) / 2;
-        (readable_bytes.min(lacking_bytes) / layers).min(room) / self.page_bytes
+        let pages = (readable_bytes.min(lacking_bytes) / layers).min(room) / self.page_bytes;
+        // Guesses fill only borrowed pages, so a few would read less far ahead than the plan's do.
+        if pages < self.staging_pages { 0 } else { pages }
     }
 
     /// The hot segment's share while `lent_pages` are lent out.

@@ -8,9 +8,10 @@ use platform::{Buffer, lock};
 use super::bundles::BundlePipeline;
 use super::clusters::ClusterPipeline;
 use super::page_table::MIN_STAGING;
-use super::shares::{DEFAULT_STAGING, LONG_BATCH_ROWS, MIN_COLD, PageShares};
+use super::shares::{DEFAULT_STAGING, MIN_COLD, PageShares};
 use super::traffic::Traffic;
 use crate::error::{Interrupt, Result};
+use crate::limits::MAX_RUNNING_SEQUENCES;
 
 /// How a running pass and the thread that watches the system's memory keep each other informed.
 pub(crate) struct CacheGauge {
@@ -60,6 +61,7 @@ impl WeightStore {
     }
 
     fn apply(&mut self, shares: PageShares, interrupt: &mut Interrupt) -> Result<()> {
+        self.narrow_staging(interrupt)?;
         let mut cold_pages = 0;
         if let Some(bundles) = &mut self.bundles {
             cold_pages = shares.cold_pages(self.lent_pages).min(bundles.pages());
@@ -123,9 +125,11 @@ impl WeightStore {
 
     /// Widens staging for a pass of `rows` through the `layers` of a mixture. A long batch reads
     /// most of the experts, and the planned staging would leave the disk idle during each mixer.
+    ///
+    /// A pass that could be the decode step of many requests borrows nothing, or each would evict.
     pub fn widen_staging(&mut self, rows: usize, layers: usize) {
         let is_mixture = || self.clusters.entries.iter().any(|entry| entry.expert > 0);
-        if rows >= LONG_BATCH_ROWS && self.clusters.streams && is_mixture() {
+        if rows > MAX_RUNNING_SEQUENCES && self.clusters.streams && is_mixture() {
             let mut page_table = lock(&self.clusters.page_table);
             let lacking_bytes = page_table.lacking_bytes();
             let pages = self.shares.pages_to_borrow(rows, layers, lacking_bytes, self.lent_pages);

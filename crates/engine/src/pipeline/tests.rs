@@ -116,10 +116,13 @@ impl Rig {
     }
 
     /// Takes a long batch through all the layers, with staging widened and every cluster guessed.
+    /// Surrendered pages come back meanwhile.
     fn run_long_batch(&mut self, used: u8, rows: usize) {
-        let (lacking, lent) = (self.table.lacking_bytes(), self.surrendered.len());
-        self.table.borrow_for_staging(self.shares.pages_to_borrow(rows, LAYERS, lacking, lent));
+        let hot_bytes = self.shares.hot_bytes(self.surrendered.len());
+        let room = hot_bytes.saturating_sub(self.shares.trunk_bytes) / self.shares.page_bytes;
+        self.table.borrow_for_staging(room.min(rows));
         for layer in 0..LAYERS {
+            self.surrendered.pop().into_iter().for_each(|page| self.table.receive_page(page));
             self.run_layer(layer, used.rotate_left(layer as u32), rows, 2);
             self.table.order.guesses.extend(((layer + 1) * WIDTH..CLUSTERS).take(WIDTH).rev());
         }

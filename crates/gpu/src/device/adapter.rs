@@ -1,6 +1,6 @@
 //! Finding a GPU.
 
-use std::sync::LazyLock;
+use std::sync::{Mutex, PoisonError};
 
 use pollster::block_on;
 use wgpu::{Backends, DeviceType, Features, InstanceDescriptor, InstanceFlags};
@@ -10,15 +10,31 @@ use crate::{Error, Kind, Layout, Result, Room};
 
 const BACKENDS: Backends = Backends::VULKAN.union(Backends::METAL);
 
-/// It lasts as long as the process. Each new one loads the drivers again, and NVIDIA's stops
-/// loading after some dozens of times.
-static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
-    wgpu::Instance::new(InstanceDescriptor {
-        backends: BACKENDS,
-        flags: InstanceFlags::empty(),
-        ..InstanceDescriptor::new_without_display_handle()
-    })
-});
+/// The loaded drivers, and the process that loaded them.
+struct Drivers {
+    instance: wgpu::Instance,
+    process: u32,
+}
+
+/// Drivers that have an adapter stay loaded, because NVIDIA's stops loading after some dozens of times.
+fn all_adapters() -> Vec<wgpu::Adapter> {
+    static KEPT: Mutex<Option<Drivers>> = Mutex::new(None);
+    let (mut kept, process) =
+        (KEPT.lock().unwrap_or_else(PoisonError::into_inner), std::process::id());
+    // A forked child can neither use nor close its parent's.
+    std::mem::forget(kept.take_if(|drivers| drivers.process != process));
+    let drivers = kept.take().unwrap_or_else(|| {
+        let instance = wgpu::Instance::new(InstanceDescriptor {
+            backends: BACKENDS,
+            flags: InstanceFlags::empty(),
+            ..InstanceDescriptor::new_without_display_handle()
+        });
+        Drivers { instance, process }
+    });
+    let adapters = block_on(drivers.instance.enumerate_adapters(BACKENDS));
+    *kept = (!adapters.is_empty()).then_some(drivers);
+    adapters
+}
 
 /// A GPU that can run the shaders.
 pub struct Adapter(wgpu::Adapter);
@@ -27,7 +43,7 @@ impl Adapter {
     /// The best, of those whose name contains `POWERINFER2_GPU` if that is set. Nothing loads a
     /// driver before this is called.
     pub fn find() -> Result<Self> {
-        let all = block_on(INSTANCE.enumerate_adapters(BACKENDS)).into_iter().map(Self);
+        let all = all_adapters().into_iter().map(Self);
         let usable: Vec<_> = all.filter(Self::is_usable).collect();
         let found: Vec<_> = usable.iter().map(Self::name).collect();
         let wanted = std::env::var_os("POWERINFER2_GPU").unwrap_or_default();
@@ -65,7 +81,7 @@ impl Adapter {
         bytes.try_into().unwrap_or(usize::MAX)
     }
 
-    /// Allocates `layout`, the `room` of one program, and the results of all that are `in_flight`.
+    /// Allocates `layout`, the `room` of one program, and the transfers of all that are `in_flight`.
     pub fn open(&self, layout: &Layout, room: Room, in_flight: Room) -> Result<Device> {
         let working = [room.inbox, room.fired, room.partials, room.results];
         let limit = self.buffer_limit();

@@ -12,8 +12,8 @@ use crate::limits::MAX_DECODE_ROWS;
 use crate::ops::{Pass, Predictors, Site, Stream, add_weighted, quantize_input};
 use crate::pipeline::{ClusterPipeline, LayerDemand, WeightStore};
 
-/// So many rows name more experts than a mixer has time to read, and the rest of a batch is spared
-/// the second router.
+/// Only a batch's first rows guess the next layer's experts. Those already name more experts than a
+/// mixer has time to read, and each row costs a second run of a router.
 const MOST_GUESSING_ROWS: usize = 64;
 
 /// If the router reads the layer's input, starts the experts' reads before the mixer runs.
@@ -169,7 +169,7 @@ fn route(ffn: &Ffn, pass: Pass, scratch: &mut FfnScratch) {
 }
 
 /// Has the `next` layer's router choose from this layer's `residual`, which differs little from
-/// what it will get. The pipeline reads those experts once this layer's own reads have landed.
+/// what it will get. The pipeline reads those experts after this layer's own.
 fn guess_experts(
     next: &Ffn,
     team: &Team,

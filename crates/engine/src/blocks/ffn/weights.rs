@@ -11,7 +11,7 @@ use crate::format;
 use crate::limits::MAX_DECODE_ROWS;
 use crate::offload::{Gpu, LayerOnGpu};
 use crate::ops::{FixedSegment, HeldMatrix, Norm, Pass, Values};
-use crate::pipeline::{ClusterInfo, ReadAhead};
+use crate::pipeline::{ClusterInfo, ClusterPipeline, ReadAhead};
 
 /// A dense FFN is a mixture of one expert, with no router.
 pub(crate) struct Ffn {
@@ -163,7 +163,8 @@ impl Ffn {
     /// Whether the `pass` reads the next layer's experts by a guess. A batch needs more staging for
     /// that than a plan has.
     pub fn guesses_experts(pass: Pass) -> bool {
-        pass.rows <= MAX_DECODE_ROWS || pass.pipeline.is_some_and(|own| own.has_borrowed_pages())
+        pass.rows <= MAX_DECODE_ROWS
+            || pass.pipeline.is_some_and(ClusterPipeline::has_borrowed_pages)
     }
 
     /// The GPU and what it has of this layer, if the model uses one.
