@@ -67,6 +67,9 @@ class Race:
             speeds = ", ".join(f"{phase} {result[phase]:.1f}" for phase in PHASES)
             print(f"{self.name}, {side.engine}, {spell(side.cap_mib)}: {speeds}", file=sys.stderr)
 
+        if memory:
+            # After peers have held many GiB, a virtual disk serves one pass over a file slowly.
+            cap.run([sys.executable, "-m", "powerinfer2", "verify", self.ours], "", None)
         for mib in self.caps:
             note(Side(OURS, mib), cap.contest(sys.executable, OURS, job, mib))
             if mib == self.caps[0]:
