@@ -72,6 +72,7 @@ def contests(monkeypatch, tmp_path):
     monkeypatch.setattr(
         speed.Race, "limits", lambda _: {"flash": 1e9, "memory": 1e10, "int8": 1e11}
     )
+    monkeypatch.setattr(speed.Race, "settle_the_disk", lambda _: None)
     monkeypatch.setattr(speed.Race, "work", lambda _: {"bytes": 5e7, "products": 1e8})
     monkeypatch.setattr(flagship, "HOME", tmp_path)
     files = flagship.Flagship(40)

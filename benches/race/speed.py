@@ -68,8 +68,7 @@ class Race:
             print(f"{self.name}, {side.engine}, {spell(side.cap_mib)}: {speeds}", file=sys.stderr)
 
         if memory:
-            # After peers have held many GiB, a virtual disk serves one pass over a file slowly.
-            cap.run([sys.executable, "-m", "powerinfer2", "verify", self.ours], "", None)
+            self.settle_the_disk()
         for mib in self.caps:
             note(Side(OURS, mib), cap.contest(sys.executable, OURS, job, mib))
             if mib == self.caps[0]:
@@ -78,6 +77,10 @@ class Race:
         for rival in self.rivals:
             note(Side(rival.name, rival.cap_mib), rival.best(job))
         return results
+
+    def settle_the_disk(self) -> None:
+        """After peers have held many GiB, a virtual disk serves one pass over a file slowly."""
+        cap.run([sys.executable, "-m", "powerinfer2", "verify", self.ours], "", None)
 
     def limits(self) -> Result:
         tool = ["cargo", "run", "--quiet", "--release", "--package", "pi2-benches"]

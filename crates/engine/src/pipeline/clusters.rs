@@ -13,7 +13,6 @@ use platform::{Buffer, lock};
 
 use super::cluster_info::ClusterInfo;
 use super::demand::{LayerDemand, NeededClusters, ReadAhead};
-use super::lease::Lease;
 use super::page_table::{PageTable, PendingRead};
 use super::shares::PageShares;
 use super::traffic::Traffic;
@@ -196,17 +195,6 @@ impl ClusterPipeline {
         }
     }
 
-    /// Waits for the needed cluster `only`, or else for any needed one. Returns `None` if a read or a
-    /// checksum has failed, or if nothing came within [`CHECK_PERIOD`] and the caller must try again.
-    /// The caller must [`Self::take_failure`] after the lease ends, before it trusts its results.
-    ///
-    /// Up to `sharers` threads wait at once, but no more than there are clusters to come. Each wait
-    /// counts for its share of those.
-    pub fn claim(&self, only: Option<usize>, sharers: usize) -> Option<Lease<'_>> {
-        let (page_table, id) = self.wait_for(only, sharers)?;
-        Some(self.lend(page_table, id))
-    }
-
     /// The wait of [`Self::claim`]. Returns the locked table, and the id that is available in it.
     pub(super) fn wait_for(
         &self,
@@ -242,23 +230,6 @@ impl ClusterPipeline {
             drop(reads);
             std::thread::yield_now();
         }
-    }
-
-    /// Claims the needed cluster `id` without waiting: only if it is in memory, and if with the
-    /// `held` clusters it leaves half of staging to reads in flight.
-    pub fn claim_beside<'a>(&'a self, id: usize, held: &[Option<Lease>]) -> Option<Lease<'a>> {
-        let page_table = lock(&self.page_table);
-        let staged = |id| usize::from(!page_table.segment.contains(id));
-        let taken: usize = held.iter().flatten().map(|lease| staged(lease.id)).sum();
-        page_table
-            .available(Some(id))
-            .filter(|_| taken + staged(id) <= page_table.staging() / 2)?;
-        Some(self.lend(page_table, id))
-    }
-
-    fn lend(&self, mut page_table: MutexGuard<PageTable>, id: usize) -> Lease<'_> {
-        let (page, is_resident) = (page_table.lend(id), page_table.segment.contains(id));
-        Lease { pipeline: self, id, page: Some(page), is_resident }
     }
 
     /// Why a claim came back empty, unless it only ran out of time.

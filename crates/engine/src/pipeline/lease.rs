@@ -1,11 +1,43 @@
-//! A cluster while a compute thread uses it.
+//! Lends clusters to the compute threads, and checks and takes them back.
+
+use std::sync::MutexGuard;
 
 use kernels::Matrix;
 use platform::{Buffer, lock};
 
 use super::cluster_info::ClusterInfo;
 use super::clusters::ClusterPipeline;
-use super::page_table::PendingCopy;
+use super::page_table::{PageTable, PendingCopy};
+
+impl ClusterPipeline {
+    /// Waits for the needed cluster `only`, or else for any needed one. Returns `None` if a read or a
+    /// checksum has failed, or if nothing came within [`CHECK_PERIOD`] and the caller must try again.
+    /// The caller must [`Self::take_failure`] after the lease ends, before it trusts its results.
+    ///
+    /// Up to `sharers` threads wait at once, but no more than there are clusters to come. Each wait
+    /// counts for its share of those.
+    pub fn claim(&self, only: Option<usize>, sharers: usize) -> Option<Lease<'_>> {
+        let (page_table, id) = self.wait_for(only, sharers)?;
+        Some(self.lend(page_table, id))
+    }
+
+    /// Claims the needed cluster `id` without waiting: only if it is in memory, and if with the
+    /// `held` clusters it leaves half of staging to reads in flight.
+    pub fn claim_beside<'a>(&'a self, id: usize, held: &[Option<Lease>]) -> Option<Lease<'a>> {
+        let page_table = lock(&self.page_table);
+        let staged = |id| usize::from(!page_table.segment.contains(id));
+        let taken: usize = held.iter().flatten().map(|lease| staged(lease.id)).sum();
+        page_table
+            .available(Some(id))
+            .filter(|_| taken + staged(id) <= page_table.staging() / 2)?;
+        Some(self.lend(page_table, id))
+    }
+
+    fn lend(&self, mut page_table: MutexGuard<PageTable>, id: usize) -> Lease<'_> {
+        let (page, is_resident) = (page_table.lend(id), page_table.segment.contains(id));
+        Lease { pipeline: self, id, page: Some(page), is_resident }
+    }
+}
 
 /// The matrices of a dense cluster.
 #[derive(Clone, Copy)]
@@ -24,9 +56,9 @@ pub(crate) struct ClusterMatrices<'a> {
 /// are safe on any bytes, they hide the wait for memory behind their arithmetic, and they leave the
 /// cluster in the CPU's cache. If it differs, the pipeline has a failure, which ends the pass.
 pub(crate) struct Lease<'a> {
-    pub(super) pipeline: &'a ClusterPipeline,
+    pipeline: &'a ClusterPipeline,
     pub id: usize,
-    pub(super) page: Option<Buffer>,
+    page: Option<Buffer>,
     pub is_resident: bool,
 }
 
