@@ -26,7 +26,7 @@ pub(crate) struct Gpu {
 
 struct Submitter {
     device: Device,
-    /// Rewritten for each program, so that a pass allocates nothing.
+    /// Every program is written into this one in turn, so that a pass allocates nothing.
     program: Program,
 }
 

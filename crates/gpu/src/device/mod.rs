@@ -22,7 +22,7 @@ const HEAD: u64 = 16;
 /// The programs since the last results were collected.
 #[derive(Default)]
 struct Batch {
-    /// Their commands, until they are submitted.
+    /// The recorded copies and dispatches of the added programs. `None` once they are submitted.
     commands: Option<CommandEncoder>,
     is_submitted: bool,
     upload_bytes: u64,
@@ -42,7 +42,7 @@ pub struct Device {
     upload: Buffer,
     inbox: Buffer,
     results: Buffer,
-    /// It counts the neurons that fire, and is never cleared.
+    /// The running count of the neurons that have fired. It is never cleared.
     firings: Buffer,
     collected_firings: u32,
     /// The host reads the count of firings here, and then the results of one program after another.
